@@ -1,1 +1,14 @@
-//! net
+//! Sockets, with or without TLS, that can move between runtimes.
+
+mod address;
+mod certificate;
+mod frame;
+mod socket;
+mod stream;
+mod tcp_info;
+mod tls;
+
+pub use address::Address;
+pub use certificate::{common_name, end_point_hash, load_certificates, load_key, load_roots};
+pub use frame::read_frame;
+pub use stream::Stream;
