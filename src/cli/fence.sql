@@ -1,7 +1,7 @@
 -- Fencing tokens for advisory locks. Run this as the database's owner; running it again keeps the tokens.
 --
 --   pgpin.fence(key)               issues the next token, to the holder of the lock
---   pgpin.check_fence(key, token)  fails unless the token is the newest
+--   pgpin.check_fence(key, token)  returns true if the token is the newest, and fails otherwise
 --
 -- A key is one bigint or two integers, as for pg_advisory_lock.
 
@@ -54,7 +54,7 @@ BEGIN
 END
 $$;
 
-CREATE OR REPLACE FUNCTION pgpin.check_token(lock_key bigint, key_parts integer, offered bigint) RETURNS void
+CREATE OR REPLACE FUNCTION pgpin.check_token(lock_key bigint, key_parts integer, offered bigint) RETURNS boolean
 LANGUAGE plpgsql AS $$
 DECLARE
     newest bigint;
@@ -67,6 +67,7 @@ BEGIN
                 DETAIL = coalesce('The newest token is ' || newest::text || '.', 'No token has been issued for this key.'),
                 HINT = 'Stop the work that the lock protects. To go on, take the lock again and get a new token.';
     END IF;
+    RETURN true;
 END
 $$;
 
@@ -82,12 +83,12 @@ LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT pgpin.issue_token(pgpin.pack_key(key1, key2), 2)
 $$;
 
-CREATE OR REPLACE FUNCTION pgpin.check_fence(key bigint, token bigint) RETURNS void
+CREATE OR REPLACE FUNCTION pgpin.check_fence(key bigint, token bigint) RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT pgpin.check_token(key, 1, token)
 $$;
 
-CREATE OR REPLACE FUNCTION pgpin.check_fence(key1 integer, key2 integer, token bigint) RETURNS void
+CREATE OR REPLACE FUNCTION pgpin.check_fence(key1 integer, key2 integer, token bigint) RETURNS boolean
 LANGUAGE sql SECURITY DEFINER SET search_path = pg_catalog, pg_temp AS $$
     SELECT pgpin.check_token(pgpin.pack_key(key1, key2), 2, token)
 $$;
