@@ -1,0 +1,101 @@
+//! Who may log in, and where their passwords come from.
+
+use std::collections::BTreeMap;
+
+use super::words::words;
+use super::{Config, PoolConfig, Secret, hba};
+
+pub(super) const DEFAULT_AUTH_QUERY: &str = "SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE \
+    rolpassword END FROM pg_authid WHERE rolname=$1 AND rolcanlogin";
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Auth {
+    pub method: AuthMethod,
+    /// By user: plain text, an `md5…` hash or a SCRAM verifier. An empty one lists the user, and matches no password.
+    pub passwords: BTreeMap<String, Secret>,
+    /// For databases that do not say otherwise. Read it through [`Config::auth_query`].
+    pub lookup: Lookup,
+    /// Used when `method` is `Hba`.
+    pub hba: Vec<hba::Rule>,
+    pub ident: Vec<hba::Mapping>,
+    /// For verifiers that pgpin derives from plain-text passwords.
+    pub scram_iterations: u32,
+}
+
+impl Default for Auth {
+    fn default() -> Self {
+        Self {
+            method: AuthMethod::Scram,
+            passwords: BTreeMap::new(),
+            lookup: Lookup::default(),
+            hba: Vec::new(),
+            ident: Vec::new(),
+            scram_iterations: 4096,
+        }
+    }
+}
+
+words! {
+    AuthMethod {
+        Scram = "scram-sha-256",
+        /// md5, or SCRAM for a user whose stored password is a verifier.
+        Md5 = "md5",
+        /// A cleartext password, checked against the stored one.
+        Plain = "plain" | "password",
+        /// No password. With a user list or an auth query, the user must be in it.
+        Trust = "trust",
+        /// No password and any name. Every database names the role to use.
+        Any = "any",
+        Cert = "cert",
+        Peer = "peer",
+        Reject = "reject",
+        /// The rules in [`Auth::hba`] choose.
+        Hba = "hba",
+        /// Postgres decides: pgpin logs in with the client's password. No database names a role to use.
+        Postgres = "postgres",
+    }
+}
+
+/// How to look up users who are not listed, as written for one database or for all.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Lookup {
+    /// The role that runs the query. Without one, nobody is looked up.
+    pub user: Option<String>,
+    pub query: Option<String>,
+    /// The entry of [`Config::databases`] to run it in, if not the client's.
+    pub database: Option<String>,
+}
+
+/// The query that finds the password of a user who is not listed.
+#[derive(Clone, Debug, PartialEq)]
+pub struct AuthQuery {
+    /// Takes the user's name as `$1`, and returns at most one row: a name and a password.
+    pub sql: String,
+    /// Where and as whom it runs.
+    pub pool: PoolConfig,
+}
+
+impl Config {
+    /// How to look up the clients of `database`, which may be the console. `None`: only listed users may log in.
+    pub fn auth_query(&self, database: &str) -> Option<AuthQuery> {
+        let own = self.database(database).map(|database| &database.lookup);
+        let choose = |field: fn(&Lookup) -> &Option<String>| {
+            own.and_then(|own| field(own).as_deref()).or(field(&self.auth.lookup).as_deref())
+        };
+        let user = choose(|lookup| &lookup.user)?;
+        let name = choose(|lookup| &lookup.database).unwrap_or(database);
+        let mut entry = self.database(name)?.clone();
+        if entry.url.user.as_deref() != Some(user) {
+            entry.url.user = Some(user.into());
+            entry.url.password = None;
+        }
+        let sql = choose(|lookup| &lookup.query).unwrap_or(DEFAULT_AUTH_QUERY).into();
+        Some(AuthQuery { sql, pool: self.pool_config(name, &entry, user) })
+    }
+
+    /// What the configuration offers for logging in to Postgres as `pool.user`: the URL's password, or the listed one.
+    pub fn server_password<'a>(&'a self, pool: &'a PoolConfig) -> Option<&'a Secret> {
+        let password = pool.url.password.as_ref().or_else(|| self.auth.passwords.get(&pool.user));
+        password.filter(|password| !password.expose().is_empty())
+    }
+}

@@ -1,0 +1,50 @@
+//! Settings whose value is one of a few words, and help for a word that was misspelt.
+
+/// An enum that is written as a word.
+pub trait Word: Copy + PartialEq + 'static {
+    /// Every spelling. The first one of a value is the one that is shown.
+    const WORDS: &'static [(&'static str, Self)];
+
+    fn word(self) -> &'static str {
+        Self::WORDS.iter().find(|(_, value)| *value == self).map_or("", |(word, _)| word)
+    }
+
+    /// Reads a word, in any case.
+    fn from_word(text: &str) -> Result<Self, String> {
+        let found = Self::WORDS.iter().find(|(word, _)| word.eq_ignore_ascii_case(text));
+        found.map(|(_, value)| *value).ok_or_else(|| {
+            let words: Vec<_> = Self::WORDS.iter().map(|(word, _)| *word).collect();
+            format!("{}; the choices are {}", unknown("value", text, words.iter().copied()), words.join(", "))
+        })
+    }
+}
+
+/// Declares an enum with its spellings, as a [`Word`] that displays itself.
+macro_rules! words {
+    ($(#[$meta:meta])* $name:ident { $($(#[$doc:meta])* $variant:ident = $($word:literal)|+,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum $name { $($(#[$doc])* $variant,)+ }
+
+        impl $crate::config::Word for $name {
+            const WORDS: &'static [(&'static str, Self)] = &[$($(($word, Self::$variant),)+)+];
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.pad($crate::config::Word::word(*self))
+            }
+        }
+    };
+}
+pub(super) use words;
+
+/// Says that `name` is no known `kind` of thing, and which valid name is nearest.
+pub(super) fn unknown<'a>(kind: &str, name: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
+    let lower: String = name.to_lowercase().chars().take(64).collect();
+    let likeness = |valid: &str| strsim::jaro_winkler(&lower, valid) + strsim::sorensen_dice(&lower, valid);
+    match valid.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+        Some(nearest) => format!("unknown {kind} {name:?} (the nearest is {nearest:?})"),
+        None => format!("unknown {kind} {name:?}"),
+    }
+}
