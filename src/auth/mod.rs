@@ -1,1 +1,3 @@
-//! auth
+//! Who may log in, and how.
+
+pub mod keys;

@@ -2,6 +2,7 @@
 
 mod address;
 mod certificate;
+mod crypto;
 mod frame;
 mod socket;
 mod stream;
@@ -10,5 +11,6 @@ mod tls;
 
 pub use address::Address;
 pub use certificate::{common_name, end_point_hash, load_certificates, load_key, load_roots};
+pub use crypto::crypto;
 pub use frame::read_frame;
 pub use stream::Stream;

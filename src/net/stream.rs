@@ -217,7 +217,7 @@ mod tests {
         let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
         let mut roots = RootCertStore::empty();
         roots.add(made.cert.der().clone()).unwrap();
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let (provider, _) = crate::net::crypto(&Default::default());
         let server = ServerConfig::builder_with_provider(provider.clone()).with_safe_default_protocol_versions();
         let client = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
         let server = server.unwrap().with_no_client_auth().with_single_cert(vec![made.cert.into()], key);
