@@ -16,7 +16,7 @@ impl Dialect {
         let multibyte = match client_encoding {
             b"SJIS" => Multibyte::ShiftJis,
             b"SHIFT_JIS_2004" => Multibyte::ShiftJis2004,
-            b"BIG5" | b"GBK" | b"UHC" | b"GB18030" | b"JOHAB" => Multibyte::Pairs,
+            b"BIG5" | b"GBK" | b"UHC" | b"GB18030" => Multibyte::Pairs,
             _ => Multibyte::Safe,
         };
         let is_utf8 = |name: &[u8]| matches!(name, b"UTF8" | b"UNICODE");
@@ -40,6 +40,11 @@ pub(super) enum Multibyte {
 }
 
 impl Multibyte {
+    /// Whether conversion turns a character of `text` into a backslash or a tilde, which the lexer cannot follow.
+    pub(super) fn converts_to_ascii(self, text: &[u8]) -> bool {
+        self == Self::ShiftJis2004 && text.windows(2).any(|pair| matches!(pair, [0x81, 0x5f | 0xb0]))
+    }
+
     /// The length of the character that starts with `first`, as far as scanning needs to know.
     #[inline]
     pub(super) fn width(self, first: u8) -> usize {

@@ -93,6 +93,31 @@ bitflags! {
     }
 }
 
+impl Effects {
+    /// What is assumed of code that is only partly known. It costs a question to Postgres, and never a pin by itself.
+    pub(super) const DYNAMIC: Self = Self::LOCK
+        .union(Self::UNLOCK)
+        .union(Self::SET_ANY)
+        .union(Self::LISTEN)
+        .union(Self::UNLISTEN)
+        .union(Self::TEMP)
+        .union(Self::DROP)
+        .union(Self::CURSOR)
+        .union(Self::CLOSE)
+        .union(Self::PREPARE)
+        .union(Self::NEXTVAL)
+        .union(Self::IMPURE);
+
+    /// What is assumed of a statement of which nothing is known.
+    pub(super) const ARBITRARY: Self = Self::DYNAMIC.union(Self::SET_COMPUTED).union(Self::DDL);
+}
+
+impl Hints {
+    pub(super) fn details_mut(&mut self) -> &mut Details {
+        self.details.get_or_insert_default()
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Details {
     /// Names in lower case.

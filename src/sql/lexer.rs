@@ -14,9 +14,9 @@ pub fn tokens(text: &[u8], dialect: Dialect) -> Tokens<'_> {
 
 #[derive(Clone, Debug)]
 pub struct Tokens<'a> {
-    text: &'a [u8],
-    at: usize,
-    dialect: Dialect,
+    pub(super) text: &'a [u8],
+    pub(super) at: usize,
+    pub(super) dialect: Dialect,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

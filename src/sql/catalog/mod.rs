@@ -1,0 +1,155 @@
+//! What each name in one database can reach.
+//!
+//! A [`Builder`] takes the rows of the system catalogs and makes a graph of what runs what. Effects spread through
+//! it from the few functions and statements that touch a session, and are then filed by name, so that analysing a
+//! statement takes one lookup a word.
+
+mod builder;
+mod function;
+mod graph;
+mod native;
+mod tree;
+
+use foldhash::{HashMap, HashMapExt};
+
+pub use builder::{Builder, Expression, ForeignKey, Oid, Operator, Rule, Type};
+pub use function::{Function, Language, Volatility};
+
+use crate::sql::hints::{Effects, Hints, Verb};
+use crate::sql::key::{Key, KeyMap, Use};
+use crate::sql::vocabulary::{self, Keyword, Special};
+
+/// An immutable snapshot. The default one knows only the built-in functions that touch a session: with it, nothing is
+/// proven pure and no function counts as unknown.
+#[derive(Debug)]
+pub struct Catalog {
+    generation: u64,
+    entries: KeyMap<Entry>,
+    functions: HashMap<Oid, ReachId>,
+    /// The first reaches nothing.
+    reaches: Vec<Reach>,
+    unnamed: ReachId,
+    has_custom_setters: bool,
+}
+
+/// All that is known of one name.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Entry {
+    pub keyword: Keyword,
+    pub special: Option<Special>,
+    /// Some function of this name is not built in.
+    pub is_user_function: bool,
+    /// Every function of this name is built in and immutable, and there is one.
+    pub is_immutable: bool,
+    pub reaches: [ReachId; Use::ALL.len()],
+}
+
+pub(super) type ReachId = u32;
+
+/// What some piece of code may do, with all that it runs.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub(super) struct Reach {
+    pub effects: Effects,
+    /// Sorted.
+    pub settings: Vec<Box<[u8]>>,
+}
+
+impl Default for Catalog {
+    fn default() -> Self {
+        let mut catalog = Self {
+            generation: 0,
+            entries: KeyMap::default(),
+            functions: HashMap::new(),
+            reaches: vec![Reach::default()],
+            unnamed: 0,
+            has_custom_setters: false,
+        };
+        for &(word, keyword) in vocabulary::KEYWORDS {
+            catalog.entry_mut(word).keyword = keyword;
+        }
+        for &(name, special) in vocabulary::SPECIALS {
+            catalog.entry_mut(name).special = Some(special);
+        }
+        for &(name, effects) in vocabulary::FUNCTIONS {
+            catalog.assume(name, &[Use::Call, Use::Field], effects);
+        }
+        catalog.assume("pg_settings", &[Use::Update], Effects::SET_ANY);
+        catalog
+    }
+}
+
+impl Catalog {
+    /// Zero for the default. Differs between any two snapshots, whatever their databases.
+    pub fn generation(&self) -> u64 {
+        self.generation
+    }
+
+    /// Whether some function or relation may set a custom setting, or one under a computed name.
+    pub fn has_custom_setters(&self) -> bool {
+        self.has_custom_setters
+    }
+
+    /// What a call may do if nothing tells which function it calls.
+    pub fn everywhere(&self) -> Effects {
+        if self.has_custom_setters { Effects::DYNAMIC | Effects::SET_COMPUTED } else { Effects::DYNAMIC }
+    }
+
+    /// The hints for a fast-path call.
+    pub fn function_by_oid(&self, oid: u32) -> Hints {
+        let mut hints = Hints { effects: Effects::IMPURE, first: Verb::Other, lone: true, ..Hints::default() };
+        match self.functions.get(&oid).map(|&id| self.reach(id)) {
+            Some(reach) if reach.settings.is_empty() => hints.effects |= reach.effects,
+            Some(reach) => {
+                hints.effects |= reach.effects;
+                hints.details_mut().settings.clone_from(&reach.settings);
+            }
+            None if oid == tree::SET_CONFIG => hints.effects |= Special::SetConfig.effects(),
+            None => hints.effects |= self.everywhere() | Effects::UNKNOWN,
+        }
+        hints
+    }
+
+    /// Whether a statement may leave something behind that `older` gave no reason to expect.
+    pub fn has_suspects_beyond(&self, older: &Self) -> bool {
+        let exceeds = |new: ReachId, old: ReachId| {
+            let (new, old) = (self.reach(new), older.reach(old));
+            !(old.effects | Effects::IMPURE).contains(new.effects)
+                || new.settings.iter().any(|name| old.settings.binary_search(name).is_err())
+        };
+        self.entries.iter().any(|(&key, entry)| {
+            let old = older.entry(key).copied().unwrap_or_default();
+            entry.reaches.into_iter().zip(old.reaches).any(|(new, old)| exceeds(new, old))
+        })
+    }
+
+    pub(super) fn is_loaded(&self) -> bool {
+        self.generation != 0
+    }
+
+    #[inline]
+    pub(super) fn entry(&self, key: Key) -> Option<&Entry> {
+        self.entries.get(&key)
+    }
+
+    #[inline]
+    pub(super) fn reach(&self, id: ReachId) -> &Reach {
+        &self.reaches[id as usize]
+    }
+
+    /// The reach of [`Key::UNNAMED`], which nearly every statement has.
+    pub(super) fn unnamed(&self) -> ReachId {
+        self.unnamed
+    }
+
+    fn entry_mut(&mut self, name: &str) -> &mut Entry {
+        self.entries.entry(Key::of(name.as_bytes())).or_default()
+    }
+
+    fn assume(&mut self, name: &str, uses: &[Use], effects: Effects) {
+        let id = self.reaches.len() as ReachId;
+        self.reaches.push(Reach { effects: effects | Effects::IMPURE, settings: Vec::new() });
+        for &how in uses {
+            self.entry_mut(name).reaches[how as usize] = id;
+        }
+    }
+}

@@ -1,0 +1,101 @@
+//! Names as the catalog snapshot knows them, and the ways in which a statement uses one.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasherDefault, Hasher};
+
+/// A hash of a name, without its schema and in any case.
+///
+/// Names that share a key share their suspicion, so it errs on the safe side to leave things out of it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Key(pub u64);
+
+/// Postgres cuts a name at a character that ends between bytes 60 and 63, so a key made of fewer never notices.
+const SIGNIFICANT_LEN: usize = 56;
+
+impl Key {
+    /// Stands for every name, where dynamic SQL fills one in.
+    pub const ANY: Self = Self(1);
+    /// What can run with no name in the text: implicit casts and comparisons between built-in types.
+    pub const UNNAMED: Self = Self(2);
+    /// Every expression stored with a table, which DDL and maintenance evaluate.
+    pub const STORED_EXPRESSIONS: Self = Self(3);
+    pub const EVENT_TRIGGERS: Self = Self(4);
+    /// Every setting that some code in the database sets by name.
+    pub const NAMED_SETTINGS: Self = Self(5);
+
+    #[inline]
+    pub fn of(name: &[u8]) -> Self {
+        const LOWER: u64 = 0x2020_2020_2020_2020;
+        let name = &name[..name.len().min(SIGNIFICANT_LEN)];
+        let mut hash = mix(0x243f_6a88_85a3_08d3, name.len() as u64);
+        let last = if let Some(last) = name.last_chunk() {
+            for chunk in name[..name.len() - 1].as_chunks().0 {
+                hash = mix(hash, u64::from_le_bytes(*chunk) | LOWER);
+            }
+            u64::from_le_bytes(*last)
+        } else if let (Some(first), Some(last)) = (name.first_chunk(), name.last_chunk()) {
+            u64::from(u32::from_le_bytes(*first)) << 32 | u64::from(u32::from_le_bytes(*last))
+        } else {
+            name.iter().fold(0, |bytes, &byte| bytes << 8 | u64::from(byte))
+        };
+        Self(mix(hash, last | LOWER))
+    }
+
+    /// The key of a name in any encoding: only its start, up to the first byte outside ASCII, is the same in all.
+    pub fn in_any_encoding(name: &[u8]) -> Self {
+        match name.iter().take(SIGNIFICANT_LEN).position(|byte| !byte.is_ascii()) {
+            Some(len) => Self(!Self::of(&name[..len]).0),
+            None => Self::of(name),
+        }
+    }
+}
+
+#[inline]
+pub(super) fn mix(hash: u64, word: u64) -> u64 {
+    let product = u128::from(hash ^ word) * 0x9e37_79b9_7f4a_7c15;
+    product as u64 ^ (product >> 64) as u64
+}
+
+pub(super) type KeyMap<V> = HashMap<Key, V, BuildHasherDefault<Prehashed>>;
+
+#[derive(Default)]
+pub(super) struct Prehashed(u64);
+
+impl Hasher for Prehashed {
+    fn write(&mut self, bytes: &[u8]) {
+        self.0 = Key::of(bytes).0;
+    }
+
+    fn write_u64(&mut self, key: u64) {
+        self.0 = key;
+    }
+
+    fn finish(&self) -> u64 {
+        self.0
+    }
+}
+
+/// What a statement does with a name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Use {
+    /// Any mention: it may be a relation that is read, or a type that a value is converted to.
+    Read,
+    /// `f(x)`, or an operator.
+    Call,
+    /// `x.f`, which calls `f(x)` if `x` has no such field.
+    Field,
+    Insert,
+    /// Evaluates the expressions in a relation's definition.
+    Defaults,
+    Update,
+    Delete,
+    Truncate,
+}
+
+impl Use {
+    pub const ALL: [Self; 8] =
+        [Self::Read, Self::Call, Self::Field, Self::Insert, Self::Defaults, Self::Update, Self::Delete, Self::Truncate];
+    pub const INSERT: &[Self] = &[Self::Insert, Self::Defaults];
+    pub const MERGE: &[Self] = &[Self::Insert, Self::Defaults, Self::Update, Self::Delete];
+    pub const WRITES: &[Self] = &[Self::Insert, Self::Defaults, Self::Update, Self::Delete, Self::Truncate];
+}

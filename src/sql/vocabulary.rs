@@ -1,0 +1,168 @@
+//! The words that have a meaning in every database.
+
+use crate::sql::hints::{Effects, LockAction};
+
+/// The keywords that matter in the middle of a statement.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Keyword {
+    /// A name.
+    #[default]
+    None,
+    /// A keyword with no part in the analysis.
+    Other,
+    /// A name and a list that follow it are not a call.
+    Defines,
+    As,
+    Atomic,
+    Begin,
+    Declare,
+    Default,
+    Delete,
+    Do,
+    Else,
+    End,
+    Execute,
+    For,
+    From,
+    In,
+    Insert,
+    Into,
+    Key,
+    Loop,
+    Merge,
+    On,
+    Only,
+    Operator,
+    Query,
+    Select,
+    Share,
+    Then,
+    Update,
+}
+
+/// The server lists the rest of SQL's keywords, but not those of PL/pgSQL.
+pub(super) const KEYWORDS: &[(&str, Keyword)] = &[
+    ("as", Keyword::As),
+    ("assert", Keyword::Other),
+    ("atomic", Keyword::Atomic),
+    ("begin", Keyword::Begin),
+    ("declare", Keyword::Declare),
+    ("default", Keyword::Default),
+    ("delete", Keyword::Delete),
+    ("do", Keyword::Do),
+    ("else", Keyword::Else),
+    ("elseif", Keyword::Other),
+    ("elsif", Keyword::Other),
+    ("end", Keyword::End),
+    ("execute", Keyword::Execute),
+    ("exists", Keyword::Defines),
+    ("for", Keyword::For),
+    ("from", Keyword::From),
+    ("in", Keyword::In),
+    ("insert", Keyword::Insert),
+    ("into", Keyword::Into),
+    ("key", Keyword::Key),
+    ("loop", Keyword::Loop),
+    ("merge", Keyword::Merge),
+    ("on", Keyword::On),
+    ("only", Keyword::Only),
+    ("operator", Keyword::Operator),
+    ("ordinality", Keyword::Defines),
+    ("perform", Keyword::Other),
+    ("prepare", Keyword::Defines),
+    ("query", Keyword::Query),
+    ("references", Keyword::Defines),
+    ("return", Keyword::Other),
+    ("reverse", Keyword::Other),
+    ("select", Keyword::Select),
+    ("share", Keyword::Share),
+    ("table", Keyword::Defines),
+    ("then", Keyword::Then),
+    ("update", Keyword::Update),
+    ("while", Keyword::Other),
+    ("with", Keyword::Defines),
+];
+
+/// A function whose effect depends on how it is called.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Special {
+    Lock {
+        action: LockAction,
+        shared: bool,
+    },
+    SetConfig,
+    CurrentSetting,
+    /// Runs the SQL in its arguments at these places, one bit each.
+    RunsSql(u8),
+}
+
+impl Special {
+    /// Its effects when the call itself cannot be seen.
+    pub fn effects(self) -> Effects {
+        match self {
+            Self::Lock { action: LockAction::Lock, .. } => Effects::LOCK | Effects::WAIT | Effects::IMPURE,
+            Self::Lock { action: LockAction::TryLock, .. } => Effects::LOCK | Effects::IMPURE,
+            Self::Lock { action: LockAction::Unlock | LockAction::UnlockAll, .. } => Effects::UNLOCK | Effects::IMPURE,
+            Self::Lock { action: LockAction::XactLock, .. } => Effects::IMPURE,
+            Self::SetConfig => Effects::SET_COMPUTED | Effects::SET_ANY | Effects::IMPURE,
+            Self::CurrentSetting => Effects::empty(),
+            Self::RunsSql(_) => Effects::ARBITRARY,
+        }
+    }
+}
+
+const fn lock(action: LockAction, shared: bool) -> Special {
+    Special::Lock { action, shared }
+}
+
+pub(super) const SPECIALS: &[(&str, Special)] = &[
+    ("pg_advisory_lock", lock(LockAction::Lock, false)),
+    ("pg_advisory_lock_shared", lock(LockAction::Lock, true)),
+    ("pg_try_advisory_lock", lock(LockAction::TryLock, false)),
+    ("pg_try_advisory_lock_shared", lock(LockAction::TryLock, true)),
+    ("pg_advisory_unlock", lock(LockAction::Unlock, false)),
+    ("pg_advisory_unlock_shared", lock(LockAction::Unlock, true)),
+    ("pg_advisory_unlock_all", lock(LockAction::UnlockAll, false)),
+    ("pg_advisory_xact_lock", lock(LockAction::XactLock, false)),
+    ("pg_advisory_xact_lock_shared", lock(LockAction::XactLock, true)),
+    ("set_config", Special::SetConfig),
+    ("current_setting", Special::CurrentSetting),
+    ("query_to_xml", Special::RunsSql(0b1)),
+    ("query_to_xmlschema", Special::RunsSql(0b1)),
+    ("query_to_xml_and_xmlschema", Special::RunsSql(0b1)),
+    ("ts_stat", Special::RunsSql(0b1)),
+    ("ts_rewrite", Special::RunsSql(0b10)),
+    // From the extension tablefunc.
+    ("crosstab", Special::RunsSql(0b11)),
+    ("crosstab2", Special::RunsSql(0b1)),
+    ("crosstab3", Special::RunsSql(0b1)),
+    ("crosstab4", Special::RunsSql(0b1)),
+];
+
+/// The other built-in functions that touch their session.
+pub(super) const FUNCTIONS: &[(&str, Effects)] = &[
+    ("nextval", Effects::NEXTVAL),
+    ("setval", Effects::NEXTVAL),
+    ("currval", Effects::LASTVAL),
+    ("lastval", Effects::LASTVAL),
+    ("cursor_to_xml", Effects::EXECUTE),
+    ("setseed", Effects::OPAQUE),
+    ("pg_backup_start", Effects::OPAQUE),
+    ("pg_start_backup", Effects::OPAQUE),
+    ("pg_replication_origin_session_setup", Effects::OPAQUE),
+    // A temporary slot belongs to its session.
+    ("pg_copy_logical_replication_slot", Effects::OPAQUE),
+    ("pg_copy_physical_replication_slot", Effects::OPAQUE),
+    ("pg_create_logical_replication_slot", Effects::OPAQUE),
+    ("pg_create_physical_replication_slot", Effects::OPAQUE),
+];
+
+/// The built-in functions that read relations which their arguments choose.
+pub(super) const READERS: &[&str] = &[
+    "table_to_xml",
+    "table_to_xml_and_xmlschema",
+    "schema_to_xml",
+    "schema_to_xml_and_xmlschema",
+    "database_to_xml",
+    "database_to_xml_and_xmlschema",
+];
