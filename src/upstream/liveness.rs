@@ -1,0 +1,149 @@
+//! Whether a silent backend is at work or cut off. No heartbeat can be sent during a query, so the server is asked.
+//!
+//! The server cannot see a link that a middlebox has forgotten. The only evidence of that is the silence of the control
+//! connection, whose link went the same way. So a silent control connection is not replaced, and no other connection's
+//! word counts, until its siblings' leases have run out. One that the server has closed or refused is no such evidence.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use tokio::time::{sleep, timeout};
+
+use super::connection::Connection;
+use super::handle::Upstream;
+use super::profile::Kind;
+use super::rows::array;
+use super::server::Identity;
+use super::target::{Purpose, is_unanswered};
+use crate::wire::{PgError, SqlState};
+
+/// An idle backend is not at work even while it handles a signal, since its idle timer runs.
+const AT_WORK: &str = "SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8 FROM pg_stat_get_activity(NULL) \
+    WHERE pid = ANY ($1::int4[]) AND coalesce(state, '') NOT LIKE 'idle%' \
+        AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')";
+
+/// Each instant is when the question was sent: the server's own timers started no earlier.
+#[derive(Debug)]
+pub enum Evidence {
+    /// For each backend that was asked about, whether it is at work.
+    Seen {
+        at: Instant,
+        at_work: Vec<bool>,
+    },
+    /// The server is there, but cannot be asked.
+    Reachable {
+        at: Instant,
+    },
+    Silence,
+}
+
+impl Upstream {
+    /// All `backends` must be on one server.
+    pub async fn check_on(&self, backends: Vec<Arc<Identity>>) -> Evidence {
+        self.hop(|this| async move { Ok(this.gather(backends).await) }).await.unwrap_or(Evidence::Silence)
+    }
+
+    async fn gather(&self, backends: Vec<Arc<Identity>>) -> Evidence {
+        let Some(first) = backends.first().cloned() else { return Evidence::Silence };
+        let (at, wait) = (Instant::now(), self.lease() / 12);
+        if self.is_evicted() {
+            // A connection now would make the statement that caused the eviction fail.
+            return Evidence::Reachable { at };
+        }
+        if first.backend_start.is_none() {
+            return self.check_pooler(&first).await;
+        }
+        if let Some(mut control) = self.main_on(first.server, wait).await {
+            let backends = backends.clone();
+            let asked = self.common.run(async move {
+                let at = Instant::now();
+                Ok(Evidence::Seen { at, at_work: at_work(&mut control, &backends).await? })
+            });
+            if let Ok(Ok(evidence)) = timeout(wait, asked).await {
+                return evidence;
+            }
+        }
+        self.ask_spare(&first, backends).await
+    }
+
+    /// The control connection is busy, silent, closed or on another server.
+    async fn ask_spare(&self, first: &Identity, mut backends: Vec<Arc<Identity>>) -> Evidence {
+        let line = self.state.lock().line.clone().filter(|line| line.identity.server == first.server);
+        let witness = line.and_then(|line| Some((line.silence.since()?, line)));
+        let is_still_silent = || witness.as_ref().is_some_and(|(since, line)| line.silence.since() == Some(*since));
+        backends.extend(witness.as_ref().map(|(_, line)| line.identity.clone()));
+
+        let mut at = Instant::now();
+        let asked = async {
+            let mut spare = self.spare(first).await?;
+            at = Instant::now();
+            at_work(&mut spare, &backends).await
+        };
+        match asked.await {
+            Ok(mut at_work) => {
+                let control_is_at_work = witness.as_ref().and_then(|_| at_work.pop()) == Some(true);
+                if is_still_silent() && !control_is_at_work {
+                    Evidence::Silence
+                } else {
+                    Evidence::Seen { at, at_work }
+                }
+            }
+            // A lock on a catalog, which the long query itself may hold, stops logins and the control connection alike.
+            Err(error) if error.code() == SqlState::CANNOT_CONNECT_NOW => Evidence::Reachable { at },
+            Err(error) if is_unanswered(&error) || is_still_silent() => Evidence::Silence,
+            Err(_) => Evidence::Reachable { at },
+        }
+    }
+
+    /// Behind a transaction pooler a query's backend is unknown, and any question may wait in the pooler's queue.
+    async fn check_pooler(&self, backend: &Identity) -> Evidence {
+        const PING: &str = "SELECT";
+        let (at, wait) = (Instant::now(), self.lease() / 12);
+        let line = self.state.lock().line.clone().filter(|line| line.identity.address == backend.address);
+        if let Some(line) = &line
+            && let Some(mut control) = self.main_on(line.identity.server, wait).await
+            && let Ok(Ok(_)) = timeout(wait, self.common.run(async move { control.batch(PING).await })).await
+        {
+            return Evidence::Reachable { at };
+        }
+        let since = line.as_ref().and_then(|line| line.silence.since());
+        match self.reach_beside(backend, Purpose::Bare).await {
+            Ok(mut reached) => {
+                let is_served = matches!(timeout(wait, reached.connection.batch(PING)).await, Ok(Ok(_)));
+                reached.connection.close();
+                // A queue would have served the control connection first.
+                let was_overtaken =
+                    is_served && since.is_some() && line.is_some_and(|line| line.silence.since() == since);
+                if was_overtaken { Evidence::Silence } else { Evidence::Reachable { at } }
+            }
+            Err(error) if is_unanswered(&error) => Evidence::Silence,
+            Err(_) => Evidence::Reachable { at },
+        }
+    }
+
+    /// Returns once the control connection has been silent for longer than its siblings' leases, and is not at work.
+    pub(super) async fn control_is_lost(&self) -> PgError {
+        let lease = self.lease();
+        loop {
+            sleep(lease / 12).await;
+            let Some(line) = self.state.lock().line.clone() else { continue };
+            let Some(since) = line.silence.since().filter(|since| since.elapsed() > lease * 3 / 4) else { continue };
+            let is_slow = self.profile().is_some_and(|profile| profile.kind != Kind::Pooled)
+                && match self.spare(&line.identity).await {
+                    Ok(mut spare) => at_work(&mut spare, std::slice::from_ref(&line.identity)).await == Ok(vec![true]),
+                    Err(_) => false,
+                };
+            if !is_slow && line.silence.since() == Some(since) {
+                let message = format_args!("no answer from {} for {:.1?}", line.identity.address, since.elapsed());
+                return PgError::new(SqlState::CONNECTION_FAILURE, message);
+            }
+        }
+    }
+}
+
+async fn at_work(connection: &mut Connection, backends: &[Arc<Identity>]) -> Result<Vec<bool>, PgError> {
+    let rows = connection.query_often(AT_WORK, &[&array(backends.iter().map(|backend| backend.pid))]).await?;
+    let busy = rows.iter().map(|row| Ok((row.parse(0)?, row.parse_optional(1)?)));
+    let busy: std::collections::HashSet<(i32, Option<i64>)> = busy.collect::<Result<_, PgError>>()?;
+    Ok(backends.iter().map(|backend| busy.contains(&(backend.pid, backend.backend_start))).collect())
+}

@@ -1,0 +1,354 @@
+//! One attempt to log in at one address: TLS, the startup packet, and the password.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
+
+use bytes::{BufMut, Bytes, BytesMut};
+use rustls::pki_types::ServerName;
+use tokio::io::AsyncReadExt;
+
+use super::connection::{Connection, malformed, send, with_status};
+use super::scram::{self, Binding, Opened};
+use super::server::{Identity, ServerId};
+use super::target::Target;
+use super::tls::ALPN;
+use crate::auth::keys::{Credential, KeyCache, Md5Hash, ScramKeys};
+use crate::config::{ChannelBinding, SslMode, SslNegotiation};
+use crate::net::{self, Address, Stream, read_frame};
+use crate::wire::{Fields, Params, PgError, SqlState, Tag, backend, frontend, put_frame, put_str};
+
+const PROTOCOL_3_0: u32 = 3 << 16;
+const SSL_REQUEST: u32 = 80877103;
+
+/// libpq's limit on an error that comes before the login.
+const MESSAGE_LIMIT: usize = 30_000;
+const MAX_MESSAGES: usize = 1_000;
+
+/// The codes of the Authentication messages.
+const OK: i32 = 0;
+const CLEARTEXT: i32 = 3;
+const MD5: i32 = 5;
+const SASL: i32 = 10;
+const SASL_CONTINUE: i32 = 11;
+const SASL_FINAL: i32 = 12;
+
+pub(super) struct Login<'a> {
+    pub target: &'a Arc<Target>,
+    pub host: usize,
+    pub address: &'a Address,
+    pub credential: &'a Credential,
+    /// `None` for a password that may be wrong, so that it evicts nothing.
+    pub keys: Option<&'a KeyCache>,
+    pub startup: &'a Params,
+    /// Set once the server has accepted the login, for whoever gives up on it after that.
+    pub accepted: &'a AtomicBool,
+}
+
+pub(super) struct LoggedIn {
+    pub connection: Connection,
+    /// The server asked for the password, as opposed to `trust`, `peer` or `cert`.
+    pub was_checked: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Encryption {
+    Off,
+    IfOffered,
+    Required,
+}
+
+pub(super) enum Fault {
+    Network(io::Error),
+    Handshake(io::Error),
+    /// The server's own error, or pgpin's refusal to go on.
+    Refused(PgError),
+}
+
+impl From<io::Error> for Fault {
+    fn from(error: io::Error) -> Self {
+        Self::Network(error)
+    }
+}
+
+impl Fault {
+    pub fn at(self, address: &Address) -> PgError {
+        let (doing, error) = match self {
+            Self::Refused(error) => return error,
+            Self::Network(error) => ("connect to", error),
+            Self::Handshake(error) => ("set up TLS with", error),
+        };
+        let code = match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM) => SqlState::INSUFFICIENT_RESOURCES,
+            _ => SqlState::UNABLE_TO_CONNECT,
+        };
+        PgError::new(code, format_args!("could not {doing} the server at {address}: {error}"))
+    }
+}
+
+impl Login<'_> {
+    /// As in libpq, `allow` and `prefer` try the other way when `pg_hba.conf` or the handshake refuses the first.
+    pub async fn run(&self) -> Result<LoggedIn, PgError> {
+        let (first, second) = match (self.address, self.target.url.tls.mode) {
+            (Address::Unix(_), _) | (_, SslMode::Disable) => (Encryption::Off, None),
+            (_, SslMode::Allow) => (Encryption::Off, Some(Encryption::Required)),
+            (_, SslMode::Prefer) => (Encryption::IfOffered, Some(Encryption::Off)),
+            _ => (Encryption::Required, None),
+        };
+        let mut was_tls = false;
+        let fault = match self.attempt(first, &mut was_tls).await {
+            Ok(logged_in) => return Ok(logged_in),
+            Err(fault) => fault,
+        };
+        let may_differ = match &fault {
+            Fault::Network(error) => was_tls && error.kind() == io::ErrorKind::InvalidData,
+            Fault::Handshake(_) => true,
+            Fault::Refused(error) => {
+                matches!(error.code(), SqlState::INVALID_AUTHORIZATION | SqlState::PROTOCOL_VIOLATION)
+                    && (was_tls || first == Encryption::Off)
+            }
+        };
+        let Some(second) = second.filter(|_| may_differ) else { return Err(fault.at(self.address)) };
+        self.attempt(second, &mut was_tls).await.map_err(|again| match again {
+            Fault::Refused(error) if error.code() != SqlState::INVALID_AUTHORIZATION => error,
+            _ => fault.at(self.address),
+        })
+    }
+
+    async fn attempt(&self, encryption: Encryption, was_tls: &mut bool) -> Result<LoggedIn, Fault> {
+        let stream = open(self.target, self.host, self.address, encryption).await?;
+        *was_tls = stream.is_tls();
+        let mut talk = Talk { stream, buffer: BytesMut::new(), received: 0 };
+        send(&mut talk.stream, &self.startup_packet()).await?;
+        let was_checked = self.authenticate(&mut talk).await?;
+        self.accepted.store(true, Ordering::Relaxed);
+
+        let (mut reported, mut key_data) = (Params::default(), (0, Vec::new()));
+        loop {
+            match talk.receive().await? {
+                (backend::PARAMETER_STATUS, body) => reported = with_status(&reported, &body)?,
+                (backend::KEY_DATA, body) => {
+                    let mut fields = Fields(&body);
+                    key_data = (fields.i32().map_err(malformed)?, fields.0.to_vec());
+                }
+                (backend::READY, _) => break,
+                (tag, _) => return Err(unexpected(tag)),
+            }
+        }
+        let identity = Identity {
+            pid: key_data.0,
+            key_data,
+            address: self.address.clone(),
+            local: talk.stream.local_address().unwrap_or_else(|| self.address.clone()),
+            tls: *was_tls,
+            backend_start: None,
+            server: ServerId::default(),
+            target: self.target.clone(),
+            host: self.host,
+            opened_at: Instant::now(),
+        };
+        Ok(LoggedIn { connection: Connection::new(talk.stream, talk.buffer, identity, reported), was_checked })
+    }
+
+    fn startup_packet(&self) -> Vec<u8> {
+        let names: Params = [("user", &self.target.user), ("database", &self.target.url.dbname)].into_iter().collect();
+        let mut body = Vec::new();
+        for (name, value) in self.startup.merged(&names).iter() {
+            put_str(&mut body, name);
+            put_str(&mut body, value);
+        }
+        body.push(0);
+        packet(PROTOCOL_3_0, &body)
+    }
+
+    /// Up to AuthenticationOk. Returns whether the password was asked for.
+    async fn authenticate(&self, talk: &mut Talk) -> Result<bool, Fault> {
+        let (request, data) = talk.request().await?;
+        if request != SASL && self.target.url.channel_binding == ChannelBinding::Require {
+            return Err(self.without_binding("it did not ask for SCRAM"));
+        }
+        match (request, self.credential) {
+            (OK, _) => return Ok(false),
+            (SASL, Credential::Password(_) | Credential::Scram(_)) => self.scram(talk, &data).await?,
+            (CLEARTEXT, Credential::Password(password)) => talk.answer(&[password.expose().as_bytes(), &[0]]).await?,
+            (MD5, Credential::Password(password)) => {
+                talk.answer_md5(&Md5Hash::new(password.expose().as_bytes(), self.target.user.as_bytes()), &data)
+                    .await?;
+            }
+            (MD5, Credential::Md5(hash)) => talk.answer_md5(hash, &data).await?,
+            (CLEARTEXT | MD5 | SASL, Credential::None) => return Err(self.lacking("it asks for a password")),
+            (CLEARTEXT, _) => return Err(self.lacking("it asks for the password itself, and pgpin has only a hash")),
+            (MD5, _) => return Err(self.lacking("it asks for md5, and pgpin has only SCRAM keys")),
+            (SASL, _) => return Err(self.lacking("it asks for SCRAM, and pgpin has only an md5 hash")),
+            _ => {
+                return Err(self.refuse(format_args!("its authentication method ({request}) is not supported")).into());
+            }
+        }
+        talk.expect(OK).await?;
+        Ok(true)
+    }
+
+    async fn scram(&self, talk: &mut Talk, mechanisms: &[u8]) -> Result<(), Fault> {
+        let opened = Opened::new(self.binding(&talk.stream, mechanisms)?);
+        let first = opened.message();
+        let len = (first.len() as u32).to_be_bytes();
+        talk.answer(&[opened.mechanism().as_bytes(), &[0], &len, first.as_bytes()]).await?;
+
+        let challenge = opened.challenged(&talk.expect(SASL_CONTINUE).await?).map_err(|why| self.refuse(why))?;
+        let (salt, iterations) = (&challenge.salt, challenge.iterations);
+        let keys = match (self.credential, self.keys) {
+            (Credential::Password(password), Some(cache)) => {
+                cache.keys(password.expose().as_bytes(), salt, iterations).await
+            }
+            (Credential::Password(password), None) => {
+                ScramKeys::derive_aside(password.expose().as_bytes(), salt, iterations).await
+            }
+            (Credential::Scram(keys), _) if (&keys.salt, keys.iterations) == (salt, iterations) => keys.clone(),
+            _ => return Err(self.lacking("its SCRAM verifier is not the one that pgpin has")),
+        };
+        let (message, proved) = challenge.prove(&keys);
+        talk.answer(&[message.as_bytes()]).await?;
+        match proved.is_signed_by(&talk.expect(SASL_FINAL).await?) {
+            true => Ok(()),
+            false => Err(self.refuse("it did not prove that it knows the password").into()),
+        }
+    }
+
+    fn binding(&self, stream: &Stream, mechanisms: &[u8]) -> Result<Binding, Fault> {
+        let offers = |name: &str| mechanisms.split(|&byte| byte == 0).any(|offer| offer == name.as_bytes());
+        let wish = self.target.url.channel_binding;
+        let (binding, why_not) = match stream.peer_certificate() {
+            _ if wish == ChannelBinding::Disable => (Binding::NotWanted, ""),
+            None => (Binding::NotWanted, "the connection is not encrypted"),
+            Some(_) if !offers(scram::PLUS) => (Binding::NotOffered, "it does not offer it"),
+            Some(certificate) => match net::end_point_hash(certificate) {
+                Some(hash) => return Ok(Binding::Used(hash)),
+                None => (Binding::NotWanted, "its certificate's signature has no hash that pgpin can bind to"),
+            },
+        };
+        match wish {
+            ChannelBinding::Require => Err(self.without_binding(why_not)),
+            _ if offers(scram::PLAIN) => Ok(binding),
+            _ => Err(self.refuse("it offers no SASL mechanism that pgpin supports").into()),
+        }
+    }
+
+    fn without_binding(&self, why: &str) -> Fault {
+        self.refuse(format_args!("channel_binding=require, but {why}")).into()
+    }
+
+    fn lacking(&self, why: &str) -> Fault {
+        self.refuse(why).hint("Give the role's password in the database's URL, or in its entry among the users.").into()
+    }
+
+    fn refuse(&self, why: impl Display) -> PgError {
+        let (address, user) = (self.address, &self.target.user);
+        let message = format_args!("could not log in to the server at {address} as \"{user}\": {why}");
+        PgError::new(SqlState::INVALID_AUTHORIZATION, message)
+    }
+}
+
+impl From<PgError> for Fault {
+    fn from(error: PgError) -> Self {
+        Self::Refused(error)
+    }
+}
+
+/// A connection on which nothing has been said but what TLS needs.
+pub(super) async fn open(
+    target: &Target,
+    host: usize,
+    address: &Address,
+    encryption: Encryption,
+) -> Result<Stream, Fault> {
+    let mut stream = Stream::connect(address).await?;
+    stream.set_keepalive(target.give_up_after())?;
+    if encryption == Encryption::Off {
+        return Ok(stream);
+    }
+    let is_direct = target.url.tls.negotiation == SslNegotiation::Direct;
+    if !is_direct {
+        send(&mut stream, &packet(SSL_REQUEST, &[])).await?;
+        // One byte and no more: whatever follows it unencrypted must break the handshake, not pass for an answer.
+        // For the same reason the text of an error is not believed.
+        match stream.read_u8().await? {
+            b'S' => {}
+            b'N' if encryption == Encryption::IfOffered => return Ok(stream),
+            b'N' => return Err(Fault::Handshake(io::Error::other("it does not support TLS, which sslmode requires"))),
+            _ => return Err(io::Error::other("it did not answer the request for TLS as Postgres does").into()),
+        }
+    }
+    let unusable = |error| PgError::new(SqlState::CONFIG_FILE_ERROR, error);
+    let config = target.common.tls.get(&target.url.tls).map_err(unusable)?;
+    let name = match (ServerName::try_from(target.url.hosts[host].host()), address.ip()) {
+        (Ok(name), _) => name,
+        (Err(_), Some(ip)) if target.url.tls.mode < SslMode::VerifyFull => ip.into(),
+        (Err(error), _) => return Err(Fault::Handshake(io::Error::other(error))),
+    };
+    let stream = stream.connect_tls(config, name).await.map_err(Fault::Handshake)?;
+    if is_direct && stream.alpn() != Some(ALPN) {
+        return Err(Fault::Handshake(io::Error::other("it did not name the postgresql protocol in its handshake")));
+    }
+    Ok(stream)
+}
+
+/// A connection's first message, which has no tag.
+pub(super) fn packet(code: u32, body: &[u8]) -> Vec<u8> {
+    let mut packet = Vec::new();
+    packet.put_u32(8 + body.len() as u32);
+    packet.put_u32(code);
+    packet.put_slice(body);
+    packet
+}
+
+struct Talk {
+    stream: Stream,
+    buffer: BytesMut,
+    received: usize,
+}
+
+impl Talk {
+    async fn receive(&mut self) -> Result<(Tag, Bytes), Fault> {
+        while self.received < MAX_MESSAGES {
+            self.received += 1;
+            match read_frame(&mut self.stream, &mut self.buffer, MESSAGE_LIMIT).await? {
+                (backend::ERROR, body) => return Err(PgError::read(&body).into()),
+                (backend::NOTICE | backend::NEGOTIATE_VERSION, _) => {}
+                message => return Ok(message),
+            }
+        }
+        Err(io::Error::other("it sent too many messages during the login").into())
+    }
+
+    /// The code and the data of an Authentication message.
+    async fn request(&mut self) -> Result<(i32, Bytes), Fault> {
+        match self.receive().await? {
+            (backend::AUTHENTICATION, body) => Ok((Fields(&body).i32().map_err(malformed)?, body.slice(4..))),
+            (tag, _) => Err(unexpected(tag)),
+        }
+    }
+
+    async fn expect(&mut self, code: i32) -> Result<Bytes, Fault> {
+        match self.request().await? {
+            (found, data) if found == code => Ok(data),
+            _ => Err(io::Error::other("it did not follow the authentication exchange to its end").into()),
+        }
+    }
+
+    async fn answer(&mut self, parts: &[&[u8]]) -> io::Result<()> {
+        let mut out = Vec::new();
+        put_frame(&mut out, frontend::PASSWORD, |body| body.extend(parts.concat()));
+        send(&mut self.stream, &out).await
+    }
+
+    async fn answer_md5(&mut self, hash: &Md5Hash, salt: &[u8]) -> io::Result<()> {
+        let salt = Fields(salt).i32().map_err(malformed)?.to_be_bytes();
+        self.answer(&[hash.response(salt).as_bytes(), &[0]]).await
+    }
+}
+
+fn unexpected(tag: Tag) -> Fault {
+    io::Error::other(format!("it sent an unexpected message of type {tag:?} during the login")).into()
+}

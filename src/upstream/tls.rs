@@ -1,0 +1,179 @@
+//! TLS towards Postgres, verified as libpq verifies it.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use parking_lot::Mutex;
+use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
+use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
+use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature_with_raw_key};
+use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
+use rustls::server::ParsedCertificate;
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use x509_cert::Certificate;
+use x509_cert::der::{Decode, Encode};
+use x509_cert::ext::pkix::SubjectAltName;
+use x509_cert::ext::pkix::name::GeneralName;
+
+use crate::config::{RootCert, ServerTls, SslMode};
+use crate::net;
+
+pub(super) const ALPN: &[u8] = b"postgresql";
+
+/// One config for each set of settings. It is built again when one of its files changes.
+#[derive(Default)]
+pub(super) struct TlsConfigs(Mutex<HashMap<ServerTls, (Modified, Arc<ClientConfig>)>>);
+
+type Modified = [Option<SystemTime>; 3];
+
+impl TlsConfigs {
+    pub fn get(&self, settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
+        let root = settings.root_cert.as_ref().and_then(|root| match root {
+            RootCert::System => None,
+            RootCert::File(path) => Some(path),
+        });
+        let files = [root, settings.cert_file.as_ref(), settings.key_file.as_ref()];
+        let modified = files.map(|path| path?.metadata().ok()?.modified().ok());
+        let mut configs = self.0.lock();
+        let config = match configs.get(settings) {
+            Some((known, config)) if *known == modified => return Ok(config.clone()),
+            Some((_, old)) => build(settings).unwrap_or_else(|error| {
+                tracing::warn!(%error, "keeping the old certificates for connections to the server");
+                old.clone()
+            }),
+            None => build(settings)?,
+        };
+        configs.insert(settings.clone(), (modified, config.clone()));
+        Ok(config)
+    }
+}
+
+fn build(settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
+    let (provider, versions) = net::crypto(&settings.policy);
+    let trust = match &settings.root_cert {
+        None if settings.mode >= SslMode::VerifyCa => return Err(io::Error::other("sslrootcert is not set")),
+        None => None,
+        Some(RootCert::File(path)) => Some(Trust::new(net::load_certificates(path)?)?),
+        Some(RootCert::System) => Some(Trust::new(rustls_native_certs::load_native_certs().certs)?),
+    };
+    let algorithms = provider.signature_verification_algorithms;
+    let verifier = Verifier { trust, checks_name: settings.mode == SslMode::VerifyFull, algorithms };
+    let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(&versions);
+    let builder = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
+    let mut config = match (&settings.cert_file, &settings.key_file) {
+        (Some(certificate), Some(key)) => builder
+            .with_client_auth_cert(net::load_certificates(certificate)?, net::load_key(key)?)
+            .map_err(|error| io::Error::other(format!("cannot use {}: {error}", key.display())))?,
+        _ => builder.with_no_client_auth(),
+    };
+    config.alpn_protocols = vec![ALPN.to_vec()];
+    // Postgres resumes no sessions.
+    config.resumption = Resumption::disabled();
+    Ok(Arc::new(config))
+}
+
+#[derive(Debug)]
+struct Trust {
+    certificates: Vec<CertificateDer<'static>>,
+    roots: RootCertStore,
+}
+
+impl Trust {
+    fn new(certificates: Vec<CertificateDer<'static>>) -> io::Result<Self> {
+        let mut roots = RootCertStore::empty();
+        match roots.add_parsable_certificates(certificates.iter().cloned()) {
+            (0, _) => Err(io::Error::other("sslrootcert has no usable certificate")),
+            _ => Ok(Self { certificates, roots }),
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Verifier {
+    /// With none, any certificate will do, as under `sslmode=require`.
+    trust: Option<Trust>,
+    checks_name: bool,
+    algorithms: WebPkiSupportedAlgorithms,
+}
+
+impl ServerCertVerifier for Verifier {
+    fn verify_server_cert(
+        &self,
+        certificate: &CertificateDer<'_>,
+        intermediates: &[CertificateDer<'_>],
+        name: &ServerName<'_>,
+        _ocsp: &[u8],
+        now: UnixTime,
+    ) -> Result<ServerCertVerified, rustls::Error> {
+        let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
+        if trust.certificates.contains(certificate) {
+            // The self-signed certificate from Postgres's manual is its own authority, which webpki refuses.
+            check_dates(&decode(certificate)?, now)?;
+        } else {
+            let parsed = ParsedCertificate::try_from(certificate)?;
+            verify_server_cert_signed_by_trust_anchor(&parsed, &trust.roots, intermediates, now, self.algorithms.all)?;
+        }
+        if self.checks_name && !has_common_name(certificate, name) {
+            verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+        }
+        Ok(ServerCertVerified::assertion())
+    }
+
+    fn verify_tls12_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+    }
+
+    /// By the bare key, because webpki cannot read the version 1 certificates that `openssl x509 -req` makes.
+    fn verify_tls13_signature(
+        &self,
+        message: &[u8],
+        certificate: &CertificateDer<'_>,
+        signature: &DigitallySignedStruct,
+    ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        let key = decode(certificate)?.tbs_certificate().subject_public_key_info().to_der();
+        let key = key.map_err(|_| CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
+    }
+
+    fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
+        self.algorithms.supported_schemes()
+    }
+}
+
+fn decode(certificate: &[u8]) -> Result<Certificate, CertificateError> {
+    Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
+}
+
+fn check_dates(certificate: &Certificate, now: UnixTime) -> Result<(), CertificateError> {
+    let validity = certificate.tbs_certificate().validity();
+    match now.as_secs() {
+        now if now < validity.not_before.to_unix_duration().as_secs() => Err(CertificateError::NotValidYet),
+        now if now > validity.not_after.to_unix_duration().as_secs() => Err(CertificateError::Expired),
+        _ => Ok(()),
+    }
+}
+
+/// libpq falls back on the common name when a certificate has no alternative name of the host's kind.
+fn has_common_name(certificate: &[u8], host: &ServerName<'_>) -> bool {
+    let is_of_its_kind = |name: &GeneralName| match host {
+        ServerName::IpAddress(_) => matches!(name, GeneralName::IpAddress(_)),
+        _ => matches!(name, GeneralName::DnsName(_)),
+    };
+    let Ok(decoded) = decode(certificate) else { return false };
+    let Ok(names) = decoded.tbs_certificate().get_extension::<SubjectAltName>() else { return false };
+    if names.is_some_and(|(_, names)| names.0.iter().any(is_of_its_kind)) {
+        return false;
+    }
+    let (Some(name), host) = (net::common_name(certificate), host.to_str()) else { return false };
+    match (name.strip_prefix("*."), host.split_once('.')) {
+        (Some(domain), Some((_, parent))) => domain.eq_ignore_ascii_case(parent),
+        _ => name.eq_ignore_ascii_case(&host),
+    }
+}
