@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::words::words;
 use super::{Config, PoolConfig, Secret, hba};
 
-pub(super) const DEFAULT_AUTH_QUERY: &str = "SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE \
+const DEFAULT_AUTH_QUERY: &str = "SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE \
     rolpassword END FROM pg_authid WHERE rolname=$1 AND rolcanlogin";
 
 #[derive(Clone, Debug, PartialEq)]
@@ -13,6 +13,8 @@ pub struct Auth {
     pub method: AuthMethod,
     /// By user: plain text, an `md5…` hash or a SCRAM verifier. An empty one lists the user, and matches no password.
     pub passwords: BTreeMap<String, Secret>,
+    /// Whether the configuration has a user list, even an empty one.
+    pub has_user_list: bool,
     /// For databases that do not say otherwise. Read it through [`Config::auth_query`].
     pub lookup: Lookup,
     /// Used when `method` is `Hba`.
@@ -27,6 +29,7 @@ impl Default for Auth {
         Self {
             method: AuthMethod::Scram,
             passwords: BTreeMap::new(),
+            has_user_list: false,
             lookup: Lookup::default(),
             hba: Vec::new(),
             ident: Vec::new(),
@@ -44,14 +47,14 @@ words! {
         Plain = "plain" | "password",
         /// No password. With a user list or an auth query, the user must be in it.
         Trust = "trust",
-        /// No password and any name. Every database names the role to use.
+        /// No password and any name. Only databases that name a role to use are served.
         Any = "any",
         Cert = "cert",
         Peer = "peer",
         Reject = "reject",
         /// The rules in [`Auth::hba`] choose.
         Hba = "hba",
-        /// Postgres decides: pgpin logs in with the client's password. No database names a role to use.
+        /// Postgres decides: pgpin logs in with the client's password. A database that names a role serves that role alone.
         Postgres = "postgres",
     }
 }
@@ -64,6 +67,13 @@ pub struct Lookup {
     pub query: Option<String>,
     /// The entry of [`Config::databases`] to run it in, if not the client's.
     pub database: Option<String>,
+}
+
+impl Lookup {
+    /// The query, or PgBouncer's default one.
+    pub fn sql(&self) -> &str {
+        self.query.as_deref().unwrap_or(DEFAULT_AUTH_QUERY)
+    }
 }
 
 /// The query that finds the password of a user who is not listed.
@@ -91,6 +101,11 @@ impl Config {
         }
         let sql = choose(|lookup| &lookup.query).unwrap_or(DEFAULT_AUTH_QUERY).into();
         Some(AuthQuery { sql, pool: self.pool_config(name, &entry, user) })
+    }
+
+    /// Whether any database has an auth query.
+    pub fn looks_up_users(&self) -> bool {
+        self.auth.lookup.user.is_some() || self.databases.values().any(|database| database.lookup.user.is_some())
     }
 
     /// What the configuration offers for logging in to Postgres as `pool.user`: the URL's password, or the listed one.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::words::words;
-use super::{CONSOLE_DATABASES, Config, Lookup, TimeoutLayer, Timeouts, Url};
+use super::{AuthMethod, CONSOLE_DATABASES, Config, Lookup, TimeoutLayer, Timeouts, Url};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Database {
@@ -129,11 +129,28 @@ pub struct PoolConfig {
     pub timeouts: Timeouts,
 }
 
+/// The timeouts of one kind of client.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Chain<'a> {
+    /// `None`: any database without timeouts of its own.
+    pub database: Option<&'a str>,
+    /// `None`: any user without timeouts of their own.
+    pub user: Option<&'a str>,
+    pub timeouts: Timeouts,
+}
+
 impl Config {
     /// Where a client that logs in to `database` as `user` goes. `None`: there is no such database.
     pub fn route(&self, database: &str, user: &str) -> Option<Route> {
         let entry = self.database(database)?;
         let mut pool = self.pool_config(database, entry, entry.url.user.as_deref().unwrap_or(user));
+        match (self.auth.method, &entry.url.user) {
+            // An unchecked name must not choose the role, and one role's password must not open another's pool.
+            (AuthMethod::Any, None) => return None,
+            (AuthMethod::Postgres, Some(role)) if role != user => return None,
+            (AuthMethod::Postgres, _) => pool.url.user = None,
+            _ => {}
+        }
         pool.max_user_clients = self.caps_of_user(user).clients;
         Some(Route { pool, timeouts: self.timeouts_of(entry, self.users.get(user)) })
     }
@@ -161,6 +178,25 @@ impl Config {
         Timeouts::layered([&self.timeouts, &database.timeouts].into_iter().chain(user.map(|user| &user.timeouts)))
     }
 
+    /// Every combination of timeouts that a client can get.
+    pub fn timeout_chains(&self) -> Vec<Chain<'_>> {
+        let (plain, databases): (Vec<_>, Vec<_>) = self.databases.iter().partition(|(_, own)| own.timeouts.is_empty());
+        let any_database = (!plain.is_empty() || databases.is_empty()).then_some(None);
+        let users: Vec<_> = self.users.iter().filter(|(_, own)| !own.timeouts.is_empty()).map(Some).collect();
+        let mut chains = Vec::new();
+        for database in any_database.into_iter().chain(databases.into_iter().map(Some)) {
+            for user in [None].iter().chain(&users) {
+                let own = [database.map(|(_, own)| &own.timeouts), user.map(|(_, own)| &own.timeouts)];
+                chains.push(Chain {
+                    database: database.map(|(name, _)| name.as_str()),
+                    user: user.map(|(name, _)| name.as_str()),
+                    timeouts: Timeouts::layered([&self.timeouts].into_iter().chain(own.into_iter().flatten())),
+                });
+            }
+        }
+        chains
+    }
+
     pub(super) fn pool_config(&self, name: &str, database: &Database, role: &str) -> PoolConfig {
         let user = self.users.get(role);
         let pool = user.map(|user| user.pool).unwrap_or_default().or(database.pool).or(self.pool);
@@ -178,7 +214,7 @@ impl Config {
             mode: pool.mode(),
             size: pool.size(),
             min_size: pool.min_size().min(pool.size()),
-            reserve_size: pool.reserve_size(),
+            reserve_size: if pool.reserve_timeout().is_zero() { 0 } else { pool.reserve_size() },
             reserve_timeout: pool.reserve_timeout(),
             max_database_backends: database_caps.backends,
             max_user_backends: user_caps.backends,

@@ -3,6 +3,7 @@
 use ipnet::IpNet;
 
 use super::AuthMethod;
+pub use super::read::hba::{parse_ident, parse_rules};
 use super::words::words;
 
 /// One line of an HBA file. The first that matches decides, and a client that matches none is refused.
@@ -13,7 +14,7 @@ pub struct Rule {
     pub users: Vec<Name>,
     /// `None` is `all`, or a `local` line.
     pub address: Option<IpNet>,
-    /// Never `Hba` or `Any`.
+    /// Never `Hba`, `Any` or `Postgres`.
     pub method: AuthMethod,
     /// For `Cert` and `Peer`: the [`Mapping::map`] that turns the system's name for the client into roles.
     pub map: Option<String>,

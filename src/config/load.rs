@@ -1,8 +1,14 @@
-//! Reading a configuration from where it is kept.
+//! Reading a configuration from where it is kept, reading it again, and changing it from the console.
 
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
+use super::read::{self, Document, Files};
 use super::{Config, Endpoint, Error, Secret};
+
+const MAX_FILE_BYTES: u64 = 64 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -14,6 +20,20 @@ pub enum Source {
     Text,
 }
 
+impl Source {
+    /// What a command-line argument names: a URL, a file that ends in `.toml`, or else a pgbouncer.ini.
+    pub fn named(argument: &str) -> Self {
+        let path = Path::new(argument);
+        if argument.contains("://") {
+            Self::Url(argument.into())
+        } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+            Self::Toml(path.into())
+        } else {
+            Self::Ini(path.into())
+        }
+    }
+}
+
 /// What the command line says, which wins over the source.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Overrides {
@@ -22,9 +42,61 @@ pub struct Overrides {
     pub trust: bool,
 }
 
+/// One row of `SHOW CONFIG`, under PgBouncer's name and in its unit where it has the setting. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Setting {
+    pub key: String,
+    pub value: String,
+    pub default: Option<String>,
+    /// Whether `SET` or a reload can change it.
+    pub changeable: bool,
+}
+
 impl Config {
+    /// Reads `source` and the files that it names. It blocks.
+    pub fn load(source: Source, overrides: Overrides) -> Result<Self, Error> {
+        let text = |path: &Path| read_file(path).map_err(|error| Error::at(path.display(), error));
+        let document = match &source {
+            Source::Toml(path) => Document::toml(&text(path)?, path)?,
+            Source::Ini(path) => Document::ini(&text(path)?, path, &read_file)?,
+            Source::Url(url) => Document::url(url, std::env::var("PGPASSWORD").ok().as_deref())?,
+            Source::Text => return Err(Error("this configuration has no source to read".into())),
+        };
+        Ok(Self { source, ..read::assemble(Arc::new(document), overrides, &read_file)? })
+    }
+
+    /// Reads the text of a pgpin.toml.
+    pub fn from_toml(text: &str, files: Files) -> Result<Self, Error> {
+        read::assemble(Arc::new(Document::toml(text, Path::new("pgpin.toml"))?), Overrides::default(), files)
+    }
+
+    /// Reads the text of a pgbouncer.ini.
+    pub fn from_ini(text: &str, files: Files) -> Result<Self, Error> {
+        read::assemble(Arc::new(Document::ini(text, Path::new("pgbouncer.ini"), files)?), Overrides::default(), files)
+    }
+
     /// Reads the same source again, with the same overrides. Changes made by [`Config::set`] are lost.
     pub fn reload(&self) -> Result<Self, Error> {
-        Err(Error("this configuration has no source to read again".into()))
+        Self::load(self.source.clone(), self.overrides.clone())
     }
+
+    /// This configuration after the console's `SET key = value`. User lists and HBA files are read again.
+    pub fn set(&self, key: &str, value: &str) -> Result<Self, Error> {
+        let document = Arc::new(read::with_setting(&self.document, key, value)?);
+        Ok(Self { source: self.source.clone(), ..read::assemble(document, self.overrides.clone(), &read_file)? })
+    }
+
+    /// Every global setting, sorted by key.
+    pub fn settings(&self) -> Vec<Setting> {
+        read::listing(self)
+    }
+}
+
+fn read_file(path: &Path) -> io::Result<String> {
+    let mut file = File::open(path)?.take(MAX_FILE_BYTES);
+    let text = io::read_to_string(&mut file)?;
+    if file.limit() == 0 {
+        return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
+    }
+    Ok(text)
 }

@@ -7,8 +7,8 @@ mod error;
 pub mod hba;
 mod load;
 mod process;
+mod read;
 mod secret;
-mod settings;
 mod timeouts;
 mod tls;
 mod url;
@@ -17,16 +17,17 @@ mod words;
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::auth::{Auth, AuthMethod, AuthQuery, Lookup};
-pub use self::database::{Caps, Database, PoolConfig, PoolMode, PoolSettings, Route, User};
+pub use self::database::{Caps, Chain, Database, PoolConfig, PoolMode, PoolSettings, Route, User};
 pub use self::endpoint::Endpoint;
 pub use self::error::Error;
-pub use self::load::{Overrides, Source};
+pub use self::load::{Overrides, Setting, Source};
+pub use self::read::{Files, parse_userlist};
 pub use self::process::{Convoys, Limits, Listen, Log, LogFormat, LogLevel, Peer};
 pub use self::secret::Secret;
-pub use self::settings::Setting;
 pub use self::timeouts::{Contradiction, Limit, Timeout, TimeoutLayer, Timeouts};
 pub use self::tls::{ClientTls, RootCert, ServerTls, SslMode, SslNegotiation, TlsPolicy, TlsVersion};
 pub use self::url::{ChannelBinding, LoadBalance, TargetSessionAttrs, Url};
@@ -40,6 +41,9 @@ pub const CONSOLE_DATABASES: [&str; 2] = ["pgpin", "pgbouncer"];
 pub struct Config {
     /// Where this came from, for [`Config::reload`].
     pub source: Source,
+    /// What was written there, for [`Config::set`].
+    #[doc(hidden)]
+    pub document: Arc<read::Document>,
     /// What the command line laid over the source.
     pub overrides: Overrides,
     /// What was accepted but deserves a word, one sentence each. They are logged at start and printed by `check`.
@@ -100,6 +104,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             source: Source::Text,
+            document: Arc::default(),
             overrides: Overrides::default(),
             notes: Vec::new(),
             threads: std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4)),

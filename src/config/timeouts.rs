@@ -56,6 +56,7 @@ const ORDER: [(&[Timeout], Timeout); 7] = [
     (&[AppPoolLifetime], ClientIdle),
 ];
 
+const MIN_LEASE: Duration = Duration::from_millis(100);
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 
 /// Those that are not here are off, or the server's.
@@ -87,6 +88,17 @@ impl Timeout {
     /// Whether the server's own setting applies while this one is not written.
     pub fn is_inherited(self) -> bool {
         matches!(self, Lock | Statement | IdleInTransaction)
+    }
+
+    /// Refuses a value that this timeout cannot have. Zero is "off".
+    pub(super) fn check(self, value: Duration) -> Result<(), &'static str> {
+        if self == Lease && value < MIN_LEASE {
+            return Err("the lease cannot be off, or shorter than 100ms");
+        }
+        if (self == Lease || self.is_inherited()) && value.as_millis() > i32::MAX as u128 {
+            return Err("Postgres cannot time more than 24 days");
+        }
+        Ok(())
     }
 }
 
