@@ -51,7 +51,9 @@ impl Endpoint {
     pub(super) fn split(text: &str) -> Result<(&str, &str), &'static str> {
         const IPV6: &str = "write an IPv6 address in brackets, as in [::1]:5432";
         let Some(bracketed) = text.strip_prefix('[') else {
-            return Some(text.split_once(':').unwrap_or((text, ""))).filter(|(_, port)| !port.contains(':')).ok_or(IPV6);
+            return Some(text.split_once(':').unwrap_or((text, "")))
+                .filter(|(_, port)| !port.contains(':'))
+                .ok_or(IPV6);
         };
         match bracketed.split_once(']').filter(|(host, _)| !host.is_empty()).ok_or(IPV6)? {
             (host, "") => Ok((host, "")),

@@ -47,7 +47,7 @@ pub fn assemble(document: Arc<Document>, overrides: Overrides, files: Files) -> 
 pub fn canonical(key: &str) -> &str {
     let renamed = keys::GLOBAL.iter().find(|known| known.answers_to(key)).map(Key::name);
     let timeout = pgbouncer::TIMEOUTS.iter().find(|(_, timeout)| key.strip_prefix("timeouts.") == Some(timeout.name()));
-    renamed.or(timeout.map(|(name, _)| name)).unwrap_or(key)
+    renamed.or(timeout.map(|(name, _)| *name)).unwrap_or(key)
 }
 
 pub struct Reader<'a> {
@@ -134,8 +134,12 @@ impl<'a> Reader<'a> {
             (.., Some(timeout)) if value.is_ini() => {
                 return value.with(|value| pgbouncer_timeout(timeouts, timeout, table.is_empty(), value));
             }
-            (.., Some(timeout)) => format!("{name} is PgBouncer's name; in TOML it is {timeout}, under [{table}timeouts]"),
-            (Some(key), ..) if !key.toml.is_empty() => format!("{name} is PgBouncer's name; in TOML it is {}", key.toml),
+            (.., Some(timeout)) => {
+                format!("{name} is PgBouncer's name; in TOML it is {timeout}, under [{table}timeouts]")
+            }
+            (Some(key), ..) if !key.toml.is_empty() => {
+                format!("{name} is PgBouncer's name; in TOML it is {}", key.toml)
+            }
             _ => {
                 let timeouts = Timeout::ALL.map(|timeout| format!("timeouts.{timeout}"));
                 let mut names: Vec<_> = keys.iter().map(|key| key.toml).collect();
@@ -153,7 +157,13 @@ impl<'a> Reader<'a> {
         Err(Error::at(&value.entry.place, message))
     }
 
-    fn section<T>(&self, keys: &[Key<T>], target: &mut T, table: &str, section: &Section) -> Result<TimeoutLayer, Error> {
+    fn section<T>(
+        &self,
+        keys: &[Key<T>],
+        target: &mut T,
+        table: &str,
+        section: &Section,
+    ) -> Result<TimeoutLayer, Error> {
         let mut timeouts = TimeoutLayer::default();
         for entry in &section.entries {
             self.apply(keys, target, &mut timeouts, table, self.value(entry))?;
@@ -163,7 +173,8 @@ impl<'a> Reader<'a> {
 
     /// A value that may be written in place, or kept in the variable `KEY_env` or the file `KEY_file`.
     fn secret<'s>(&self, section: &'s Section, key: &str) -> Result<Option<(Secret, &'s Entry)>, Error> {
-        let mut written = ["", "_env", "_file"].into_iter().filter_map(|end| Some((end, section.get(&[key, end].concat())?)));
+        let mut written =
+            ["", "_env", "_file"].into_iter().filter_map(|end| Some((end, section.get(&[key, end].concat())?)));
         let Some((end, entry)) = written.next() else { return Ok(None) };
         if let Some((_, other)) = written.next() {
             return Err(other.error(format_args!("{} is set too; keep one", entry.key)));
@@ -239,7 +250,8 @@ impl<'a> Reader<'a> {
         if hosts.is_empty() && socket_dir.is_empty() {
             return Err(Error::at(&section.place, "a database with no host needs unix_socket_dir"));
         }
-        let hosts = libpq::endpoints(&hosts, &ports, &socket_dir).map_err(|message| Error::at(&section.place, message))?;
+        let hosts =
+            libpq::endpoints(&hosts, &ports, &socket_dir).map_err(|message| Error::at(&section.place, message))?;
         Ok(Url { hosts, tls: self.server_tls()?, load_balance: LoadBalance::RoundRobin, ..Url::default() })
     }
 
@@ -292,6 +304,12 @@ impl<'a> Reader<'a> {
             }
             config.users.insert(name.clone(), user);
         }
+        // Methods that ask for no password need such a user listed. With an auth query, that would hide the real one.
+        if config.auth.has_user_list && !self.is_ini() && !config.looks_up_users() {
+            for name in config.users.keys() {
+                config.auth.passwords.entry(name.clone()).or_insert_with(|| "".into());
+            }
+        }
         Ok(())
     }
 
@@ -329,10 +347,14 @@ impl<'a> Reader<'a> {
                 Ok(())
             }
             (Some(value), method) if self.is_ini() => {
-                config.notes.push(value.entry.error(format_args!("it is not read, as auth_type is {method}")).to_string());
+                config
+                    .notes
+                    .push(value.entry.error(format_args!("it is not read, as auth_type is {method}")).to_string());
                 Ok(())
             }
-            (Some(value), method) => Err(value.entry.error(format_args!("the method {method} would ignore these rules"))),
+            (Some(value), method) => {
+                Err(value.entry.error(format_args!("the method {method} would ignore these rules")))
+            }
         }
     }
 }

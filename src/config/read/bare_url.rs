@@ -17,7 +17,8 @@ impl Document {
         section.put(entry("url", text.expose()));
         if let Some(user) = &url.user {
             document.global.put(Entry { raw: Raw::List(vec![user.as_str().into()]), ..entry("admins", "") });
-            if let Some(password) = fallback_password.filter(|password| url.password.is_none() && !password.is_empty()) {
+            if let Some(password) = fallback_password.filter(|password| url.password.is_none() && !password.is_empty())
+            {
                 section.put(entry("password", password));
             }
         }

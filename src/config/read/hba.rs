@@ -43,11 +43,7 @@ enum Column {
     User,
 }
 
-fn records<T>(
-    text: &str,
-    path: &Path,
-    record: impl Fn(&[Field], &str) -> Result<T, String>,
-) -> Result<Vec<T>, Error> {
+fn records<T>(text: &str, path: &Path, record: impl Fn(&[Field], &str) -> Result<T, String>) -> Result<Vec<T>, Error> {
     let mut all = Vec::new();
     let mut pending = String::new();
     let mut lines = lines(text).peekable();

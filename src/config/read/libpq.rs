@@ -174,7 +174,8 @@ fn parameters(text: &str) -> Result<Vec<(String, String)>, String> {
     let (hosts, ports): (Vec<_>, Vec<_>) = pairs?.into_iter().unzip();
     let (hosts, ports) = (hosts.join(","), ports.join(","));
 
-    let mut pairs = vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", dbname)];
+    let mut pairs =
+        vec![("user", user), ("password", password), ("host", &hosts), ("port", &ports), ("dbname", dbname)];
     for pair in query.split('&').filter(|pair| !pair.is_empty()) {
         pairs.push(match pair.split_once('=').ok_or("a URL parameter has no =")? {
             // JDBC's spelling, which libpq takes too.

@@ -59,7 +59,9 @@ impl File<'_> {
         let refuse = |what| Error::at(&place, format_args!("{key}: {what}"));
         let raw = match value.get_ref() {
             DeValue::Table(table) => {
-                return table.iter().try_for_each(|(inner, value)| self.flatten(format!("{key}.{inner}"), value, section));
+                return table
+                    .iter()
+                    .try_for_each(|(inner, value)| self.flatten(format!("{key}.{inner}"), value, section));
             }
             DeValue::String(text) => Raw::Text(text.as_ref().into()),
             DeValue::Integer(number) => Raw::Bare(number.to_string().into()),

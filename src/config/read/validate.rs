@@ -55,7 +55,9 @@ fn auth(config: &mut Config) -> Result<(), String> {
     }
     let has_password = |(_, database): &(&String, &Database)| database.url.password.is_some();
     if let (AuthMethod::Postgres, Some((name, _))) = (config.auth.method, config.databases.iter().find(has_password)) {
-        return Err(format!("with the method postgres each client logs in for itself: remove the password of {name:?}"));
+        return Err(format!(
+            "with the method postgres each client logs in for itself: remove the password of {name:?}"
+        ));
     }
     for rule in &config.auth.hba {
         if let Some(map) = rule.map.as_ref().filter(|map| !config.auth.ident.iter().any(|line| line.map == **map)) {
