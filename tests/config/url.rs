@@ -1,0 +1,124 @@
+use std::path::Path;
+
+use pgpin::config::{
+    AuthMethod, ChannelBinding, Config, Endpoint, Overrides, RootCert, Source, SslMode, SslNegotiation,
+    TargetSessionAttrs, Timeout, Url,
+};
+
+use crate::assert_refused;
+
+fn url(text: &str) -> Result<Url, String> {
+    Url::parse(text, Path::new("/etc/pgpin"))
+}
+
+fn serve(text: &str) -> Config {
+    Config::load(Source::named(text), Overrides::default()).unwrap()
+}
+
+#[test]
+fn hosts_and_ports_follow_libpq() {
+    for (text, expected) in [
+        ("postgres://", &[("localhost", 5432)][..]),
+        ("postgresql://:6000", &[("localhost", 6000)]),
+        ("postgres://[::1]/db", &[("::1", 5432)]),
+        ("postgres://u@[2001:db8::1]:1,b,c:3/db", &[("2001:db8::1", 1), ("b", 5432), ("c", 3)]),
+        ("postgres://%2Fvar%2Frun:7/db", &[("/var/run", 7)]),
+        ("postgres:///db?host=/tmp&port=8", &[("/tmp", 8)]),
+        ("postgres://ignored:1/db?host=a,b", &[("a", 1), ("b", 1)]),
+        ("postgres://%40abstract", &[("@abstract", 5432)]),
+        ("postgres://?hostaddr=10.0.0.1", &[("10.0.0.1", 5432)]),
+    ] {
+        let expected: Vec<_> = expected.iter().map(|&(host, port)| Endpoint::new(host, port)).collect();
+        assert_eq!(url(text).unwrap().hosts, expected, "{text}");
+    }
+}
+
+#[test]
+fn escapes_are_decoded_and_a_plus_is_not() {
+    let url = url("postgres://zo%C3%AB%40corp:a%2Fb+c:d?e#f@db/my%20db?application_name=a+b%26c").unwrap();
+    assert_eq!((url.user.as_deref(), url.dbname.as_str()), (Some("zoë@corp"), "my db"));
+    assert_eq!(url.password.unwrap().expose(), "a/b+c:d?e#f");
+    assert_eq!(url.settings, [("application_name".into(), "a+b&c".into())]);
+}
+
+#[test]
+fn a_cloud_consoles_url_is_understood() {
+    let url = url("postgresql://u:p@ep.example/db?sslmode=require&channel_binding=require&sslnegotiation=direct\
+         &target_session_attrs=read-write&keepalives=1&gssencmode=disable")
+    .unwrap();
+    assert_eq!((url.tls.mode, url.tls.negotiation), (SslMode::Require, SslNegotiation::Direct));
+    assert_eq!(
+        (url.channel_binding, url.target_session_attrs),
+        (ChannelBinding::Require, TargetSessionAttrs::ReadWrite)
+    );
+}
+
+#[test]
+fn root_certificates_follow_libpq() {
+    let tls = |query| url(&format!("postgres://db?{query}")).map(|url| (url.tls.mode, url.tls.root_cert)).unwrap();
+    assert_eq!(tls("sslrootcert=system"), (SslMode::VerifyFull, Some(RootCert::System)));
+    assert_eq!(tls("sslmode=verify-full"), (SslMode::VerifyFull, Some(RootCert::System)));
+    assert_eq!(
+        tls("ssl=true&sslrootcert=ca.pem"),
+        (SslMode::Require, Some(RootCert::File("/etc/pgpin/ca.pem".into())))
+    );
+}
+
+#[test]
+fn options_become_settings() {
+    let url =
+        url(r"postgres://db?options=-c%20search_path%3Da,\%20b%20--Work-Mem=1MB%20-cgeqo=off%20-c%20geqo=on").unwrap();
+    let settings: Vec<_> = url.settings.iter().map(|(name, value)| (name.as_str(), value.as_str())).collect();
+    assert_eq!(settings, [("search_path", "a, b"), ("work_mem", "1MB"), ("geqo", "on")]);
+}
+
+#[test]
+fn a_bad_url_is_explained_without_its_password() {
+    for (text, part) in [
+        ("mysql://u:hunter2@db", "postgres://"),
+        ("postgres://u:hunter2/x@db/app", "%2F"),
+        ("postgres://u:12/hunter2@db/app", "%2F"),
+        ("postgres://u:x@hunter2@db/app", "%40"),
+        ("postgres://u:hunter2%zz@db", "%25"),
+        ("postgres://u:hunter2%00@db", "zero byte"),
+        ("postgres://u:hunter2%ff@db", "UTF-8"),
+        ("postgres://u:hunter2", "port"),
+        ("postgres://db:0", "port"),
+        ("postgres://[::1", "brackets"),
+        ("postgres://::1/app", "brackets"),
+        ("postgres://?host=a,b,c&port=1,2", "2 ports do not match 3 hosts"),
+        ("postgres://db?password=a&hunter2", "no ="),
+        ("postgres://db?sslmode=required", "nearest is \"require\""),
+        ("postgres://db?sslpassword=hunter2", "sslpassword is not supported"),
+        ("postgres://db?gssencmode=require", "gssencmode is not supported"),
+        ("postgres://db?sslmode=verify-ca", "sslrootcert"),
+        ("postgres://db?sslmode=require&sslrootcert=system", "verify-full"),
+        ("postgres://db?sslnegotiation=direct", "sslmode=require"),
+        ("postgres://db?sslcert=a", "sslkey"),
+        ("postgres://db?sslmode=disable&channel_binding=require", "needs TLS"),
+        ("postgres://db?options=-F", "name=value"),
+    ] {
+        assert_refused(url(text), &[part]);
+    }
+}
+
+#[test]
+fn a_url_with_a_login_serves_that_user() {
+    let config = serve("postgres://app:secret@db/shop?connect_timeout=3");
+    assert_eq!((config.auth.method, config.admins.as_slice()), (AuthMethod::Scram, &["app".to_owned()][..]));
+    assert_eq!(config.auth.passwords.keys().collect::<Vec<_>>(), ["app"]);
+    for name in ["shop", "shop_test"] {
+        let pool = config.route(name, "app").unwrap().pool;
+        assert_eq!((pool.url.dbname.as_str(), config.server_password(&pool).unwrap().expose()), (name, "secret"));
+        assert_eq!(pool.timeouts.get(Timeout::Connect).unwrap().value.as_secs(), 3);
+    }
+    assert_eq!(config.reload().unwrap(), config);
+}
+
+#[test]
+fn a_url_with_no_user_lets_postgres_decide() {
+    let config = serve("postgres://db/shop");
+    assert_eq!(config.auth.method, AuthMethod::Postgres);
+    let pool = config.route("other", "anyone").unwrap().pool;
+    assert_eq!((pool.user.as_str(), pool.url.dbname.as_str()), ("anyone", "other"));
+}
