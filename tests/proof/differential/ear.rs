@@ -1,0 +1,78 @@
+//! Reads a connection's messages in the form in which they are compared. This file lists all that may differ.
+
+use crate::support::{Client, Failure, Message};
+
+pub struct Ear {
+    pub client: Client,
+    /// ParameterStatus and notifications, which may come anywhere before the next ReadyForQuery.
+    news: Vec<Vec<u8>>,
+}
+
+impl Ear {
+    pub fn new(client: Client) -> Self {
+        Self { client, news: Vec::new() }
+    }
+
+    /// The next message. A ReadyForQuery has the news since the last one appended.
+    pub fn next(&mut self) -> Result<Message, Failure> {
+        loop {
+            let mut message = self.client.try_read()?;
+            match message.tag {
+                b'S' => self.news.push(message.body),
+                // It begins with the sender's pid.
+                b'A' => self.news.push([b"notified\0", &message.body[4..]].concat()),
+                // pgpin adds a warning to an unlock by the wrong connection.
+                b'N' if is_foreign_unlock(&message) => {}
+                _ => {
+                    self.normalise(&mut message);
+                    return Ok(message);
+                }
+            }
+        }
+    }
+
+    fn normalise(&mut self, message: &mut Message) {
+        match message.tag {
+            b'Z' => {
+                self.news.sort();
+                self.news.drain(..).for_each(|item| message.body.extend(b" ".iter().chain(&item)));
+            }
+            b'E' | b'N' => {
+                // The file, line and routine in Postgres's source.
+                let fields =
+                    message.body.split_inclusive(|byte| *byte == 0).filter(|field| !b"FLR".contains(&field[0]));
+                message.body = without_history(&fields.collect::<Vec<_>>().concat());
+            }
+            b'T' => {
+                // The OID of each column's table, which differs between the two databases.
+                let mut rest = &mut message.body[2..];
+                while let Some(end) = rest.iter().position(|byte| *byte == 0) {
+                    let table = &mut rest[end + 1..end + 5];
+                    table.fill(u8::from(table != [0; 4]));
+                    rest = &mut rest[end + 19..];
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+fn is_foreign_unlock(notice: &Message) -> bool {
+    let says = |text: &[u8]| memchr::memmem::find(&notice.body, text).is_some();
+    says(b"\0Mpgpin:") && says(b"lock")
+}
+
+/// Drops the number of the temporary schema, and the schema of a function, which PL/pgSQL names or not according to
+/// the search path at the backend's first call.
+fn without_history(fields: &[u8]) -> Vec<u8> {
+    let mut kept = Vec::with_capacity(fields.len());
+    for &byte in fields {
+        if !(byte.is_ascii_digit() && kept.ends_with(b"pg_temp_")) {
+            kept.push(byte);
+        }
+        if kept.ends_with(b"function public.") {
+            kept.truncate(kept.len() - "public.".len());
+        }
+    }
+    kept
+}

@@ -1,0 +1,184 @@
+//! Runs a transcript's steps through a pooler, and stops at the first difference.
+
+use std::collections::HashMap;
+use std::time::Duration;
+use std::{fmt, mem};
+
+use super::bystanders::Bystanders;
+use super::commons::Commons;
+use super::ear::Ear;
+use super::oracle::{Outcome, Transcript};
+use super::program::{Action, Program, Step};
+use crate::support::message::terminate;
+use crate::support::{Database, Failure, Login, Message};
+
+pub struct Subject {
+    commons: Commons,
+    /// How to reach the pool of each size, from one up.
+    pools: Vec<Login>,
+    /// By user and pool size.
+    bystanders: HashMap<(&'static str, usize), Bystanders>,
+}
+
+pub struct Difference {
+    /// Counted from one; none if it showed once all had left.
+    pub step: Option<usize>,
+    /// Tells one kind of difference from another, so that shrinking stays with the one that it began with.
+    pub kind: String,
+    pub detail: String,
+}
+
+impl Subject {
+    pub fn new(database: Database, pools: Vec<Login>) -> Self {
+        Self { commons: Commons::new(database), pools, bystanders: HashMap::new() }
+    }
+
+    /// How long a reply may take before it counts as missing.
+    pub fn set_patience(&mut self, patience: Duration) {
+        self.commons.patience = patience;
+    }
+
+    pub fn compare(&mut self, transcript: &Transcript) -> Result<(), Difference> {
+        let program = &transcript.program;
+        let (key, pool) = ((program.user, program.pool_size), &self.pools[program.pool_size - 1]);
+        let login = pool.clone().timeout(self.commons.patience);
+        let mut bystanders = self.bystanders.remove(&key).unwrap_or_else(|| Bystanders::new(pool, program.user));
+        bystanders.patience = self.commons.patience;
+        let clients = program.startups.iter().map(|_| None).collect();
+        let run = Run {
+            transcript,
+            login,
+            clients,
+            unheard: vec![],
+            commons: &mut self.commons,
+            bystanders: &mut bystanders,
+        };
+        let compared = run.all_steps().and_then(|()| bystanders.collect().map_err(|detail| bystander(None, detail)));
+        if compared.is_ok() {
+            self.bystanders.insert(key, bystanders);
+        }
+        let restored = self.commons.restore(program.traits(), pool);
+        compared.and(restored.map_err(|locks| Difference::new(None, "locks stay", locks)))
+    }
+}
+
+struct Run<'a> {
+    transcript: &'a Transcript,
+    login: Login,
+    clients: Vec<Option<Ear>>,
+    /// Steps that have been sent and whose replies have not been read.
+    unheard: Vec<usize>,
+    commons: &'a mut Commons,
+    bystanders: &'a mut Bystanders,
+}
+
+impl Run<'_> {
+    fn all_steps(mut self) -> Result<(), Difference> {
+        let Transcript { program, outcomes } = self.transcript;
+        for (index, (step, outcome)) in program.steps.iter().zip(outcomes).enumerate() {
+            let at = Some(index + 1);
+            self.log_in(program, step.client, outcome).map_err(|detail| Difference::new(at, "login", detail))?;
+            self.bystanders.send(step.bystanders);
+            self.send(index, step);
+            if step.action == Action::AskAtOnce
+                && program.steps.get(index + 1).is_some_and(|next| next.action == step.action)
+            {
+                continue;
+            }
+            mem::take(&mut self.unheard).into_iter().try_for_each(|index| self.hear(index))?;
+            if let Some(wanted) = &outcome.commons {
+                let differs =
+                    |found| Difference::new(at, "locks and rows", format!("direct: {wanted}\npooled: {found}"));
+                self.commons.settle(wanted).map_err(differs)?;
+            }
+            if outcome.vacancy {
+                self.bystanders.collect().map_err(|detail| bystander(at, detail))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn log_in(&mut self, program: &Program, client: usize, outcome: &Outcome) -> Result<(), String> {
+        let Some(wanted) = &outcome.greeting else { return Ok(()) };
+        let new = program.login(client, self.login.clone()).try_connect().map_err(|failure| format!("{failure:?}"))?;
+        if new.parameters != *wanted {
+            return Err(format!("direct: {wanted:?}\npooled: {:?}", new.parameters));
+        }
+        self.clients[client] = Some(Ear::new(new));
+        Ok(())
+    }
+
+    /// A write that fails shows as a reply that is missing.
+    fn send(&mut self, index: usize, step: &Step) {
+        let (mut bytes, seat) = (step.bytes(), &mut self.clients[step.client]);
+        let client = &mut seat.as_mut().expect("a client that has logged in").client;
+        match step.action {
+            Action::Cancel => client.cancel(),
+            Action::Quit => {
+                let _ = client.try_send(&[bytes, terminate()]);
+                *seat = None;
+            }
+            Action::Vanish { after, reset } => {
+                bytes.truncate(bytes.len() * after / 1000);
+                let _ = client.try_send(&[bytes]);
+                if after % 2 == 0 {
+                    self.commons.pause();
+                }
+                seat.take().into_iter().filter(|_| reset).for_each(|ear| ear.client.crash());
+            }
+            Action::AskInTwo(after) => {
+                let rest = bytes.split_off(bytes.len() * after / 1000);
+                let _ = client.try_send(&[bytes]);
+                self.commons.pause();
+                let _ = client.try_send(&[rest]);
+                self.unheard.push(index);
+            }
+            Action::Ask | Action::AskAtOnce => {
+                let _ = client.try_send(&[bytes]);
+                self.unheard.push(index);
+            }
+        }
+    }
+
+    fn hear(&mut self, index: usize) -> Result<(), Difference> {
+        let ear = self.clients[self.transcript.program.steps[index].client].as_mut().expect("a connected client");
+        let replies = &self.transcript.outcomes[index].replies;
+        for (count, wanted) in replies.iter().enumerate() {
+            let found = ear.next();
+            if found.as_ref() != Ok(wanted) {
+                let agreed: String = replies[..count].iter().map(|reply| char::from(reply.tag)).collect();
+                let kind = format!("{} for {}", found.as_ref().map_or_else(absence, kind_of), kind_of(wanted));
+                let found = found.map_or_else(|failure| absence(&failure), |message| format!("{message:?}"));
+                let detail = format!("after the replies {agreed:?}\ndirect: {wanted:?}\npooled: {found}");
+                return Err(Difference::new(Some(index + 1), &kind, detail.replace("\\x00", "|")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Difference {
+    fn new(step: Option<usize>, kind: &str, detail: String) -> Self {
+        Self { step, kind: kind.to_owned(), detail }
+    }
+}
+
+impl fmt::Display for Difference {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let place = self.step.map_or("at the end".to_owned(), |step| format!("in step {step}"));
+        write!(f, "{place}, {}: {}", self.kind, self.detail)
+    }
+}
+
+fn bystander(step: Option<usize>, detail: String) -> Difference {
+    Difference::new(step, "a bystander's read", detail)
+}
+
+fn kind_of(message: &Message) -> String {
+    let code = b"EN".contains(&message.tag).then(|| crate::support::SqlError::decode(message).code().to_owned());
+    format!("{}{}", char::from(message.tag), code.map_or_else(String::new, |code| format!(" {code}")))
+}
+
+fn absence(failure: &Failure) -> String {
+    if *failure == Failure::TimedOut { "silence" } else { "a disconnect" }.to_owned()
+}
