@@ -42,7 +42,7 @@ fn timeouts(f: &mut Formatter<'_>, chain: &Chain) -> fmt::Result {
         whose("database", chain.database)
     )?;
     for (timeout, limit) in chain.timeouts.chain() {
-        writeln!(f, "  {timeout:<20} {:>8}  {}", humantime::format_duration(limit.value).to_string(), limit.origin)?;
+        writeln!(f, "  {timeout:<20} {:>9}  {}", humantime::format_duration(limit.value).to_string(), limit.origin)?;
     }
     let unset = Timeout::ALL.into_iter().filter(|&timeout| chain.timeouts.get(timeout).is_none());
     let (inherited, off): (Vec<_>, Vec<_>) =

@@ -36,7 +36,7 @@ fn load(change: impl Fn(&str) -> String) -> Config {
 }
 
 #[test]
-fn an_empty_file_has_pgbouncers_defaults() {
+fn a_bare_file_has_pgbouncers_defaults() {
     let config = ini("[databases]\napp =").unwrap();
     let route = config.route("app", "app").unwrap();
     assert_eq!(config.listen.addresses, [Endpoint::new("/tmp", 6432)]);
@@ -72,7 +72,8 @@ fn quoting_includes_and_repeated_keys_read_as_in_pgbouncer() {
 }
 
 #[test]
-fn files_from_windows_read_the_same() {
+fn other_line_ends_read_the_same() {
+    assert_eq!(load(|text| text.replace('\n', "\r")), load(str::to_owned));
     assert_eq!(load(from_windows), load(str::to_owned));
 }
 
@@ -168,6 +169,7 @@ fn mistakes_name_the_line_and_the_cause() {
     ] {
         assert_refused(ini(text), parts);
     }
+    assert_refused(Config::from_ini("", &files(&[])), &["no [pgbouncer] section"]);
     let looping = "%include self.ini";
     assert_refused(Config::from_ini(looping, &files(&[("self.ini", looping)])), &["nested"]);
     let unquoted = [("users", "\"a\" \"b\"\napp hunter2")];

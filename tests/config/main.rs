@@ -29,7 +29,7 @@ fn toml(text: &str) -> Result<Config, Error> {
 }
 
 fn ini(text: &str) -> Result<Config, Error> {
-    Config::from_ini(text, &files(&[]))
+    Config::from_ini(&format!("{text}\n[pgbouncer]"), &files(&[]))
 }
 
 /// `text` as an editor on Windows saves it.

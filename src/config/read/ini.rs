@@ -23,8 +23,12 @@ impl Document {
     pub fn ini(text: &str, path: &Path, files: Files) -> Result<Self, Error> {
         let name = path.display().to_string();
         let document = Self { dialect: Dialect::Ini, global: Section::at(&name), name, ..Self::default() };
-        let mut parser = Parser { document, heading: None, files };
+        let mut parser = Parser { document, heading: None, has_main_section: false, files };
         parser.file(text, path, 0)?;
+        // Otherwise a reload that met a half-written file would drop every database.
+        if !parser.has_main_section {
+            return Err(Error::at(path.display(), "it has no [pgbouncer] section, and its name does not end in .toml"));
+        }
         Ok(parser.document)
     }
 }
@@ -33,6 +37,7 @@ struct Parser<'a> {
     document: Document,
     /// It carries into an included file, and back out of it.
     heading: Option<Heading>,
+    has_main_section: bool,
     files: Files<'a>,
 }
 
@@ -58,6 +63,7 @@ impl Parser<'_> {
         if let Some(rest) = line.strip_prefix('[') {
             let (name, rest) = rest.split_once(']').ok_or("the section's name has no closing ]")?;
             self.heading = Some(Heading::from_word(name.trim()).map_err(|message| format!("section: {message}"))?);
+            self.has_main_section |= self.heading == Some(Heading::Pgbouncer);
             line = rest.trim_start();
         }
         if line.is_empty() || line.starts_with([';', '#']) {

@@ -29,7 +29,8 @@ pub type Files<'a> = &'a dyn Fn(&Path) -> io::Result<String>;
 
 /// The lines of `text` that are not blank, trimmed, each with its number.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    (1..).zip(without_bom(text).lines().map(str::trim)).filter(|(_, line)| !line.is_empty())
+    let lines = without_bom(text).lines().flat_map(|line| line.split('\r'));
+    (1..).zip(lines.map(str::trim)).filter(|(_, line)| !line.is_empty())
 }
 
 fn without_bom(text: &str) -> &str {
