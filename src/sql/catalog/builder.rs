@@ -14,7 +14,7 @@ use crate::sql::vocabulary::Keyword;
 pub type Oid = u32;
 
 /// Objects below this came with the server.
-pub(super) const FIRST_USER_OID: Oid = 16384;
+pub const FIRST_USER_OID: Oid = 16384;
 
 /// The operators that SQL applies without spelling them: in `IN`, `BETWEEN`, `CASE`, `LIKE`, joins and the like.
 const IMPLIED_OPERATORS: [&str; 12] = ["=", "<>", "<", "<=", ">", ">=", "~", "!~", "~~", "!~~", "~~*", "!~~*"];

@@ -12,7 +12,7 @@ mod tree;
 
 use foldhash::{HashMap, HashMapExt};
 
-pub use builder::{Builder, Expression, ForeignKey, Oid, Operator, Rule, Type};
+pub use builder::{Builder, Expression, FIRST_USER_OID, ForeignKey, Oid, Operator, Rule, Type};
 pub use function::{Function, Language, Volatility};
 
 use crate::sql::hints::{Effects, Hints, Verb};

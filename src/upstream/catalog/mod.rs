@@ -1,6 +1,7 @@
 //! Keeps the catalog snapshot of one database current.
 
 mod load;
+mod sources;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -114,7 +115,7 @@ impl CatalogWatch {
         }
         *self.last_began.lock() = Some(Instant::now());
         let attempt = Attempt { watch: self, ticket: self.draw() };
-        let look = match loader.refresh(connection, self.catalog.load_full()).await? {
+        let look = match loader.refresh(connection, self.catalog.load_full(), !self.is_fresh()).await? {
             None => Look::Unchanged,
             Some((catalog, new_suspects)) => {
                 self.catalog.store(Arc::new(catalog));
