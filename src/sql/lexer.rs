@@ -205,20 +205,31 @@ impl Tokens<'_> {
     }
 
     /// Letters that follow a number are a token of their own up to Postgres 14 and an error since, so it is safe to
-    /// read them as a word. That splits `0x1F` and `1_000` in two, of which the second half names nothing.
+    /// read them as a word. That splits `0x1F` in two, of which the second half names nothing.
     #[inline]
     fn number(&self, start: usize) -> usize {
-        let mut at = self.skip(start, DIGIT);
+        let mut at = self.digits(start);
         if self.byte(at) == b'.' && self.byte(at + 1) != b'.' {
-            at = self.skip(at + 1, DIGIT);
+            at = self.digits(at + 1);
         }
         if self.byte(at) | 0x20 == b'e' {
             let digits = at + 1 + usize::from(matches!(self.byte(at + 1), b'+' | b'-'));
             if self.byte(digits).is_ascii_digit() {
-                return self.skip(digits, DIGIT);
+                return self.digits(digits);
             }
         }
         at
+    }
+
+    /// With the underscores of Postgres 16, unless older versions would read a longer word from the first of them.
+    #[inline]
+    fn digits(&self, start: usize) -> usize {
+        let plain = self.skip(start, DIGIT);
+        let mut at = plain;
+        while at > start && self.byte(at) == b'_' && self.byte(at + 1).is_ascii_digit() {
+            at = self.skip(at + 1, DIGIT);
+        }
+        if CLASSES[usize::from(self.byte(at))] & (LETTER | DOLLAR) == 0 { at } else { plain }
     }
 
     fn symbol(&self, start: usize) -> Scanned {

@@ -9,12 +9,17 @@ use crate::sql::lexer::{TokenKind, tokens};
 pub fn redact(text: &[u8], max_len: usize) -> String {
     const CUT: &str = "...";
     let (mut line, mut last_end) = (String::new(), 0);
+    let mut follows_number = false;
     for token in tokens(text, Dialect::default()) {
+        // The lexer reads `0x1F` as a number and a word.
+        let is_digits = follows_number && token.start == last_end && token.kind == TokenKind::Word;
+        follows_number = token.kind == TokenKind::Number;
         if token.start > last_end && !line.is_empty() {
             line.push(' ');
         }
         last_end = token.end();
         match token.kind {
+            _ if is_digits => {}
             TokenKind::String(_) | TokenKind::Number | TokenKind::Unterminated => line.push('?'),
             _ => {
                 let shown = String::from_utf8_lossy(&token.text[..token.text.len().min(max_len.saturating_add(1))]);

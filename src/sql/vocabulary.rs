@@ -83,6 +83,9 @@ pub(super) const KEYWORDS: &[(&str, Keyword)] = &[
     ("with", Keyword::Defines),
 ];
 
+/// The words that a query or a change of rows starts with.
+pub(super) const QUERIES: [&str; 8] = ["select", "with", "values", "table", "insert", "update", "delete", "merge"];
+
 /// A function whose effect depends on how it is called.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Special {

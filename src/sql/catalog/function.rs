@@ -126,7 +126,7 @@ impl Builder {
                 Behaviour::Sets(name) => examine(&builtins, |findings| findings.set(name.as_bytes())),
                 Behaviour::BuildsSql => examine(&builtins, Findings::unknown_query),
                 Behaviour::Special => {
-                    self.graph.mark(node, Effects::ARBITRARY, &[]);
+                    self.record(node, &examine(&builtins, Findings::unknown_query));
                     return true;
                 }
             },

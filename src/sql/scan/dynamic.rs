@@ -10,9 +10,11 @@ use memchr::memmem;
 
 use crate::sql::catalog::Language;
 use crate::sql::hints::Effects;
+use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Token, TokenKind, Tokens, tokens};
 use crate::sql::scan::Context;
 use crate::sql::scan::walk::Walk;
+use crate::sql::vocabulary::QUERIES;
 
 /// Reads as a name, or as part of one, in every encoding.
 pub(super) const HOLE: &[u8] = b"\xff\xff";
@@ -59,7 +61,7 @@ impl Template {
         let mut words = tokens(&self.text, context.dialect);
         words.eat("select")
             && words.next().is_some_and(|token| token.text == HOLE)
-            && !words.clone().eat_symbol(".")
+            && !(words.eat_symbol(".") || words.eat_symbol("("))
             && !words.any(|token| token.is("from"))
     }
 }
@@ -112,6 +114,15 @@ impl<'t> Walk<'_, '_, 't> {
             if places >> place & 1 == 1 && !is_number {
                 self.run_expression(span);
             }
+        }
+    }
+
+    /// A call of a function whose name is filled in. `rest` starts at its parenthesis.
+    pub(super) fn call_of_hole(&mut self, mut rest: Tokens<'t>) {
+        self.found.touch(Key::ANY, Use::Call);
+        rest.next();
+        if self.found.arguments(&mut rest.clone()).is_some_and(|arguments| arguments.count == 3) {
+            self.set_config_call(rest);
         }
     }
 
@@ -214,4 +225,3 @@ impl<'t> Walk<'_, '_, 't> {
 
 /// The words of PL/pgSQL that a statement or a declaration follows.
 const STARTERS: [&str; 5] = ["begin", "declare", "else", "loop", "then"];
-const QUERIES: [&str; 6] = ["select", "with", "insert", "update", "delete", "merge"];

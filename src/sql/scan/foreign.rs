@@ -7,10 +7,10 @@ use crate::sql::dialect::Dialect;
 use crate::sql::hints::Effects;
 use crate::sql::key::{Key, Use};
 use crate::sql::scan::Findings;
+use crate::sql::vocabulary::QUERIES;
 
 /// The functions through which these languages run SQL, by the start of their names.
 const SQL_RUNNERS: [&str; 7] = ["execute", "prepare", "cursor", "spi_exec", "spi_query", "spi_prepare", "dbgetquery"];
-const QUERIES: [&str; 5] = ["select", "with", "insert", "update", "delete"];
 
 impl Findings<'_> {
     pub(super) fn foreign_body(&mut self, body: &[u8], dialect: Dialect) {

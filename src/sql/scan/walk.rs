@@ -6,7 +6,7 @@ use crate::sql::key::{Key, Use, mix};
 use crate::sql::lexer::{Token, TokenKind, Tokens, tokens};
 use crate::sql::scan::dynamic::Fragments;
 use crate::sql::scan::{Context, Findings};
-use crate::sql::vocabulary::{Keyword, Special};
+use crate::sql::vocabulary::{Keyword, QUERIES, Special};
 
 /// No date or time is written with more bytes than this, blanks aside.
 const MAX_DATE_LEN: usize = 256;
@@ -193,10 +193,13 @@ impl<'t> Walk<'_, '_, 't> {
     fn call(&mut self, token: &Token<'t>, key: Key, entry: Option<&Entry>) {
         let Statement { kind, lead, select_depth, .. } = self.statement;
         let may_be_call = lead == Lead::Call && (matches!(kind, Kind::Query | Kind::Prepare) || select_depth.is_some());
-        if key != Key::ANY || may_be_call {
-            self.found.touch_entry(key, entry, Use::Call);
-        }
         let mut rest = self.tokens.after(token);
+        if key == Key::ANY {
+            return if may_be_call {
+                self.call_of_hole(rest)
+            };
+        }
+        self.found.touch_entry(key, entry, Use::Call);
         match entry.map(|entry| entry.special) {
             Some(None) => {}
             Some(Some(special)) => {
@@ -208,12 +211,8 @@ impl<'t> Walk<'_, '_, 't> {
                     Special::RunsSql(places) => self.sql_running_call(places, rest),
                 }
             }
-            None if may_be_call && self.found.catalog.is_loaded() => {
-                // The columns of a common table expression come before `AS (`.
-                rest.skip_list();
-                if !(rest.eat("as") && (rest.eat_symbol("(") || rest.eat_any(&["not", "materialized"]))) {
-                    self.found.raise(Effects::UNKNOWN | Effects::IMPURE);
-                }
+            None if may_be_call && self.found.catalog.is_loaded() && !defines_query(rest) => {
+                self.found.raise(Effects::UNKNOWN | Effects::IMPURE);
             }
             None => {}
         }
@@ -370,6 +369,15 @@ impl<'t> Walk<'_, '_, 't> {
         self.count += 1;
         self.place = Place::Start;
     }
+}
+
+/// Whether a list, where `rest` starts, is that of a common table expression.
+fn defines_query(mut rest: Tokens<'_>) -> bool {
+    rest.skip_list();
+    let has_as = rest.eat("as");
+    rest.eat("not");
+    rest.eat("materialized");
+    has_as && rest.eat_symbol("(") && (rest.eat_any(&QUERIES) || rest.eat_symbol("("))
 }
 
 /// Whether a string may be read as a date or a time that depends on the moment.
