@@ -141,6 +141,9 @@ impl Context {
         match token.kind {
             TokenKind::Word if is_plain => Key::of(token.text),
             TokenKind::Word => self.key_of_name(token.text),
+            TokenKind::Quoted if token.text.iter().filter(|&&byte| byte == b'"').count() == 2 => {
+                self.key_of_name(&token.text[1..token.text.len() - 1])
+            }
             _ => self.key_of_name(&token.name(self.dialect).unwrap_or_default()),
         }
     }

@@ -3,7 +3,7 @@
 use crate::sql::catalog::Entry;
 use crate::sql::hints::{Command, CommandKind, Effects};
 use crate::sql::key::{Key, Use, mix};
-use crate::sql::lexer::{Token, TokenKind, Tokens, tokens};
+use crate::sql::lexer::{Quoting, Token, TokenKind, Tokens, tokens};
 use crate::sql::scan::dynamic::Fragments;
 use crate::sql::scan::{Context, Findings};
 use crate::sql::vocabulary::{Keyword, QUERIES, Special};
@@ -382,6 +382,11 @@ fn defines_query(mut rest: Tokens<'_>) -> bool {
 
 /// Whether a string may be read as a date or a time that depends on the moment.
 fn is_relative_time(token: &Token<'_>, context: Context) -> bool {
+    // Each of the words has one of these letters.
+    let has_letter = || token.text.iter().any(|byte| matches!(byte, b'w' | b'W' | b'y' | b'Y'));
+    if token.kind == TokenKind::String(Quoting::Standard) && token.text.len() <= MAX_DATE_LEN && !has_letter() {
+        return false;
+    }
     let value = token.string(context.dialect).unwrap_or_default();
     let value = value.trim_ascii();
     if value.len() > MAX_DATE_LEN {

@@ -28,7 +28,9 @@ const PREAMBLE: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOC
     SET LOCAL client_encoding = SQL_ASCII; SET LOCAL statement_timeout = 0; SET LOCAL jit = off; \
     SET LOCAL max_parallel_workers_per_gather = 0;";
 
+/// Each row starts with its place in `SOURCES`, or with one of these.
 const KEYWORD_TAG: usize = SOURCES.len();
+const FINGERPRINT_TAG: usize = KEYWORD_TAG + 1;
 
 #[derive(Default)]
 pub(super) struct Loader {
@@ -44,7 +46,7 @@ struct Loaded {
 }
 
 struct Fingerprint {
-    value: Vec<u8>,
+    value: i64,
     /// The server's activity when this was last found to hold.
     activity: Option<Vec<u8>>,
 }
@@ -63,17 +65,22 @@ impl Loader {
         {
             return Ok(None);
         }
-        let (loaded, encoding, rows) = load(connection, activity).await?;
+        let (survey, rows) = load(connection).await?;
         let build = tokio::task::spawn_blocking(move || {
-            let catalog = build(&encoding, &rows);
+            let (catalog, thorough) = build(&survey.encoding, &rows)?;
+            let fingerprint = |value| Fingerprint { value, activity: activity.clone() };
+            let (quick, thorough) = (fingerprint(rows.one()?.parse(1)?), fingerprint(thorough));
             let new_suspects = old.generation() != 0 && catalog.has_suspects_beyond(&old);
-            (catalog, new_suspects)
+            Ok((
+                Loaded { recent: survey.recent, quick, thorough, last_thorough: Instant::now() },
+                catalog,
+                new_suspects,
+            ))
         });
-        let failed =
-            |error| PgError::new(SqlState::INTERNAL_ERROR, format_args!("could not read the catalog: {error}"));
-        let news = build.await.map_err(failed)?;
+        let (loaded, catalog, new_suspects) =
+            build.await.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error))??;
         self.loaded = Some(loaded);
-        Ok(Some(news))
+        Ok(Some((catalog, new_suspects)))
     }
 }
 
@@ -90,7 +97,7 @@ impl Loaded {
             if is_thorough { (&mut self.thorough, FIRST_USER_OID) } else { (&mut self.quick, self.recent) };
         if activity.is_none() || known.activity != *activity {
             let rows = connection.batch(&format!("{PREAMBLE}{}", fingerprint(floor))).await?;
-            if rows.one()?.bytes(0) != Some(&known.value) {
+            if rows.one()?.parse::<i64>(1)? != known.value {
                 return Ok(false);
             }
             known.activity.clone_from(activity);
@@ -103,46 +110,49 @@ impl Loaded {
     }
 }
 
-/// Returns the fingerprints, the server's encoding and the rows, all as of one moment.
-async fn load(connection: &mut Connection, activity: Option<Vec<u8>>) -> Result<(Loaded, Vec<u8>, Rows), PgError> {
+struct Survey {
+    encoding: Vec<u8>,
+    recent: Oid,
+}
+
+/// The rows are all as of one moment. The last is the quick fingerprint.
+async fn load(connection: &mut Connection) -> Result<(Survey, Rows), PgError> {
     let survey = format!(
         "{PREAMBLE} SELECT current_setting('server_version_num'), current_setting('server_encoding'), \
         greatest({FIRST_USER_OID}, (SELECT oid FROM pg_class ORDER BY oid DESC OFFSET {RECENT_RELATIONS} LIMIT 1))"
     );
     let survey = connection.batch(&survey).await?;
     let survey = survey.one()?;
-    let (version, recent) = (survey.parse(0)?, survey.parse(2)?);
+    let (version, encoding, recent) =
+        (survey.parse(0)?, survey.bytes(1).unwrap_or_default().to_vec(), survey.parse(2)?);
 
     let mut sql = format!("{PREAMBLE} SELECT {KEYWORD_TAG}, word FROM pg_get_keywords();");
     for (tag, source) in SOURCES.iter().enumerate() {
         sql.extend([temporary(FIRST_USER_OID), source.load(tag, version)]);
     }
-    sql.extend([fingerprint(recent), fingerprint(FIRST_USER_OID)]);
-    let rows = connection.batch(&sql).await?;
-    let fingerprint = |from_end| Fingerprint {
-        value: rows.iter().nth_back(from_end).and_then(|row| row.bytes(0)).unwrap_or_default().to_vec(),
-        activity: activity.clone(),
-    };
-    let loaded = Loaded { recent, quick: fingerprint(1), thorough: fingerprint(0), last_thorough: Instant::now() };
-    Ok((loaded, survey.bytes(1).unwrap_or_default().to_vec(), rows))
+    sql.push_str(&fingerprint(recent));
+    Ok((Survey { encoding, recent }, connection.batch(&sql).await?))
 }
 
-fn build(encoding: &[u8], rows: &Rows) -> Catalog {
-    let mut builder = Builder::new(encoding);
+/// Returns the snapshot, and the thorough fingerprint of its rows.
+fn build(encoding: &[u8], rows: &Rows) -> Result<(Catalog, i64), PgError> {
+    let (mut builder, mut fingerprint) = (Builder::new(encoding), 0);
     for row in rows.iter() {
-        match row.parse::<usize>(0) {
-            Ok(KEYWORD_TAG) => builder.keyword(row.bytes(1).unwrap_or_default()),
-            Ok(tag @ ..KEYWORD_TAG) => (SOURCES[tag].add)(&mut builder, &Columns(row)),
-            // A fingerprint.
+        match row.parse(0)? {
+            KEYWORD_TAG => builder.keyword(row.bytes(1).unwrap_or_default()),
+            tag @ ..KEYWORD_TAG => {
+                fingerprint += row.parse::<i64>(1)?;
+                (SOURCES[tag].add)(&mut builder, &Columns(row));
+            }
             _ => {}
         }
     }
-    builder.finish()
+    Ok((builder.finish(), fingerprint))
 }
 
 fn fingerprint(recent: Oid) -> String {
     let parts: Vec<_> = SOURCES.iter().map(|source| source.fingerprint(recent)).collect();
-    format!("{} SELECT ROW({});", temporary(recent), parts.join(", "))
+    format!("{} SELECT {FINGERPRINT_TAG}, {};", temporary(recent), parts.join(" + "))
 }
 
 /// Temporary tables come and go too often to be followed, unless they have rules or triggers.

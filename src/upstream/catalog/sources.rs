@@ -5,6 +5,9 @@ use crate::sql::catalog::{
 };
 use crate::upstream::Row;
 
+/// Any change to a row gives it the `xmin` of a later transaction.
+const STAMP: &str = "hashtext(xmin::text)";
+
 pub(super) struct Source {
     table: &'static str,
     /// The column that tells a user's objects from built-in ones.
@@ -29,7 +32,7 @@ enum Rows {
 }
 
 impl Source {
-    /// Selects `tag`, and then the columns.
+    /// Selects `tag`, the row's part of the thorough fingerprint, and then the columns.
     pub fn load(&self, tag: usize, version: u32) -> String {
         let floor = if matches!(self.rows, Rows::FewAndBuiltIn | Rows::ManyAndBuiltIn) { 0 } else { FIRST_USER_OID };
         let columns = match self.columns.split_once("{14:") {
@@ -37,13 +40,14 @@ impl Source {
             Some((before, _)) => format!("{before}NULL"),
             None => self.columns.to_owned(),
         };
-        format!("SELECT {tag}, {columns} {};", self.rows_from(floor))
+        let stamp = format!("CASE WHEN {} >= {FIRST_USER_OID} THEN {STAMP} ELSE 0 END", self.key);
+        format!("SELECT {tag}, {stamp}, {columns} {};", self.rows_from(floor))
     }
 
     /// An expression whose value changes when a row does. Of a large catalog, it covers the objects from `recent` on.
     pub fn fingerprint(&self, recent: Oid) -> String {
         let floor = if matches!(self.rows, Rows::Many | Rows::ManyAndBuiltIn) { recent } else { FIRST_USER_OID };
-        format!("(SELECT sum(hashtext(xmin::text)) {})", self.rows_from(floor))
+        format!("(SELECT coalesce(sum({STAMP}), 0) {})", self.rows_from(floor))
     }
 
     fn rows_from(&self, floor: Oid) -> String {
@@ -53,12 +57,12 @@ impl Source {
     }
 }
 
-/// The columns of a row after its tag. Null reads as empty, or as 0.
+/// The columns of a row after its tag and its stamp. Null reads as empty, or as 0.
 pub(super) struct Columns<'a>(pub Row<'a>);
 
 impl<'a> Columns<'a> {
     fn bytes(&self, column: usize) -> &'a [u8] {
-        self.0.bytes(column + 1).unwrap_or_default()
+        self.0.bytes(column + 2).unwrap_or_default()
     }
 
     fn letter(&self, column: usize) -> u8 {
@@ -186,21 +190,21 @@ pub(super) const SOURCES: &[Source] = &[
         table: "pg_attribute",
         key: "attrelid",
         rows: Rows::Many,
-        filter: "(atttypid >= 16384 OR attidentity <> '') AND attrelid NOT IN {temporary}",
-        columns: "attrelid, atttypid, attidentity <> ''",
-        add: |catalog, row| catalog.column(row.oid(0), row.oid(1), row.is_true(2)),
+        filter: "(atttypid >= 16384 OR attidentity <> '' OR attgenerated <> '') AND attrelid NOT IN {temporary}",
+        columns: "attrelid, atttypid, attidentity <> '', \
+            (SELECT adbin FROM pg_attrdef WHERE attgenerated <> '' AND adrelid = attrelid AND adnum = attnum)",
+        add: |catalog, row| {
+            catalog.column(row.oid(0), row.oid(1), row.is_true(2));
+            catalog.expression(row.oid(0), Expression::Check, row.bytes(3));
+        },
     },
     Source {
         table: "pg_attrdef",
         key: "oid",
         rows: Rows::Many,
-        filter: "adrelid NOT IN {temporary}",
-        columns: "adrelid, adbin, \
-            (SELECT attgenerated <> '' FROM pg_attribute WHERE attrelid = adrelid AND attnum = adnum)",
-        add: |catalog, row| {
-            let kind = if row.is_true(2) { Expression::Check } else { Expression::Default };
-            catalog.expression(row.oid(0), kind, row.bytes(1));
-        },
+        filter: "adbin NOT LIKE '{CONST %' AND adrelid NOT IN {temporary}",
+        columns: "adrelid, adbin",
+        add: |catalog, row| catalog.expression(row.oid(0), Expression::Default, row.bytes(1)),
     },
     Source {
         table: "pg_constraint",
