@@ -104,6 +104,16 @@ impl PgError {
         self
     }
 
+    /// The same, with another primary message.
+    pub fn with_message(&self, message: &[u8]) -> Self {
+        let mut bytes = Vec::new();
+        for (kind, value) in self.fields() {
+            bytes.push(kind);
+            put_str(&mut bytes, if kind == b'M' { message } else { value });
+        }
+        Self(bytes)
+    }
+
     pub fn code(&self) -> SqlState {
         self.field(b'C').and_then(|code| code.try_into().ok()).map_or(SqlState::INTERNAL_ERROR, SqlState)
     }
@@ -137,6 +147,11 @@ impl PgError {
             }
             body.push(0);
         });
+    }
+
+    /// Appends it as an ErrorResponse, byte for byte.
+    pub fn put_as_is(&self, out: &mut Vec<u8>) {
+        put_frame(out, backend::ERROR, |body| put_str(body, &self.0));
     }
 
     fn fields(&self) -> impl Iterator<Item = (u8, &[u8])> {

@@ -1,0 +1,107 @@
+//! What the rest of the process can ask of a worker.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use subtle::ConstantTimeEq;
+use tokio::sync::oneshot;
+
+use super::{Pool, Seat};
+use crate::config::{Timeout, Timeouts};
+use crate::net::{Address, Stream};
+use crate::upstream::Greeting;
+use crate::wire::{Params, PgError};
+
+/// Never reused within a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ClientId(pub u64);
+
+/// Never reused within a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BackendId(pub u64);
+
+/// Who a client is.
+#[derive(Debug)]
+pub struct Peer {
+    /// As it logged in; the pool's role on the server may be another.
+    pub user: Box<str>,
+    pub address: Address,
+    pub local: Address,
+    pub tls: bool,
+    pub connected_at: Instant,
+}
+
+/// A client that has proved who it is, and has yet to hear that it may send queries.
+pub struct Arrival {
+    /// On the worker's own runtime, or parked.
+    pub stream: Stream,
+    /// What it has sent beyond its login.
+    pub unread: Vec<u8>,
+    /// The end of its login, up to AuthenticationOk. The worker sends it in one write with the parameters, the cancel
+    /// key and ReadyForQuery.
+    pub unsent: Vec<u8>,
+    pub seat: Seat,
+    pub peer: Peer,
+    /// The settings from its startup packet, to which `RESET` returns.
+    pub startup: Params,
+    pub greeting: Greeting,
+    /// In session mode the worker replaces its pid with the backend's.
+    pub key: CancelKey,
+}
+
+/// The contents of BackendKeyData and of a CancelRequest.
+#[derive(Clone)]
+pub struct CancelKey {
+    pub pid: i32,
+    pub secret: Box<[u8]>,
+}
+
+impl CancelKey {
+    /// An unguessable key: 4 bytes of secret for protocol 3.0, 32 for 3.2.
+    pub fn random(secret_len: usize) -> Self {
+        let mut secret = vec![0; secret_len].into_boxed_slice();
+        rand::fill(&mut secret[..]);
+        // Above Linux's highest pid, so that `pg_cancel_backend` on it can hit nobody.
+        Self { pid: rand::random_range((1 << 22) + 1..=i32::MAX), secret }
+    }
+
+    pub fn matches(&self, other: &Self) -> bool {
+        self.pid == other.pid && bool::from(self.secret.ct_eq(&other.secret))
+    }
+}
+
+impl fmt::Debug for CancelKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CancelKey").field("pid", &self.pid).finish_non_exhaustive()
+    }
+}
+
+/// Sent to every worker by [`Shared::tell`](super::Shared::tell); each acts on what it has.
+#[derive(Clone)]
+pub enum Command {
+    /// Disconnects a client with this error, and cleans its backend.
+    EndClient { client: ClientId, error: PgError },
+    /// The same for a timeout, unless the client has done something after `idle_since`.
+    EndIdleClient { client: ClientId, idle_since: Instant, timeout: Timeout, error: PgError },
+    /// Disconnects every client of a database, or of all, and closes their backends.
+    EndDatabase { database: Option<String>, error: PgError },
+    /// These backends were seen at work by a check that was sent at that instant.
+    Renew { backends: Arc<[BackendId]>, at: Instant },
+    /// These backends may hold state that no client is known to own. Each is asked once it is free; if it does, its
+    /// possible owners are disconnected and it is closed.
+    Recheck { backends: Arc<[BackendId]> },
+    /// These backends are on a server that is no longer the right one. They are closed, and clients that hold anything
+    /// on them are disconnected with this error.
+    Retire { backends: Arc<[BackendId]>, error: PgError },
+    /// Closes the backends of these pools that nobody needs, because their database is about to be dropped.
+    Evict { pools: Arc<[Arc<Pool>]> },
+    /// The config, a pause or the drain has changed.
+    Refresh,
+}
+
+/// The answer to a request that is for one worker.
+pub(super) type Reply<T> = oneshot::Sender<T>;
+
+/// The timeouts of one client, which a reload may replace.
+pub(super) type SharedTimeouts = Arc<Timeouts>;

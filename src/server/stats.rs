@@ -1,0 +1,118 @@
+//! What a pool has done since it was made. Each worker counts on its own; a snapshot adds them up.
+
+use std::time::Duration;
+
+use crate::config::Timeout;
+use crate::session::Pins;
+
+/// Something that is counted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Count {
+    Logins,
+    Transactions,
+    /// Simple queries, and batches that end in a Sync.
+    Queries,
+    /// Times that a client was given a backend.
+    Assignments,
+    BytesFromClients,
+    BytesToClients,
+    TransactionMicros,
+    QueryMicros,
+    WaitMicros,
+    ClientParses,
+    ServerParses,
+    Binds,
+    /// Times that Postgres was asked what a session holds.
+    Questions,
+    /// Times that a backend's settings were changed to its next client's.
+    Replays,
+    /// Statements that shared a write to a backend with another client's.
+    Riders,
+    /// Riders that were sent again, because the one in front stalled.
+    Reruns,
+    Dials,
+    FailedDials,
+    /// Backends that were cleaned after a client left.
+    Cleanups,
+    FailedCleanups,
+    LostLeases,
+    AuditFindings,
+    /// Unlocks by a connection that did not hold the lock, while another did.
+    ForeignUnlocks,
+    /// Try-locks that were refused.
+    RefusedLocks,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    counts: [u64; Count::RefusedLocks as usize + 1],
+    /// By `Timeout as usize`.
+    pub timeouts: [u64; Timeout::ALL.len()],
+    /// Pins that have ended, by their position in [`Pins::NAMES`].
+    pub pins: [u64; Pins::NAMES.len()],
+    pub queue_wait: Histogram,
+    /// How long a backend stayed with one client that had pinned it.
+    pub pin_duration: Histogram,
+}
+
+impl Stats {
+    pub fn get(&self, count: Count) -> u64 {
+        self.counts[count as usize]
+    }
+
+    #[inline]
+    pub fn add(&mut self, count: Count, amount: u64) {
+        self.counts[count as usize] += amount;
+    }
+
+    #[inline]
+    pub fn add_time(&mut self, count: Count, time: Duration) {
+        self.add(count, time.as_micros() as u64);
+    }
+
+    pub fn merge(&mut self, other: &Self) {
+        add_each(&mut self.counts, &other.counts);
+        add_each(&mut self.timeouts, &other.timeouts);
+        add_each(&mut self.pins, &other.pins);
+        self.queue_wait.merge(&other.queue_wait);
+        self.pin_duration.merge(&other.pin_duration);
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Histogram {
+    /// Not cumulative: one count for each of [`BOUNDS`](Self::BOUNDS), then one for all that is longer.
+    pub buckets: [u64; Self::BOUNDS.len() + 1],
+    pub sum: Duration,
+}
+
+impl Histogram {
+    /// The buckets' inclusive upper bounds.
+    pub const BOUNDS: [Duration; 10] = [
+        Duration::from_micros(100),
+        Duration::from_millis(1),
+        Duration::from_millis(5),
+        Duration::from_millis(25),
+        Duration::from_millis(100),
+        Duration::from_millis(500),
+        Duration::from_secs(2),
+        Duration::from_secs(10),
+        Duration::from_secs(60),
+        Duration::from_secs(600),
+    ];
+
+    #[inline]
+    pub fn record(&mut self, time: Duration) {
+        self.buckets[Self::BOUNDS.iter().take_while(|&&bound| bound < time).count()] += 1;
+        self.sum += time;
+    }
+
+    fn merge(&mut self, other: &Self) {
+        add_each(&mut self.buckets, &other.buckets);
+        self.sum += other.sum;
+    }
+}
+
+fn add_each(totals: &mut [u64], parts: &[u64]) {
+    totals.iter_mut().zip(parts).for_each(|(total, part)| *total += part);
+}

@@ -1,0 +1,146 @@
+//! The few statements whose text or replies must change, because the backend is not the client's own connection.
+
+use std::ops::Range;
+
+use super::guard::IdleKind;
+use super::owed::Purpose;
+use super::pins::ANYTHING;
+use super::run::{Intent, Run};
+use super::settings::{AUTHORIZATION, ROLE, restore_sql};
+use super::{Backend, Env, Event, Pins, Session};
+use crate::sql::{CommandKind, Effects};
+use crate::wire::frontend::{Parse, Target};
+
+/// Stands in for the `DEALLOCATE` of a statement that is not on the backend under that name. Like it, this returns no
+/// rows, takes no snapshot, and fails only in a failed transaction.
+const NO_OP: &str = "UNLISTEN pgpin";
+
+/// What to do with the replies to one statement of a text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Edit {
+    /// It is pgpin's own.
+    Swallow,
+    /// It stands in for the `DEALLOCATE` of this statement.
+    Deallocate(Box<[u8]>),
+    DiscardAll,
+    /// It resets this idle timer, or both.
+    ResetGuard(Option<IdleKind>),
+    /// It shows this idle timer.
+    Unmask(IdleKind),
+}
+
+/// Ranges of a text, in order, with what replaces them. An empty range is followed by a statement of pgpin's.
+#[derive(Debug, Default)]
+pub(super) struct Splices(Vec<(Range<usize>, String)>);
+
+impl Splices {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn apply(&self, text: &[u8]) -> Vec<u8> {
+        let (mut spliced, mut at) = (Vec::new(), 0);
+        for (range, sql) in &self.0 {
+            spliced.extend_from_slice(&text[at..range.start]);
+            spliced.extend(range.is_empty().then_some(b';'));
+            spliced.extend_from_slice(sql.as_bytes());
+            at = range.end;
+        }
+        spliced.extend_from_slice(&text[at..]);
+        spliced
+    }
+
+    /// A portal has one statement, so it either gets a sequel or is bound to the text that is returned.
+    pub fn for_portal(mut self, run: &mut Run) -> Option<String> {
+        let (range, sql) = self.0.pop()?;
+        if range.is_empty() {
+            run.watch().sequel = Some(sql);
+            return None;
+        }
+        Some(sql)
+    }
+}
+
+impl Backend {
+    /// Plans the edits that a statement needs, and returns the effects that are left for a question to settle.
+    pub(super) fn plan_edits(
+        &mut self,
+        session: &Session,
+        intent: &Intent<'_>,
+        run: &mut Run,
+        splices: &mut Splices,
+        out: &mut Vec<u8>,
+        env: &mut Env<'_>,
+    ) -> Effects {
+        let mut effects = intent.effects;
+        let (mut inserted, mut resets) = (0, false);
+        let mut gone: Vec<&[u8]> = Vec::new();
+        let mut all_gone = false;
+        for command in intent.commands() {
+            let index = command.index + inserted;
+            let own = |name: &[u8]| session.statements.get(name).filter(|_| !all_gone && !gone.contains(&name));
+            match &command.kind {
+                CommandKind::Reset(_) | CommandKind::ResetAll => {
+                    resets = true;
+                    let only = if let CommandKind::Reset(name) = &command.kind { Some(&**name) } else { None };
+                    let timer = only.and_then(IdleKind::named);
+                    if only.is_none() || timer.is_some() {
+                        run.watch().edits.push((index, Edit::ResetGuard(timer)));
+                    }
+                    // The backend resets to its own defaults, and the client expects those of its startup packet.
+                    let was_reset = |name: &[u8]| match only {
+                        Some(only) => only.eq_ignore_ascii_case(name),
+                        None => name != ROLE && name != AUTHORIZATION,
+                    };
+                    let startup = if self.pooled { &self.settings } else { &session.startup };
+                    if let Some(sql) = restore_sql(startup, was_reset) {
+                        splices.0.push((command.span.end..command.span.end, sql));
+                        run.watch().edits.push((index + 1, Edit::Swallow));
+                        inserted += 1;
+                    }
+                }
+                CommandKind::DiscardAll | CommandKind::DeallocateAll => {
+                    (all_gone, self.flight.named) = (true, true);
+                    if command.kind == CommandKind::DiscardAll {
+                        run.watch().edits.push((index, Edit::DiscardAll));
+                    }
+                }
+                CommandKind::Deallocate(name) => {
+                    if own(name).is_some() {
+                        self.flight.named = true;
+                        splices.0.push((command.span.clone(), format!("{NO_OP:0$}", command.span.len().min(1024))));
+                        run.watch().edits.push((index, Edit::Deallocate(name.clone())));
+                        gone.push(name);
+                    } else {
+                        self.guard_own_names(name);
+                    }
+                }
+                CommandKind::Prepare(name) | CommandKind::Execute(name) => {
+                    // SQL shares its names with the protocol's, so the client's statement must be there under its own.
+                    if let Some(statement) = own(name).filter(|_| !self.pooled) {
+                        self.put_close(out, Target::Statement(name), Purpose::Prefix);
+                        let parse = Parse { name, text: statement.text(), types: statement.types() };
+                        self.put_parse(out, parse, Purpose::Prefix);
+                        self.copies.garbage.push(name.clone());
+                        effects |= statement.analysis.hints.effects - Effects::OPENS;
+                        for name in statement.analysis.hints.details.iter().flat_map(|details| &details.settings) {
+                            self.tenancy.holdings.name_setting(name, env.rules.settings_per_client);
+                        }
+                    }
+                    if matches!(command.kind, CommandKind::Execute(_)) {
+                        effects |= ANYTHING;
+                    }
+                }
+                CommandKind::Show(name) | CommandKind::ShowCall(name) => {
+                    run.watch().edits.extend(IdleKind::named(name).map(|kind| (index, Edit::Unmask(kind))));
+                }
+                CommandKind::NeedsDatabaseEmpty(name) => env.log.events.push(Event::NeedsDatabaseEmpty(name.clone())),
+            }
+        }
+        // A session that has only its startup settings has them again after the reset and its repair.
+        if resets && !session.has_own_settings() && !self.tenancy.holdings.doubts.contains(Pins::SETTING) {
+            effects.set(Effects::RESET, effects.intersects(Effects::SET | Effects::SET_ANY));
+        }
+        effects
+    }
+}

@@ -1,0 +1,217 @@
+//! Asking Postgres what a session holds.
+//!
+//! The question runs under the client's `search_path`, role and encoding. So every name in it is qualified, and text
+//! travels as hexadecimal bytes in the server's encoding.
+
+use std::fmt::Write;
+
+use super::backend::Batch;
+use super::guard::IdleKind;
+use super::owed::{Audience, Note};
+use super::settings::{AUTHORIZATION, ROLE, decoded_sql, is_among, text_sql};
+use super::{Analysis, Backend, Env, Event, Pins, Session};
+use crate::wire::backend::read_row;
+use crate::wire::{Malformed, Params};
+
+/// For each pin, the rows that exist while it is held.
+const EVIDENCE: [(Pins, &str); 5] = [
+    (
+        Pins::LOCK,
+        "pg_catalog.pg_lock_status() l WHERE l.locktype OPERATOR(pg_catalog.=) 'advisory' \
+         AND l.pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid()",
+    ),
+    (Pins::LISTEN, "pg_catalog.pg_listening_channels()"),
+    (
+        Pins::TEMP,
+        "pg_catalog.pg_depend WHERE refclassid OPERATOR(pg_catalog.=) 2615::pg_catalog.oid \
+         AND refobjid OPERATOR(pg_catalog.=) pg_catalog.pg_my_temp_schema()",
+    ),
+    (Pins::CURSOR, "pg_catalog.pg_cursor() c WHERE c.is_holdable"),
+    (Pins::PREPARED, "pg_catalog.pg_prepared_statement() p WHERE p.from_sql"),
+];
+
+/// Settings that last for one transaction, however they were set.
+const TRANSIENT: [&str; 3] = ["transaction_deferrable", "transaction_isolation", "transaction_read_only"];
+
+/// A client's own short `statement_timeout` can cancel the question, so it gets a few tries.
+const MAX_TRIES: u8 = 3;
+
+/// The rows that have come back so far.
+#[derive(Debug, Default)]
+pub(super) struct Answers {
+    /// It is asked of a backend that no client has.
+    recheck: bool,
+    scan: bool,
+    pub failed: bool,
+    held: Pins,
+    /// How many prepared statements the backend has.
+    statements: Option<usize>,
+    /// Settings that were read by name.
+    named: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Settings that `pg_settings` says were set in this session.
+    scanned: Vec<(Vec<u8>, Vec<u8>)>,
+    /// Dotted names that belong to an extension, and that were not.
+    untouched: Vec<Vec<u8>>,
+}
+
+impl Answers {
+    pub fn read(&mut self, body: &[u8]) -> Result<(), Malformed> {
+        let number = |text: &[u8]| std::str::from_utf8(text).ok().and_then(|text| text.parse().ok()).ok_or(Malformed);
+        let text = |hex: &[u8]| hex::decode(hex).map_err(|_| Malformed);
+        match read_row(body)?[..] {
+            [Some(b"pin"), Some(bits)] => self.held |= Pins::from_bits_truncate(number(bits)? as u16),
+            [Some(b"statements"), Some(count)] => self.statements = Some(number(count)?),
+            [Some(b"named"), Some(name), Some(value)] => self.named.push((text(name)?, text(value)?)),
+            [Some(b"named"), _, None] => {}
+            [Some(b"session"), Some(name), Some(value)] => self.scanned.push((text(name)?, text(value)?)),
+            [Some(_), Some(name), _] => self.untouched.push(text(name)?),
+            _ => return Err(Malformed),
+        }
+        Ok(())
+    }
+}
+
+impl Backend {
+    /// Takes the next step towards knowing what the client holds.
+    pub fn ask(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
+        if self.batch == Batch::Inert {
+            // The client has parsed and described without a Sync. It will not notice this one.
+            self.put_sync(out, Audience::Private);
+        } else {
+            env.log.questions += 1;
+            let holdings = &mut self.tenancy.holdings;
+            holdings.scan |= holdings.names.iter().any(|name| env.rules.unmovable.contains(name));
+            let mut sql = pins_sql(holdings.doubts);
+            if holdings.doubts.contains(Pins::SETTING) {
+                settings_sql(&mut sql, &holdings.names, &session.settings, holdings.scan);
+            }
+            let answers = Answers { scan: holdings.scan, ..Answers::default() };
+            self.put_private_query(out, sql.as_bytes(), Note::Question(Box::new(answers)));
+        }
+        self.barrier = true;
+    }
+
+    /// Asks a backend that no client has whether it holds anything. Its settings are reset by the cleanup to follow.
+    pub fn recheck(&mut self, out: &mut Vec<u8>) {
+        let answers = Answers { recheck: true, ..Answers::default() };
+        self.put_private_query(out, pins_sql(Pins::all()).as_bytes(), Note::Question(Box::new(answers)));
+        self.tenancy.holdings.doubts |= Pins::SETTING;
+    }
+
+    /// Analyses again, with a catalog that is newer than they are, the statements that the old one could not judge.
+    pub fn resolve(&mut self, session: &Session, env: &Env<'_>) {
+        for text in self.tenancy.holdings.take_unresolved() {
+            let hints = Analysis::new(&text, session.dialect, env.catalog).hints;
+            self.tenancy.holdings.suspect(hints.effects);
+            for name in hints.details.iter().flat_map(|details| &details.settings) {
+                self.tenancy.holdings.name_setting(name, env.rules.settings_per_client);
+            }
+        }
+    }
+
+    pub(super) fn hear_answers(
+        &mut self,
+        session: Option<&mut Session>,
+        answers: Answers,
+        out: &mut Vec<u8>,
+        env: &mut Env<'_>,
+    ) {
+        if answers.statements.is_some_and(|count| count < self.copies.len()) {
+            // `DEALLOCATE` ran inside a function.
+            self.copies.forget();
+        }
+        if answers.recheck {
+            self.spoiled |= answers.failed || !answers.held.is_empty();
+            env.log.events.extend((!answers.held.is_empty()).then_some(Event::Found(answers.held)));
+            return;
+        }
+        let Some(session) = session else { return };
+        let doubts = self.tenancy.holdings.doubts;
+        if answers.failed {
+            self.tenancy.failed_questions += 1;
+            if self.tenancy.failed_questions >= MAX_TRIES {
+                self.tenancy.holdings.settle(doubts);
+                self.tenancy.holdings.lasting |= doubts & Pins::SETTING;
+            }
+            return;
+        }
+        self.tenancy.failed_questions = 0;
+        let mut held = answers.held;
+        if doubts.contains(Pins::SETTING) {
+            self.adopt_settings(session, answers, env);
+            let is_stuck = |(name, value): (&[u8], &[u8])| {
+                session.startup.get(name) != Some(value) && env.rules.unmovable.contains(&*name.to_ascii_lowercase())
+            };
+            let too_many = session.settings.iter().count() > env.rules.settings_per_client;
+            held.set(Pins::SETTING, too_many || session.settings.iter().any(is_stuck));
+        }
+        self.tenancy.holdings.settle(held);
+        if self.guard_is_due() {
+            self.put_guard_check(out, env.rules);
+        }
+    }
+
+    fn adopt_settings(&mut self, session: &mut Session, answers: Answers, env: &Env<'_>) {
+        let mut found = answers.named;
+        found.retain(|(name, _)| !answers.untouched.iter().any(|untouched| untouched.eq_ignore_ascii_case(name)));
+        found.extend(answers.scanned);
+        found.retain(|(name, value)| {
+            let is_timer = IdleKind::named(name).is_some() && env.rules.arming.get(name).is_some();
+            self.tenancy.guard.touched |= is_timer && env.rules.arming.get(name) != Some(value);
+            !is_timer && !is_among(name, &TRANSIENT)
+        });
+        let found = found.iter().map(|(name, value)| (name.to_ascii_lowercase(), &value[..]));
+        // A scan lists every setting but the timers, which stay as they are.
+        let before = self.settings.iter().filter(|(name, _)| !answers.scan || IdleKind::named(name).is_some());
+        let actual: Params = before.map(|(name, value)| (name.to_vec(), value)).chain(found).collect();
+
+        let rules = env.rules;
+        self.settings = actual.filtered(|name| {
+            let is_default = match name {
+                ROLE => !rules.default_role && actual.get(ROLE) == Some(b"none"),
+                AUTHORIZATION => actual.get(AUTHORIZATION) == Some(rules.user.as_bytes()),
+                _ => false,
+            };
+            !is_default || session.startup.get(name).is_some()
+        });
+        // A startup setting that is missing here was reset where pgpin could not see it. The next preamble restores it.
+        session.settings = session.startup.merged(&self.settings);
+        session.refresh_context();
+    }
+}
+
+fn pins_sql(doubts: Pins) -> String {
+    let mut sql = String::new();
+    for (pin, rows) in EVIDENCE.iter().filter(|(pin, _)| doubts.contains(*pin)) {
+        write!(sql, "SELECT 'pin', {} WHERE EXISTS (SELECT FROM {rows});", pin.bits()).expect("a string takes any write");
+    }
+    if doubts.contains(Pins::PREPARED) {
+        sql.push_str("SELECT 'statements', pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement();");
+    }
+    sql
+}
+
+/// Custom settings and roles are absent from `pg_settings`, so they are always read by name.
+fn settings_sql(sql: &mut String, named: &[Box<[u8]>], known: &Params, scan: bool) {
+    let is_unlisted = |name: &[u8]| name.contains(&b'.');
+    let mut names: Vec<_> = named
+        .iter()
+        .filter(|name| !scan || is_unlisted(name))
+        .map(|name| decoded_sql(name, "pg_catalog.pg_client_encoding()"))
+        .collect();
+    let hex = |text: &str| {
+        format!("pg_catalog.encode(pg_catalog.convert_to({text}, pg_catalog.getdatabaseencoding()), 'hex')")
+    };
+    let columns = format!("{}, {}", hex("s.name"), hex("pg_catalog.current_setting(s.name, true)"));
+    if scan {
+        let known = known.iter().map(|(name, _)| name).filter(|name| is_unlisted(name));
+        names.extend(known.chain([ROLE, AUTHORIZATION]).map(text_sql));
+        let rows = "pg_catalog.pg_show_all_settings() s WHERE s.source OPERATOR(pg_catalog.=) 'session' \
+                    OR s.name OPERATOR(pg_catalog.~~) '%.%'";
+        write!(sql, "SELECT s.source, {columns} FROM {rows};").expect("a string takes any write");
+    }
+    if !names.is_empty() {
+        let rows = names.join("), (");
+        write!(sql, "SELECT 'named', {columns} FROM (VALUES ({rows})) s(name);").expect("a string takes any write");
+    }
+}

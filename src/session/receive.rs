@@ -1,0 +1,529 @@
+//! A backend's replies on their way back: each is matched with what is owed, then forwarded or swallowed.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::quality::FixedState;
+
+use super::backend::{Batch, Flight, Withheld};
+use super::edits::Edit;
+use super::locks::read_verdict;
+use super::message::violation;
+use super::owed::{Audience, Mismatch, Note, Owed, Purpose};
+use super::prepare::changed_result_type;
+use super::run::{Portals, Run, Watch};
+use super::statements::{Shape, Statement};
+use super::{Backend, Env, Event, Pins, Session, Skip};
+use crate::sql::Effects;
+use crate::wire::backend::{self, Status};
+use crate::wire::{Fields, HEADER_LEN, Header, Malformed, Params, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
+
+/// How long a backend waits for the Bind of a statement that has just been parsed on it.
+const BIND_LINGER: Duration = Duration::from_millis(5);
+
+/// The client that replies are for. There is none once it has left, or when its answer is no longer wanted.
+pub struct Listener<'a> {
+    pub session: &'a mut Session,
+    pub sink: &'a mut dyn Sink,
+}
+
+/// Why [`Backend::receive`] returned.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Heard {
+    /// What is left of the input is not yet a message.
+    All,
+    /// One answer has ended with its ReadyForQuery. The next may be another client's.
+    Ready,
+    /// The server is closing the connection. The error has not been forwarded.
+    Fatal(PgError),
+}
+
+/// What becomes of the rows and copy data that arrive now.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Rows {
+    Forward,
+    Drop,
+    Inspect,
+}
+
+/// What becomes of one message.
+enum Verdict {
+    Forward,
+    Swallow,
+    Stop(Heard),
+}
+
+/// Both peers, for the length of one call.
+struct Peers<'a, 'b> {
+    client: Option<Listener<'a>>,
+    server: &'a mut Vec<u8>,
+    env: &'a mut Env<'b>,
+}
+
+impl Peers<'_, '_> {
+    fn session(&mut self) -> Option<&mut Session> {
+        self.client.as_mut().map(|client| &mut *client.session)
+    }
+
+    fn tell(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
+        if let Some(client) = &mut self.client {
+            write(client.sink.buffer());
+        }
+    }
+
+    fn relay(&mut self, bytes: &[u8]) {
+        if let Some(client) = self.client.as_mut().filter(|_| !bytes.is_empty()) {
+            client.sink.relay(bytes);
+        }
+    }
+}
+
+impl Backend {
+    /// Deals with what the server has sent, up to the end of one answer, and says how much that was. After an error
+    /// the backend must be closed, and its client too.
+    pub fn receive<'a>(
+        &mut self,
+        client: Option<Listener<'a>>,
+        input: &[u8],
+        server: &'a mut Vec<u8>,
+        env: &'a mut Env<'_>,
+    ) -> Result<(usize, Heard), PgError> {
+        let peers = &mut Peers { client, server, env };
+        let mut at = 0;
+        loop {
+            at += self.pass_rows(&input[at..], peers)?;
+            let header = Header::peek(&input[at..])?.filter(|_| self.passing.0 == 0);
+            let Some((header, frame)) = header.and_then(|it| Some((it, input.get(at..at + it.frame_len())?))) else {
+                return Ok((at, Heard::All));
+            };
+            at += frame.len();
+            let verdict = self.hear(header.tag, &frame[HEADER_LEN..], peers).inspect_err(|_| self.spoiled = true)?;
+            if self.owed.is_empty() {
+                self.note_drained(peers.env);
+            }
+            match verdict {
+                Verdict::Forward => peers.relay(frame),
+                Verdict::Swallow => {}
+                Verdict::Stop(heard) => return Ok((at, heard)),
+            }
+        }
+    }
+
+    /// Ends the wait that followed [`Event::UnlockRefused`], and says whether the client's answer has now ended.
+    pub fn explain(&mut self, session: &mut Session, warning: Option<PgError>, client: &mut Vec<u8>) -> bool {
+        if let Some(warning) = warning.filter(|_| !self.is_mid_message()) {
+            warning.put(client, Severity::Warning);
+        }
+        let was_withheld = self.withheld == Withheld::ForWarning;
+        if was_withheld {
+            self.withheld = Withheld::No;
+            self.reconcile(session, client);
+            backend::put_ready(client, self.status);
+        }
+        was_withheld
+    }
+
+    /// Skips over rows and copy data, whole or not, and passes them on in one piece.
+    #[inline]
+    fn pass_rows(&mut self, input: &[u8], peers: &mut Peers<'_, '_>) -> Result<usize, Malformed> {
+        let is_bulk = |tag| matches!(tag, backend::DATA_ROW | backend::COPY_DATA | backend::FUNCTION_RESULT);
+        let (mut end, mut forward) = self.passing;
+        if end == 0 {
+            match input.first().filter(|&&tag| is_bulk(Tag(tag))).map(|_| self.rows()) {
+                None | Some(Rows::Inspect) => return Ok(0),
+                Some(rows) => forward = rows == Rows::Forward,
+            }
+        }
+        while let Some(header) = Header::peek(input.get(end..).unwrap_or_default())?.filter(|it| is_bulk(it.tag)) {
+            end += header.frame_len();
+        }
+        let taken = end.min(input.len());
+        self.passing = (end - taken, forward);
+        if forward {
+            peers.relay(&input[..taken]);
+        }
+        Ok(taken)
+    }
+
+    fn rows(&self) -> Rows {
+        let Some(owed) = self.owed.front() else { return Rows::Inspect };
+        match &owed.note {
+            Note::Question(_) | Note::Guard(_) | Note::Probe => Rows::Inspect,
+            Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => Rows::Inspect,
+            _ if owed.is_forwarded() => Rows::Forward,
+            _ => Rows::Drop,
+        }
+    }
+
+    fn hear(&mut self, tag: Tag, body: &[u8], peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
+        match tag {
+            backend::PARAMETER_STATUS => {
+                let mut fields = Fields(body);
+                self.reported = self.reported.with(fields.str()?, fields.str()?);
+                return Ok(Verdict::Swallow);
+            }
+            backend::NOTIFICATION => return Ok(Verdict::Forward),
+            backend::NOTICE if self.owed.is_empty() => return Ok(Verdict::Forward),
+            backend::ERROR => return self.hear_error(PgError::read(body), peers),
+            _ => {}
+        }
+        let Some(mut owed) = self.owed.pop_front() else { return Err(unexpected(tag)) };
+        let mut forward = owed.is_forwarded();
+        let completes = match (tag, owed.message) {
+            (backend::READY, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL) => {
+                return self.hear_ready(Status::read(body)?, owed, peers);
+            }
+            (backend::PARSE_COMPLETE, frontend::PARSE) => {
+                self.hear_parsed(&owed.note, peers);
+                true
+            }
+            (backend::BIND_COMPLETE, frontend::BIND) | (backend::CLOSE_COMPLETE, frontend::CLOSE) => true,
+            (backend::PARAMETER_DESCRIPTION, frontend::DESCRIBE) => {
+                if let Note::Shape { types, .. } = &mut owed.note {
+                    *types = body.into();
+                }
+                false
+            }
+            (backend::ROW_DESCRIPTION | backend::NO_DATA, frontend::DESCRIBE) => {
+                if let Note::Shape { statement, mismatch, types } = std::mem::replace(&mut owed.note, Note::None) {
+                    let columns = (tag == backend::ROW_DESCRIPTION).then(|| hash_columns(body)).transpose()?;
+                    self.hear_shape(&statement, Shape { types, columns }, mismatch, peers);
+                }
+                true
+            }
+            (backend::DATA_ROW, frontend::QUERY | frontend::EXECUTE) => {
+                forward &= self.hear_row(&mut owed.note, body, peers)?;
+                false
+            }
+            (backend::COMMAND_COMPLETE, frontend::QUERY | frontend::EXECUTE) => {
+                forward &= self.hear_complete(&mut owed, Fields(body).str()?, peers);
+                owed.message == frontend::EXECUTE
+            }
+            (backend::EMPTY_QUERY | backend::PORTAL_SUSPENDED, frontend::EXECUTE) => true,
+            (backend::COPY_IN, frontend::QUERY | frontend::EXECUTE) => {
+                (self.copying, self.barrier) = (true, false);
+                false
+            }
+            (backend::NOTICE, _) => {
+                if let Some(lock) = owed.watch().and_then(|watch| watch.lock.as_mut())
+                    && PgError::read(body).field(b'R') == Some(b"LockRelease")
+                {
+                    self.note_refused_unlock(lock);
+                }
+                false
+            }
+            (backend::ROW_DESCRIPTION | backend::EMPTY_QUERY, frontend::QUERY)
+            | (backend::COPY_OUT | backend::COPY_DATA | backend::COPY_DONE, frontend::QUERY | frontend::EXECUTE) => false,
+            _ => return Err(unexpected(tag)),
+        };
+        if !completes {
+            self.owed.push_front(owed);
+        }
+        Ok(if forward { Verdict::Forward } else { Verdict::Swallow })
+    }
+
+    fn hear_parsed(&mut self, note: &Note, peers: &mut Peers<'_, '_>) {
+        let Note::Parsed(statement) = note else { return };
+        if statement.name.is_empty() {
+            if let Some(session) = peers.session() {
+                session.statements.insert(Arc::clone(statement));
+            }
+        } else if self.tenancy.ddl.is_none() && !self.tenancy.holdings.touched.contains(Pins::TEMP) {
+            peers.env.known.accept(statement, peers.env.now);
+        }
+    }
+
+    fn hear_shape(&mut self, statement: &Statement, shape: Shape, mismatch: Mismatch, peers: &mut Peers<'_, '_>) {
+        let columns = shape.columns;
+        if statement.shape.get_or_init(|| shape).columns == columns || mismatch == Mismatch::Ignore {
+            return;
+        }
+        self.copies.remove(statement);
+        self.unnamed.forget();
+        if mismatch == Mismatch::FailNext {
+            return self.refuse(changed_result_type());
+        }
+        peers.tell(|out| changed_result_type().put(out, Severity::Error));
+        for owed in self.owed.iter_mut().take_while(|owed| owed.message != frontend::SYNC) {
+            owed.audience = Audience::Private;
+        }
+    }
+
+    /// Returns whether the row may be forwarded as it is.
+    fn hear_row(&mut self, note: &mut Note, row: &[u8], peers: &mut Peers<'_, '_>) -> Result<bool, Malformed> {
+        let first_value = || Ok::<_, Malformed>(backend::read_row(row)?.first().copied().flatten().unwrap_or_default());
+        let rules = peers.env.rules;
+        match note {
+            Note::Question(answers) => answers.read(row)?,
+            Note::Probe => peers.env.log.events.push(Event::Probed(Some(read_verdict(row)? != Some(false)))),
+            Note::Guard(kind) => {
+                if let Some(session) = peers.session() {
+                    self.read_guard(session, *kind, first_value()?, rules);
+                }
+            }
+            Note::Run(Run { watch: Some(watch), .. }) => {
+                if let Some(lock) = &mut watch.lock {
+                    self.count_lock(lock, row, peers.env)?;
+                }
+                if let (Some(&Edit::Unmask(kind)), Some(session)) = (watch.edit(), peers.session())
+                    && let Some(value) = self.unmask(session, kind, first_value()?, rules)
+                {
+                    let values = [Some(value.as_bytes())];
+                    peers.tell(|out| put_frame(out, backend::DATA_ROW, |body| backend::put_values(body, &values)));
+                    return Ok(false);
+                }
+            }
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    /// Returns whether the CommandComplete may be forwarded as it is.
+    fn hear_complete(&mut self, owed: &mut Owed, tag: &[u8], peers: &mut Peers<'_, '_>) -> bool {
+        if matches!(tag, b"DEALLOCATE ALL" | b"DISCARD ALL") {
+            self.copies.clear();
+            if let Some(session) = peers.session() {
+                session.statements.clear_named();
+            }
+        }
+        let Some(watch) = owed.watch() else { return true };
+        let edit = watch.edit().cloned();
+        watch.completed += 1;
+        if edit == Some(Edit::DiscardAll) {
+            self.tenancy.holdings.discard();
+            self.stop_lingering();
+            self.tenancy.discarded = true;
+            (self.settings, self.sequences) = (Params::default(), 0);
+        }
+        let Some(session) = peers.session() else { return true };
+        match edit {
+            Some(Edit::ResetGuard(only)) => self.reset_guard(session, only),
+            Some(Edit::DiscardAll) => {
+                self.reset_guard(session, None);
+                session.settings = session.startup.clone();
+                session.refresh_context();
+            }
+            Some(Edit::Deallocate(name)) => {
+                session.statements.remove(&name);
+                peers.tell(|out| backend::put_command_complete(out, b"DEALLOCATE"));
+                return false;
+            }
+            _ => {}
+        }
+        true
+    }
+
+    fn hear_error(&mut self, mut error: PgError, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
+        let Some(mut owed) = self.owed.pop_front().filter(|_| !error.is_fatal()) else {
+            self.spoiled = true;
+            return Ok(Verdict::Stop(Heard::Fatal(error)));
+        };
+        self.copying = false;
+        // A `SET` that failed must not be taken for one that was made.
+        self.tenancy.holdings.scan |= self.tenancy.holdings.doubts.contains(Pins::SETTING);
+        match &mut owed.note {
+            Note::Preamble | Note::Vital | Note::Guard(_) => return Err(lost_session(&error)),
+            Note::Question(answers) => answers.failed = true,
+            Note::Failure(own) if error.code() == SqlState::INVALID_CURSOR_NAME => error = PgError::clone(own),
+            Note::Bound(statement) => error = with_own_name(error, statement),
+            Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => {
+                // A cancel can arrive between a lock's grant and its row.
+                self.tenancy.holdings.suspect(Effects::LOCK | Effects::UNLOCK);
+            }
+            _ => {}
+        }
+        if owed.audience != Audience::Private {
+            peers.tell(|out| error.put_as_is(out));
+        }
+        if owed.ends_with_ready() {
+            self.owed.push_front(owed);
+        } else {
+            self.skip_to_sync(owed, peers);
+        }
+        Ok(Verdict::Swallow)
+    }
+
+    /// After an error in an extended query, Postgres answers nothing up to the next Sync.
+    fn skip_to_sync(&mut self, failed: Owed, peers: &mut Peers<'_, '_>) {
+        let count = self.owed.iter().take_while(|owed| owed.message != frontend::SYNC).count();
+        let skipped: Vec<_> = self.owed.drain(..count).collect();
+        let lost_ready = skipped.iter().any(|owed| owed.ends_with_ready() && owed.audience == Audience::Client);
+        if let (Note::Parsed(statement), Some(session)) = (&failed.note, peers.session()) {
+            // Postgres drops the old unnamed statement before it parses the new one.
+            session.statements.remove(&statement.name);
+        }
+        for owed in skipped.into_iter().rev().chain([failed]) {
+            self.undo(owed.note, peers);
+        }
+        self.unnamed.forget();
+        self.tenancy.refusal = None;
+        match self.owed.front_mut() {
+            Some(sync) if lost_ready => sync.audience = Audience::Client,
+            Some(_) => {}
+            None if lost_ready => self.put_sync(peers.server, Audience::Client),
+            None => {
+                self.batch = Batch::Inert;
+                if let Some(session) = peers.session().filter(|session| session.skip == Skip::No) {
+                    session.skip = Skip::AfterError;
+                }
+            }
+        }
+    }
+
+    fn undo(&mut self, note: Note, peers: &mut Peers<'_, '_>) {
+        match (note, peers.session()) {
+            (Note::Parsed(statement), session) if !statement.name.is_empty() => {
+                self.copies.remove(&statement);
+                session.map(|session| session.statements.remove(&statement.name));
+            }
+            (Note::Copied(statement) | Note::Shape { statement, mismatch: Mismatch::FailNext | Mismatch::DropAnswer, .. }, _) => {
+                self.copies.remove(&statement);
+            }
+            (Note::Closed(statement), Some(session)) => session.statements.insert(statement),
+            (Note::Probe, _) => peers.env.log.events.push(Event::Probed(None)),
+            _ => {}
+        }
+    }
+
+    fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
+        self.status = status;
+        if status != Status::Idle && peers.env.rules.forbid_transactions && peers.client.is_some() {
+            return Err(PgError::verbatim(SqlState::PROTOCOL_VIOLATION, "transaction blocks not allowed in statement pooling mode"));
+        }
+        // Heartbeats may be behind it, but nothing of the client's.
+        let is_last = self.batch == Batch::Closed && !self.owed.iter().any(|owed| owed.audience != Audience::Private);
+        if is_last {
+            self.flight = Flight::default();
+        }
+        if status == Status::Idle {
+            self.end_transaction(is_last, peers);
+        }
+        match owed.note {
+            Note::Question(answers) => {
+                let session = peers.client.as_mut().map(|client| &mut *client.session);
+                self.hear_answers(session, *answers, peers.server, peers.env);
+            }
+            Note::Vital if status != Status::Idle => return Err(unexpected(backend::READY)),
+            _ => {}
+        }
+        let repaired = self.withheld == Withheld::ForRepairs && self.owed.is_empty();
+        if owed.audience != Audience::Client && !repaired {
+            return Ok(Verdict::Swallow);
+        }
+        self.withheld = Withheld::No;
+        let Some(Listener { session, sink }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
+        if owed.message == frontend::QUERY && !repaired {
+            session.statements.remove(b"");
+        }
+        if is_last && self.put_repairs(session, peers.server, peers.env) {
+            self.withheld = Withheld::ForRepairs;
+            return Ok(Verdict::Swallow);
+        }
+        if let Some(key) = self.tenancy.refused_unlock.take() {
+            peers.env.log.events.push(Event::UnlockRefused(key));
+            if is_last {
+                self.withheld = Withheld::ForWarning;
+                return Ok(Verdict::Swallow);
+            }
+        }
+        self.reconcile(session, sink.buffer());
+        backend::put_ready(sink.buffer(), status);
+        Ok(Verdict::Stop(Heard::Ready))
+    }
+
+    fn end_transaction(&mut self, is_last: bool, peers: &mut Peers<'_, '_>) {
+        let ddl = if is_last { self.tenancy.ddl.take() } else { self.tenancy.ddl };
+        peers.env.log.events.extend(ddl.map(|ddl| Event::CatalogChanged { setters: ddl.setters }));
+        if is_last {
+            self.tenancy.portals = Portals::default();
+            (self.tenancy.local_context, self.tenancy.localized) = (false, false);
+            if let Some(client) = &peers.client {
+                self.linger_for_sequences(client.session, peers.env.now);
+            }
+        }
+    }
+
+    /// Sends what must be put right before the client hears that the backend is ready, and says if there was any.
+    fn put_repairs(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) -> bool {
+        if self.guard_is_due() {
+            self.put_guard_check(out, env.rules);
+        } else if self.status == Status::Idle && self.tenancy.discarded {
+            self.tenancy.discarded = false;
+            if !self.needs_replay(session) {
+                return false;
+            }
+            self.put_replay(session, out, env, Purpose::Vital);
+            self.put_sync(out, Audience::Private);
+        } else {
+            return false;
+        }
+        true
+    }
+
+    fn note_drained(&mut self, env: &Env<'_>) {
+        (self.barrier, self.flight.named, self.flight.naming, self.unnamed.in_flight) = (false, false, false, false);
+        if std::mem::take(&mut self.tenancy.expects_bind) && !self.pooled {
+            self.tenancy.bind_linger.get_or_insert(env.now + BIND_LINGER);
+        }
+    }
+}
+
+impl Owed {
+    fn ends_with_ready(&self) -> bool {
+        matches!(self.message, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL)
+    }
+
+    fn is_forwarded(&self) -> bool {
+        let is_own = matches!(&self.note, Note::Run(Run { watch: Some(watch), .. }) if watch.edit() == Some(&Edit::Swallow));
+        self.audience == Audience::Client && !is_own
+    }
+
+    fn watch(&mut self) -> Option<&mut Watch> {
+        match &mut self.note {
+            Note::Run(run) => run.watch.as_deref_mut(),
+            _ => None,
+        }
+    }
+}
+
+impl Watch {
+    /// The edit for the statement whose replies are arriving.
+    fn edit(&self) -> Option<&Edit> {
+        let at = self.edits.partition_point(|(index, _)| *index < self.completed);
+        self.edits.get(at).filter(|(index, _)| *index == self.completed).map(|(_, edit)| edit)
+    }
+
+    fn inspects_rows(&self) -> bool {
+        self.lock.as_ref().is_some_and(|lock| lock.counted.is_some()) || matches!(self.edit(), Some(Edit::Unmask(_)))
+    }
+}
+
+/// What Postgres compares to decide that a result's type has changed: each column's name, type and modifier.
+fn hash_columns(description: &[u8]) -> Result<u64, Malformed> {
+    let mut hasher = FixedState::default().build_hasher();
+    let mut fields = Fields(description);
+    for _ in 0..fields.u16()? {
+        fields.str()?.hash(&mut hasher);
+        fields.take(18)?[6..16].hash(&mut hasher);
+    }
+    Ok(hasher.finish())
+}
+
+/// An error about a Bind's parameters names the statement.
+fn with_own_name(error: PgError, statement: &Statement) -> PgError {
+    let message = error.field(b'M').filter(|_| error.code() == SqlState::PROTOCOL_VIOLATION).unwrap_or_default();
+    let Some(start) = memchr::memmem::find(message, b"\"pgpin_").map(|quote| quote + 1) else { return error };
+    let len = memchr::memchr(b'"', &message[start..]).unwrap_or_default();
+    error.with_message(&[&message[..start], &statement.name, &message[start + len..]].concat())
+}
+
+fn unexpected(tag: Tag) -> PgError {
+    violation(format_args!("unexpected message {tag:?} from the server"))
+}
+
+fn lost_session(cause: &PgError) -> PgError {
+    PgError::new(cause.code(), format_args!("could not restore this session on a backend: {}", cause.message()))
+        .detail("The statement was not run.")
+        .hint("Connect again.")
+}

@@ -1,0 +1,248 @@
+//! A statement is about to run: what it may do to the session, and what to look for in its replies.
+
+use foldhash::HashMap;
+
+use super::edits::{Edit, Splices};
+use super::guard::IdleKind;
+use super::locks::LockWatch;
+use super::pins::ANYTHING;
+use super::{Backend, Env, Pins, Session, Trust};
+use crate::sql::{BoundSetting, Command, CommandKind, Effects, Hints, Operand, Verb};
+use crate::wire::backend::Status;
+use crate::wire::frontend::{Argument, Bind};
+
+pub(super) const CHANGES_SETTINGS: Effects =
+    Effects::SET.union(Effects::SET_LOCAL).union(Effects::SET_ANY).union(Effects::SET_COMPUTED).union(Effects::RESET);
+
+/// A statement together with its arguments.
+pub(super) struct Intent<'a> {
+    pub hints: &'a Hints,
+    pub text: &'a [u8],
+    pub bind: Option<Bind<'a>>,
+    /// The hints' effects, and those that the arguments decide.
+    pub effects: Effects,
+}
+
+impl<'a> Intent<'a> {
+    #[inline]
+    pub fn new(hints: &'a Hints, text: &'a [u8], bind: Option<Bind<'a>>) -> Self {
+        let mut intent = Self { hints, text, bind, effects: hints.effects };
+        for setting in hints.details.iter().flat_map(|details| &details.bound_settings) {
+            let (name, is_local) = intent.resolve(setting);
+            intent.effects |= match name {
+                _ if is_local => Effects::empty(),
+                Some(_) => Effects::SET,
+                None => Effects::SET_COMPUTED,
+            };
+            if name.is_some_and(|name| IdleKind::named(name).is_some()) {
+                intent.effects |= Effects::GUARDED;
+            }
+        }
+        intent
+    }
+
+    pub fn commands(&self) -> &'a [Command] {
+        self.hints.details.as_ref().map_or(&[], |details| &details.commands)
+    }
+
+    /// Whether it refers to prepared statements.
+    pub fn names_statements(&self) -> bool {
+        use CommandKind::*;
+        let names = |kind: &_| matches!(kind, Deallocate(_) | DeallocateAll | DiscardAll | Prepare(_) | Execute(_));
+        self.commands().iter().any(|command| names(&command.kind))
+    }
+
+    pub fn argument(&self, number: u16) -> Option<Argument<'a>> {
+        self.bind?.argument(number).ok()
+    }
+
+    /// The name that a call of `set_config` has, if that can be told, and whether the call is known to be local.
+    fn resolve(&self, setting: &'a BoundSetting) -> (Option<&'a [u8]>, bool) {
+        let name = match setting.name {
+            Operand::Value(ref name) => Some(&**name),
+            Operand::Param(number) => match self.argument(number) {
+                Some(Argument::Text(name) | Argument::Binary(name)) => Some(name),
+                // Postgres refuses the call.
+                Some(Argument::Null) => return (None, true),
+                None => None,
+            },
+        };
+        let is_local = match setting.local {
+            Operand::Value(is_local) => is_local,
+            Operand::Param(number) => match self.argument(number) {
+                Some(Argument::Binary([byte])) => *byte != 0,
+                Some(Argument::Text(text)) => super::settings::is_among(text, &["t", "true", "on", "yes", "y", "1"]),
+                _ => false,
+            },
+        };
+        (name, is_local)
+    }
+
+    /// The names of the settings that it may change for the session.
+    fn settings(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.hints.details.iter().flat_map(|details| {
+            let bound = details.bound_settings.iter().map(|setting| self.resolve(setting));
+            let bound = bound.filter_map(|(name, is_local)| name.filter(|_| !is_local));
+            details.settings.iter().map(|name| &**name).chain(bound)
+        })
+    }
+}
+
+/// What is known of a statement while its replies come in.
+#[derive(Debug, Default)]
+pub(super) struct Run {
+    pub copies_in: bool,
+    pub watch: Option<Box<Watch>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Watch {
+    pub lock: Option<LockWatch>,
+    /// What to do with the replies to a statement of the text, by its position.
+    pub edits: Vec<(usize, Edit)>,
+    /// How many statements have completed.
+    pub completed: usize,
+    /// A statement of pgpin's to run after this portal.
+    pub sequel: Option<String>,
+}
+
+impl Run {
+    /// Whether what the client sends next depends on how it is answered.
+    pub fn needs_answer(&self) -> bool {
+        self.copies_in || self.watch.iter().flat_map(|watch| &watch.edits).any(|(_, edit)| *edit == Edit::DiscardAll)
+    }
+
+    pub fn take_sequel(&mut self) -> Option<String> {
+        self.watch.as_mut()?.sequel.take()
+    }
+
+    pub fn watch(&mut self) -> &mut Watch {
+        self.watch.get_or_insert_default()
+    }
+}
+
+/// The runs of the portals that have been bound and not executed. Most have nothing to watch, and are not kept.
+#[derive(Debug, Default)]
+pub(super) struct Portals {
+    unnamed: Run,
+    named: Option<HashMap<Box<[u8]>, Run>>,
+}
+
+impl Portals {
+    pub fn insert(&mut self, name: &[u8], run: Run) {
+        if name.is_empty() {
+            self.unnamed = run;
+        } else if run.copies_in || run.watch.is_some() {
+            self.named.get_or_insert_default().insert(name.into(), run);
+        }
+    }
+
+    pub fn take(&mut self, name: &[u8]) -> Run {
+        match name {
+            [] => std::mem::take(&mut self.unnamed),
+            _ => self.named.as_mut().and_then(|named| named.remove(name)).unwrap_or_default(),
+        }
+    }
+}
+
+/// DDL that this session has run and that the catalog cannot have seen.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Ddl {
+    /// It may have defined code that changes settings.
+    pub setters: bool,
+}
+
+impl Backend {
+    /// Records all that a statement may do. The splices are the changes that its text needs.
+    pub(super) fn start(
+        &mut self,
+        session: &mut Session,
+        intent: &Intent<'_>,
+        out: &mut Vec<u8>,
+        env: &mut Env<'_>,
+    ) -> (Run, Splices) {
+        self.record_statement(intent.text);
+        let tenancy = &mut self.tenancy;
+        (tenancy.cleared, tenancy.expects_bind, tenancy.bind_linger) = (false, false, None);
+
+        let mut run = Run { copies_in: intent.effects.contains(Effects::COPY_IN), watch: None };
+        let mut splices = Splices::default();
+        let mut expected = intent.effects;
+        let mut is_counted = false;
+        if intent.hints.details.is_some() {
+            is_counted = self.watch_lock(intent, &mut run, env);
+            expected = self.plan_edits(session, intent, &mut run, &mut splices, out, env);
+        }
+        if !self.pooled && !is_counted {
+            self.suspect(session, intent, expected, env);
+        }
+
+        let effects = intent.effects;
+        let ends_transaction = !intent.hints.lone || intent.hints.first == Verb::Rollback;
+        let is_enclosed = self.status != Status::Idle || self.flight.effects.contains(Effects::OPENS);
+        let only_controls = intent.hints.lone && intent.hints.first != Verb::Other;
+        let writes = effects.contains(Effects::IMPURE) && !is_counted && !only_controls;
+        self.flight.may_have_ended |= ends_transaction;
+        let autocommits = !effects.contains(Effects::OPENS) && (!is_enclosed || self.flight.may_have_ended);
+        self.flight.may_commit |= effects.contains(Effects::COMMITS) || (writes && autocommits);
+        self.flight.effects |= effects;
+        self.tenancy.local_context |= effects.contains(Effects::SET_LOCAL);
+        self.tenancy.localized &= !effects.contains(Effects::COMMITS);
+        if effects.contains(Effects::DDL) {
+            self.tenancy.ddl.get_or_insert_default().setters |= may_define_setter(intent.text);
+        }
+        (run, splices)
+    }
+
+    fn suspect(&mut self, session: &mut Session, intent: &Intent<'_>, mut expected: Effects, env: &Env<'_>) {
+        let hints = intent.hints;
+        let holdings = &mut self.tenancy.holdings;
+        let mut effects = expected;
+        if !hints.lone || hints.first == Verb::Other {
+            let ddl = self.tenancy.ddl;
+            // The client may have changed how strings are read, in a statement that has not been answered.
+            let is_misread = self.flight.effects.intersects(CHANGES_SETTINGS) && intent.text.contains(&b'\\');
+            let is_unknown = effects.contains(Effects::UNKNOWN) || is_misread;
+            let is_unseen = env.trust != Trust::Fresh || ddl.is_some() || holdings.touched.contains(Pins::TEMP);
+            if is_unknown || is_unseen || env.rules.ask_always {
+                effects |= ANYTHING;
+            }
+            if (is_unknown || env.trust != Trust::Fresh || ddl.is_some()) && expected.contains(Effects::IMPURE) {
+                expected |= Effects::NEXTVAL;
+            }
+            let has_unseen_setters = ddl.is_some_and(|ddl| ddl.setters || env.catalog.has_custom_setters());
+            if (is_unknown || env.trust == Trust::Blind || has_unseen_setters) && !intent.text.is_empty() {
+                holdings.defer(intent.text);
+            }
+        }
+        if effects.is_empty() && !self.tenancy.guard.touched {
+            return;
+        }
+        if effects.contains(Effects::DEALLOCATE) && !intent.names_statements() {
+            // A function may deallocate pgpin's own statements. The question about `PREPARE` counts them.
+            effects |= Effects::PREPARE;
+        }
+        holdings.suspect(effects);
+        if expected.contains(Effects::LOCK) {
+            holdings.note_hold(intent.lock_key(), intent.text, env.now);
+        }
+        for name in intent.settings() {
+            holdings.name_setting(name, env.rules.settings_per_client);
+        }
+        if !env.rules.arming.is_empty() {
+            let guard = &mut self.tenancy.guard;
+            let disarms = effects.intersects(Effects::GUARDED | Effects::SET_COMPUTED);
+            guard.touched |= disarms;
+            // `ROLLBACK TO` can undo the arming and leave the client's own `SET`.
+            guard.due |= disarms || (guard.touched && (!hints.lone || hints.first == Verb::OtherTransaction));
+        }
+        self.note_sequences(session, effects, expected, env.now);
+    }
+}
+
+/// A rough test, for DDL only, whose false alarms cost one look at the catalog.
+fn may_define_setter(text: &[u8]) -> bool {
+    let text = text.to_ascii_lowercase();
+    let has = |word: &str| memchr::memmem::find(&text, word.as_bytes()).is_some();
+    has("set_config") || has("extension") || ((has("function") || has("procedure")) && (has("set") || has("execute")))
+}

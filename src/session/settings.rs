@@ -1,0 +1,293 @@
+//! Settings are carried: they are replayed on whichever backend the client gets next.
+
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::io::Write;
+use std::time::Duration;
+
+use foldhash::quality::FixedState;
+
+use super::backend::Batch;
+use super::guard::IdleKind;
+use super::owed::{Audience, Internal, Note, Purpose};
+use super::{Backend, Env, Rules, Session, Unsent};
+use crate::sql::{Dialect, Hints, Verb};
+use crate::wire::backend::{self, Status};
+use crate::wire::Params;
+
+pub(super) const ROLE: &[u8] = b"role";
+pub(super) const AUTHORIZATION: &[u8] = b"session_authorization";
+const STATEMENT_TIMEOUT: &[u8] = b"statement_timeout";
+
+/// The settings that fix the meaning of a literal at Parse, and that the server reports.
+pub(super) const REPORTED_CONTEXT: [&str; 5] =
+    ["client_encoding", "DateStyle", "IntervalStyle", "TimeZone", "standard_conforming_strings"];
+
+/// Those that it does not report.
+pub(super) const UNREPORTED_CONTEXT: [&str; 6] =
+    ["array_nulls", "backslash_quote", "lc_monetary", "timezone_abbreviations", "transform_null_equals", "xmloption"];
+
+/// The settings that transaction poolers keep for each of their clients.
+const TRACKED_BY_POOLERS: [&str; 5] =
+    ["application_name", "client_encoding", "DateStyle", "TimeZone", "standard_conforming_strings"];
+
+pub(super) fn is_among(name: &[u8], names: &[&str]) -> bool {
+    names.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name))
+}
+
+/// The settings of a new session. The idle timers are left out, as the backend's hold the lease.
+pub(super) fn starting_point(startup: &Params, rules: &Rules) -> Params {
+    let own = startup.filtered(|name| IdleKind::named(name).is_none());
+    rules.base.merged(&own)
+}
+
+impl Session {
+    /// The value of a setting that is a duration, if the session has set it. Zero means no limit.
+    pub fn duration(&self, name: &str) -> Option<Duration> {
+        parse_duration(self.settings.get(name)?)
+    }
+
+    pub(super) fn refresh_context(&mut self) {
+        let reported = |name: &str| self.reported.get(name).unwrap_or_default();
+        self.dialect = Dialect::new(
+            reported("client_encoding"),
+            reported("server_encoding"),
+            reported("standard_conforming_strings") != b"off",
+        );
+        let mut hasher = FixedState::default().build_hasher();
+        REPORTED_CONTEXT.map(reported).hash(&mut hasher);
+        UNREPORTED_CONTEXT.map(|name| self.settings.get(name)).hash(&mut hasher);
+        self.context = hasher.finish();
+    }
+}
+
+impl Backend {
+    /// Makes the backend the client's, in the same write as the client's next message.
+    ///
+    /// There is no Sync in between, so if any of this fails, Postgres skips the client's statement. The `COMMIT` keeps
+    /// the statement out of the replay's transaction, where read-only and isolation defaults would miss it; the `BEGIN`
+    /// before it spares the server's log a warning.
+    pub(super) fn put_preamble(&mut self, session: &mut Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
+        let before = self.owed.len();
+        let replay = self.needs_replay(session);
+        let discard = !self.tenancy.prepared && !self.pooled && self.has_foreign_sequences(session);
+        self.tenancy.prepared = true;
+        if replay {
+            self.put_replay(session, out, env, Purpose::Preamble);
+        }
+        if discard {
+            self.sequences = 0;
+            self.put_internal(out, Internal::DiscardSequences, &[], Purpose::Preamble);
+        }
+        if replay || discard {
+            self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
+            self.put_internal(out, Internal::Commit, &[], Purpose::Preamble);
+        }
+        let unsent = std::mem::replace(&mut session.transaction, Unsent::None);
+        if unsent != Unsent::None {
+            self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
+            self.flight.effects |= crate::sql::Effects::OPENS;
+            self.batch = Batch::Open;
+        }
+        if self.owed.len() > before {
+            self.flight.ends_in_barrier = true;
+            self.batch = self.batch.max(Batch::Inert);
+        }
+        if unsent == Unsent::Failed {
+            self.put_failure(out, None);
+            self.put_sync(out, Audience::Private);
+        }
+    }
+
+    pub(super) fn needs_replay(&self, session: &Session) -> bool {
+        match self.pooled {
+            true => self.settings != tracked(&session.settings),
+            false => self.settings != session.settings,
+        }
+    }
+
+    /// Sends the difference between the backend's settings and the session's.
+    pub(super) fn put_replay(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>, why: Purpose) {
+        env.log.replays += 1;
+        let wanted = if self.pooled { tracked(&session.settings) } else { session.settings.clone() };
+        let mut had = std::mem::replace(&mut self.settings, wanted.clone());
+
+        // The last client's timeout must not cancel the replay, so it goes first, where a failure does no harm.
+        let timeout = had.get(STATEMENT_TIMEOUT).and_then(parse_duration).unwrap_or_default();
+        if !timeout.is_zero() && timeout < Duration::from_secs(1) && self.batch == Batch::Closed {
+            self.put_private_query(out, b"RESET statement_timeout", Note::None);
+            had = had.with(STATEMENT_TIMEOUT, b"unknown");
+        }
+
+        let mut set = |name: &[u8], value: Option<&[u8]>| {
+            self.put_internal(out, Internal::SetConfig, &[Some(name), value], why);
+        };
+        // Settings are made as the role that logged in, which is also the one that may take on another.
+        if had.get(AUTHORIZATION).is_some() {
+            set(AUTHORIZATION, Some(env.rules.user.as_bytes()));
+        }
+        if had.get(ROLE).is_some() || had.get(AUTHORIZATION).is_some() {
+            set(ROLE, None);
+        }
+        let is_last = |name: &[u8]| [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT].iter().any(|n| n.eq_ignore_ascii_case(name));
+        for (name, _) in had.iter().filter(|&(name, _)| !is_last(name) && wanted.get(name).is_none()) {
+            set(name, None);
+        }
+        for (name, value) in wanted.iter().filter(|&(name, value)| !is_last(name) && had.get(name) != Some(value)) {
+            set(name, Some(value));
+        }
+        for name in [AUTHORIZATION, ROLE] {
+            if let Some(value) = wanted.get(name) {
+                set(name, Some(value));
+            }
+        }
+        if had.get(STATEMENT_TIMEOUT) != wanted.get(STATEMENT_TIMEOUT) {
+            set(STATEMENT_TIMEOUT, wanted.get(STATEMENT_TIMEOUT));
+        }
+    }
+
+    /// Behind a transaction pooler, gives the transaction that is starting the settings that the pooler does not keep.
+    pub(super) fn put_local_settings(&mut self, session: &Session, hints: &Hints, text: &[u8], out: &mut Vec<u8>) {
+        let mut local = session.settings.iter().filter(|&(name, value)| is_local(name, value)).peekable();
+        if local.peek().is_none() {
+            return;
+        }
+        // The next batch must know whether this one has ended the transaction.
+        self.flight.ends_in_barrier = true;
+        let only_controls = hints.lone && hints.first != Verb::Other;
+        let only_limits = local.clone().all(|(name, _)| is_among(name, &["lock_timeout", "statement_timeout"]));
+        if self.tenancy.localized || only_controls || (only_limits && refuses_company(text)) {
+            return;
+        }
+        self.tenancy.localized = true;
+        for (name, value) in local {
+            self.put_once(out, &set_local(name, value), Purpose::Prefix);
+        }
+    }
+
+    /// Tells the client of each parameter whose value here is not the one that it last heard.
+    pub(super) fn reconcile(&self, session: &mut Session, client: &mut Vec<u8>) {
+        if self.reported == session.reported || (self.pooled && self.status != Status::Idle) {
+            return;
+        }
+        let is_news = |&(name, value): &(&[u8], &[u8])| {
+            session.reported.get(name) != Some(value) && (!self.pooled || is_among(name, &TRACKED_BY_POOLERS))
+        };
+        for (name, value) in self.reported.iter().filter(is_news) {
+            backend::put_parameter_status(client, name, value);
+        }
+        session.reported = self.reported.clone();
+        session.refresh_context();
+    }
+}
+
+fn tracked(settings: &Params) -> Params {
+    settings.filtered(|name| is_among(name, &TRACKED_BY_POOLERS))
+}
+
+fn is_local(name: &[u8], value: &[u8]) -> bool {
+    // Since Postgres 12, every positive `extra_float_digits` means what the default does.
+    let is_default = is_among(name, &["extra_float_digits"]) && matches!(value, b"1" | b"2" | b"3");
+    !is_default && !is_among(name, &TRACKED_BY_POOLERS)
+}
+
+/// Whether a statement is of a kind that may have to be alone in its transaction.
+fn refuses_company(text: &[u8]) -> bool {
+    let word = text.trim_ascii_start().split(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
+    is_among(word, &["alter", "call", "cluster", "create", "discard", "drop", "reindex", "vacuum"])
+}
+
+/// `SET LOCAL` takes no snapshot, so `BEGIN ISOLATION LEVEL` can still follow it.
+fn set_local(name: &[u8], value: &[u8]) -> Vec<u8> {
+    let name = name.to_ascii_lowercase();
+    let name = name.strip_prefix(b"default_").filter(|rest| rest.starts_with(b"transaction_")).unwrap_or(&name);
+    let mut sql = b"SET LOCAL \"".to_vec();
+    sql.extend(name.iter().flat_map(|&byte| std::iter::repeat_n(byte, if byte == b'"' { 2 } else { 1 })));
+    sql.extend_from_slice(b"\" TO ");
+    let items = if is_among(name, &["search_path", "temp_tablespaces"]) { split_names(value) } else { vec![value.into()] };
+    for (index, item) in items.iter().enumerate() {
+        sql.extend_from_slice(if index == 0 { b"E'" } else { b", E'" });
+        item.iter().for_each(|byte| write!(sql, "\\x{byte:02x}").expect("a vector takes any write"));
+        sql.push(b'\'');
+    }
+    sql
+}
+
+/// A list of identifiers, as Postgres's `SplitIdentifierString` reads it.
+fn split_names(list: &[u8]) -> Vec<Vec<u8>> {
+    let (mut names, mut name, mut quoted) = (Vec::new(), Vec::new(), false);
+    let mut bytes = list.iter().copied().peekable();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'"' if quoted && bytes.next_if_eq(&b'"').is_some() => name.push(byte),
+            b'"' => quoted = !quoted,
+            _ if quoted => name.push(byte),
+            b',' => names.push(std::mem::take(&mut name)),
+            _ if byte.is_ascii_whitespace() => {}
+            _ => name.push(byte.to_ascii_lowercase()),
+        }
+    }
+    names.push(name);
+    names
+}
+
+/// SQL for a text value, given as bytes in the server's encoding. Being hexadecimal, it needs no quoting.
+pub(super) fn text_sql(bytes: &[u8]) -> String {
+    decoded_sql(bytes, "pg_catalog.getdatabaseencoding()")
+}
+
+pub(super) fn decoded_sql(bytes: &[u8], encoding: &str) -> String {
+    format!("pg_catalog.convert_from(pg_catalog.decode('{}', 'hex'), {encoding})", hex::encode(bytes))
+}
+
+/// The statement that follows a `RESET` of the settings that pass `was_reset`, to give them their startup values.
+pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool) -> Option<String> {
+    let calls: Vec<_> = startup
+        .iter()
+        .filter(|(name, _)| was_reset(name))
+        .map(|(name, value)| format!("pg_catalog.set_config({}, {}, false)", text_sql(name), text_sql(value)))
+        .collect();
+    (!calls.is_empty()).then(|| format!("SELECT {}", calls.join(", ")))
+}
+
+const UNITS: [(&str, u64); 6] =
+    [("d", 86_400_000_000), ("h", 3_600_000_000), ("min", 60_000_000), ("s", 1_000_000), ("ms", 1000), ("us", 1)];
+
+/// A setting in milliseconds, as Postgres reads one.
+pub(super) fn parse_duration(value: &[u8]) -> Option<Duration> {
+    let value = std::str::from_utf8(value).ok()?.trim();
+    let number = value.trim_end_matches(char::is_alphabetic);
+    let micros = match &value[number.len()..] {
+        "" => 1000,
+        unit => UNITS.iter().find(|(name, _)| *name == unit)?.1,
+    };
+    let millis = (number.trim().parse::<f64>().ok()? * micros as f64 / 1000.0).round();
+    (0.0..=f64::from(i32::MAX)).contains(&millis).then(|| Duration::from_millis(millis as u64))
+}
+
+/// A setting in milliseconds, as `SHOW` prints one.
+pub(super) fn show_duration(value: Duration) -> String {
+    let micros = value.as_micros() as u64;
+    match UNITS.iter().find(|(_, size)| micros.is_multiple_of(*size)) {
+        Some((unit, size)) if micros > 0 => format!("{}{unit}", micros / size),
+        _ => "0".into(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations_read_and_print_as_in_postgres() {
+        for (written, shown) in [("0", "0"), ("5000", "5s"), (" 1.5 min", "90s"), ("120s", "2min"), ("1500us", "2ms")] {
+            assert_eq!(show_duration(parse_duration(written.as_bytes()).unwrap()), shown);
+        }
+        assert_eq!((parse_duration(b"-1"), parse_duration(b"5 years")), (None, None));
+    }
+
+    #[test]
+    fn a_local_setting_stays_text() {
+        assert_eq!(set_local(b"a\".b", b"'"), b"SET LOCAL \"a\"\".b\" TO E'\\x27'");
+        assert_eq!(split_names(b"Foo , \"B,\"\"r\""), [&b"foo"[..], b"B,\"r"]);
+    }
+}
