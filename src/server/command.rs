@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use subtle::ConstantTimeEq;
-use tokio::sync::oneshot;
 
 use super::{Pool, Seat};
-use crate::config::{Timeout, Timeouts};
+use crate::config::Timeout;
 use crate::net::{Address, Stream};
 use crate::upstream::Greeting;
 use crate::wire::{Params, PgError};
@@ -99,9 +98,3 @@ pub enum Command {
     /// The config, a pause or the drain has changed.
     Refresh,
 }
-
-/// The answer to a request that is for one worker.
-pub(super) type Reply<T> = oneshot::Sender<T>;
-
-/// The timeouts of one client, which a reload may replace.
-pub(super) type SharedTimeouts = Arc<Timeouts>;

@@ -27,6 +27,41 @@ pub struct Snapshot {
     pub backends: Vec<BackendView>,
 }
 
+impl Snapshot {
+    pub(super) fn new() -> Self {
+        let (taken, wall_clock) = (Instant::now(), SystemTime::now());
+        Self { taken, wall_clock, pools: Vec::new(), clients: Vec::new(), backends: Vec::new() }
+    }
+
+    /// One picture from those of the workers.
+    pub(super) fn merge(parts: Vec<Self>) -> Self {
+        let mut whole = Self::new();
+        for part in parts {
+            whole.pools.extend(part.pools);
+            whole.clients.extend(part.clients);
+            whole.backends.extend(part.backends);
+        }
+        whole.pools.sort_by_cached_key(|view| {
+            let config = view.pool.config();
+            (config.database.clone(), config.user.clone(), view.pool.is_session_route(), view.pool.id)
+        });
+        whole.pools.dedup_by(|part, sum| {
+            let is_same = Arc::ptr_eq(&part.pool, &sum.pool);
+            if is_same {
+                sum.stats.merge(&part.stats);
+                sum.clients += part.clients;
+                sum.waiting += part.waiting;
+                sum.dialling += part.dialling;
+                sum.oldest_wait = sum.oldest_wait.max(part.oldest_wait);
+            }
+            is_same
+        });
+        whole.clients.sort_unstable_by_key(|client| client.id);
+        whole.backends.sort_unstable_by_key(|backend| backend.id);
+        whole
+    }
+}
+
 pub struct PoolView {
     pub pool: Arc<Pool>,
     pub stats: Stats,

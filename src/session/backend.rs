@@ -126,8 +126,8 @@ pub enum Standing {
 }
 
 impl Backend {
-    /// A connection that has just logged in, with these settings made and these parameters reported.
-    pub fn new(settings: Params, reported: Params, rules: &Rules) -> Self {
+    /// A connection that has just logged in, and has reported these parameters.
+    pub fn new(reported: Params, rules: &Rules) -> Self {
         Self {
             owed: Queue::new(),
             flushed: true,
@@ -140,7 +140,7 @@ impl Backend {
             withheld: Withheld::No,
             flight: Flight::default(),
             pooled: rules.pooled,
-            settings,
+            settings: Params::default(),
             reported,
             copies: Copies::default(),
             unnamed: Unnamed::default(),
@@ -170,15 +170,24 @@ impl Backend {
         }
     }
 
-    /// Ends a tenancy whose standing is free.
-    pub fn vacate(&mut self) {
-        self.tenancy = Tenancy::default();
+    /// Ends a tenancy whose standing is free. Returns the refusal that the client's next statement was to get.
+    pub fn vacate(&mut self) -> Option<PgError> {
         self.statement.clear();
+        std::mem::take(&mut self.tenancy).refusal.map(|error| *error)
+    }
+
+    /// Keeps it until then for a client that has yet to send anything.
+    pub fn reserve(&mut self, until: Instant) {
+        self.tenancy.bind_linger = Some(until);
+    }
+
+    pub fn is_in_transaction(&self) -> bool {
+        self.status != Status::Idle
     }
 
     /// Keeps it with its client until the client leaves.
     pub fn dedicate(&mut self) {
-        self.tenancy.holdings.lasting |= Pins::SESSION;
+        self.tenancy.holdings.lasting.set(Pins::SESSION, !self.pooled);
     }
 
     /// Whether a client would find its own settings here.

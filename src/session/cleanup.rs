@@ -7,10 +7,11 @@
 
 use super::backend::{Batch, Withheld};
 use super::owed::{Audience, Note};
-use super::{Backend, Pins};
+use super::settings::after_reset;
+use super::{Backend, Pins, Rules};
 use crate::sql::Effects;
 use crate::wire::backend::Status;
-use crate::wire::{Params, frontend, put_frame, put_str};
+use crate::wire::{frontend, put_frame, put_str};
 
 /// The most that is sent to fill up a message that the client left unfinished. Past it, the backend is closed.
 const MAX_PADDING: usize = 128 << 20;
@@ -41,7 +42,7 @@ pub enum Cleanup {
 impl Backend {
     /// Takes the next step in cleaning up after a client that has left. Call it only when `out` is empty and no
     /// cancel is on its way, as one could hit the cleanup itself.
-    pub fn clean(&mut self, out: &mut Vec<u8>) -> Cleanup {
+    pub fn clean(&mut self, out: &mut Vec<u8>, rules: &Rules) -> Cleanup {
         self.withheld = Withheld::No;
         if self.spoiled || self.unsent > MAX_PADDING || self.tenancy.holdings.lasting.contains(Pins::OPAQUE) {
             return Cleanup::Failed;
@@ -73,22 +74,21 @@ impl Backend {
         if self.tenancy.guard.touched {
             pins |= Pins::SETTING;
         }
-        let was_dedicated = self.pins().contains(Pins::SESSION);
         self.vacate();
-        if pins.is_empty() && !was_dedicated {
+        if pins.is_empty() {
             return Cleanup::Done;
         }
-        self.put_reset(pins, out);
+        self.put_reset(pins, out, rules);
         Cleanup::Waiting
     }
 
-    fn put_reset(&mut self, pins: Pins, out: &mut Vec<u8>) {
+    fn put_reset(&mut self, pins: Pins, out: &mut Vec<u8>, rules: &Rules) {
         let mut sql = String::from(if self.status == Status::Idle { "" } else { "ROLLBACK;" });
         if !self.pooled {
             sql.extend(RESETS.iter().filter(|(pin, _)| pins.contains(*pin)).map(|(_, reset)| *reset));
             sql.push_str("SELECT pg_catalog.pg_advisory_unlock_all()");
             if pins.contains(Pins::SETTING) {
-                self.settings = Params::default();
+                self.settings = after_reset(rules);
             }
         }
         self.put_private_query(out, sql.as_bytes(), Note::Vital);

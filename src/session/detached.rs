@@ -91,7 +91,13 @@ impl Session {
     }
 
     /// Answers the first request of `input` with an error, and says how much of it has been dealt with.
-    pub fn refuse(&mut self, input: &[u8], error: &PgError, out: &mut Vec<u8>, env: &Env<'_>) -> Result<usize, PgError> {
+    pub fn refuse(
+        &mut self,
+        input: &[u8],
+        error: &PgError,
+        out: &mut Vec<u8>,
+        env: &Env<'_>,
+    ) -> Result<usize, PgError> {
         let mut at = 0;
         let Some(message) = self.next_message(input, &mut at, env)? else { return Ok(at) };
         error.put(out, Severity::Error);
@@ -116,9 +122,10 @@ impl Session {
         let may_ride = self.transaction == Unsent::None && env.trust == Trust::Fresh;
         let want = self.with_intent(input, env, |intent, runs| {
             let hints = intent.hints;
-            let is_read = intent.effects.is_empty() && hints.lone && hints.first == Verb::Other && hints.details.is_none();
+            let is_read =
+                intent.effects.is_empty() && hints.lone && hints.first == Verb::Other && hints.details.is_none();
             let len = (may_ride && runs && is_read).then(|| ride_len(input)).flatten();
-            Want { effects: intent.effects, runs, ride: len.map(|len| Ride { len, shape: hints.shape as u32 }) }
+            Want { effects: intent.claims(), runs, ride: len.map(|len| Ride { len, shape: hints.shape as u32 }) }
         })?;
         Ok(want.unwrap_or_default())
     }
@@ -191,7 +198,13 @@ impl Session {
 
     /// A program that drives many connections from one thread, as pgbench does, may block in a Parse on one while its
     /// others hold every backend. So a lone Parse of what Postgres has just accepted does not wait.
-    fn serve_parse(&mut self, message: Message<'_>, following: &[u8], out: &mut Vec<u8>, env: &mut Env<'_>) -> Result<bool, PgError> {
+    fn serve_parse(
+        &mut self,
+        message: Message<'_>,
+        following: &[u8],
+        out: &mut Vec<u8>,
+        env: &mut Env<'_>,
+    ) -> Result<bool, PgError> {
         let parse = Parse::read(message.body())?;
         if parse.name.is_empty()
             || following.first() != Some(&frontend::SYNC.0)

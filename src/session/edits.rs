@@ -92,8 +92,9 @@ impl Backend {
                         Some(only) => only.eq_ignore_ascii_case(name),
                         None => name != ROLE && name != AUTHORIZATION,
                     };
-                    let startup = if self.pooled { &self.settings } else { &session.startup };
-                    if let Some(sql) = restore_sql(startup, was_reset) {
+                    let startup =
+                        if self.pooled { self.settings.clone() } else { env.rules.base.merged(&session.startup) };
+                    if let Some(sql) = restore_sql(&startup, was_reset) {
                         splices.0.push((command.span.end..command.span.end, sql));
                         run.watch().edits.push((index + 1, Edit::Swallow));
                         inserted += 1;

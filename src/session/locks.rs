@@ -133,7 +133,9 @@ impl Backend {
         let intent = Intent::new(&analysis.hints, text, bind);
         let shared = if intent.lock_call().is_some_and(|call| call.shared) { "_shared" } else { "" };
         let literal = intent.lock_key().map(|key| key.to_string());
-        let Some(arguments) = literal.as_ref().map(String::as_bytes).or(intent.lock_arguments()) else { return Ok(false) };
+        let Some(arguments) = literal.as_ref().map(String::as_bytes).or(intent.lock_arguments()) else {
+            return Ok(false);
+        };
         let bind = bind.filter(|_| literal.is_none());
 
         // The lock is released by the Sync.

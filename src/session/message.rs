@@ -47,6 +47,10 @@ impl<'a> Message<'a> {
         self.body().strip_suffix(&[0]).ok_or(Malformed)
     }
 
+    pub fn is_long(self) -> bool {
+        self.frame.len() >= STREAM_FROM
+    }
+
     /// Whether its answer ends with a ReadyForQuery of its own.
     pub fn is_simple(self) -> bool {
         matches!(self.tag, frontend::QUERY | frontend::FUNCTION_CALL)

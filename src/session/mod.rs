@@ -48,6 +48,7 @@ pub use submit::Stop;
 
 use self::sequences::Sequences;
 use self::statements::Statements;
+use crate::config::Timeout;
 use crate::sql::{self, Catalog, Dialect, Effects, Hints};
 use crate::wire::Params;
 
@@ -102,9 +103,10 @@ struct Analysis {
 
 impl Session {
     /// `startup` are the settings that the client logged in with, and `reported` what it was told in return.
-    pub fn new(startup: &Params, reported: Params, rules: &Rules) -> Self {
+    pub fn new(startup: &Params, reported: Params) -> Self {
         let idle = IdleLimits::read(startup);
-        let startup = settings::starting_point(startup, rules);
+        // A backend's idle timers hold the lease, so the client's own values are never replayed.
+        let startup = startup.filtered(|name| IdleKind::named(name).is_none());
         let mut session = Self {
             settings: startup.clone(),
             startup,
@@ -136,6 +138,11 @@ impl Session {
     /// Whether its `BEGIN` has been answered and is yet to be sent.
     pub fn has_begun(&self) -> bool {
         self.transaction == Unsent::Begun
+    }
+
+    /// Whether it believes itself in a transaction that no backend has heard of.
+    pub fn is_in_transaction(&self) -> bool {
+        self.transaction != Unsent::None
     }
 
     pub fn statement_count(&self) -> usize {
@@ -170,7 +177,7 @@ pub struct Rules {
     pub ask_always: bool,
     /// The values that arm the lease.
     pub arming: Params,
-    /// Settings that every session starts from.
+    /// Settings that every backend starts with, and that `RESET` would lose.
     pub base: Params,
     /// The idle limits that a session would have on a direct connection.
     pub inherited_idle: IdleLimits,
@@ -226,6 +233,8 @@ pub enum Event {
     UnlockRefused(KeySource),
     /// The answer to [`Backend::probe`]: whether the key was free, if that could be found out.
     Probed(Option<bool>),
+    /// The server has enforced this timeout of the config's.
+    TimedOut(Timeout),
     /// [`Backend::recheck`] found this on a backend that no client had.
     Found(Pins),
 }

@@ -47,7 +47,11 @@ pub(super) enum Note {
     /// The client's Close of it.
     Closed(Arc<Statement>),
     /// A Describe whose answer is recorded as the statement's shape, or checked against it.
-    Shape { statement: Arc<Statement>, mismatch: Mismatch, types: Box<[u8]> },
+    Shape {
+        statement: Arc<Statement>,
+        mismatch: Mismatch,
+        types: Box<[u8]>,
+    },
     Bound(Arc<Statement>),
     Run(Run),
     /// It makes the backend the client's. If it fails, the session cannot go on.

@@ -195,7 +195,8 @@ impl Holdings {
 
     /// Keeps a statement until the catalog has been looked at again.
     pub fn defer(&mut self, text: &[u8]) {
-        if self.lasting.intersects(Pins::SETTING | Pins::SESSION) || self.unresolved.iter().any(|kept| **kept == *text) {
+        if self.lasting.intersects(Pins::SETTING | Pins::SESSION) || self.unresolved.iter().any(|kept| **kept == *text)
+        {
             return;
         }
         self.unresolved_bytes += text.len();

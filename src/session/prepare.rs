@@ -14,7 +14,7 @@ use super::owed::{Audience, Mismatch, Note, Purpose};
 use super::run::{CHANGES_SETTINGS, Intent, Run};
 use super::settings::{REPORTED_CONTEXT, UNREPORTED_CONTEXT, is_among, text_sql};
 use super::statements::{CopyName, Sharing, Statement, depends_on_context};
-use super::submit::Step;
+use super::submit::{Step, stop_idle_timer};
 use super::{Analysis, Backend, Env, Pins, Session, Stop};
 use crate::sql::{Effects, Hints, Verb};
 use crate::wire::backend::Status;
@@ -54,6 +54,7 @@ impl Backend {
             return Ok(None);
         }
         self.tenancy.expects_bind = true;
+        stop_idle_timer(message, out.buffer());
         let settled = self.context_is_settled();
         let statement = Arc::new(Statement::new(message.body(), parse, analysis, session, settled, env.known));
         if parse.name.is_empty() {
@@ -90,7 +91,7 @@ impl Backend {
         let intent = Intent::new(&statement.analysis.hints, statement.text(), Some(bind));
         let stop = match self.flight.named && intent.names_statements() {
             true => self.stall(out.buffer()),
-            false => self.gate(&intent, out.buffer(), env),
+            false => self.gate(session, &intent, out.buffer(), env),
         };
         if stop.is_some() {
             return Ok(stop);
@@ -104,7 +105,7 @@ impl Backend {
             Some(text) => self.put_scratch(out.buffer(), text.as_bytes(), statement.types(), Purpose::Prefix),
             None => name.as_bytes(),
         };
-        self.send_bind(Bind { statement: name, ..bind }, message.missing, run, out, env);
+        self.send_bind(Bind { statement: name, ..bind }, message, run, out, env);
         self.owe(frontend::BIND, Audience::Client, Note::Bound(statement));
         Ok(None)
     }
@@ -124,19 +125,16 @@ impl Backend {
         }
         let hints = Hints { effects: Effects::UNKNOWN | Effects::IMPURE, first: Verb::Other, ..Hints::default() };
         let (run, _) = self.start(session, &Intent::new(&hints, b"", Some(bind)), out.buffer(), env);
-        self.send_bind(bind, message.missing, run, out, env);
+        self.send_bind(bind, message, run, out, env);
         self.owe(frontend::BIND, Audience::Client, Note::None);
         Ok(None)
     }
 
-    fn send_bind(&mut self, bind: Bind<'_>, missing: usize, run: Run, out: &mut dyn Sink, env: &mut Env<'_>) {
-        if missing > 0 {
-            // The server's idle timer runs until a whole message has arrived, and the client may be slow with this one.
-            frontend::put_bare(out.buffer(), frontend::FLUSH);
-        }
-        bind.put_names(out.buffer(), missing);
+    fn send_bind(&mut self, bind: Bind<'_>, message: Message<'_>, run: Run, out: &mut dyn Sink, env: &mut Env<'_>) {
+        stop_idle_timer(message, out.buffer());
+        bind.put_names(out.buffer(), message.missing);
         out.relay(bind.arguments);
-        self.unsent = missing;
+        self.unsent = message.missing;
         self.batch = Batch::Open;
         self.tenancy.portals.insert(bind.portal, run);
         env.log.binds += 1;
@@ -228,7 +226,9 @@ impl Backend {
         }
         let Some(mut statement) = session.current_statement(name, env).cloned() else { return Lookup::Missing };
         // Postgres may analyse a copy again at any Bind, under the settings of that moment. Others must not get that.
-        if statement.sharing == Sharing::InContext && (statement.context != session.context || !self.context_is_settled()) {
+        if statement.sharing == Sharing::InContext
+            && (statement.context != session.context || !self.context_is_settled())
+        {
             statement = Arc::new(Statement::clone(&statement).into_private());
             session.statements.insert(Arc::clone(&statement));
         }
@@ -307,7 +307,8 @@ impl Backend {
     /// moment, and that take them back, so that the copy's literals mean what they meant.
     fn context_detour(&self, session: &Session, statement: &Statement) -> Option<(String, String)> {
         let is_unsure = self.flight.effects.intersects(CHANGES_SETTINGS);
-        if self.pooled || (statement.context == session.context && !is_unsure) || !depends_on_context(statement.text()) {
+        if self.pooled || (statement.context == session.context && !is_unsure) || !depends_on_context(statement.text())
+        {
             return None;
         }
         let (mut there, mut back) = (Vec::new(), Vec::new());

@@ -8,7 +8,7 @@ use std::fmt::Write;
 use super::backend::Batch;
 use super::guard::IdleKind;
 use super::owed::{Audience, Note};
-use super::settings::{AUTHORIZATION, ROLE, decoded_sql, is_among, text_sql};
+use super::settings::{AUTHORIZATION, ROLE, after_reset, decoded_sql, is_among, text_sql};
 use super::{Analysis, Backend, Env, Event, Pins, Session};
 use crate::wire::backend::read_row;
 use crate::wire::{Malformed, Params};
@@ -83,7 +83,7 @@ impl Backend {
             holdings.scan |= holdings.names.iter().any(|name| env.rules.unmovable.contains(name));
             let mut sql = pins_sql(holdings.doubts);
             if holdings.doubts.contains(Pins::SETTING) {
-                settings_sql(&mut sql, &holdings.names, &session.settings, holdings.scan);
+                settings_sql(&mut sql, &holdings.names, &env.rules.base.merged(&session.settings), holdings.scan);
             }
             let answers = Answers { scan: holdings.scan, ..Answers::default() };
             self.put_private_query(out, sql.as_bytes(), Note::Question(Box::new(answers)));
@@ -155,14 +155,17 @@ impl Backend {
         let mut found = answers.named;
         found.retain(|(name, _)| !answers.untouched.iter().any(|untouched| untouched.eq_ignore_ascii_case(name)));
         found.extend(answers.scanned);
+        // A timer that is armed by `SET` is lost to a `RESET ALL` inside a function.
+        let is_missing = |name: &[u8]| found.iter().all(|(found, _)| found != name);
+        self.tenancy.guard.touched |=
+            answers.scan && env.rules.base.iter().any(|(name, _)| IdleKind::named(name).is_some() && is_missing(name));
         found.retain(|(name, value)| {
-            let is_timer = IdleKind::named(name).is_some() && env.rules.arming.get(name).is_some();
-            self.tenancy.guard.touched |= is_timer && env.rules.arming.get(name) != Some(value);
+            let is_timer = IdleKind::named(name).is_some();
+            self.tenancy.guard.touched |= is_timer && env.rules.arming.get(name).is_some_and(|armed| armed != value);
             !is_timer && !is_among(name, &TRANSIENT)
         });
         let found = found.iter().map(|(name, value)| (name.to_ascii_lowercase(), &value[..]));
-        // A scan lists every setting but the timers, which stay as they are.
-        let before = self.settings.iter().filter(|(name, _)| !answers.scan || IdleKind::named(name).is_some());
+        let before = self.settings.iter().filter(|_| !answers.scan);
         let actual: Params = before.map(|(name, value)| (name.to_vec(), value)).chain(found).collect();
 
         let rules = env.rules;
@@ -170,20 +173,26 @@ impl Backend {
             let is_default = match name {
                 ROLE => !rules.default_role && actual.get(ROLE) == Some(b"none"),
                 AUTHORIZATION => actual.get(AUTHORIZATION) == Some(rules.user.as_bytes()),
-                _ => false,
+                _ => rules.base.get(name) == actual.get(name),
             };
             !is_default || session.startup.get(name).is_some()
         });
         // A startup setting that is missing here was reset where pgpin could not see it. The next preamble restores it.
         session.settings = session.startup.merged(&self.settings);
         session.refresh_context();
+        if answers.scan {
+            let lost =
+                after_reset(rules).filtered(|name| actual.get(name).is_none() && IdleKind::named(name).is_none());
+            self.settings = self.settings.merged(&lost);
+        }
     }
 }
 
 fn pins_sql(doubts: Pins) -> String {
     let mut sql = String::new();
     for (pin, rows) in EVIDENCE.iter().filter(|(pin, _)| doubts.contains(*pin)) {
-        write!(sql, "SELECT 'pin', {} WHERE EXISTS (SELECT FROM {rows});", pin.bits()).expect("a string takes any write");
+        write!(sql, "SELECT 'pin', {} WHERE EXISTS (SELECT FROM {rows});", pin.bits())
+            .expect("a string takes any write");
     }
     if doubts.contains(Pins::PREPARED) {
         sql.push_str("SELECT 'statements', pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement();");

@@ -13,11 +13,13 @@ use super::message::violation;
 use super::owed::{Audience, Mismatch, Note, Owed, Purpose};
 use super::prepare::changed_result_type;
 use super::run::{Portals, Run, Watch};
+use super::settings::after_reset;
 use super::statements::{Shape, Statement};
 use super::{Backend, Env, Event, Pins, Session, Skip};
+use crate::config::{Timeout, Timeouts};
 use crate::sql::Effects;
 use crate::wire::backend::{self, Status};
-use crate::wire::{Fields, HEADER_LEN, Header, Malformed, Params, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
+use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
 
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
 const BIND_LINGER: Duration = Duration::from_millis(5);
@@ -26,6 +28,7 @@ const BIND_LINGER: Duration = Duration::from_millis(5);
 pub struct Listener<'a> {
     pub session: &'a mut Session,
     pub sink: &'a mut dyn Sink,
+    pub timeouts: &'a Timeouts,
 }
 
 /// Why [`Backend::receive`] returned.
@@ -214,7 +217,9 @@ impl Backend {
                 false
             }
             (backend::ROW_DESCRIPTION | backend::EMPTY_QUERY, frontend::QUERY)
-            | (backend::COPY_OUT | backend::COPY_DATA | backend::COPY_DONE, frontend::QUERY | frontend::EXECUTE) => false,
+            | (backend::COPY_OUT | backend::COPY_DATA | backend::COPY_DONE, frontend::QUERY | frontend::EXECUTE) => {
+                false
+            }
             _ => return Err(unexpected(tag)),
         };
         if !completes {
@@ -294,7 +299,7 @@ impl Backend {
             self.tenancy.holdings.discard();
             self.stop_lingering();
             self.tenancy.discarded = true;
-            (self.settings, self.sequences) = (Params::default(), 0);
+            (self.settings, self.sequences) = (after_reset(peers.env.rules), 0);
         }
         let Some(session) = peers.session() else { return true };
         match edit {
@@ -333,8 +338,8 @@ impl Backend {
             }
             _ => {}
         }
-        if owed.audience != Audience::Private {
-            peers.tell(|out| error.put_as_is(out));
+        if let Some(client) = peers.client.as_mut().filter(|_| owed.audience != Audience::Private) {
+            with_origin(error, client, peers.env).put_as_is(client.sink.buffer());
         }
         if owed.ends_with_ready() {
             self.owed.push_front(owed);
@@ -377,7 +382,11 @@ impl Backend {
                 self.copies.remove(&statement);
                 session.map(|session| session.statements.remove(&statement.name));
             }
-            (Note::Copied(statement) | Note::Shape { statement, mismatch: Mismatch::FailNext | Mismatch::DropAnswer, .. }, _) => {
+            (
+                Note::Copied(statement)
+                | Note::Shape { statement, mismatch: Mismatch::FailNext | Mismatch::DropAnswer, .. },
+                _,
+            ) => {
                 self.copies.remove(&statement);
             }
             (Note::Closed(statement), Some(session)) => session.statements.insert(statement),
@@ -389,7 +398,10 @@ impl Backend {
     fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
         self.status = status;
         if status != Status::Idle && peers.env.rules.forbid_transactions && peers.client.is_some() {
-            return Err(PgError::verbatim(SqlState::PROTOCOL_VIOLATION, "transaction blocks not allowed in statement pooling mode"));
+            return Err(PgError::verbatim(
+                SqlState::PROTOCOL_VIOLATION,
+                "transaction blocks not allowed in statement pooling mode",
+            ));
         }
         // Heartbeats may be behind it, but nothing of the client's.
         let is_last = self.batch == Batch::Closed && !self.owed.iter().any(|owed| owed.audience != Audience::Private);
@@ -412,7 +424,7 @@ impl Backend {
             return Ok(Verdict::Swallow);
         }
         self.withheld = Withheld::No;
-        let Some(Listener { session, sink }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
+        let Some(Listener { session, sink, .. }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
         if owed.message == frontend::QUERY && !repaired {
             session.statements.remove(b"");
         }
@@ -475,7 +487,8 @@ impl Owed {
     }
 
     fn is_forwarded(&self) -> bool {
-        let is_own = matches!(&self.note, Note::Run(Run { watch: Some(watch), .. }) if watch.edit() == Some(&Edit::Swallow));
+        let is_own =
+            matches!(&self.note, Note::Run(Run { watch: Some(watch), .. }) if watch.edit() == Some(&Edit::Swallow));
         self.audience == Audience::Client && !is_own
     }
 
@@ -516,6 +529,20 @@ fn with_own_name(error: PgError, statement: &Statement) -> PgError {
     let Some(start) = memchr::memmem::find(message, b"\"pgpin_").map(|quote| quote + 1) else { return error };
     let len = memchr::memchr(b'"', &message[start..]).unwrap_or_default();
     error.with_message(&[&message[..start], &statement.name, &message[start + len..]].concat())
+}
+
+/// If the server has enforced a timeout that the config gave it, the message also says where that was set.
+fn with_origin(error: PgError, client: &Listener<'_>, env: &mut Env<'_>) -> PgError {
+    let (timeout, setting, words) = match error.code() {
+        SqlState::QUERY_CANCELED => (Timeout::Statement, "statement_timeout", "statement timeout"),
+        SqlState::LOCK_NOT_AVAILABLE => (Timeout::Lock, "lock_timeout", "lock timeout"),
+        _ => return error,
+    };
+    let in_force = client.session.duration(setting).map(|value| value.as_millis());
+    let limit = client.timeouts.get(timeout).filter(|limit| in_force == Some(limit.value.as_millis()));
+    let Some(limit) = limit.filter(|_| error.message().ends_with(words)) else { return error };
+    env.log.events.push(Event::TimedOut(timeout));
+    error.with_message(format!("{}; pgpin: {timeout} = {limit}", error.message()).as_bytes())
 }
 
 fn unexpected(tag: Tag) -> PgError {

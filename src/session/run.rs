@@ -5,7 +5,8 @@ use foldhash::HashMap;
 use super::edits::{Edit, Splices};
 use super::guard::IdleKind;
 use super::locks::LockWatch;
-use super::pins::ANYTHING;
+use super::pins::{ANYTHING, STATEFUL};
+use super::settings::is_among;
 use super::{Backend, Env, Pins, Session, Trust};
 use crate::sql::{BoundSetting, Command, CommandKind, Effects, Hints, Operand, Verb};
 use crate::wire::backend::Status;
@@ -31,6 +32,9 @@ impl<'a> Intent<'a> {
             let (name, is_local) = intent.resolve(setting);
             intent.effects |= match name {
                 _ if is_local => Effects::empty(),
+                Some(name) if is_among(name, &["seed"]) => Effects::OPAQUE,
+                // It resets `role` too.
+                Some(name) if is_among(name, &["session_authorization"]) => Effects::SET | Effects::RESET,
                 Some(_) => Effects::SET,
                 None => Effects::SET_COMPUTED,
             };
@@ -39,6 +43,20 @@ impl<'a> Intent<'a> {
             }
         }
         intent
+    }
+
+    /// Its effects, less the `LISTEN` of dynamic SQL, which is mere suspicion and no reason to make it wait.
+    pub fn claims(&self) -> Effects {
+        if self.effects.contains(Effects::SET_ANY) { self.effects - Effects::LISTEN } else { self.effects }
+    }
+
+    /// Whether it may leave state behind. Any `CREATE` may make a temporary object through `search_path`, but where
+    /// that means a refusal, it must say so.
+    pub fn needs_session(&self) -> bool {
+        let mut words = self.text.split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
+        let is_lasting =
+            self.effects.contains(Effects::DDL) && !words.any(|word| is_among(word, &["temp", "temporary", "pg_temp"]));
+        self.effects.intersects(if is_lasting { STATEFUL - Effects::TEMP } else { STATEFUL })
     }
 
     pub fn commands(&self) -> &'a [Command] {
@@ -71,7 +89,7 @@ impl<'a> Intent<'a> {
             Operand::Value(is_local) => is_local,
             Operand::Param(number) => match self.argument(number) {
                 Some(Argument::Binary([byte])) => *byte != 0,
-                Some(Argument::Text(text)) => super::settings::is_among(text, &["t", "true", "on", "yes", "y", "1"]),
+                Some(Argument::Text(text)) => is_among(text, &["t", "true", "on", "yes", "y", "1"]),
                 _ => false,
             },
         };
@@ -173,7 +191,9 @@ impl Backend {
             is_counted = self.watch_lock(intent, &mut run, env);
             expected = self.plan_edits(session, intent, &mut run, &mut splices, out, env);
         }
-        if !self.pooled && !is_counted {
+        if self.pooled {
+            self.tenancy.advanced |= expected.contains(Effects::NEXTVAL);
+        } else if !is_counted {
             self.suspect(session, intent, expected, env);
         }
 

@@ -69,7 +69,7 @@ impl Backend {
 
     /// A transaction has ended.
     pub(super) fn linger_for_sequences(&mut self, session: &Session, now: Instant) {
-        if std::mem::take(&mut self.tenancy.advanced) {
+        if std::mem::take(&mut self.tenancy.advanced) && !self.pooled {
             self.tenancy.linger = Some(now + Duration::from_millis(session.sequences.linger_ms.into()));
         }
     }

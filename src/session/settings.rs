@@ -7,12 +7,11 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 
 use super::backend::Batch;
-use super::guard::IdleKind;
 use super::owed::{Audience, Internal, Note, Purpose};
 use super::{Backend, Env, Rules, Session, Unsent};
 use crate::sql::{Dialect, Hints, Verb};
-use crate::wire::backend::{self, Status};
 use crate::wire::Params;
+use crate::wire::backend::{self, Status};
 
 pub(super) const ROLE: &[u8] = b"role";
 pub(super) const AUTHORIZATION: &[u8] = b"session_authorization";
@@ -34,16 +33,29 @@ pub(super) fn is_among(name: &[u8], names: &[&str]) -> bool {
     names.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name))
 }
 
-/// The settings of a new session. The idle timers are left out, as the backend's hold the lease.
-pub(super) fn starting_point(startup: &Params, rules: &Rules) -> Params {
-    let own = startup.filtered(|name| IdleKind::named(name).is_none());
-    rules.base.merged(&own)
+/// Stands for a value that must be set again, as it equals no session's.
+pub(super) const LOST: &[u8] = b"\xff";
+
+/// What a backend's settings are after `RESET ALL`.
+pub(super) fn after_reset(rules: &Rules) -> Params {
+    rules.base.iter().map(|(name, _)| (name, LOST)).collect()
 }
 
 impl Session {
     /// The value of a setting that is a duration, if the session has set it. Zero means no limit.
     pub fn duration(&self, name: &str) -> Option<Duration> {
         parse_duration(self.settings.get(name)?)
+    }
+
+    /// A setting that the config gives every session has changed. The client must have no backend.
+    pub fn change_default(&mut self, name: &str, old: Option<&[u8]>, new: Option<&[u8]>) {
+        for settings in [&mut self.startup, &mut self.settings] {
+            if settings.get(name) != old {
+                return;
+            }
+            let others = settings.filtered(|other| !is_among(other, &[name]));
+            *settings = new.map_or(others.clone(), |value| others.with(name.as_bytes(), value));
+        }
     }
 
     pub(super) fn refresh_context(&mut self) {
@@ -115,10 +127,11 @@ impl Backend {
         let timeout = had.get(STATEMENT_TIMEOUT).and_then(parse_duration).unwrap_or_default();
         if !timeout.is_zero() && timeout < Duration::from_secs(1) && self.batch == Batch::Closed {
             self.put_private_query(out, b"RESET statement_timeout", Note::None);
-            had = had.with(STATEMENT_TIMEOUT, b"unknown");
+            had = had.with(STATEMENT_TIMEOUT, LOST);
         }
 
         let mut set = |name: &[u8], value: Option<&[u8]>| {
+            let value = value.or(env.rules.base.get(name));
             self.put_internal(out, Internal::SetConfig, &[Some(name), value], why);
         };
         // Settings are made as the role that logged in, which is also the one that may take on another.
@@ -128,7 +141,8 @@ impl Backend {
         if had.get(ROLE).is_some() || had.get(AUTHORIZATION).is_some() {
             set(ROLE, None);
         }
-        let is_last = |name: &[u8]| [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT].iter().any(|n| n.eq_ignore_ascii_case(name));
+        let is_last =
+            |name: &[u8]| [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT].iter().any(|n| n.eq_ignore_ascii_case(name));
         for (name, _) in had.iter().filter(|&(name, _)| !is_last(name) && wanted.get(name).is_none()) {
             set(name, None);
         }
@@ -203,7 +217,8 @@ fn set_local(name: &[u8], value: &[u8]) -> Vec<u8> {
     let mut sql = b"SET LOCAL \"".to_vec();
     sql.extend(name.iter().flat_map(|&byte| std::iter::repeat_n(byte, if byte == b'"' { 2 } else { 1 })));
     sql.extend_from_slice(b"\" TO ");
-    let items = if is_among(name, &["search_path", "temp_tablespaces"]) { split_names(value) } else { vec![value.into()] };
+    let items =
+        if is_among(name, &["search_path", "temp_tablespaces"]) { split_names(value) } else { vec![value.into()] };
     for (index, item) in items.iter().enumerate() {
         sql.extend_from_slice(if index == 0 { b"E'" } else { b", E'" });
         item.iter().for_each(|byte| write!(sql, "\\x{byte:02x}").expect("a vector takes any write"));

@@ -103,14 +103,16 @@ impl Statement {
 
     fn can_stand_for(self: &Arc<Self>, other: &Arc<Self>) -> bool {
         let same_shape = || self.shape.get().is_some() && self.shape.get() == other.shape.get();
-        let same_definition = || Arc::ptr_eq(&self.definition, &other.definition) || self.definition == other.definition;
+        let same_definition =
+            || Arc::ptr_eq(&self.definition, &other.definition) || self.definition == other.definition;
         Arc::ptr_eq(self, other) || (same_shape() && same_definition())
     }
 }
 
 /// Whether a text has a string, a byte outside ASCII, or a `NULL` for `transform_null_equals` to act on.
 pub(super) fn depends_on_context(text: &[u8]) -> bool {
-    let has_dollar_quote = || memchr::memchr_iter(b'$', text).any(|at| !text.get(at + 1).is_some_and(u8::is_ascii_digit));
+    let has_dollar_quote =
+        || memchr::memchr_iter(b'$', text).any(|at| !text.get(at + 1).is_some_and(u8::is_ascii_digit));
     let has_null = || text.windows(4).any(|word| word.eq_ignore_ascii_case(b"null"));
     text.contains(&b'\'') || !text.is_ascii() || has_dollar_quote() || has_null()
 }
@@ -314,7 +316,8 @@ impl KnownStatements {
     }
 
     fn share_definition(&self, statement: &mut Statement) {
-        if let Some(known) = self.0.lock().get(&statement.key).filter(|known| known.definition == statement.definition) {
+        if let Some(known) = self.0.lock().get(&statement.key).filter(|known| known.definition == statement.definition)
+        {
             statement.definition = Arc::clone(&known.definition);
         }
     }

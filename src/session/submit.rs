@@ -3,7 +3,6 @@
 use super::backend::{Batch, Withheld};
 use super::message::{Message, violation};
 use super::owed::{Audience, Internal, Note, Purpose};
-use super::pins::STATEFUL;
 use super::run::Intent;
 use super::{Backend, Env, Session, Skip, Trust};
 use crate::sql::{Effects, Verb};
@@ -18,9 +17,12 @@ pub enum Stop {
     NeedsInput,
     /// The backend must answer first.
     Stalled,
-    /// The next statement has effects for which this backend may be the wrong place. If it is `movable`, nothing of
-    /// the client's is under way here.
-    Gate { effects: Effects, movable: bool },
+    /// The next statement must not run here just now: the pool has no share left for it, or the server is a transaction
+    /// pooler and the statement `needs_session` or cannot be judged yet. If it is `movable`, nothing is under way here.
+    Gate {
+        needs_session: bool,
+        movable: bool,
+    },
     Terminate,
 }
 
@@ -46,7 +48,8 @@ impl Backend {
                 }
             }
             if self.barrier || self.withheld != Withheld::No {
-                return Ok((at, Stop::Stalled));
+                let leaves = session.dropping == 0 && input.get(at) == Some(&frontend::TERMINATE.0);
+                return Ok((at, if leaves { Stop::Terminate } else { Stop::Stalled }));
             }
             let Some(message) = session.next_message(input, &mut at, env)? else { return Ok((at, Stop::NeedsInput)) };
             if let Some(stop) = self.submit_message(session, message, &input[at + message.frame.len()..], out, env)? {
@@ -161,30 +164,50 @@ impl Backend {
     }
 
     /// Stops a statement that must not run here just now.
-    pub(super) fn gate(&mut self, intent: &Intent<'_>, out: &mut Vec<u8>, env: &Env<'_>) -> Option<Stop> {
-        let effects = intent.effects;
+    pub(super) fn gate(
+        &mut self,
+        session: &Session,
+        intent: &Intent<'_>,
+        out: &mut Vec<u8>,
+        env: &Env<'_>,
+    ) -> Option<Stop> {
+        let effects = intent.claims();
         let movable = self.status == Status::Idle && self.batch != Batch::Open;
+        // A sequence's value is another client's unless this transaction has advanced it.
+        let reads_sequence =
+            effects.contains(Effects::LASTVAL) && !effects.contains(Effects::NEXTVAL) && !self.tenancy.advanced;
+        let will_read = effects.contains(Effects::NEXTVAL) && session.reads_sequences() && movable;
+        let needs_session = self.pooled && (intent.needs_session() || reads_sequence || will_read);
         let stops = if self.pooled {
             let is_unsure =
                 effects.contains(Effects::UNKNOWN) || (env.trust != Trust::Fresh && intent.hints.first == Verb::Other);
-            effects.intersects(STATEFUL) || (is_unsure && !self.tenancy.cleared)
+            needs_session || (is_unsure && !self.tenancy.cleared)
         } else {
-            effects.intersects(env.gated) && movable && !self.tenancy.cleared && self.tenancy.holdings.certain().is_empty()
+            effects.intersects(env.gated)
+                && movable
+                && !self.tenancy.cleared
+                && self.tenancy.holdings.certain().is_empty()
         };
         match stops {
             false => None,
-            true if self.owed.is_empty() => Some(Stop::Gate { effects, movable }),
+            true if self.owed.is_empty() => Some(Stop::Gate { needs_session, movable }),
             true => self.stall(out),
         }
     }
 
-    fn submit_query(&mut self, session: &mut Session, message: Message<'_>, out: &mut dyn Sink, env: &mut Env<'_>) -> Step {
+    fn submit_query(
+        &mut self,
+        session: &mut Session,
+        message: Message<'_>,
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Step {
         let text = message.text()?;
         let analysis = session.analyze_head(text, env.catalog);
         let intent = Intent::new(&analysis.hints, text, None);
         let stop = match self.flight.named && intent.names_statements() {
             true => self.stall(out.buffer()),
-            false => self.gate(&intent, out.buffer(), env),
+            false => self.gate(session, &intent, out.buffer(), env),
         };
         if stop.is_some() {
             session.head = Some(analysis);
@@ -194,6 +217,7 @@ impl Backend {
             self.put_local_settings(session, intent.hints, text, out.buffer());
         }
         let (run, splices) = self.start(session, &intent, out.buffer(), env);
+        stop_idle_timer(message, out.buffer());
         match splices.is_empty() {
             true => out.relay(message.frame),
             false => frontend::put_query(out.buffer(), &splices.apply(text)),
@@ -205,10 +229,18 @@ impl Backend {
         Ok(None)
     }
 
-    fn submit_call(&mut self, session: &mut Session, message: Message<'_>, out: &mut dyn Sink, env: &mut Env<'_>) -> Step {
+    fn submit_call(
+        &mut self,
+        session: &mut Session,
+        message: Message<'_>,
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Step {
         let hints = env.catalog.function_by_oid(Fields(message.body()).i32()? as u32);
         let intent = Intent::new(&hints, b"", None);
-        if let Some(stop) = self.gate(&intent, out.buffer(), env) {
+        // No share is kept for a fast-path call: it is not judged until it has a backend.
+        self.tenancy.cleared = true;
+        if let Some(stop) = self.gate(session, &intent, out.buffer(), env) {
             return Ok(Some(stop));
         }
         let (run, _) = self.start(session, &intent, out.buffer(), env);
@@ -264,7 +296,13 @@ impl Backend {
     }
 
     /// Drops a message, and gives the client `error` as its answer.
-    pub(super) fn fail_message(&mut self, session: &mut Session, message: Message<'_>, error: PgError, out: &mut Vec<u8>) {
+    pub(super) fn fail_message(
+        &mut self,
+        session: &mut Session,
+        message: Message<'_>,
+        error: PgError,
+        out: &mut Vec<u8>,
+    ) {
         session.drop_message(message, &mut 0);
         self.put_failure(out, Some(error));
         self.batch = self.batch.max(Batch::Inert);
@@ -272,5 +310,12 @@ impl Backend {
             true => self.put_sync(out, Audience::Client),
             false => session.skip = Skip::AfterError,
         }
+    }
+}
+
+/// The server's idle timer runs until a whole message has arrived, so a long one gets a short one in front.
+pub(super) fn stop_idle_timer(message: Message<'_>, out: &mut Vec<u8>) {
+    if message.is_long() {
+        frontend::put_bare(out, frontend::FLUSH);
     }
 }

@@ -1,0 +1,77 @@
+//! Fairness between workers: one that is short of backends says so, and the others hand theirs over.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+/// A worker keeps a backend for its own waiter unless another's has waited longer by this much, as a move has a cost.
+const MARGIN: Duration = Duration::from_millis(2);
+
+#[derive(Debug)]
+pub struct Market {
+    epoch: Instant,
+    demands: Box<[Demand]>,
+}
+
+#[derive(Debug, Default)]
+struct Demand {
+    backends: AtomicUsize,
+    /// When the oldest waiter came, in microseconds from the epoch.
+    since: AtomicU64,
+}
+
+impl Market {
+    pub fn new(workers: usize, now: Instant) -> Self {
+        Self { epoch: now, demands: (0..workers).map(|_| Demand::default()).collect() }
+    }
+
+    pub fn demand(&self, worker: usize, backends: usize, since: Instant) {
+        self.demands[worker].since.store(self.micros(since), SeqCst);
+        self.demands[worker].backends.store(backends, SeqCst);
+    }
+
+    pub fn withdraw(&self, worker: usize) {
+        self.demands[worker].backends.store(0, SeqCst);
+    }
+
+    #[inline]
+    pub fn is_wanted_elsewhere(&self, worker: usize) -> bool {
+        self.others(worker).next().is_some()
+    }
+
+    /// The worker that should get a free backend, if not this one, whose own oldest waiter came at `own`.
+    pub fn sell(&self, worker: usize, own: Option<Instant>) -> Option<usize> {
+        let (buyer, demand) = self.others(worker).min_by_key(|(_, demand)| demand.since.load(SeqCst))?;
+        let is_fair = own.is_none_or(|own| demand.since.load(SeqCst) + (MARGIN.as_micros() as u64) < self.micros(own));
+        (is_fair && demand.backends.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).is_ok()).then_some(buyer)
+    }
+
+    fn others(&self, worker: usize) -> impl Iterator<Item = (usize, &Demand)> {
+        self.demands
+            .iter()
+            .enumerate()
+            .filter(move |(other, demand)| *other != worker && demand.backends.load(SeqCst) > 0)
+    }
+
+    fn micros(&self, instant: Instant) -> u64 {
+        instant.saturating_duration_since(self.epoch).as_micros() as u64
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_longest_wait_is_served_first_and_only_once() {
+        let start = Instant::now();
+        let at = |millis| start + Duration::from_millis(millis);
+        let market = Market::new(3, start);
+        market.demand(1, 1, at(20));
+        market.demand(2, 1, at(10));
+        assert_eq!(market.sell(0, Some(at(11))), None);
+        assert_eq!(market.sell(0, Some(at(15))), Some(2));
+        assert_eq!(market.sell(0, Some(at(15))), None);
+        assert_eq!((market.sell(0, None), market.sell(0, None)), (Some(1), None));
+    }
+}

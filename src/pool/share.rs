@@ -1,0 +1,84 @@
+//! Pins never starve the pool: lock waiters and listeners each get half of it at most, and never its last backend.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::sql::Effects;
+
+/// What one backend counts as.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Claim {
+    /// It runs a statement that may block on an advisory lock.
+    pub waits: bool,
+    pub listens: bool,
+    /// It does either, or has other state that outlasts a transaction.
+    pub holds: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Share {
+    waiting: AtomicUsize,
+    listening: AtomicUsize,
+    holding: AtomicUsize,
+}
+
+impl Share {
+    #[inline]
+    pub fn update(&self, claim: &mut Claim, new: Claim) {
+        let old = std::mem::replace(claim, new);
+        for (count, was, is) in [
+            (&self.waiting, old.waits, new.waits),
+            (&self.listening, old.listens, new.listens),
+            (&self.holding, old.holds, new.holds),
+        ] {
+            match (was, is) {
+                (false, true) => count.fetch_add(1, Relaxed),
+                (true, false) => count.fetch_sub(1, Relaxed),
+                _ => continue,
+            };
+        }
+    }
+
+    /// The effects for which a pool of this size has no room.
+    #[inline]
+    pub fn gated(&self, size: usize) -> Effects {
+        let is_full =
+            |count: &AtomicUsize| size >= 2 && (self.holding() >= size - 1 || count.load(Relaxed) >= size / 2);
+        let mut gated = Effects::empty();
+        gated.set(Effects::WAIT, is_full(&self.waiting));
+        gated.set(Effects::LISTEN, is_full(&self.listening));
+        gated
+    }
+
+    /// Whether a waiter whose key was seen to be free may go past the share. It can still lose the race for the key and
+    /// block, so only one does at a time.
+    pub fn admits_probe(&self, size: usize) -> bool {
+        self.waiting.load(Relaxed) <= size / 2
+    }
+
+    pub fn holding(&self) -> usize {
+        self.holding.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn gated(size: usize, claims: &[Claim]) -> Effects {
+        let share = Share::default();
+        claims.iter().for_each(|&claim| share.update(&mut Claim::default(), claim));
+        share.gated(size)
+    }
+
+    #[test]
+    fn the_last_backend_and_half_the_pool_stay_open() {
+        let holder = Claim { holds: true, ..Claim::default() };
+        let waiter = Claim { waits: true, ..holder };
+        assert_eq!(gated(1, &[waiter]), Effects::empty());
+        assert_eq!(gated(2, &[]), Effects::empty());
+        assert_eq!(gated(2, &[holder]), Effects::WAIT | Effects::LISTEN);
+        assert_eq!(gated(4, &[holder, waiter]), Effects::empty());
+        assert_eq!(gated(4, &[waiter, waiter]), Effects::WAIT);
+    }
+}

@@ -1,0 +1,167 @@
+//! One pool for each database and role, and a client's seat in it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Instant;
+
+use arc_swap::{ArcSwap, ArcSwapOption};
+
+use crate::auth::keys::Credential;
+use crate::config::{PoolConfig, Timeout, Timeouts};
+use crate::pool::{Counted, Counter, Market, Quota, Share};
+use crate::session::KnownStatements;
+use crate::upstream::{Greeting, Upstream, Upstreams};
+use crate::wire::{Params, PgError};
+
+/// The timeouts that become a session's defaults, and the settings that carry them.
+pub(super) const SESSION_DEFAULTS: [(Timeout, &str); 2] =
+    [(Timeout::Lock, "lock_timeout"), (Timeout::Statement, "statement_timeout")];
+
+/// What the workers' parts of one pool have in common.
+pub struct Pool {
+    pub(super) id: u64,
+    config: ArcSwap<PoolConfig>,
+    upstream: Arc<Upstream>,
+    credential: parking_lot::Mutex<Credential>,
+    is_session_route: bool,
+    /// The pool that serves `session_url`.
+    pub(super) twin: ArcSwapOption<Pool>,
+    pub(super) quota: Quota,
+    pub(super) share: Share,
+    pub(super) market: Market,
+    pub(super) known: KnownStatements,
+    /// The catalog's ticket after the last DDL that may have defined code that changes settings.
+    pub(super) setter_ticket: AtomicU64,
+    /// The timeouts of its role, which most of its clients share.
+    timeouts: ArcSwap<Timeouts>,
+    /// It is no longer in the config, or has made room for another.
+    retired: AtomicBool,
+    pub(super) seats: Arc<Counter>,
+}
+
+/// What a new pool is made from, beside its config.
+pub(super) struct Founding<'a> {
+    pub id: u64,
+    pub workers: usize,
+    pub upstreams: &'a Upstreams,
+    pub quota: Quota,
+    pub credential: Credential,
+}
+
+impl Pool {
+    pub(super) fn new(config: PoolConfig, is_session_route: bool, founding: Founding<'_>) -> Result<Self, PgError> {
+        Ok(Self {
+            id: founding.id,
+            upstream: founding.upstreams.open(&config.url, &config, founding.credential.clone())?,
+            credential: founding.credential.into(),
+            timeouts: ArcSwap::from_pointee(config.timeouts.clone()),
+            config: ArcSwap::from_pointee(config),
+            is_session_route,
+            twin: ArcSwapOption::empty(),
+            quota: founding.quota,
+            share: Share::default(),
+            market: Market::new(founding.workers, Instant::now()),
+            known: KnownStatements::default(),
+            setter_ticket: AtomicU64::new(0),
+            retired: AtomicBool::new(false),
+            seats: Arc::default(),
+        })
+    }
+
+    pub fn config(&self) -> Arc<PoolConfig> {
+        self.config.load_full()
+    }
+
+    pub fn upstream(&self) -> &Arc<Upstream> {
+        &self.upstream
+    }
+
+    /// Whether it is the twin that serves another pool's `session_url`.
+    pub fn is_session_route(&self) -> bool {
+        self.is_session_route
+    }
+
+    /// Over all workers, those that are logging in included.
+    pub fn backend_count(&self) -> usize {
+        self.quota.pool.get()
+    }
+
+    pub(super) fn credential(&self) -> Credential {
+        self.credential.lock().clone()
+    }
+
+    pub(super) fn set_credential(&self, credential: Credential) {
+        if let Some(twin) = &*self.twin.load() {
+            twin.set_credential(credential.clone());
+        }
+        self.upstream.set_credential(credential.clone());
+        *self.credential.lock() = credential;
+    }
+
+    pub(super) fn reconfigure(&self, config: PoolConfig) {
+        self.upstream.reconfigure(&config.url, &config);
+        self.timeouts.store(self.share_timeouts(config.timeouts.clone()));
+        self.config.store(Arc::new(config));
+    }
+
+    pub(super) fn share_timeouts(&self, timeouts: Timeouts) -> Arc<Timeouts> {
+        let common = self.timeouts.load();
+        if **common == timeouts { Arc::clone(&common) } else { Arc::new(timeouts) }
+    }
+
+    pub(super) fn retire(&self) {
+        self.retired.store(true, SeqCst);
+        if let Some(twin) = self.twin.swap(None) {
+            twin.retire();
+        }
+    }
+
+    pub(super) fn is_retired(&self) -> bool {
+        self.retired.load(SeqCst)
+    }
+
+    pub(super) fn is_unused(&self) -> bool {
+        self.seats.get() == 0
+            && self.backend_count() == 0
+            && self.twin.load().as_ref().is_none_or(|twin| twin.is_unused())
+    }
+}
+
+/// A client's place within the limits on clients. Dropping it gives the place back.
+pub struct Seat {
+    pub(super) pool: Arc<Pool>,
+    pub(super) timeouts: Arc<Timeouts>,
+    /// In the process, the pool, the database and the user.
+    pub(super) _counted: [Counted; 4],
+}
+
+impl Seat {
+    pub fn pool(&self) -> &Arc<Pool> {
+        &self.pool
+    }
+
+    pub fn timeouts(&self) -> &Arc<Timeouts> {
+        &self.timeouts
+    }
+
+    /// What a direct login with these startup settings would be told.
+    pub async fn greet(&self, startup: &Params) -> Result<Greeting, PgError> {
+        self.pool.upstream.greet(&self.settings(startup)).await
+    }
+
+    /// The client's startup settings, over those that the config gives it.
+    pub(super) fn settings(&self, startup: &Params) -> Params {
+        let config = self.pool.config.load();
+        let from_url = config.url.settings.iter().map(|(name, value)| (name.as_str(), value.clone()));
+        let defaults =
+            SESSION_DEFAULTS.iter().filter_map(|&(it, name)| Some((name, session_default(&self.timeouts, it)?)));
+        from_url.chain(defaults).collect::<Params>().merged(startup)
+    }
+}
+
+/// The value of the setting that carries a timeout, unless the server's own applies.
+pub(super) fn session_default(timeouts: &Timeouts, timeout: Timeout) -> Option<String> {
+    let millis = timeouts.get(timeout).map(|limit| limit.value.as_millis().clamp(1, i32::MAX as u128));
+    millis.or(timeouts.is_written(timeout).then_some(0)).map(|millis| millis.to_string())
+}

@@ -1,0 +1,212 @@
+//! Convoys: when clients are queueing anyway, several clients' reads go to one backend in one write.
+//!
+//! No client may be able to tell. Only whole autocommit reads ride, so running one twice does no harm. A rider keeps
+//! its request until the first byte of its answer has been forwarded. Until then it can leave the convoy at any moment,
+//! to be cancelled or to run elsewhere, and its first answer is dropped when it comes.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::Engine;
+use super::client::{Phase, Place};
+use super::link::Role;
+use super::shard::Waiter;
+use crate::config::{Convoys, PoolMode};
+use crate::server::Count;
+use crate::session::Ride;
+
+const MAX_RIDERS: usize = 32;
+/// How far down the queue riders are looked for.
+const HORIZON: usize = 96;
+/// With no answer for this long, beyond the link's round trip, those behind the first go elsewhere.
+const STALL: Duration = Duration::from_millis(5);
+
+pub struct Convoy {
+    /// In the order of their answers.
+    riders: VecDeque<Rider>,
+    /// When the first of them became so.
+    since: Instant,
+    /// Some of the first one's answer has been forwarded.
+    is_answering: bool,
+    answers: usize,
+}
+
+struct Rider {
+    /// `None` once it has left.
+    client: Option<usize>,
+    ride: Ride,
+}
+
+impl Convoy {
+    /// The client whose answer comes next.
+    pub fn first(&self) -> Option<usize> {
+        self.riders.front()?.client
+    }
+
+    /// Whether this client can no longer leave unnoticed.
+    pub fn is_answering(&self, client: usize) -> bool {
+        self.is_answering && self.first() == Some(client)
+    }
+}
+
+impl Engine {
+    /// Sends the head of the queue, and others that can share its write, on this backend. False if none can.
+    pub(super) fn form_convoy(&mut self, key: usize, link_key: usize) -> bool {
+        let shard = &mut self.shards[key];
+        let (fewest, most) = match self.config.convoys {
+            _ if shard.config.mode == PoolMode::Session || self.config.ask_always => return false,
+            Convoys::Off => return false,
+            Convoys::On => (2, shard.queued.div_ceil(shard.free.len() + 1).min(MAX_RIDERS)),
+            Convoys::Forced => (1, MAX_RIDERS),
+        };
+        if most < fewest {
+            return false;
+        }
+        shard.look_at_catalog(self.now);
+        let mut riders = VecDeque::new();
+        for at in 0..shard.queue.len().min(HORIZON) {
+            let waiter = self.shards[key].queue[at];
+            match self.ride_of(waiter, link_key) {
+                Some(ride) => riders.push_back(Rider { client: Some(waiter.client as usize), ride }),
+                None if at == 0 => return false,
+                None => {}
+            }
+            if riders.len() == most {
+                break;
+            }
+        }
+        if riders.len() < fewest {
+            return false;
+        }
+
+        self.links[link_key].core.start_convoy();
+        for Rider { client, ride } in &riders {
+            let Some(client_key) = *client else { continue };
+            self.leave_line(client_key);
+            self.note_assignment(client_key, link_key);
+            let (client, link) = (&mut self.clients[client_key], &mut *self.links[link_key]);
+            (client.place, client.phase) = (Place::Riding(link_key as u32), Phase::Running);
+            let request = &client.unread.bytes()[..ride.len as usize];
+            let env = &mut self.shards[key].env(&link.terms, self.now, &mut self.log);
+            let sent = link.core.submit(&mut client.session, request, &mut link.conn, env);
+            assert_eq!(sent.map(|(len, _)| len), Ok(request.len()), "a request that may ride goes at once");
+        }
+        let shard = &mut self.shards[key];
+        shard.tally(&mut self.log);
+        shard.stats.add(Count::Riders, riders.len() as u64);
+        let link = &mut *self.links[link_key];
+        link.role = Role::Convoy(Convoy { riders, since: self.now, is_answering: false, answers: 0 });
+        link.tenancy.answer_len = 0;
+        link.flush(self.now);
+        self.check_convoy(link_key);
+        true
+    }
+
+    #[inline]
+    fn ride_of(&mut self, waiter: Waiter, link: usize) -> Option<Ride> {
+        let mut ride = self.want_of(waiter)??.ride?;
+        let (client, link) = (&mut self.clients[waiter.client as usize], &mut *self.links[link]);
+        let shard = &self.shards[link.shard];
+        if client.since <= shard.view.changed_at {
+            ride = client
+                .session
+                .want(client.unread.bytes(), &shard.env(&link.terms, self.now, &mut self.log))
+                .ok()?
+                .ride?;
+        }
+        let has_earned = self.config.convoys == Convoys::Forced || shard.shapes.may_ride(ride.shape);
+        (has_earned && !client.conn.is_blocked() && link.core.can_carry(&client.session, client.unread.bytes()))
+            .then_some(ride)
+    }
+
+    /// The first rider's answer has gone on, and may have ended.
+    pub(super) fn advance_convoy(&mut self, key: usize, has_moved: bool, has_ended: bool) {
+        let link = &mut *self.links[key];
+        let Role::Convoy(convoy) = &mut link.role else { return };
+        let Some(&Rider { client, ride }) = convoy.riders.front().filter(|_| has_moved) else { return };
+        if let Some(client) = client.filter(|_| !convoy.is_answering) {
+            self.clients[client].unread.consume(ride.len as usize);
+        }
+        convoy.is_answering = !has_ended;
+        if !has_ended {
+            return;
+        }
+        convoy.riders.pop_front();
+        let shard = &mut self.shards[link.shard];
+        let mut took = self.now - std::mem::replace(&mut convoy.since, self.now);
+        if convoy.answers == 0 {
+            took = took.saturating_sub(shard.round_trip);
+        }
+        convoy.answers += 1;
+        shard.shapes.record(ride.shape, took, std::mem::take(&mut link.tenancy.answer_len));
+        let Some(client_key) = client else { return };
+        let client = &mut self.clients[client_key];
+        client.place = Place::Idle;
+        client.conn.flush();
+        let took = client.turn(Phase::Idle, self.now);
+        for (count, time) in [(Count::Queries, Count::QueryMicros), (Count::Transactions, Count::TransactionMicros)] {
+            shard.stats.add(count, 1);
+            shard.stats.add_time(time, took);
+        }
+        self.after_detach(client_key, None, false);
+    }
+
+    pub(super) fn end_convoy_if_over(&mut self, key: usize) {
+        let link = &mut *self.links[key];
+        let Role::Convoy(convoy) = &link.role else { return };
+        if convoy.riders.iter().any(|rider| rider.client.is_some()) {
+            return;
+        }
+        if convoy.riders.is_empty() && !link.cancelling {
+            link.core.vacate();
+            self.free_link(key);
+        } else {
+            self.start_cleanup(key, false);
+        }
+    }
+
+    /// Sends those behind the first rider elsewhere if it has stalled, or arranges to look again.
+    pub(super) fn check_convoy(&mut self, key: usize) {
+        let link = &*self.links[key];
+        let Role::Convoy(convoy) = &link.role else { return };
+        if convoy.riders.iter().skip(1).all(|rider| rider.client.is_none()) {
+            return;
+        }
+        let shard_key = link.shard;
+        let due = convoy.since + STALL + self.shards[shard_key].round_trip.min(Duration::from_millis(200));
+        if self.now < due {
+            self.watch(key);
+            return self.touch_at(shard_key, due);
+        }
+        self.disband(key, 1);
+        self.end_convoy_if_over(key);
+    }
+
+    /// Puts the riders from this position on back at the head of the queue, to run again.
+    pub(super) fn disband(&mut self, key: usize, from: usize) {
+        let link = &mut *self.links[key];
+        let shard_key = link.shard;
+        let Role::Convoy(convoy) = &mut link.role else { return };
+        let clients: Vec<_> = convoy.riders.iter_mut().skip(from).filter_map(|rider| rider.client.take()).collect();
+        for client_key in clients.into_iter().rev() {
+            let waiter = self.new_waiter(client_key);
+            let (client, shard) = (&mut self.clients[client_key], &mut self.shards[shard_key]);
+            let want = client.session.want(client.unread.bytes(), &shard.env(&shard.terms, self.now, &mut self.log));
+            (client.place, client.phase) = (Place::Queued(Some(want.unwrap_or_default())), Phase::Idle);
+            shard.queue.push_front(waiter);
+            shard.queued += 1;
+            shard.stats.add(Count::Reruns, 1);
+        }
+        self.touch(shard_key);
+    }
+
+    /// A rider no longer wants its answer.
+    pub(super) fn drop_rider(&mut self, key: usize, client: usize) {
+        let link = &mut *self.links[key];
+        if let Role::Convoy(convoy) = &mut link.role {
+            convoy.riders.iter_mut().filter(|rider| rider.client == Some(client)).for_each(|rider| rider.client = None);
+        }
+        link.conn.wake();
+        self.end_convoy_if_over(key);
+    }
+}
