@@ -118,7 +118,7 @@ fn strings_and_names_have_the_values_that_postgres_gives_them() {
         r"E'\b\f\n\r\t\q\'''\\\101\x41\x4g\xg\u00e9\U0001F600\ud83d\ude00'",
         "E'a\\n'\n'\\t'",
         r"U&'\0061\+000062\\\d83d\de00'",
-        "U&'!0061!!\\' /* c */ UESCAPE '!'",
+        "U&'!0061!!\\' -- c\n UESCAPE '!'",
         "U&'\\00'\n'61'",
         "$tag$ '$$' \\n $tag$",
     ] {
@@ -129,7 +129,7 @@ fn strings_and_names_have_the_values_that_postgres_gives_them() {
         "MixedÉ",
         "\"Mixed \"\"É\"\"\"",
         r#"U&"\0041b""#,
-        "u&\"#0041\" uescape $$#$$",
+        "u&\"#0041\" uescape '#'",
         "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaécut",
     ] {
         let value = only(name).name(Dialect::default()).unwrap();

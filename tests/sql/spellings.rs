@@ -13,7 +13,7 @@ fn of_a_lock_call() {
             "SELECT PG_Catalog . Pg_Try_Advisory_Lock /* ( */ -- (\n (1)",
             "SELECT \"pg_catalog\".\"pg_advisory_lock\"(1, 2)",
             r#"SELECT U&"pg_\0061dvisory_lock"(3)"#,
-            r#"SELECT u&"pg_!+000061dvisory_lock" UESCAPE E'!' (4)"#,
+            r#"SELECT u&"pg_!+000061dvisory_lock" UESCAPE '!' (4)"#,
             "SELECT (5::bigint).pg_advisory_lock",
             "SELECT (1).grab.abs",
             "SELECT g.grab FROM generate_series(1, 1) g",
@@ -119,7 +119,9 @@ fn of_names_outside_ascii() {
         let rig = Rig::on(database, &schema);
         let cases: [(&str, &[u8]); 3] =
             [("UTF8", "TABLE CAFé".as_bytes()), ("LATIN1", b"TABLE caf\xe9"), ("LATIN1", br#"TABLE U&"caf\00e9""#)];
-        for (encoding, text) in cases {
+        // Postgres 12 takes Unicode escapes only in a UTF-8 database.
+        let takes_escapes = server == "UTF8" || Cluster::shared().version() >= 130_000;
+        for (encoding, text) in cases.into_iter().take(if takes_escapes { 3 } else { 2 }) {
             rig.assert_leaves(
                 &mut rig.database.login().param("client_encoding", encoding).connect(),
                 Effects::LOCK,

@@ -284,6 +284,9 @@ impl<'t> Walk<'_, '_, 't> {
             self.is(Kind::Inert, Effects::empty());
             rest.eat_phrase("if exists");
             self.statement.command = rest.take_name().map(CommandKind::NeedsDatabaseEmpty);
+        } else if self.found.links.is_some() {
+            // It adds no suspects, and a function that drops its scratch table must not keep the snapshot in doubt.
+            self.define(Kind::Inert, Effects::DROP);
         } else {
             self.define(Kind::Inert, Effects::DDL | Effects::DROP);
         }
