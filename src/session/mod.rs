@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `detached` | a client with no backend: what pgpin answers itself, and what needs one |
 //! | `message`, `submit`, `prepare` | a client's messages, on their way to its backend |
-//! | `owed`, `receive` | the replies that a backend still owes, and their way back |
+//! | `owed`, `receive`, `failure`, `ready` | the replies that a backend still owes, and their way back |
 //! | `run`, `edits`, `locks` | what one statement may do, and what to look for in its replies |
 //! | `pins`, `question` | why a session is pinned, and how Postgres is asked |
 //! | `settings`, `statements`, `sequences` | the state that is carried |
@@ -18,6 +18,7 @@ mod backend;
 mod cleanup;
 mod detached;
 mod edits;
+mod failure;
 mod guard;
 mod locks;
 mod message;
@@ -25,6 +26,7 @@ mod owed;
 mod pins;
 mod prepare;
 mod question;
+mod ready;
 mod receive;
 mod run;
 mod sequences;

@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Backend;
+use super::edits::Edit;
 use super::guard::IdleKind;
 use super::question::Answers;
-use super::run::Run;
+use super::run::{Run, Watch};
 use super::statements::Statement;
 use crate::wire::frontend::{self, Format, Parse, Target};
 use crate::wire::{PgError, Tag};
@@ -217,6 +218,25 @@ impl Backend {
     pub(super) fn put_flush(&mut self, out: &mut Vec<u8>) {
         if !std::mem::replace(&mut self.flushed, true) {
             frontend::put_bare(out, frontend::FLUSH);
+        }
+    }
+}
+
+impl Owed {
+    pub fn ends_with_ready(&self) -> bool {
+        matches!(self.message, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL)
+    }
+
+    pub fn is_forwarded(&self) -> bool {
+        let is_own =
+            matches!(&self.note, Note::Run(Run { watch: Some(watch), .. }) if watch.edit() == Some(&Edit::Swallow));
+        self.audience == Audience::Client && !is_own
+    }
+
+    pub fn watch(&mut self) -> Option<&mut Watch> {
+        match &mut self.note {
+            Note::Run(run) => run.watch.as_deref_mut(),
+            _ => None,
         }
     }
 }

@@ -51,21 +51,21 @@ enum Rows {
 }
 
 /// What becomes of one message.
-enum Verdict {
+pub(super) enum Verdict {
     Forward,
     Swallow,
     Stop(Heard),
 }
 
 /// Both peers, for the length of one call.
-struct Peers<'a, 'b> {
-    client: Option<Listener<'a>>,
-    server: &'a mut Vec<u8>,
-    env: &'a mut Env<'b>,
+pub(super) struct Peers<'a, 'b> {
+    pub client: Option<Listener<'a>>,
+    pub server: &'a mut Vec<u8>,
+    pub env: &'a mut Env<'b>,
 }
 
 impl Peers<'_, '_> {
-    fn session(&mut self) -> Option<&mut Session> {
+    pub fn session(&mut self) -> Option<&mut Session> {
         self.client.as_mut().map(|client| &mut *client.session)
     }
 
@@ -111,20 +111,6 @@ impl Backend {
                 Verdict::Stop(heard) => return Ok((at, heard)),
             }
         }
-    }
-
-    /// Ends the wait that followed [`Event::UnlockRefused`], and says whether the client's answer has now ended.
-    pub fn explain(&mut self, session: &mut Session, warning: Option<PgError>, client: &mut Vec<u8>) -> bool {
-        if let Some(warning) = warning.filter(|_| !self.is_mid_message()) {
-            warning.put(client, Severity::Warning);
-        }
-        let was_withheld = self.withheld == Withheld::ForWarning;
-        if was_withheld {
-            self.withheld = Withheld::No;
-            self.reconcile(session, client);
-            backend::put_ready(client, self.status);
-        }
-        was_withheld
     }
 
     /// Skips over rows and copy data, whole or not, and passes them on in one piece.
@@ -319,196 +305,11 @@ impl Backend {
         true
     }
 
-    fn hear_error(&mut self, mut error: PgError, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
-        let Some(mut owed) = self.owed.pop_front().filter(|_| !error.is_fatal()) else {
-            self.spoiled = true;
-            return Ok(Verdict::Stop(Heard::Fatal(error)));
-        };
-        self.copying = false;
-        // A `SET` that failed must not be taken for one that was made.
-        self.tenancy.holdings.scan |= self.tenancy.holdings.doubts.contains(Pins::SETTING);
-        match &mut owed.note {
-            Note::Preamble | Note::Vital | Note::Guard(_) => return Err(lost_session(&error)),
-            Note::Question(answers) => answers.failed = true,
-            Note::Failure(own) if error.code() == SqlState::INVALID_CURSOR_NAME => error = PgError::clone(own),
-            Note::Bound(statement) => error = with_own_name(error, statement),
-            Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => {
-                // A cancel can arrive between a lock's grant and its row.
-                self.tenancy.holdings.suspect(Effects::LOCK | Effects::UNLOCK);
-            }
-            _ => {}
-        }
-        if let Some(client) = peers.client.as_mut().filter(|_| owed.audience != Audience::Private) {
-            with_origin(error, client, peers.env).put_as_is(client.sink.buffer());
-        }
-        if owed.ends_with_ready() {
-            self.owed.push_front(owed);
-        } else {
-            self.skip_to_sync(owed, peers);
-        }
-        Ok(Verdict::Swallow)
-    }
-
-    /// After an error in an extended query, Postgres answers nothing up to the next Sync.
-    fn skip_to_sync(&mut self, failed: Owed, peers: &mut Peers<'_, '_>) {
-        let count = self.owed.iter().take_while(|owed| owed.message != frontend::SYNC).count();
-        let skipped: Vec<_> = self.owed.drain(..count).collect();
-        let lost_ready = skipped.iter().any(|owed| owed.ends_with_ready() && owed.audience == Audience::Client);
-        if let (Note::Parsed(statement), Some(session)) = (&failed.note, peers.session()) {
-            // Postgres drops the old unnamed statement before it parses the new one.
-            session.statements.remove(&statement.name);
-        }
-        for owed in skipped.into_iter().rev().chain([failed]) {
-            self.undo(owed.note, peers);
-        }
-        self.unnamed.forget();
-        self.tenancy.refusal = None;
-        match self.owed.front_mut() {
-            Some(sync) if lost_ready => sync.audience = Audience::Client,
-            Some(_) => {}
-            None if lost_ready => self.put_sync(peers.server, Audience::Client),
-            None => {
-                self.batch = Batch::Inert;
-                if let Some(session) = peers.session().filter(|session| session.skip == Skip::No) {
-                    session.skip = Skip::AfterError;
-                }
-            }
-        }
-    }
-
-    fn undo(&mut self, note: Note, peers: &mut Peers<'_, '_>) {
-        match (note, peers.session()) {
-            (Note::Parsed(statement), session) if !statement.name.is_empty() => {
-                self.copies.remove(&statement);
-                session.map(|session| session.statements.remove(&statement.name));
-            }
-            (
-                Note::Copied(statement)
-                | Note::Shape { statement, mismatch: Mismatch::FailNext | Mismatch::DropAnswer, .. },
-                _,
-            ) => {
-                self.copies.remove(&statement);
-            }
-            (Note::Closed(statement), Some(session)) => session.statements.insert(statement),
-            (Note::Probe, _) => peers.env.log.events.push(Event::Probed(None)),
-            _ => {}
-        }
-    }
-
-    fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
-        self.status = status;
-        if status != Status::Idle && peers.env.rules.forbid_transactions && peers.client.is_some() {
-            return Err(PgError::verbatim(
-                SqlState::PROTOCOL_VIOLATION,
-                "transaction blocks not allowed in statement pooling mode",
-            ));
-        }
-        // Heartbeats may be behind it, but nothing of the client's.
-        let is_last = self.batch == Batch::Closed && !self.owed.iter().any(|owed| owed.audience != Audience::Private);
-        if is_last {
-            self.flight = Flight::default();
-        }
-        if status == Status::Idle {
-            self.end_transaction(is_last, peers);
-        }
-        match owed.note {
-            Note::Question(answers) => {
-                let session = peers.client.as_mut().map(|client| &mut *client.session);
-                self.hear_answers(session, *answers, peers.server, peers.env);
-            }
-            Note::Vital if status != Status::Idle => return Err(unexpected(backend::READY)),
-            _ => {}
-        }
-        let repaired = self.withheld == Withheld::ForRepairs && self.owed.is_empty();
-        if owed.audience != Audience::Client && !repaired {
-            return Ok(Verdict::Swallow);
-        }
-        self.withheld = Withheld::No;
-        let Some(Listener { session, sink, .. }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
-        if owed.message == frontend::QUERY && !repaired {
-            session.statements.remove(b"");
-        }
-        if is_last && self.put_repairs(session, peers.server, peers.env) {
-            self.withheld = Withheld::ForRepairs;
-            return Ok(Verdict::Swallow);
-        }
-        if let Some(key) = self.tenancy.refused_unlock.take() {
-            peers.env.log.events.push(Event::UnlockRefused(key));
-            if is_last {
-                self.withheld = Withheld::ForWarning;
-                return Ok(Verdict::Swallow);
-            }
-        }
-        self.reconcile(session, sink.buffer());
-        backend::put_ready(sink.buffer(), status);
-        Ok(Verdict::Stop(Heard::Ready))
-    }
-
-    fn end_transaction(&mut self, is_last: bool, peers: &mut Peers<'_, '_>) {
-        let ddl = if is_last { self.tenancy.ddl.take() } else { self.tenancy.ddl };
-        peers.env.log.events.extend(ddl.map(|ddl| Event::CatalogChanged { setters: ddl.setters }));
-        if is_last {
-            self.tenancy.portals = Portals::default();
-            (self.tenancy.local_context, self.tenancy.localized) = (false, false);
-            if let Some(client) = &peers.client {
-                self.linger_for_sequences(client.session, peers.env.now);
-            }
-        }
-    }
-
-    /// Sends what must be put right before the client hears that the backend is ready, and says if there was any.
-    fn put_repairs(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) -> bool {
-        if self.guard_is_due() {
-            self.put_guard_check(out, env.rules);
-        } else if self.status == Status::Idle && self.tenancy.discarded {
-            self.tenancy.discarded = false;
-            if !self.needs_replay(session) {
-                return false;
-            }
-            self.put_replay(session, out, env, Purpose::Vital);
-            self.put_sync(out, Audience::Private);
-        } else {
-            return false;
-        }
-        true
-    }
-
     fn note_drained(&mut self, env: &Env<'_>) {
         (self.barrier, self.flight.named, self.flight.naming, self.unnamed.in_flight) = (false, false, false, false);
         if std::mem::take(&mut self.tenancy.expects_bind) && !self.pooled {
             self.tenancy.bind_linger.get_or_insert(env.now + BIND_LINGER);
         }
-    }
-}
-
-impl Owed {
-    fn ends_with_ready(&self) -> bool {
-        matches!(self.message, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL)
-    }
-
-    fn is_forwarded(&self) -> bool {
-        let is_own =
-            matches!(&self.note, Note::Run(Run { watch: Some(watch), .. }) if watch.edit() == Some(&Edit::Swallow));
-        self.audience == Audience::Client && !is_own
-    }
-
-    fn watch(&mut self) -> Option<&mut Watch> {
-        match &mut self.note {
-            Note::Run(run) => run.watch.as_deref_mut(),
-            _ => None,
-        }
-    }
-}
-
-impl Watch {
-    /// The edit for the statement whose replies are arriving.
-    fn edit(&self) -> Option<&Edit> {
-        let at = self.edits.partition_point(|(index, _)| *index < self.completed);
-        self.edits.get(at).filter(|(index, _)| *index == self.completed).map(|(_, edit)| edit)
-    }
-
-    fn inspects_rows(&self) -> bool {
-        self.lock.as_ref().is_some_and(|lock| lock.counted.is_some()) || matches!(self.edit(), Some(Edit::Unmask(_)))
     }
 }
 
@@ -523,34 +324,6 @@ fn hash_columns(description: &[u8]) -> Result<u64, Malformed> {
     Ok(hasher.finish())
 }
 
-/// An error about a Bind's parameters names the statement.
-fn with_own_name(error: PgError, statement: &Statement) -> PgError {
-    let message = error.field(b'M').filter(|_| error.code() == SqlState::PROTOCOL_VIOLATION).unwrap_or_default();
-    let Some(start) = memchr::memmem::find(message, b"\"pgpin_").map(|quote| quote + 1) else { return error };
-    let len = memchr::memchr(b'"', &message[start..]).unwrap_or_default();
-    error.with_message(&[&message[..start], &statement.name, &message[start + len..]].concat())
-}
-
-/// If the server has enforced a timeout that the config gave it, the message also says where that was set.
-fn with_origin(error: PgError, client: &Listener<'_>, env: &mut Env<'_>) -> PgError {
-    let (timeout, setting, words) = match error.code() {
-        SqlState::QUERY_CANCELED => (Timeout::Statement, "statement_timeout", "statement timeout"),
-        SqlState::LOCK_NOT_AVAILABLE => (Timeout::Lock, "lock_timeout", "lock timeout"),
-        _ => return error,
-    };
-    let in_force = client.session.duration(setting).map(|value| value.as_millis());
-    let limit = client.timeouts.get(timeout).filter(|limit| in_force == Some(limit.value.as_millis()));
-    let Some(limit) = limit.filter(|_| error.message().ends_with(words)) else { return error };
-    env.log.events.push(Event::TimedOut(timeout));
-    error.with_message(format!("{}; pgpin: {timeout} = {limit}", error.message()).as_bytes())
-}
-
-fn unexpected(tag: Tag) -> PgError {
+pub(super) fn unexpected(tag: Tag) -> PgError {
     violation(format_args!("unexpected message {tag:?} from the server"))
-}
-
-fn lost_session(cause: &PgError) -> PgError {
-    PgError::new(cause.code(), format_args!("could not restore this session on a backend: {}", cause.message()))
-        .detail("The statement was not run.")
-        .hint("Connect again.")
 }

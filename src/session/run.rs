@@ -124,6 +124,18 @@ pub(super) struct Watch {
     pub sequel: Option<String>,
 }
 
+impl Watch {
+    /// The edit for the statement whose replies are arriving.
+    pub fn edit(&self) -> Option<&Edit> {
+        let at = self.edits.partition_point(|(index, _)| *index < self.completed);
+        self.edits.get(at).filter(|(index, _)| *index == self.completed).map(|(_, edit)| edit)
+    }
+
+    pub fn inspects_rows(&self) -> bool {
+        self.lock.as_ref().is_some_and(|lock| lock.counted.is_some()) || matches!(self.edit(), Some(Edit::Unmask(_)))
+    }
+}
+
 impl Run {
     /// Whether what the client sends next depends on how it is answered.
     pub fn needs_answer(&self) -> bool {
