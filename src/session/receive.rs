@@ -6,20 +6,18 @@ use std::time::Duration;
 
 use foldhash::quality::FixedState;
 
-use super::backend::{Batch, Flight, Withheld};
 use super::edits::Edit;
 use super::locks::read_verdict;
 use super::message::violation;
-use super::owed::{Audience, Mismatch, Note, Owed, Purpose};
+use super::owed::{Audience, Mismatch, Note, Owed};
 use super::prepare::changed_result_type;
-use super::run::{Portals, Run, Watch};
+use super::run::Run;
 use super::settings::after_reset;
 use super::statements::{Shape, Statement};
-use super::{Backend, Env, Event, Pins, Session, Skip};
-use crate::config::{Timeout, Timeouts};
-use crate::sql::Effects;
+use super::{Backend, Env, Event, Pins, Session};
+use crate::config::Timeouts;
 use crate::wire::backend::{self, Status};
-use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
+use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, Tag, frontend, put_frame};
 
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
 const BIND_LINGER: Duration = Duration::from_millis(5);

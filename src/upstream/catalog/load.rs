@@ -71,7 +71,7 @@ impl Loader {
             let fingerprint = |value| Fingerprint { value, activity: activity.clone() };
             let (quick, thorough) = (fingerprint(rows.one()?.parse(1)?), fingerprint(thorough));
             let new_suspects = old.generation() != 0 && catalog.has_suspects_beyond(&old);
-            Ok((
+            Ok::<_, PgError>((
                 Loaded { recent: survey.recent, quick, thorough, last_thorough: Instant::now() },
                 catalog,
                 new_suspects,
