@@ -1,0 +1,2 @@
+ALTER TABLE widgets ADD colour text;
+INSERT INTO widgets (colour) VALUES ('red');
