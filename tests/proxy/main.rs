@@ -4,4 +4,32 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+#[macro_use]
+mod script;
+mod load;
+mod stage;
+
+mod audit;
+mod begin;
+mod cancel;
+mod cleanup;
+mod convoys;
+mod copy;
+mod databases;
+mod flow;
+mod frameworks;
+mod hidden;
+mod lock_share;
+mod locks;
+mod modes;
+mod pins;
+mod prepared;
+mod protocol;
+mod questions;
+mod queue;
+mod reset;
 mod rig;
+mod sequences;
+mod settings;
+mod sharing;
+mod tools;

@@ -27,7 +27,7 @@ pub struct Client {
     pub greeting: Reply,
     /// How long a read or a write may make no progress.
     pub timeout: Duration,
-    pub(super) tls: Option<ClientConnection>,
+    pub tls: Option<ClientConnection>,
     socket: Socket,
     login: Login,
     received: BytesMut,

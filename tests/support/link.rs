@@ -47,6 +47,7 @@ struct State {
     idle_limit: Option<Duration>,
     stalled: bool,
     trap: Option<(Vec<u8>, Fault)>,
+    rewrite: Option<(Vec<u8>, Vec<u8>)>,
     recording: Option<Vec<(usize, Vec<u8>)>>,
     flows: Vec<Flow>,
     dropped: bool,
@@ -115,6 +116,12 @@ impl Link {
         self.shared.lock().trap = Some((pattern.as_ref().to_vec(), fault));
     }
 
+    /// Replaces `pattern` in what the near ends send, so that the target hears something that they never said.
+    pub fn rewrite(&self, pattern: &str, replacement: &str) {
+        assert_eq!(pattern.len(), replacement.len(), "a message must keep its length");
+        self.shared.lock().rewrite = Some((pattern.into(), replacement.into()));
+    }
+
     /// While stalled, bytes wait; none is lost.
     pub fn set_stalled(&self, stalled: bool) {
         self.shared.lock().stalled = stalled;
@@ -179,11 +186,11 @@ impl Shared {
         });
         let shared = self.clone();
         thread::spawn(move || {
-            for (arrival, bytes) in receiver {
+            for (arrival, mut bytes) in receiver {
                 let due = arrival + shared.lock().delay;
                 thread::sleep(due.saturating_duration_since(Instant::now()));
                 let Some(mut state) = shared.when_passable(flow, from_near) else { continue };
-                let fault = if from_near { state.inspect(flow, &bytes) } else { None };
+                let fault = if from_near { state.inspect(flow, &mut bytes) } else { None };
                 drop(state);
                 let _ = (&*sink).write_all(&bytes);
                 if let Some(fault) = fault {
@@ -208,10 +215,15 @@ impl Shared {
 }
 
 impl State {
-    /// Records what a near end sent, and returns the fault that it springs.
-    fn inspect(&mut self, flow: usize, bytes: &[u8]) -> Option<Fault> {
+    /// Records and rewrites what a near end sent, and returns the fault that it springs.
+    fn inspect(&mut self, flow: usize, bytes: &mut [u8]) -> Option<Fault> {
         if let Some(recording) = &mut self.recording {
             recording.push((flow, bytes.to_vec()));
+        }
+        if let Some((pattern, replacement)) = &self.rewrite
+            && let Some(start) = memchr::memmem::find(bytes, pattern)
+        {
+            bytes[start..][..pattern.len()].copy_from_slice(replacement);
         }
         let (_, fault) = self.trap.take_if(|(pattern, _)| memchr::memmem::find(bytes, pattern).is_some())?;
         self.flows[flow].trapped = true;

@@ -42,6 +42,30 @@ impl World {
         self.pgpin.as_mut().expect("pgpin, which PGPIN_DIRECT leaves out")
     }
 
+    /// False only under `PGPIN_DIRECT`.
+    pub fn is_proxied(&self) -> bool {
+        self.pgpin.is_some()
+    }
+
+    /// One of pgpin's counters, as `SHOW COUNTERS` names it, summed over the pools.
+    pub fn counter(&self, name: &str) -> u64 {
+        let rows = self.pgpin().console().query("SHOW COUNTERS").ok().records();
+        let values: Vec<u64> =
+            rows.iter().filter(|row| row["name"] == name).map(|row| row["value"].parse().unwrap()).collect();
+        assert!(!values.is_empty(), "no counter named {name}");
+        values.iter().sum()
+    }
+
+    /// Waits until exactly `count` clients are queued in pgpin.
+    #[track_caller]
+    pub fn wait_for_queue(&self, count: usize) {
+        let mut console = self.pgpin().console();
+        eventually_eq("queued clients", count, || {
+            let pools = console.query("SHOW POOLS").ok().records();
+            pools.iter().map(|pool| pool["cl_waiting"].parse::<usize>().unwrap()).sum::<usize>()
+        });
+    }
+
     /// The link between pgpin and Postgres.
     pub fn link(&self) -> &Link {
         self.link.as_ref().expect("a world built with a link")

@@ -1,0 +1,196 @@
+//! Lock waiters and listeners take only a share of the pool. The rest wait in pgpin, as they would in Postgres.
+
+use std::time::Duration;
+
+use crate::load::{in_parallel, started};
+use crate::support::message::*;
+use crate::support::{Client, World, eventually, eventually_eq};
+
+const WAIT: &str = "SELECT pg_advisory_lock(7)";
+
+/// A pool of two whose share is used up by a client that waits for 7, which is held from outside.
+fn share_taken(world: crate::support::world::WorldBuilder) -> (World, Client) {
+    let world = world.start();
+    world.observe(WAIT);
+    let waiter = started(&world, WAIT);
+    eventually_eq("waiters in Postgres", 1, || world.advisory_locks(false));
+    (world, waiter)
+}
+
+/// Takes the first of `clients` to be answered out of the list.
+fn next_answered(clients: &mut Vec<Client>) -> Client {
+    let mut index = None;
+    eventually("an answer", || {
+        let mut replies = clients.iter_mut().map(|client| client.reply_within(Duration::from_millis(1)));
+        index = replies.position(|reply| reply.is_some_and(|reply| reply.ok().status() != 'E'));
+        index.is_some()
+    });
+    clients.remove(index.unwrap())
+}
+
+#[test]
+fn waiters_of_every_spelling_leave_room_and_are_all_served() {
+    let take = "CREATE FUNCTION take() RETURNS void LANGUAGE plpgsql AS $$BEGIN PERFORM pg_advisory_lock(7); END$$";
+    let world = World::builder(4).schema(take).start();
+    for wait in [
+        query(WAIT),
+        [extended("SELECT pg_advisory_lock($1)", &["7"]), sync()].concat(),
+        [parse("s", "SELECT pg_advisory_lock($1)"), describe_statement("s"), run("s", &["7"]), sync()].concat(),
+        query("SELECT 1 FROM pg_advisory_lock(3 + 4)"),
+        query("SELECT take()"),
+        query("SELECT pg_advisory_xact_lock(7)"),
+        query("BEGIN; SELECT pg_advisory_xact_lock(7)"),
+    ] {
+        println!("{}", wait.escape_ascii());
+        world.observe(WAIT);
+        let mut waiters: Vec<_> = (0..8).map(|_| world.connect()).collect();
+        waiters.iter_mut().for_each(|waiter| waiter.send(std::slice::from_ref(&wait)));
+        eventually("waiters in Postgres", || world.advisory_locks(false) >= 2);
+        assert_eq!(world.crowd_of(2, "SELECT 1").answer(), "1");
+        world.observe("SELECT pg_advisory_unlock(7)");
+        while !waiters.is_empty() {
+            next_answered(&mut waiters).close();
+        }
+    }
+}
+
+#[test]
+fn a_migrator_gets_its_second_connection_while_other_instances_wait() {
+    for pool_size in [2, 3, 5] {
+        let world = World::builder(pool_size).schema("CREATE TABLE t (id int)").start();
+        let mut migrator = world.connect();
+        migrator.sql(WAIT);
+        let mut others: Vec<_> = (0..6).map(|_| started(&world, WAIT)).collect();
+        assert_eq!(others[0].reply_within(Duration::from_millis(100)), None);
+        world.connect().sql("ALTER TABLE t ADD note text");
+        assert_eq!(migrator.sql("SELECT pg_advisory_unlock(7)"), "t");
+        while !others.is_empty() {
+            let _holder = next_answered(&mut others);
+            world.connect().sql("SELECT note FROM t");
+        }
+    }
+}
+
+#[test]
+fn an_index_is_built_concurrently_beside_a_pin() {
+    let world = World::builder(3).schema("CREATE TABLE t (id int)").start();
+    let (mut migrator, mut poller) = (world.connect(), world.connect());
+    migrator.sql("SET default_transaction_isolation = 'repeatable read'");
+    migrator.sql("SELECT pg_advisory_lock(7), 1");
+    assert_eq!(poller.sql("SELECT pg_try_advisory_lock(7), 1"), "f");
+    drop(world.crowd_of(2, "SELECT 1"));
+    world.connect().sql("CREATE INDEX CONCURRENTLY ON t (id)");
+    assert_eq!(migrator.sql("SELECT pg_advisory_unlock(7)"), "t");
+}
+
+#[test]
+fn a_free_key_is_granted_past_the_share() {
+    let (world, _waiter) = share_taken(World::builder(2));
+    let _parked = started(&world, WAIT);
+    for (take, params) in [
+        ("SELECT pg_advisory_lock(8)", &[][..]),
+        ("SELECT pg_advisory_lock_shared($1, $2)", &["0", "7"]),
+        ("SELECT pg_advisory_lock(hashtext($1)) AS taken", &["nightly"]),
+        ("SELECT pg_advisory_xact_lock(8)", &[]),
+        ("SELECT 1 FROM pg_advisory_lock(8)", &[]),
+    ] {
+        let mut client = world.connect();
+        let [got, wanted] = [&mut world.db.connect(), &mut client].map(|client| {
+            let reply =
+                client.ask(&[parse("", take), bind("", "", params), describe_portal(""), execute("", 0), sync()]);
+            let held =
+                client.sql("SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()");
+            client.sql("SELECT pg_advisory_unlock_all()");
+            (reply, held)
+        });
+        assert_eq!(got, wanted, "{take}");
+    }
+}
+
+#[test]
+fn a_parked_waiter_gets_its_key_when_it_is_freed() {
+    let (world, _waiter) = share_taken(World::builder(2));
+    world.observe("SELECT pg_advisory_lock(8)");
+    let mut parked = started(&world, "SELECT pg_advisory_lock(8)");
+    assert_eq!(parked.reply_within(Duration::from_millis(150)), None);
+    world.observe("SELECT pg_advisory_unlock(8)");
+    assert_eq!(parked.reply().tags(), "TDCZ");
+    assert_eq!([(); 2].map(|()| parked.sql("SELECT pg_advisory_unlock(8)")), ["t", "f"]);
+}
+
+#[test]
+fn try_locks_always_run_and_a_holder_never_queues() {
+    let (world, _waiter) = share_taken(World::builder(2));
+    let mut client = world.connect();
+    assert_eq!(client.sql("SELECT pg_try_advisory_lock(7)"), "f");
+    assert_eq!(client.sql("SELECT pg_try_advisory_lock(8)"), "t");
+    client.sql("SELECT pg_advisory_lock(8); LISTEN c");
+    client.send(&[query(WAIT)]);
+    eventually_eq("waiters in Postgres", 2, || world.advisory_locks(false));
+}
+
+#[test]
+fn a_parked_waiter_outlasts_the_queue_timeout() {
+    let (world, mut waiter) = share_taken(World::builder(2).timeout("queue", "300ms"));
+    let mut parked = started(&world, WAIT);
+    assert_eq!(parked.reply_within(Duration::from_millis(900)), None);
+    world.observe("SELECT pg_advisory_unlock(7)");
+    waiter.reply().ok();
+    waiter.close();
+    parked.reply().ok();
+}
+
+#[test]
+fn a_parked_waiter_obeys_its_own_timeouts_and_cancel() {
+    let (world, _waiter) = share_taken(World::builder(2));
+    for (set, code) in [("SET lock_timeout = '150ms'", "55P03"), ("SET statement_timeout = 400", "57014")] {
+        let mut parked = world.connect();
+        parked.sql(set);
+        let reply = parked.query(WAIT);
+        assert_eq!((reply.outcome().as_str(), reply.status()), (code, 'I'));
+        assert_eq!(parked.sql("SELECT 1"), "1");
+    }
+    assert_eq!(world.login().param("lock_timeout", "150").connect().query(WAIT).outcome(), "55P03");
+
+    let mut parked = started(&world, WAIT);
+    eventually("the cancel", || {
+        parked.cancel();
+        parked.reply_within(Duration::from_millis(500)).is_some_and(|reply| reply.outcome() == "57014")
+    });
+}
+
+#[test]
+fn a_parked_waiter_that_died_takes_nothing() {
+    let (world, waiter) = share_taken(World::builder(2));
+    let mut parked = started(&world, WAIT);
+    assert_eq!(parked.reply_within(Duration::from_millis(50)), None);
+    parked.crash();
+    waiter.crash();
+    world.observe("SELECT pg_advisory_unlock(7)");
+    assert_eq!(world.crowd("SELECT 1").answer(), "1");
+    world.expect_no_locks();
+}
+
+#[test]
+fn listeners_leave_room_for_transactions() {
+    let world = World::new(4);
+    let mut listeners: Vec<_> = (0..6).map(|_| started(&world, "LISTEN c")).collect();
+    let first = [(); 2].map(|()| next_answered(&mut listeners));
+    assert_eq!(world.crowd_of(1, "SELECT 1").answer(), "1");
+    drop(first);
+    while !listeners.is_empty() {
+        let mut listener = next_answered(&mut listeners);
+        world.connect().sql("NOTIFY c");
+        listener.until("A");
+    }
+}
+
+#[test]
+fn a_pool_of_one_still_locks_and_listens() {
+    let world = World::new(1);
+    world.connect().sql("LISTEN c");
+    in_parallel(&world, 4, |_, client| {
+        client.sql(WAIT);
+        assert_eq!(client.sql("SELECT pg_advisory_unlock(7)"), "t");
+    });
+}
