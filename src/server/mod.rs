@@ -1,6 +1,7 @@
 //! The running proxy: the door that clients come in by, the workers that serve them, and what those share.
 
 mod command;
+pub mod door;
 mod pools;
 mod shared;
 mod snapshot;

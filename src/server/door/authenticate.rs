@@ -1,0 +1,172 @@
+//! Has a client prove who it is.
+//!
+//! A user or a database that does not exist goes through the same steps as one that does, and ends in the same error
+//! as a wrong password. The true cause goes to the log.
+
+use std::sync::Arc;
+
+use nix::unistd::{Uid, User};
+
+use super::State;
+use super::directory::Found;
+use super::visitor::{Failure, Visitor};
+use crate::auth::keys::Credential;
+use crate::auth::{Account, Applicant, Request, Scram};
+use crate::config::hba::Rule;
+use crate::config::{AuthMethod, CONSOLE_DATABASES, Secret, SslMode};
+use crate::net::common_name;
+use crate::wire::{Fields, PgError, SqlState};
+
+/// Who a client has turned out to be.
+pub enum Proven {
+    Account(Arc<Account>),
+    /// Postgres has accepted this password.
+    Password(Secret),
+    /// pgpin's own Unix user, on the console.
+    Owner,
+}
+
+impl Proven {
+    pub fn credential(&self) -> Credential {
+        match self {
+            Self::Account(account) => account.credential(),
+            Self::Password(password) => Credential::Password(password.clone()),
+            Self::Owner => Credential::None,
+        }
+    }
+}
+
+/// The last message of the exchange may be left in the visitor's output.
+pub async fn authenticate(visitor: &mut Visitor, who: Applicant<'_>, state: &State) -> Result<Proven, Failure> {
+    let Applicant { user, database, .. } = who;
+    if state.config.tls.mode >= SslMode::Require && who.ip.is_some() && !who.tls {
+        return Err(unauthorized("SSL required").hint("Connect with sslmode=require or stronger.").into());
+    }
+    if who.ip.is_none()
+        && [user, database].iter().all(|name| CONSOLE_DATABASES.contains(name))
+        && visitor.stream.peer_uid()? == Uid::effective().as_raw()
+    {
+        return Ok(Proven::Owner);
+    }
+    let (method, rule) = state.method(who);
+    match method {
+        AuthMethod::Reject | AuthMethod::Hba => return Err(rejected(who, rule)),
+        AuthMethod::Postgres => return Box::pin(ask_postgres(visitor, who, state)).await,
+        AuthMethod::Cert | AuthMethod::Peer => Box::pin(check_system_user(visitor, who, state, method, rule)).await?,
+        _ => {}
+    }
+
+    let Found { account, exists } = state.directory.find(&state.config, database, user, method).await?;
+    let passed = match method {
+        AuthMethod::Scram => scram(visitor, &account, state).await?,
+        AuthMethod::Md5 if account.has_verifier() => scram(visitor, &account, state).await?,
+        AuthMethod::Md5 => Box::pin(md5(visitor, &account, user)).await?,
+        AuthMethod::Plain => Box::pin(plain(visitor, &account, user, state)).await?,
+        _ if exists || method == AuthMethod::Any || !state.directory.has_users(&state.config, database) => true,
+        _ => return Err(failed(method, user, "no such user")),
+    };
+    if passed {
+        return Ok(Proven::Account(account));
+    }
+    // The password may have changed since it was looked up.
+    state.directory.forget(database, user);
+    Err(wrong_password(
+        user,
+        if exists { "wrong password, or none that this method can check" } else { "no such user" },
+    ))
+}
+
+async fn scram(visitor: &mut Visitor, account: &Account, state: &State) -> Result<bool, Failure> {
+    let unbound = Scram::default();
+    let scram = state.tls.as_ref().filter(|_| visitor.stream.is_tls()).map_or(&unbound, |tls| &tls.scram);
+    scram.offer(&mut visitor.output);
+    let first = visitor.ask().await?;
+    let verifier = account.verifier().await;
+    let challenge = scram.challenge(&first, verifier, &mut visitor.output)?;
+    let last = visitor.ask().await?;
+    let passed = challenge.verify(&last, &mut visitor.output)?;
+    if passed {
+        account.learn_keys(|| challenge.recover_keys(&last, verifier));
+    }
+    Ok(passed)
+}
+
+async fn md5(visitor: &mut Visitor, account: &Account, user: &str) -> Result<bool, Failure> {
+    let salt: [u8; 4] = rand::random();
+    Ok(account.check_md5(user, salt, &ask_for(visitor, Request::Md5, &salt).await?))
+}
+
+async fn plain(visitor: &mut Visitor, account: &Account, user: &str, state: &State) -> Result<bool, Failure> {
+    let password = ask_for(visitor, Request::Cleartext, b"").await?;
+    Ok(state.directory.check_stored(account, user, &password).await)
+}
+
+async fn ask_postgres(visitor: &mut Visitor, who: Applicant<'_>, state: &State) -> Result<Proven, Failure> {
+    if !who.tls && !visitor.is_local {
+        let hint = "Connect over TLS, loopback or a Unix socket, or list the user in pgpin's configuration.";
+        return Err(unauthorized("refusing to ask for a cleartext password over an open network").hint(hint).into());
+    }
+    let password = ask_for(visitor, Request::Cleartext, b"").await?;
+    state.directory.check_on_server(&state.config, who.database, who.user, &password).await.map(Proven::Password)
+}
+
+async fn ask_for(visitor: &mut Visitor, request: Request, data: &[u8]) -> Result<Vec<u8>, Failure> {
+    request.put(&mut visitor.output, data);
+    let body = visitor.ask().await?;
+    let mut fields = Fields(&body);
+    match (fields.str(), fields.0) {
+        (Ok(password), []) => Ok(password.to_vec()),
+        _ => Err(PgError::new(SqlState::PROTOCOL_VIOLATION, "invalid password packet size").into()),
+    }
+}
+
+async fn check_system_user(
+    visitor: &mut Visitor,
+    who: Applicant<'_>,
+    state: &State,
+    method: AuthMethod,
+    rule: Option<&Rule>,
+) -> Result<(), Failure> {
+    let name = match method {
+        AuthMethod::Cert => {
+            let certificate = visitor.stream.peer_certificate().ok_or("the client showed no certificate");
+            certificate.and_then(|certificate| common_name(certificate).ok_or("the certificate has no common name"))
+        }
+        _ if who.ip.is_some() => Err("not a Unix socket"),
+        _ => {
+            let uid = Uid::from_raw(visitor.stream.peer_uid()?);
+            // The user database may be on the network.
+            let found = tokio::task::spawn_blocking(move || User::from_uid(uid).ok().flatten()).await;
+            found.ok().flatten().map(|user| user.name).ok_or("the client's uid has no name")
+        }
+    };
+    match name.map_err(|cause| failed(method, who.user, cause))? {
+        name if who.is_role_of(&name, &state.config.auth, rule) => Ok(()),
+        name => Err(failed(method, who.user, &format!("\"{name}\" may not log in as this user"))),
+    }
+}
+
+/// In Postgres's own words, which drivers and people search for.
+pub fn wrong_password(user: &str, cause: &str) -> Failure {
+    let message = format_args!("password authentication failed for user \"{user}\"");
+    Failure::Refused(PgError::verbatim(SqlState::INVALID_PASSWORD, message), Some(cause.into()))
+}
+
+fn failed(method: AuthMethod, user: &str, cause: &str) -> Failure {
+    Failure::Refused(
+        unauthorized(&format!("\"{method}\" authentication failed for user \"{user}\"")),
+        Some(cause.into()),
+    )
+}
+
+fn rejected(who: Applicant<'_>, rule: Option<&Rule>) -> Failure {
+    let host = who.ip.map_or_else(|| "[local]".into(), |ip| ip.to_string());
+    let link = if who.tls { "SSL encryption" } else { "no encryption" };
+    let facts = format!("host \"{host}\", user \"{}\", database \"{}\", {link}", who.user, who.database);
+    let cause = rule.map_or_else(|| "no rule matches".into(), |rule| format!("the rule at {}", rule.origin));
+    Failure::Refused(unauthorized(&format!("login rejected for {facts}")), Some(cause))
+}
+
+fn unauthorized(message: &str) -> PgError {
+    PgError::new(SqlState::INVALID_AUTHORIZATION, message)
+}

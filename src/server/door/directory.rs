@@ -1,0 +1,166 @@
+//! Where passwords come from: the user list, an `auth_query`, or Postgres's own verdict.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+
+use super::authenticate::wrong_password;
+use super::recent::Recent;
+use super::visitor::Failure;
+use crate::auth::keys::{Credential, KeyCache};
+use crate::auth::{Account, Accounts, same_password};
+use crate::config::{AuthMethod, AuthQuery, CONSOLE_DATABASES, Config, Secret};
+use crate::upstream::{Upstream, Upstreams};
+use crate::wire::{PgError, SqlState};
+
+/// How many databases may have a connection open for their `auth_query`.
+const LOOKUP_CONNECTIONS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+/// How many cleartext passwords are checked at once. Each check costs a key derivation, and may cost a backend.
+const CHECKS: usize = 8;
+
+/// Lasts as long as one configuration, so a reload forgets all that Postgres has said.
+pub struct Directory {
+    pub accounts: Accounts,
+    upstreams: Upstreams,
+    /// By database and role.
+    lookers: Mutex<LruCache<(String, String), Arc<Upstream>>>,
+    looked_up: Recent<Option<Arc<Account>>>,
+    /// The password that Postgres accepted last.
+    accepted: Recent<Secret>,
+    keys: KeyCache,
+    checks: Semaphore,
+}
+
+pub struct Found {
+    /// A stranger's, unless the user `exists`.
+    pub account: Arc<Account>,
+    pub exists: bool,
+}
+
+impl Directory {
+    pub fn new(config: &Config, upstreams: Upstreams, previous: Option<&Self>) -> Self {
+        Self {
+            accounts: Accounts::new(&config.auth, previous.map(|previous| &previous.accounts)),
+            upstreams,
+            lookers: Mutex::new(LruCache::new(LOOKUP_CONNECTIONS)),
+            looked_up: Recent::default(),
+            accepted: Recent::default(),
+            keys: KeyCache::default(),
+            checks: Semaphore::new(CHECKS),
+        }
+    }
+
+    /// Whether there is any way to tell a user who exists from one who does not.
+    pub fn has_users(&self, config: &Config, database: &str) -> bool {
+        config.auth.has_user_list || config.auth_query(database).is_some()
+    }
+
+    pub async fn find(
+        &self,
+        config: &Config,
+        database: &str,
+        user: &str,
+        method: AuthMethod,
+    ) -> Result<Found, Failure> {
+        if let Some(account) = self.accounts.listed(user).cloned() {
+            return Ok(Found { account, exists: true });
+        }
+        let lookup = async {
+            let query = config.auth_query(database).filter(|_| method != AuthMethod::Any);
+            let account = match &query {
+                Some(query) => self.looked_up.get(database, user, |_| true, self.look_up(query, user)).await?,
+                None => None,
+            };
+            let stranger = || self.accounts.stranger(user, query.is_some() || config.auth.lookup.user.is_some());
+            Ok(Found { exists: account.is_some(), account: account.unwrap_or_else(|| Arc::new(stranger())) })
+        };
+        Box::pin(lookup).await
+    }
+
+    /// What pgpin can log in to Postgres with as a listed role.
+    pub fn credential_of(&self, role: &str) -> Credential {
+        self.accounts.listed(role).map_or(Credential::None, |account| account.credential())
+    }
+
+    pub fn forget(&self, database: &str, user: &str) {
+        self.looked_up.forget(database, user);
+    }
+
+    async fn look_up(&self, query: &AuthQuery, user: &str) -> Result<Option<Arc<Account>>, Failure> {
+        let pool = &query.pool;
+        let open = || self.upstreams.open(&pool.url, pool, Credential::None);
+        let looker = self.lookers.lock().try_get_or_insert((pool.database.clone(), pool.user.clone()), open)?.clone();
+        looker.set_credential(self.credential_of(&pool.user));
+        let rows = match looker.query_on_default_path(&query.sql, &[user]).await {
+            Ok(rows) => rows,
+            Err(error) if error.code() == SqlState::UNKNOWN_DATABASE => {
+                tracing::warn!(%error, "the auth_query has no database to run in");
+                return Ok(None);
+            }
+            // Connection exceptions, insufficient resources and operator intervention: the server is out of service.
+            Err(error) if matches!(&error.code().0[..2], b"08" | b"53" | b"57") => return Err(error.into()),
+            Err(error) => return Err(bad_query(error.to_string())),
+        };
+        let Some(row) = rows.first() else { return Ok(None) };
+        if (rows.len(), row.width()) != (1, 2) {
+            return Err(bad_query("it must return at most one row, of a name and a password".into()));
+        }
+        let password = row.get(1).map(|password| Secret::new(&*password));
+        Ok(row.bytes(0).map(|_| Arc::new(self.accounts.account(user, password.as_ref()))))
+    }
+
+    pub async fn check_stored(&self, account: &Account, user: &str, password: &[u8]) -> bool {
+        let _turn = self.checks.acquire().await;
+        account.check_password(user, password, &self.keys).await
+    }
+
+    /// Logs in to Postgres with a client's password, unless that has just been done.
+    pub async fn check_on_server(
+        &self,
+        config: &Config,
+        database: &str,
+        user: &str,
+        password: &[u8],
+    ) -> Result<Secret, Failure> {
+        let database = if CONSOLE_DATABASES.contains(&database) { database_for_console(config) } else { database };
+        let password = match str::from_utf8(password) {
+            Ok("") | Err(_) => return Err(wrong_password(user, "the password is empty, or not in UTF-8")),
+            Ok(password) => Secret::new(password),
+        };
+        let log_in = async {
+            let mut pool = config.route(database, user).ok_or_else(|| wrong_password(user, "no such database"))?.pool;
+            (pool.user, pool.url.user, pool.url.password) = (user.into(), None, None);
+            let _turn = self.checks.acquire().await;
+            match self.upstreams.verify(&pool.url, &pool, Credential::Password(password.clone())).await {
+                Ok(true) => Ok(password.clone()),
+                Ok(false) => Err(unchecked().into()),
+                Err(error) if error.code() == SqlState::INVALID_PASSWORD => {
+                    Err(wrong_password(user, "Postgres refused it"))
+                }
+                Err(error) => Err(error.into()),
+            }
+        };
+        let is_same = |known: &Secret| same_password(known.expose().as_bytes(), password.expose().as_bytes());
+        self.accepted.get(database, user, is_same, log_in).await
+    }
+}
+
+fn database_for_console(config: &Config) -> &str {
+    let named = || config.databases.keys().find(|name| *name != "*");
+    config.auth.lookup.database.as_ref().or_else(named).map_or("postgres", String::as_str)
+}
+
+/// The cause names roles and tables, and the client has not logged in.
+fn bad_query(cause: String) -> Failure {
+    let error = PgError::new(SqlState::CONFIG_FILE_ERROR, "bouncer config error: the auth_query failed");
+    Failure::Refused(error.hint("pgpin's log has the cause."), Some(cause))
+}
+
+fn unchecked() -> PgError {
+    PgError::new(SqlState::INVALID_AUTHORIZATION, "Postgres lets pgpin in without checking the password")
+        .detail("Its pg_hba.conf uses trust, peer or cert for pgpin, so anyone could log in as anyone.")
+        .hint("Use scram-sha-256 there, list the users in pgpin's configuration, or start pgpin with --trust.")
+}

@@ -1,0 +1,199 @@
+//! One connection, from its first byte until a worker, the console or a WAL sender has it.
+
+use std::os::fd::AsRawFd;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use super::authenticate::{Proven, authenticate};
+use super::gate::{Deadline, too_many_logins};
+use super::listeners::Local;
+use super::replication::Dialed;
+use super::visitor::{Failure, Purpose, Visitor};
+use super::{ConsoleLogin, Door, State, cancel};
+use crate::auth::keys::Credential;
+use crate::auth::startup::{Replication, Startup};
+use crate::auth::{Applicant, Request};
+use crate::config::{CONSOLE_DATABASES, Config};
+use crate::net::{Address, Stream};
+use crate::server::{Arrival, Peer, Seat};
+use crate::upstream::Greeting;
+use crate::wire::{Params, PgError, Severity, SqlState};
+
+/// How many connections that found no room may wait to be told so. Any more are told without being heard first.
+const PORCH: usize = 16;
+const PORCH_TIME: Duration = Duration::from_secs(2);
+
+/// Where a client goes once it has logged in.
+enum Destination {
+    Pool(Seat, Greeting),
+    Console { is_admin: bool },
+    Replication(Seat, Box<Dialed>),
+}
+
+impl Door {
+    pub(super) async fn receive(self: Arc<Self>, stream: Stream, address: Address, local: Local, worker: usize) {
+        let (state, connected_at) = (self.state.load_full(), Instant::now());
+        let visitor = Visitor::new(stream, address);
+        if visitor.stream.fd().is_ok_and(|fd| fd.as_raw_fd() as u64 >= self.descriptor_limit) {
+            let error = PgError::new(SqlState::TOO_MANY_CONNECTIONS, "out of file descriptors");
+            let error = error.hint("Raise the limit on open files (LimitNOFILE under systemd, or ulimit -n).");
+            return Box::pin(self.turn_away(visitor, &state, error)).await;
+        }
+        let pass @ Some(_) = self.gate.enter(state.config.limits.logins, connected_at) else {
+            return Box::pin(self.turn_away(visitor, &state, too_many_logins())).await;
+        };
+        let limit = state.login_timeout.as_ref();
+        let sleep = pin!(limit.map(|limit| tokio::time::sleep_until((connected_at + limit.value).into())));
+        let mut deadline = Deadline { pass, timeout: sleep.as_pin_mut().zip(limit) };
+
+        let (mut visitor, mut startup) = match visitor.open(&state, &mut deadline).await {
+            Some((visitor, Purpose::Login(startup))) => (visitor, startup),
+            Some((_open_meanwhile, Purpose::Cancel(request))) => return Box::pin(self.cancel(request)).await,
+            None => return,
+        };
+        let destination = match self.log_in(&mut visitor, &mut startup, &state, &mut deadline).await {
+            Ok(destination) => destination,
+            Err(failure) => return visitor.dismiss(failure, Some(&startup)),
+        };
+        drop(deadline);
+
+        let (address, tls) = (visitor.address.clone(), visitor.stream.is_tls());
+        let key = cancel::new_key(startup.takes_long_keys());
+        let Startup { user, database, settings, .. } = startup;
+        match state.config.log.connections {
+            true => tracing::info!(client = %address, user, database, tls, "logged in"),
+            false => tracing::debug!(client = %address, user, database, tls, "logged in"),
+        }
+        if let Destination::Pool(seat, _) | Destination::Replication(seat, _) = &destination
+            && seat.timeouts().lease() != local.lease
+        {
+            // It fails only if the client has left, which whoever has it next will notice.
+            let _ = visitor.stream.set_keepalive(seat.timeouts().lease());
+        }
+        let peer = Peer { user: user.into(), address, local: local.address, tls, connected_at };
+        match destination {
+            Destination::Pool(seat, greeting) => {
+                let (stream, unread, unsent) = (visitor.stream, visitor.input.to_vec(), visitor.output);
+                let arrival = Arrival { stream, unread, unsent, seat, peer, startup: settings, greeting, key };
+                self.shared.admit(worker, arrival);
+            }
+            Destination::Console { is_admin } => {
+                let (mut stream, unread, unsent) = (visitor.stream, visitor.input, visitor.output);
+                if stream.park().is_ok() {
+                    let login =
+                        ConsoleLogin { stream, unread, unsent, peer, database, is_admin, startup: settings, key };
+                    self.console.admit(login);
+                }
+            }
+            Destination::Replication(_seat, dialed) => {
+                drop(state);
+                let reason = Box::pin(self.replicas.relay(visitor, *dialed, key)).await;
+                tracing::info!(client = %peer.address, user = peer.user, database, "closing because: {reason}");
+            }
+        }
+    }
+
+    /// Hears the client out, since drivers show an error only once they have asked to log in. A cancel needs no room.
+    async fn turn_away(&self, visitor: Visitor, state: &State, error: PgError) {
+        let pass @ Some(_) = self.porch.enter(PORCH, Instant::now()) else {
+            return visitor.dismiss(error.into(), None);
+        };
+        let mut deadline = Deadline { pass, timeout: None };
+        match tokio::time::timeout(PORCH_TIME, visitor.open(state, &mut deadline)).await {
+            Ok(Some((visitor, Purpose::Login(startup)))) => visitor.dismiss(error.into(), Some(&startup)),
+            Ok(Some((_open_meanwhile, Purpose::Cancel(request)))) => self.cancel(request).await,
+            Ok(None) | Err(_) => {}
+        }
+    }
+
+    /// On success, the visitor's output ends the authentication, and `startup` has the settings to apply.
+    async fn log_in(
+        &self,
+        visitor: &mut Visitor,
+        startup: &mut Startup,
+        state: &State,
+        deadline: &mut Deadline<'_>,
+    ) -> Result<Destination, Failure> {
+        startup.put_negotiation(&mut visitor.output);
+        let Startup { user, database, replication, .. } = &*startup;
+        let (ip, tls) = (visitor.address.ip(), visitor.stream.is_tls());
+        let who = Applicant { user, database, replication: *replication, ip, tls };
+        let proven = deadline.bound(pin!(authenticate(visitor, who, state))).await??;
+        deadline.pass = None;
+        Request::Ok.put(&mut visitor.output, b"");
+
+        let config = &state.config;
+        let settings = settings(startup, &visitor.address, config)?;
+        let destination = match CONSOLE_DATABASES.contains(&who.database) {
+            true => console(who, &proven, config)?,
+            false => deadline.bound(pin!(self.find_pool(who, &proven, &settings, state))).await??,
+        };
+        if let Some(notice) = &config.login_notice {
+            PgError::verbatim(SqlState(*b"00000"), notice).put(&mut visitor.output, Severity::Notice);
+        }
+        startup.settings = settings;
+        Ok(destination)
+    }
+
+    async fn find_pool(
+        &self,
+        who: Applicant<'_>,
+        proven: &Proven,
+        settings: &Params,
+        state: &State,
+    ) -> Result<Destination, PgError> {
+        if self.is_closing.load(Ordering::Relaxed) {
+            return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
+        }
+        let credential = match state.config.database(who.database).and_then(|database| database.url.user.as_ref()) {
+            Some(role) if role != who.user => state.directory.credential_of(role),
+            _ => proven.credential(),
+        };
+        let seat = self.shared.enter(who.database, who.user, credential.clone())?;
+        match who.replication {
+            None => seat.greet(settings).await.map(|greeting| Destination::Pool(seat, greeting)),
+            Some(kind) => Box::pin(self.dial_replica(seat, credential, kind, settings)).await,
+        }
+    }
+
+    async fn dial_replica(
+        &self,
+        seat: Seat,
+        credential: Credential,
+        kind: Replication,
+        settings: &Params,
+    ) -> Result<Destination, PgError> {
+        let pool = seat.pool().config();
+        let url = pool.session_url.as_ref().unwrap_or(&pool.url);
+        let dialed = Dialed::new(self.shared.upstreams().open(url, &pool, credential)?, kind, settings).await?;
+        Ok(Destination::Replication(seat, Box::new(dialed)))
+    }
+}
+
+fn console(who: Applicant<'_>, proven: &Proven, config: &Config) -> Result<Destination, PgError> {
+    let is_among = |users: &[String]| users.iter().any(|user| user == who.user);
+    let is_admin = matches!(proven, Proven::Owner) || is_among(&config.admins);
+    if who.replication.is_some() || !(is_admin || is_among(&config.stats_users)) {
+        let message = format!("user \"{}\" is not allowed on the console", who.user);
+        let hint = "Add the user to `admins` or `stats_users`, and connect without `replication`.";
+        return Err(PgError::new(SqlState::INSUFFICIENT_PRIVILEGE, message).hint(hint));
+    }
+    Ok(Destination::Console { is_admin })
+}
+
+/// The client's startup settings, as the config amends them.
+fn settings(startup: &Startup, address: &Address, config: &Config) -> Result<Params, PgError> {
+    let is_ignored =
+        |name: &[u8]| config.ignore_startup_parameters.iter().any(|it| name.eq_ignore_ascii_case(it.as_bytes()));
+    if let Some(error) = startup.bad_option.as_ref().filter(|_| !is_ignored(b"options")) {
+        return Err(error.clone());
+    }
+    let settings = startup.settings.filtered(|name| !is_ignored(name));
+    if !config.application_name_add_host {
+        return Ok(settings);
+    }
+    let (name, host) = (settings.get("application_name").unwrap_or(b"app"), address.to_string());
+    Ok(settings.with(b"application_name", &[name, b" - ", host.as_bytes()].concat()))
+}

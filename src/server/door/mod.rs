@@ -1,0 +1,201 @@
+//! Everything between a TCP connect and a client that has logged in.
+//!
+//! | file | job |
+//! |---|---|
+//! | `listeners`, `takeover` | the listening sockets, and their move to a new process |
+//! | `accept`, `gate` | new connections, and the limits on those that have not logged in |
+//! | `visitor`, `tls`, `proxy_header` | the packets up to the StartupMessage |
+//! | `authenticate`, `directory`, `recent` | the proof of who a client is, and where its password comes from |
+//! | `login` | one connection from start to hand-over |
+//! | `cancel`, `replication` | the connections that no worker's engine sees |
+
+mod accept;
+mod authenticate;
+mod cancel;
+mod directory;
+mod gate;
+mod listeners;
+mod login;
+mod proxy_header;
+mod recent;
+mod replication;
+mod takeover;
+mod tls;
+mod visitor;
+
+use std::io;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use arc_swap::ArcSwap;
+use bytes::BytesMut;
+use tokio::runtime::Handle;
+
+pub use self::accept::Acceptor;
+use self::directory::Directory;
+use self::gate::Gate;
+pub use self::listeners::{Listener, Listeners};
+use self::replication::Replicas;
+pub use self::takeover::{Predecessor, Relay, Rendezvous, Successor};
+pub use self::tls::Tls;
+use super::{CancelKey, Peer, Shared};
+use crate::auth::Applicant;
+use crate::auth::keys::Credential;
+use crate::config::hba::Rule;
+use crate::config::{AuthMethod, CONSOLE_DATABASES, Config, Limit, Timeout};
+use crate::net::Stream;
+use crate::wire::Params;
+
+pub struct Door {
+    shared: Arc<Shared>,
+    state: ArcSwap<State>,
+    /// One for each worker.
+    runtimes: Vec<Handle>,
+    dealt: AtomicUsize,
+    gate: Gate,
+    /// For connections that found no room, while they are told so.
+    porch: Gate,
+    /// A socket whose descriptor is this high is refused, so that some are left for backends.
+    descriptor_limit: u64,
+    is_closing: AtomicBool,
+    replicas: Replicas,
+    console: Box<dyn Console>,
+    predecessor: OnceLock<Relay>,
+}
+
+/// Serves the databases in [`CONSOLE_DATABASES`].
+pub trait Console: Send + Sync {
+    fn admit(&self, login: ConsoleLogin);
+
+    /// Whether the key is that of a console client.
+    fn cancel(&self, key: &CancelKey) -> bool;
+}
+
+/// An admin or a stats user who has logged in.
+pub struct ConsoleLogin {
+    /// Parked.
+    pub stream: Stream,
+    pub unread: BytesMut,
+    /// The end of its login, up to AuthenticationOk.
+    pub unsent: Vec<u8>,
+    pub peer: Peer,
+    pub database: String,
+    pub is_admin: bool,
+    pub startup: Params,
+    pub key: CancelKey,
+}
+
+impl Door {
+    /// `open_files` is the process's limit on file descriptors.
+    pub fn new(
+        shared: Arc<Shared>,
+        tls: Option<Tls>,
+        runtimes: Vec<Handle>,
+        console: Box<dyn Console>,
+        open_files: u64,
+    ) -> Arc<Self> {
+        let door = Arc::new(Self {
+            state: ArcSwap::from_pointee(State::new(&shared, shared.config(), tls, None)),
+            shared,
+            runtimes,
+            dealt: AtomicUsize::new(0),
+            gate: Gate::default(),
+            porch: Gate::default(),
+            descriptor_limit: open_files - (open_files / 4).min(1024),
+            is_closing: AtomicBool::new(false),
+            replicas: Replicas::default(),
+            console,
+            predecessor: OnceLock::new(),
+        });
+        door.prepare();
+        door
+    }
+
+    /// Applies a config to the whole server. An error, such as a bad certificate, leaves the old one in effect.
+    pub fn reload(&self, config: Arc<Config>) -> io::Result<()> {
+        let tls = Tls::load(&config.tls)?;
+        self.shared.reload(config.clone());
+        self.state.store(Arc::new(State::new(&self.shared, config, tls, Some(&self.state.load()))));
+        self.prepare();
+        Ok(())
+    }
+
+    /// Does what need not wait for a login: derives keys, gives the pools their roles' listed passwords, and starts
+    /// those that have a role and a minimum size.
+    fn prepare(&self) {
+        let state = self.state.load_full();
+        let config = &state.config;
+        let pools = self.shared.pools().into_iter().map(|pool| pool.config());
+        let running = pools.filter_map(|pool| config.route(&pool.database, &pool.user));
+        let running = running.filter(|route| state.directory.credential_of(&route.pool.user) != Credential::None);
+        let named = config.databases.iter().filter(|(name, _)| *name != "*");
+        let eager = named.filter_map(|(name, database)| config.route(name, database.url.user.as_ref()?));
+        for route in running.chain(eager.filter(|route| route.pool.min_size > 0)) {
+            if let Err(error) = self.shared.pool(&route, state.directory.credential_of(&route.pool.user)) {
+                tracing::warn!(database = route.pool.database, %error, "cannot start a pool");
+            }
+        }
+        self.shared.service().spawn(async move { state.directory.accounts.prepare().await });
+    }
+
+    /// How many connections there may be before the file descriptors run short.
+    pub fn room(&self) -> u64 {
+        self.descriptor_limit
+    }
+
+    /// Connections that have not logged in yet.
+    pub fn login_count(&self) -> usize {
+        self.gate.count()
+    }
+
+    /// From now on, only the console can be logged in to.
+    pub fn close(&self) {
+        self.is_closing.store(true, Ordering::Relaxed);
+    }
+
+    /// Unknown cancel requests go there too.
+    pub fn succeed(&self, predecessor: Relay) {
+        let _ = self.predecessor.set(predecessor);
+    }
+
+    /// Whether `user` may log in to the console from there, and this is the password. False if there is no password to
+    /// compare it with.
+    pub async fn check_password(&self, user: &str, password: &[u8], from: SocketAddr) -> bool {
+        let state = self.state.load_full();
+        let (config, directory, database) = (&*state.config, &state.directory, CONSOLE_DATABASES[0]);
+        let ip = Some(from.ip().to_canonical());
+        match state.method(Applicant { user, database, replication: None, ip, tls: false }).0 {
+            AuthMethod::Postgres => directory.check_on_server(config, database, user, password).await.is_ok(),
+            AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Reject | AuthMethod::Hba => false,
+            method => match directory.find(config, database, user, method).await {
+                Ok(found) => directory.check_stored(&found.account, user, password).await,
+                Err(_) => false,
+            },
+        }
+    }
+}
+
+/// A config, and what logins need of it. A login keeps the one that it began with.
+struct State {
+    config: Arc<Config>,
+    tls: Option<Tls>,
+    directory: Directory,
+    login_timeout: Option<Limit>,
+}
+
+impl State {
+    fn new(shared: &Shared, config: Arc<Config>, tls: Option<Tls>, previous: Option<&Self>) -> Self {
+        let directory = Directory::new(&config, shared.upstreams().clone(), previous.map(|state| &state.directory));
+        Self { login_timeout: config.global_timeouts().get(Timeout::Login).cloned(), config, tls, directory }
+    }
+
+    /// Postgres decides only for those who have no password here.
+    fn method(&self, who: Applicant<'_>) -> (AuthMethod, Option<&Rule>) {
+        let is_listed = || self.config.auth.passwords.get(who.user).is_some_and(|it| !it.expose().is_empty());
+        match who.method(&self.config.auth) {
+            (AuthMethod::Postgres, rule) if is_listed() => (AuthMethod::Scram, rule),
+            chosen => chosen,
+        }
+    }
+}

@@ -1,0 +1,191 @@
+//! Hands the listening sockets to a new process, so that the port never closes and no queued connection is reset.
+//!
+//! A serving process waits at one Unix socket, a *rendezvous*, for each address that it listens on. A successor
+//! connects, receives the sockets, starts to accept on them, and says so with one byte; only then does the old process
+//! stop. The link stays open while that one drains, and carries the cancel requests that are for its clients.
+
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream as BlockingStream;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures_util::future::select_all;
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
+use socket2::Socket;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::{UnixListener, UnixStream};
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::timeout;
+
+use super::listeners::{Listeners, bind_unix, resolve, unix_name};
+use crate::auth::keys::{Key, sign};
+use crate::auth::startup::{CancelRequest, Opening};
+use crate::config::Config;
+use crate::net::Address;
+
+/// The version of this exchange.
+const HELLO: u8 = 1;
+/// Linux's `SCM_MAX_FD`.
+const MAX_SOCKETS: usize = 253;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// Where successors find this process.
+pub struct Rendezvous(Vec<UnixListener>);
+
+impl Rendezvous {
+    /// Takes its sockets out of `inherited` where it can. A name that is taken, as by another instance on a shared
+    /// port, is left out.
+    pub fn open(config: &Config, inherited: &mut Vec<Socket>) -> Vec<Socket> {
+        let open = |name: PathBuf| {
+            let address = socket2::SockAddr::unix(&name).ok()?;
+            let found = inherited.iter().position(|socket| socket.local_addr().is_ok_and(|own| own == address));
+            let socket = found.map(|index| inherited.swap_remove(index)).or_else(|| bind_unix(&name).ok())?;
+            socket.set_nonblocking(true).and_then(|()| socket.listen(8)).ok().map(|()| socket)
+        };
+        names(config).into_iter().filter_map(open).collect()
+    }
+
+    pub fn new(sockets: Vec<Socket>) -> io::Result<Self> {
+        sockets.into_iter().map(|socket| UnixListener::from_std(socket.into())).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// Resolves once another process accepts connections on all that it wants of `listeners`.
+    pub async fn successor(&self, listeners: &Listeners) -> Successor {
+        if self.0.is_empty() {
+            tracing::info!("--takeover cannot replace this process: another one answers for its addresses");
+            return std::future::pending().await;
+        }
+        let ours = listeners.all().map(|listener| listener.socket.as_fd());
+        let sockets: Vec<_> = ours.chain(self.0.iter().map(AsFd::as_fd)).collect();
+        loop {
+            let (accepted, ..) = select_all(self.0.iter().map(|listener| Box::pin(listener.accept()))).await;
+            let offered = async { timeout(PATIENCE, offer(accepted?.0, &sockets)).await? };
+            match offered.await {
+                Ok(link) => return Successor(link),
+                Err(error) => tracing::warn!(%error, "a takeover failed, and this process carries on"),
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    }
+}
+
+async fn offer(mut link: UnixStream, sockets: &[BorrowedFd<'_>]) -> io::Result<UnixStream> {
+    check_owner(link.peer_cred()?.uid())?;
+    let send = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_SOCKETS))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(sockets));
+        Ok(net::sendmsg(&link, &[IoSlice::new(&[HELLO])], &mut control, net::SendFlags::empty())?)
+    };
+    link.async_io(Interest::WRITABLE, send).await?;
+    link.read_u8().await.map_err(|_| io::Error::other("the new process ended before it was ready"))?;
+    Ok(link)
+}
+
+/// The process that has replaced this one.
+pub struct Successor(UnixStream);
+
+impl Successor {
+    /// Carries out the cancel requests that it passes on.
+    pub async fn serve<F: Future>(mut self, cancel: impl Fn(CancelRequest) -> F) -> io::Result<()> {
+        let mut input = Vec::new();
+        loop {
+            match Opening::read(&input) {
+                Ok(Some((Opening::Cancel(request), len))) => {
+                    input.drain(..len);
+                    cancel(request).await;
+                    self.0.write_u8(HELLO).await?;
+                }
+                Ok(None) if self.0.read_buf(&mut input).await? > 0 => {}
+                _ => return Ok(()),
+            }
+        }
+    }
+}
+
+/// The process that this one replaces. It carries on as before unless it is [relieved](Self::relieve).
+pub struct Predecessor(BlockingStream);
+
+impl Predecessor {
+    /// The pgpin that listens on one of these addresses, if there is one, and its sockets. Blocks.
+    pub fn find(config: &Config) -> io::Result<Option<(Self, Vec<Socket>)>> {
+        let connect = |name: &PathBuf| {
+            let socket = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None).ok()?;
+            socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_write_timeout(Some(PATIENCE))).ok()?;
+            socket.connect(&socket2::SockAddr::unix(name).ok()?).ok().map(|()| BlockingStream::from(socket))
+        };
+        let Some(link) = names(config).iter().find_map(connect) else { return Ok(None) };
+        check_owner(owner(&link)?)?;
+        let (mut hello, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_SOCKETS))]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        net::recvmsg(&link, &mut [IoSliceMut::new(&mut hello)], &mut control, net::RecvFlags::empty())?;
+        let mut sockets = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(received) = message {
+                sockets.extend(received.map(Socket::from));
+            }
+        }
+        if hello != [HELLO] || sockets.is_empty() {
+            return Err(io::Error::other("the running pgpin did not hand over its sockets; its log says why"));
+        }
+        Ok(Some((Self(link), sockets)))
+    }
+
+    /// Tells it that this process is accepting connections.
+    pub fn relieve(mut self) -> io::Result<Relay> {
+        self.0.write_all(&[HELLO])?;
+        self.0.set_nonblocking(true)?;
+        let mut link = UnixStream::from_std(self.0)?;
+        let (relay, mut requests) = mpsc::channel::<(Vec<u8>, oneshot::Sender<()>)>(1);
+        tokio::spawn(async move {
+            while let Some((packet, _done)) = requests.recv().await {
+                if link.write_all(&packet).await.is_err() || link.read_u8().await.is_err() {
+                    return;
+                }
+            }
+        });
+        Ok(Relay(relay))
+    }
+}
+
+/// The way to a predecessor that may still have clients.
+pub struct Relay(mpsc::Sender<(Vec<u8>, oneshot::Sender<()>)>);
+
+impl Relay {
+    /// Returns once the request has been carried out, or at once if the predecessor has gone.
+    pub(super) async fn forward(&self, request: &CancelRequest) {
+        let (done, wait) = oneshot::channel();
+        if self.0.send((request.packet(), done)).await.is_ok() {
+            let _ = wait.await;
+        }
+    }
+}
+
+/// Unix sockets come first: they tell apart instances that share a port.
+fn names(config: &Config) -> Vec<PathBuf> {
+    let mut addresses: Vec<_> = config.listen.addresses.iter().flat_map(resolve).flatten().collect();
+    addresses.sort_by_key(Address::port);
+    let name = |address: &Address| {
+        let name = format!("pgpin-{}", hex::encode(&sign(&Key::default(), address.to_string().as_bytes())[..12]));
+        // An abstract name needs no directory, and belongs to a network namespace just as a port does.
+        if cfg!(target_os = "linux") { unix_name(format!("@{name}").into()) } else { std::env::temp_dir().join(name) }
+    };
+    addresses.iter().map(name).collect()
+}
+
+/// Anyone can bind or connect to an abstract name, so both sides check.
+fn check_owner(uid: u32) -> io::Result<()> {
+    if uid == 0 || uid == nix::unistd::geteuid().as_raw() {
+        return Ok(());
+    }
+    Err(io::Error::new(ErrorKind::PermissionDenied, format!("the other process belongs to another user (uid {uid})")))
+}
+
+fn owner(link: &BlockingStream) -> io::Result<u32> {
+    #[cfg(target_os = "linux")]
+    return Ok(net::sockopt::socket_peercred(link)?.uid.as_raw());
+    #[cfg(not(target_os = "linux"))]
+    return Ok(nix::unistd::getpeereid(link)?.0.as_raw());
+}

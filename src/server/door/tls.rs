@@ -1,0 +1,57 @@
+//! TLS towards clients.
+
+use std::io;
+use std::sync::Arc;
+
+use rustls::ServerConfig;
+use rustls::crypto::ring::Ticketer;
+use rustls::server::WebPkiClientVerifier;
+
+use crate::auth::Scram;
+use crate::config::{ClientTls, SslMode};
+use crate::net::{crypto, end_point_hash, load_certificates, load_key, load_roots};
+
+pub const ALPN: &[u8] = b"postgresql";
+
+pub struct Tls {
+    pub config: Arc<ServerConfig>,
+    /// With channel binding, if the certificate allows it.
+    pub scram: Scram,
+}
+
+impl Tls {
+    /// Reads the files. Sessions cannot be resumed across two loads, so a removed authority takes effect at once.
+    pub fn load(settings: &ClientTls) -> io::Result<Option<Self>> {
+        let (Some(cert_file), Some(key_file), false) =
+            (&settings.cert_file, &settings.key_file, settings.mode == SslMode::Disable)
+        else {
+            return Ok(None);
+        };
+        let (provider, versions) = crypto(&settings.policy);
+        let clients = match &settings.ca_file {
+            Some(file) => {
+                let builder = WebPkiClientVerifier::builder_with_provider(load_roots(file)?.into(), provider.clone());
+                let builder = if settings.mode < SslMode::VerifyCa { builder.allow_unauthenticated() } else { builder };
+                builder.build().map_err(io::Error::other)?
+            }
+            None => WebPkiClientVerifier::no_client_auth(),
+        };
+        let chain = load_certificates(cert_file)?;
+        let scram = match end_point_hash(&chain[0]) {
+            Some(_) => Scram::bound_to(&chain[0]).map_err(io::Error::other)?,
+            None => Scram::default(),
+        };
+        let mut config = ServerConfig::builder_with_provider(provider)
+            .with_protocol_versions(&versions)
+            .map_err(io::Error::other)?
+            .with_client_cert_verifier(clients)
+            .with_single_cert(chain, load_key(key_file)?)
+            .map_err(|error| {
+                io::Error::other(format!("{} and {}: {error}", cert_file.display(), key_file.display()))
+            })?;
+        config.alpn_protocols = vec![ALPN.to_vec()];
+        config.ticketer = Ticketer::new().map_err(io::Error::other)?;
+        config.send_tls13_tickets = 1;
+        Ok(Some(Self { config: Arc::new(config), scram }))
+    }
+}
