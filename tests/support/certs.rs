@@ -49,6 +49,7 @@ impl Authority {
     pub fn client_config(&self, identity: Option<&Certificate>) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(CertificateDer::from_pem_file(&self.cert_path).unwrap()).unwrap();
+        #[allow(deprecated, reason = "ring, the one provider in this build, has no post-quantum key exchange")]
         let builder = ClientConfig::builder().with_root_certificates(roots);
         let Some(identity) = identity else { return builder.with_no_client_auth() };
         let chain = vec![CertificateDer::from_pem_file(&identity.cert_path).unwrap()];
