@@ -1,0 +1,144 @@
+//! The server that one workload runs against, and the measuring of one contender's turn.
+
+use std::time::{Duration, Instant};
+use std::{fs, thread};
+
+use rustls::client::Resumption;
+
+use crate::contender::{Contender, Kind, Upstream, pool_name};
+use crate::load::{self, Figures, Tally, Window};
+use crate::support::message::query;
+use crate::support::{Authority, Certificate, Client, Cluster, Database, Link, Login, Process, eventually_eq};
+use crate::workloads::{SCHEMA, Traffic, Workload};
+
+pub struct Stage<'a> {
+    workload: &'a Workload,
+    authority: Authority,
+    certificate: Certificate,
+    link: Option<Link>,
+    database: Database,
+    cluster: Cluster,
+}
+
+impl<'a> Stage<'a> {
+    pub fn set(workload: &'a Workload) -> Self {
+        let authority = Authority::new();
+        let certificate = authority.server();
+        let connections = 300 + workload.pools * 2 + workload.lock_holders;
+        let conf = format!("max_connections = {connections}\nshared_buffers = 128MB\nmax_locks_per_transaction = 256");
+        let builder = Cluster::builder().conf(&conf).conf("log_min_messages = fatal");
+        let cluster = if workload.tls { builder.tls(&authority, &certificate) } else { builder }.start();
+        let database = cluster.database_named("app", "");
+        database.connect().sql(SCHEMA);
+        let link = (!workload.latency.is_zero()).then(|| Link::to(cluster.port));
+        link.iter().for_each(|link| link.set_delay(workload.latency / 2));
+        Self { workload, authority, certificate, link, database, cluster }
+    }
+
+    pub fn measure(&self, contender: &Contender, length: Duration) -> Result<Figures, String> {
+        self.clear();
+        let workload = self.workload;
+        let upstream = Upstream {
+            port: self.link.as_ref().map_or(self.cluster.port, |link| link.port),
+            verifier: self.cluster.verifier("app"),
+            certificate: workload.tls.then_some(&self.certificate),
+        };
+        let pooler = contender.start(workload, &upstream);
+        let login = |client| self.login(contender, pooler.port, client);
+        let process = pooler.process.as_ref();
+
+        let open = [query("BEGIN; SELECT FROM accounts LIMIT 1")];
+        let _open = gather(workload.open_transactions, |_| load::arrive(&self.database.login(), &open))?;
+        let _holders = gather(workload.lock_holders, |n| {
+            load::arrive(&login(n), &[query(format!("SELECT pg_advisory_lock({n}, n) FROM generate_series(1, 10) n"))])
+        })?;
+        let setup = [vec![query("SELECT 1")], (workload.setup)()].concat();
+        let clients = |count| gather(count, |client| load::arrive(&login(client), &setup));
+
+        match workload.traffic {
+            Traffic::Steady { variants, unit } => {
+                let (clients, units) = (clients(workload.clients)?, (0..variants).map(unit).collect());
+                let (window, visitor) = (Window::soon(length), login(0));
+                thread::scope(|scope| {
+                    let passers_by = scope.spawn(|| load::passers_by(&visitor, window));
+                    let figures = observe(process, window, || load::steady(clients, units, window))?;
+                    passers_by.join().unwrap().map(|()| figures)
+                })
+            }
+            Traffic::Churn { request, farewell } => {
+                clients(1)?;
+                let window = Window::soon(length);
+                observe(process, window, || load::churn(&login(0), workload.clients, request, &farewell(), window))
+            }
+            Traffic::Idle => {
+                let resident = || process.expect("a pooler").memory_kib("VmRSS") as f64;
+                let (_first, before) = (clients(1)?, resident());
+                let idlers = clients(workload.clients)?;
+                thread::sleep(Duration::from_millis(300));
+                Ok(Figures { memory_kib: (resident() - before) / idlers.len() as f64, ..Figures::default() })
+            }
+        }
+    }
+
+    /// Removes what the last turn left behind.
+    fn clear(&self) {
+        let mut admin = self.database.admin();
+        let end = "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename = 'app'";
+        eventually_eq("the last turn's backends", "0", || admin.sql(end));
+        admin.sql("VACUUM ANALYZE accounts");
+    }
+
+    fn login(&self, contender: &Contender, port: u16, client: usize) -> Login {
+        let pool = if contender.kind == Kind::Direct { 0 } else { client % self.workload.pools };
+        let mut login = Login::new(port, &pool_name(pool));
+        if self.workload.own_settings {
+            login = login.param("TimeZone", &format!("Etc/GMT+{}", client % 12));
+            login = login.param("application_name", &format!("client {client}"));
+        }
+        if self.workload.tls {
+            let mut config = self.authority.client_config(None);
+            // libpq resumes no sessions.
+            config.resumption = Resumption::disabled();
+            login = login.tls(config);
+        }
+        login
+    }
+}
+
+fn gather(count: usize, arrive: impl Fn(usize) -> Result<Client, String>) -> Result<Vec<Client>, String> {
+    (0..count).map(arrive).collect()
+}
+
+/// Runs `load`, and reads the pooler's use of the machine at both ends of the window.
+fn observe(
+    pooler: Option<&Process>,
+    window: Window,
+    load: impl FnOnce() -> Result<Tally, String>,
+) -> Result<Figures, String> {
+    let cpu_at = |moment: Instant| {
+        thread::sleep(moment.saturating_duration_since(Instant::now()));
+        pooler.map_or(0.0, cpu_seconds)
+    };
+    thread::scope(|scope| {
+        let meter = scope.spawn(|| [window.start, window.end].map(cpu_at));
+        let Tally { units, micros } = load()?;
+        let [before, after] = meter.join().unwrap();
+        if units == 0 {
+            return Err("no unit was completed in time".to_owned());
+        }
+        Ok(Figures {
+            rate: units as f64 / (window.end - window.start).as_secs_f64(),
+            p50_ms: micros.value_at_quantile(0.5) as f64 / 1e3,
+            p99_ms: micros.value_at_quantile(0.99) as f64 / 1e3,
+            cpu_us: (after - before) * 1e6 / units as f64,
+            memory_kib: pooler.map_or(0.0, |pooler| pooler.memory_kib("VmHWM") as f64),
+        })
+    })
+}
+
+/// User and system time of all threads. Linux counts them in hundredths of a second.
+fn cpu_seconds(process: &Process) -> f64 {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
+    let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
+    fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+}
