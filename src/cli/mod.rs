@@ -1,6 +1,7 @@
 //! The command line: arguments, subcommands, and the process that serves.
 
 mod check;
+mod serve;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -28,6 +29,8 @@ struct Arguments {
     source: Option<String>,
     #[command(flatten)]
     overrides: OverrideFlags,
+    #[command(flatten)]
+    flags: serve::Flags,
 }
 
 #[derive(Args)]
@@ -70,7 +73,7 @@ fn run(arguments: Arguments) -> Outcome {
             let OverrideFlags { listen, trust } = arguments.overrides;
             let listen = Endpoint::parse_all(&listen).map_err(|message| format!("--listen: {message}"))?;
             let source = Source::named(&arguments.source.unwrap_or_default());
-            check::run(&Config::load(source, Overrides { listen, trust })?)
+            Ok(serve::run(Config::load(source, Overrides { listen, trust })?, arguments.flags))
         }
         Some(Command::Check { source }) => check::run(&load(&source)?),
         Some(Command::FenceSql) => print(include_str!("fence.sql")),

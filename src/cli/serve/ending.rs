@@ -1,0 +1,80 @@
+//! How the clients are let go once the process no longer takes new ones.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use crate::server::door::Door;
+use crate::server::{BackendState, Command, Scope, Shared};
+use crate::wire::{PgError, SqlState};
+
+const POLL: Duration = Duration::from_millis(20);
+/// How long the workers get to tell the last clients and to stop their statements.
+const LAST_WORDS: Duration = Duration::from_secs(2);
+const MOST_GRACES: usize = 10;
+
+/// From the most patient to the least.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Ending {
+    /// Clients stay for as long as they like.
+    WaitForClients,
+    /// Each client goes as soon as it holds nothing, and all go at the deadline.
+    Drain,
+    Now,
+}
+
+impl Ending {
+    /// Resolves when the process may exit. A client that has only just connected holds nothing yet, so it first gets
+    /// `grace` in which to do what it came for.
+    pub async fn run(self, shared: Arc<Shared>, door: Arc<Door>, grace: Duration) {
+        let deadline = shared.config().drain;
+        let drain = async {
+            let_logins_finish(&door, grace).await;
+            shared.drain();
+            until_deserted(&shared).await;
+        };
+        match self {
+            Self::WaitForClients => {
+                door.close();
+                until_deserted(&shared).await;
+            }
+            Self::Drain if timeout(deadline, drain).await.is_err() && shared.client_count() > 0 => {
+                let (clients, drain) = (shared.client_count(), humantime::format_duration(deadline));
+                warn!(clients, %drain, "the drain has reached its deadline, so the remaining clients are disconnected");
+            }
+            Self::Drain | Self::Now => {}
+        }
+        shared.drain();
+        shared.tell(Command::EndDatabase {
+            database: None,
+            error: PgError::new(SqlState::ADMIN_SHUTDOWN, "shutting down"),
+        });
+        let _ = timeout(LAST_WORDS, async {
+            while !shared.snapshot(Scope::Active).await.backends.is_empty() {
+                sleep(POLL).await;
+            }
+        })
+        .await;
+    }
+}
+
+async fn let_logins_finish(door: &Door, grace: Duration) {
+    for _ in (0..MOST_GRACES).take_while(|_| !grace.is_zero()) {
+        let before = door.login_count();
+        sleep(grace).await;
+        if before + door.login_count() == 0 {
+            return;
+        }
+    }
+}
+
+/// A statement that its client sent just before a polite Terminate is still owed its run.
+async fn until_deserted(shared: &Shared) {
+    let is_busy =
+        async || shared.snapshot(Scope::Active).await.backends.iter().any(|it| it.state != BackendState::Free);
+    while shared.client_count() > 0 || is_busy().await {
+        sleep(POLL).await;
+    }
+}

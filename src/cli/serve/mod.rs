@@ -1,0 +1,84 @@
+//! The life of a serving process: its start, its signals and reloads, and its end.
+
+mod ending;
+mod log;
+mod process;
+mod running;
+mod signals;
+
+use std::io;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{ArgAction, Args};
+use tokio::runtime::{Builder, Runtime};
+
+use self::log::Logger;
+use self::process::Pidfile;
+use self::running::Opened;
+use self::signals::Signals;
+use crate::config::Config;
+use crate::server::door::{Listeners, Predecessor, Rendezvous, Tls};
+
+#[derive(Args)]
+pub struct Flags {
+    /// Take over the sockets of the pgpin that listens on the same address, which then drains
+    #[arg(short = 'R', long, alias = "reboot")]
+    takeover: bool,
+    /// Run in the background
+    #[arg(short, long)]
+    daemon: bool,
+    /// Become this Unix user
+    #[arg(short, long, value_name = "NAME")]
+    user: Option<String>,
+    /// Log nothing to standard error
+    #[arg(short, long)]
+    quiet: bool,
+    /// Log more. May be repeated
+    #[arg(short, long, action = ArgAction::Count)]
+    verbose: u8,
+}
+
+pub fn run(config: Config, flags: Flags) -> ExitCode {
+    match serve(Arc::new(config), flags) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("pgpin: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// All that is likely to fail comes before the move to the background, while an error can still be seen.
+fn serve(config: Arc<Config>, flags: Flags) -> io::Result<()> {
+    Signals::hold()?;
+    let open_files = process::raise_file_limit()?;
+    if let Some(user) = flags.user.as_ref().or(config.run_as.as_ref()) {
+        process::become_user(user)?;
+    }
+    let logger = Logger::start(&config.log, &flags)?;
+    let tls = Tls::load(&config.tls)?;
+    let found = if flags.takeover { Predecessor::find(&config) } else { Ok(None) };
+    let (predecessor, inherited) = found.map_err(|error| io::Error::other(format!("--takeover: {error}")))?.unzip();
+    let mut inherited = inherited.unwrap_or_default();
+    let rendezvous = Rendezvous::open(&config, &mut inherited);
+    let listeners = Listeners::open(&config, inherited)?;
+    config.pidfile.as_deref().map(Pidfile::check).transpose()?;
+    if flags.daemon {
+        if config.log.file.is_none() {
+            tracing::warn!("there is no log file, so in the background nothing will be logged");
+        }
+        process::daemonize()?;
+    }
+
+    let service = runtime()?;
+    let opened = Opened { config, flags, logger, tls, listeners, rendezvous, predecessor, open_files };
+    let result = service.block_on(running::run(opened));
+    // A DNS lookup or a key derivation is no reason to stay.
+    service.shutdown_background();
+    result.inspect_err(|error| tracing::error!("stopping: {error}"))
+}
+
+fn runtime() -> io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().thread_name("pgpin-blocking").build()
+}

@@ -1,0 +1,262 @@
+//! The server while it runs. It obeys signals, the console and a successor, until it may exit.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::OptionFuture;
+use nix::sys::signal::Signal;
+use sd_notify::NotifyState;
+use socket2::Socket;
+use tokio::runtime::Handle;
+use tokio::sync::mpsc;
+use tokio::task::{JoinHandle, JoinSet};
+use tracing::{error, info, warn};
+
+use super::ending::Ending;
+use super::log::Logger;
+use super::process::{self, Pidfile, notify};
+use super::signals::Signals;
+use super::{Flags, runtime};
+use crate::config::Config;
+use crate::server::door::{Acceptor, Console, ConsoleLogin, Door, Listeners, Predecessor, Rendezvous, Successor, Tls};
+use crate::server::{CancelKey, Engine, Shared};
+
+/// See [`Ending::run`]. It is longer when the process is replaced, as nobody is then waiting for it to go.
+const GRACE: Duration = Duration::from_millis(100);
+const TAKEOVER_GRACE: Duration = Duration::from_millis(500);
+
+/// What the process has before it has threads.
+pub struct Opened {
+    pub config: Arc<Config>,
+    pub flags: Flags,
+    pub logger: Logger,
+    pub tls: Option<Tls>,
+    pub listeners: Listeners,
+    pub rendezvous: Vec<Socket>,
+    pub predecessor: Option<Predecessor>,
+    pub open_files: u64,
+}
+
+pub async fn run(opened: Opened) -> io::Result<()> {
+    let (mut server, mut requests, mut deaths) = Server::start(opened)?;
+    let mut signals = Signals::listen()?;
+    let result = loop {
+        tokio::select! {
+            signal = signals.next() => server.obey_signal(signal).await,
+            Some(()) = requests.recv() => {},
+            Some(Ok(successor)) = server.succession.join_next() => server.make_way(successor).await,
+            Some(_) = OptionFuture::from(server.ending.as_mut().map(|(_, task)| task)) => break Ok(()),
+            _ = deaths.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
+        }
+    };
+    server.close_listeners(|_| true).await;
+    result.inspect(|()| info!("stopped"))
+}
+
+struct Server {
+    shared: Arc<Shared>,
+    door: Arc<Door>,
+    /// Some of its settings stay in effect until the process ends.
+    first_config: Arc<Config>,
+    flags: Flags,
+    logger: Logger,
+    acceptors: Vec<Acceptor>,
+    http: Option<JoinHandle<()>>,
+    /// Waits for a successor, and keeps every listener open for it.
+    succession: JoinSet<Successor>,
+    ending: Option<(Ending, JoinHandle<()>)>,
+    was_told_to_stop: bool,
+    _pidfile: Option<Pidfile>,
+}
+
+impl Server {
+    fn start(opened: Opened) -> io::Result<(Self, mpsc::Receiver<()>, mpsc::UnboundedReceiver<()>)> {
+        let Opened { config, flags, logger, tls, listeners, rendezvous, predecessor, open_files } = opened;
+        let (shared, engines) = Shared::new(config.clone(), Handle::current());
+        check_server_tls(&shared, &config)?;
+        let (knell, deaths) = mpsc::unbounded_channel();
+        let runtimes =
+            engines.into_iter().enumerate().map(|(index, engine)| start_worker(index, engine, knell.clone()));
+        let runtimes = runtimes.collect::<io::Result<_>>()?;
+        let watchdog = tokio::spawn(std::future::pending::<()>());
+        tokio::spawn(async move { watchdog.await.map_err(|_| knell.send(())) });
+        tokio::spawn(process::feed_watchdog(shared.clone()));
+
+        let (_, requests) = mpsc::channel(1);
+        let door =
+            Door::new(shared.clone(), tls, runtimes, Box::new(Desk), open_files);
+        let acceptors = listeners.postgres.iter().map(|listener| Acceptor::start(&door, listener.clone()));
+        let acceptors = acceptors.collect::<io::Result<_>>()?;
+        let http = None;
+        let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
+        notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
+        match predecessor.map(Predecessor::relieve) {
+            Some(Ok(relay)) => {
+                door.succeed(relay);
+                info!("took over the sockets of the old process, which now drains");
+            }
+            Some(Err(error)) => warn!(%error, "the old process has ended during the takeover"),
+            None => {}
+        }
+
+        config.notes.iter().for_each(|note| warn!("{note}"));
+        if door.room() < config.limits.clients as u64 {
+            let (room, clients) = (door.room(), config.limits.clients);
+            info!("the limit of {open_files} open files leaves room for {room} connections, not for {clients} clients");
+        }
+        listeners.postgres.iter().for_each(|listener| info!("listening on {}", listener.address));
+        listeners.http.iter().for_each(|listener| info!("status page on http://{}/", listener.address));
+        info!(version = env!("CARGO_PKG_VERSION"), pid = std::process::id(), threads = config.threads, "ready");
+
+        let (rendezvous, mut succession) = (Rendezvous::new(rendezvous)?, JoinSet::new());
+        succession.spawn(async move { rendezvous.successor(&listeners).await });
+        let (first_config, ending, was_told_to_stop) = (config, None, false);
+        let server = Self {
+            shared,
+            door,
+            first_config,
+            flags,
+            logger,
+            acceptors,
+            http,
+            succession,
+            ending,
+            was_told_to_stop,
+            _pidfile,
+        };
+        Ok((server, requests, deaths))
+    }
+
+    async fn obey_signal(&mut self, signal: Signal) {
+        match signal {
+            Signal::SIGHUP => drop(self.reload()),
+            Signal::SIGUSR1 | Signal::SIGUSR2 if self.ending.is_some() => {
+                info!("got {signal} while shutting down, ignoring it");
+            }
+            Signal::SIGUSR1 | Signal::SIGUSR2 => {
+                let pause = signal == Signal::SIGUSR1;
+                info!("got {signal}: {} all databases", if pause { "pausing" } else { "resuming" });
+                self.shared.set_paused(None, pause);
+            }
+            _ => {
+                let is_urgent = std::mem::replace(&mut self.was_told_to_stop, true) || signal == Signal::SIGQUIT;
+                info!(
+                    "got {signal}: {}",
+                    if is_urgent { "exiting now" } else { "draining; a second one exits at once" }
+                );
+                self.close_listeners(|_| true).await;
+                self.end(if is_urgent { Ending::Now } else { Ending::Drain }, GRACE);
+            }
+        }
+    }
+
+    async fn make_way(&mut self, successor: Successor) {
+        info!("a new process has taken over the sockets: draining");
+        for acceptor in self.acceptors.drain(..) {
+            acceptor.stop().await;
+        }
+        self.http.take().inspect(|http| http.abort());
+        let door = self.door.clone();
+        tokio::spawn(async move { successor.serve(|request| door.cancel_here(request)).await });
+        self.begin(Ending::Drain, TAKEOVER_GRACE);
+    }
+
+    async fn close_listeners(&mut self, chosen: impl Fn(&mut Acceptor) -> bool) {
+        self.succession.shutdown().await;
+        for acceptor in self.acceptors.extract_if(.., chosen).collect::<Vec<_>>() {
+            acceptor.close().await;
+        }
+    }
+
+    /// The service as a whole ends, which it does not in a takeover.
+    fn end(&mut self, ending: Ending, grace: Duration) {
+        if self.ending.is_none() {
+            notify(&[NotifyState::Stopping]);
+        }
+        self.begin(ending, grace);
+    }
+
+    fn begin(&mut self, ending: Ending, grace: Duration) {
+        if self.ending.as_ref().is_none_or(|(begun, _)| *begun < ending) {
+            let task = tokio::spawn(ending.run(self.shared.clone(), self.door.clone(), grace));
+            self.ending.replace((ending, task)).inspect(|(_, more_patient)| more_patient.abort());
+        }
+    }
+
+    fn reload(&self) -> Result<(), String> {
+        let is_supervised = self.ending.is_none();
+        if let (true, Ok(now)) = (is_supervised, NotifyState::monotonic_usec_now()) {
+            notify(&[NotifyState::Reloading, now]);
+        }
+        let old = self.shared.config();
+        // A rotated log is reopened even if the config is bad.
+        let _ = Logger::open(&old.log).map(|file| self.logger.write_to(file));
+        let result = old.reload().map_err(io::Error::other).and_then(|config| self.apply(config));
+        match &result {
+            Ok(()) => {
+                self.shared.config().notes.iter().for_each(|note| warn!("{note}"));
+                info!("reloaded the configuration");
+            }
+            Err(error) => error!("the reload failed, so the old configuration stays in effect: {error}"),
+        }
+        if is_supervised {
+            notify(&[NotifyState::Ready]);
+        }
+        result.map_err(|error| error.to_string())
+    }
+
+    /// All of it, or nothing.
+    fn apply(&self, config: Config) -> io::Result<()> {
+        let config = Arc::new(config);
+        check_server_tls(&self.shared, &config)?;
+        let log_file = Logger::open(&config.log)?;
+        self.door.reload(config.clone())?;
+        self.logger.write_to(log_file);
+        self.logger.set_level(&config.log, &self.flags);
+        for setting in needing_restart(&self.first_config, &config) {
+            warn!("the change to {setting} needs a new process: start one with --takeover");
+        }
+        Ok(())
+    }
+}
+
+fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {
+    let sockets = |config: &Config| crate::config::Listen { proxy_protocol_from: Vec::new(), ..config.listen.clone() };
+    let changes = [
+        ("the listening sockets", sockets(old) != sockets(new)),
+        ("http_listen", old.http_listen != new.http_listen),
+        ("threads", old.threads != new.threads),
+        ("the log's format", old.log.format != new.log.format),
+        ("pidfile", old.pidfile != new.pidfile),
+        ("the Unix user", old.run_as != new.run_as),
+    ];
+    changes.into_iter().filter_map(|(setting, changed)| changed.then_some(setting))
+}
+
+fn check_server_tls(shared: &Shared, config: &Config) -> io::Result<()> {
+    let mut urls = config.databases.values().flat_map(|database| [Some(&database.url), database.session_url.as_ref()]);
+    urls.try_for_each(|url| url.map_or(Ok(()), |url| shared.upstreams().check(url))).map_err(io::Error::other)
+}
+
+/// A worker without its engine would take clients and never answer them, so its end is the end of the process.
+fn start_worker(index: usize, engine: Engine, knell: mpsc::UnboundedSender<()>) -> io::Result<Handle> {
+    let runtime = runtime()?;
+    let (handle, engine) = (runtime.handle().clone(), runtime.spawn(engine.run()));
+    std::thread::Builder::new().name(format!("pgpin-worker-{index}")).spawn(move || {
+        let _ = runtime.block_on(engine);
+        let _ = knell.send(());
+    })?;
+    Ok(handle)
+}
+
+/// Takes console clients from the workers to the service runtime.
+struct Desk;
+
+impl Console for Desk {
+    fn admit(&self, _: ConsoleLogin) {}
+
+    fn cancel(&self, _: &CancelKey) -> bool {
+        false
+    }
+}
