@@ -11,7 +11,6 @@ mod shrink;
 mod subject;
 mod vocabulary;
 
-use std::collections::BTreeSet;
 use std::env;
 use std::time::{Duration, Instant};
 
@@ -74,23 +73,20 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     let pools = POOL_SIZES.map(login).into();
     let mut pair = Pair { oracle: Oracle::new(cluster.database()), subject: Subject::new(database, pools) };
 
-    let (began, mut steps, mut replies, mut kinds) = (Instant::now(), 0, 0, BTreeSet::new());
+    let (began, mut steps, mut replies, mut findings) = (Instant::now(), 0, 0, 0);
     for seed in first..first + count {
         let program = generate::program(seed << 2 | variant, &vocabulary, bystanders);
         let transcript = pair.oracle.run(&program);
         steps += transcript.outcomes.len();
         replies += transcript.outcomes.iter().map(|outcome| outcome.replies.len()).sum::<usize>();
         let Err(difference) = pair.subject.compare(&transcript) else { continue };
-        if !kinds.insert(difference.kind.clone()) {
-            println!("PGPIN_SEED={seed} differs too: {}", difference.kind);
-            continue;
-        }
         let (difference, program) = pair.shrink(&transcript.program, difference);
         println!("\nPGPIN_SEED={seed} differs:\n{program}{difference}\n");
-        assert!((kinds.len() as u64) < setting("PGPIN_FINDINGS", 1), "pgpin differs from a direct connection");
+        findings += 1;
+        assert!(findings < setting("PGPIN_FINDINGS", 1), "pgpin differs from a direct connection");
     }
     println!("{count} programs from seed {first}: {steps} steps, {replies} replies, {:.0?}", began.elapsed());
-    assert!(kinds.is_empty(), "pgpin differs from a direct connection: {kinds:?}");
+    assert_eq!(findings, 0, "pgpin differs from a direct connection");
     if let Some(pgpin) = &pgpin {
         crate::assert_clean_record(pgpin);
     }
