@@ -9,7 +9,7 @@ mod stream;
 mod tcp_info;
 mod tls;
 
-pub use address::Address;
+pub use address::{Address, resolve};
 pub use certificate::{common_name, end_point_hash, load_certificates, load_key, load_roots};
 pub use crypto::crypto;
 pub use frame::read_frame;

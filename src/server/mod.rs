@@ -6,6 +6,7 @@ mod pools;
 mod shared;
 mod snapshot;
 mod stats;
+pub mod watchdog;
 mod worker;
 
 pub use command::{Arrival, BackendId, CancelKey, ClientId, Command, Peer};

@@ -1,9 +1,179 @@
-//! Who holds which lock, and who blocks whom.
+//! Who holds which lock and who waits for whom, from `pg_locks` and `pg_stat_activity`. Any role may ask; the server
+//! hides what other roles' sessions are doing unless it has `pg_read_all_stats`.
 
 use std::fmt;
+use std::net::IpAddr;
+use std::time::Duration;
 
+use super::connection::Connection;
 use super::handle::Upstream;
+use super::rows::{Row, array};
+use super::server::{Identity, ServerId};
+use crate::session::LockKey;
 use crate::wire::PgError;
+
+/// Every lock that is waited for, and the advisory locks of the pids in `$1`, or of all. `waitstart` is new in version
+/// 14, so it is read by name.
+const LOCKS: &str = "SELECT coalesce(l.pid, 0), d.datname, l.locktype, l.mode, l.granted, \
+        CASE WHEN d.datname = current_database() THEN l.relation::regclass::text ELSE l.relation::text END, \
+        l.classid, l.objid, l.objsubid, \
+        CASE WHEN NOT l.granted THEN extract(epoch FROM clock_timestamp() - (to_jsonb(l) ->> 'waitstart')::timestamptz) END, \
+        CASE WHEN NOT l.granted THEN array_to_string(pg_blocking_pids(l.pid), ' ') END \
+    FROM pg_locks l LEFT JOIN pg_database d ON d.oid = l.database \
+    WHERE NOT l.granted OR l.locktype = 'advisory' AND coalesce(l.pid = ANY (nullif($1, '')::int4[]), $1 = '')";
+
+const SESSIONS: &str = "SELECT pid, datname, usename, application_name, host(client_addr), nullif(client_port, -1), \
+        state, extract(epoch FROM clock_timestamp() - state_change), extract(epoch FROM clock_timestamp() - xact_start), \
+        CASE WHEN state IS NOT NULL THEN query END \
+    FROM pg_stat_activity \
+    WHERE usename IS NOT NULL AND datname IS NOT NULL AND coalesce(backend_type = 'client backend', true)";
+
+/// How long a scan for the watchdog waits for the control connection.
+const CONTROL_WAIT: Duration = Duration::from_secs(1);
+
+/// One server's sessions and locks, in all its databases.
+#[derive(Clone, Debug, Default)]
+pub struct Activity {
+    pub server: ServerId,
+    pub sessions: Vec<Session>,
+    /// Advisory locks, and every lock that is waited for.
+    pub locks: Vec<Lock>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Session {
+    pub pid: i32,
+    pub database: String,
+    pub user: String,
+    pub application: String,
+    pub client_addr: Option<IpAddr>,
+    pub client_port: Option<u16>,
+    /// `None` if it is hidden from this role, as all below then is.
+    pub state: Option<String>,
+    /// Heartbeats restart this, for pgpin's own backends.
+    pub in_state: Option<Duration>,
+    pub in_transaction: Option<Duration>,
+    /// Literals included: redact it before showing it.
+    pub query: String,
+    /// From `pg_blocking_pids`: those that hold what it waits for, and those ahead of it in the queue.
+    pub blocked_by: Vec<i32>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Lock {
+    /// Zero for a prepared transaction.
+    pub pid: i32,
+    /// Empty for what belongs to no database, such as a transaction's id.
+    pub database: String,
+    pub object: Object,
+    /// Such as `AccessShareLock`.
+    pub mode: String,
+    pub granted: bool,
+    /// Known from Postgres 14 on.
+    pub waited: Option<Duration>,
+    pub blocked_by: Vec<i32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Object {
+    Advisory(LockKey),
+    /// Its name, or its OID if it is in another database.
+    Relation(String),
+    /// A tuple, or the end of the transaction that has locked one.
+    Row,
+    /// The `locktype`.
+    Other(String),
+}
+
+impl fmt::Display for Object {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Advisory(key) => write!(f, "advisory lock ({key})"),
+            Self::Relation(name) => write!(f, "relation {name}"),
+            Self::Row => f.write_str("a row"),
+            Self::Other(kind) => write!(f, "a lock of type {kind}"),
+        }
+    }
+}
+
+impl Activity {
+    pub fn session(&self, pid: i32) -> Option<&Session> {
+        self.sessions.iter().find(|session| session.pid == pid)
+    }
+
+    pub fn waits(&self) -> impl Iterator<Item = &Lock> {
+        self.locks.iter().filter(|lock| !lock.granted)
+    }
+}
+
+impl Connection {
+    pub async fn activity(&mut self) -> Result<Activity, PgError> {
+        self.scan(None).await
+    }
+
+    /// With `holders`, only their advisory locks are listed, and sessions only if one waits.
+    async fn scan(&mut self, holders: Option<&[i32]>) -> Result<Activity, PgError> {
+        let rows = self.query(LOCKS, &[&holders.map(array).unwrap_or_default()]).await?;
+        let locks = rows.iter().map(|row| read_lock(&row)).collect::<Result<_, _>>()?;
+        let mut activity = Activity { server: self.identity.server, sessions: Vec::new(), locks };
+        if holders.is_none() || activity.waits().next().is_some() {
+            let rows = self.query(SESSIONS, &[]).await?;
+            let waits: std::collections::HashMap<_, _> = activity.waits().map(|lock| (lock.pid, lock)).collect();
+            let read = |row| {
+                let session = read_session(&row)?;
+                let blocked_by = waits.get(&session.pid).map(|lock| lock.blocked_by.clone()).unwrap_or_default();
+                Ok(Session { blocked_by, ..session })
+            };
+            activity.sessions = rows.iter().map(read).collect::<Result<_, PgError>>()?;
+        }
+        Ok(activity)
+    }
+}
+
+fn read_lock(row: &Row) -> Result<Lock, PgError> {
+    let object = match &*row.text(2) {
+        "advisory" => {
+            let (high, low): (u32, u32) = (row.parse(6)?, row.parse(7)?);
+            Object::Advisory(match row.parse::<u16>(8)? {
+                1 => LockKey::One((u64::from(high) << 32 | u64::from(low)).cast_signed()),
+                _ => LockKey::Two(high.cast_signed(), low.cast_signed()),
+            })
+        }
+        "relation" => Object::Relation(row.text(5).into_owned()),
+        "tuple" | "transactionid" => Object::Row,
+        other => Object::Other(other.to_owned()),
+    };
+    Ok(Lock {
+        pid: row.parse(0)?,
+        database: row.text(1).into_owned(),
+        object,
+        mode: row.text(3).into_owned(),
+        granted: row.is_true(4),
+        waited: read_seconds(row, 9)?,
+        blocked_by: row.text(10).split(' ').filter_map(|pid| pid.parse().ok()).collect(),
+    })
+}
+
+fn read_session(row: &Row) -> Result<Session, PgError> {
+    Ok(Session {
+        pid: row.parse(0)?,
+        database: row.text(1).into_owned(),
+        user: row.text(2).into_owned(),
+        application: row.text(3).into_owned(),
+        client_addr: row.parse_optional(4)?,
+        client_port: row.parse_optional(5)?,
+        state: row.get(6).map(String::from),
+        in_state: read_seconds(row, 7)?,
+        in_transaction: read_seconds(row, 8)?,
+        query: row.text(9).into_owned(),
+        blocked_by: Vec::new(),
+    })
+}
+
+/// The server's clock may have been set back.
+fn read_seconds(row: &Row, column: usize) -> Result<Option<Duration>, PgError> {
+    Ok(row.parse_optional(column)?.map(|seconds| Duration::try_from_secs_f64(seconds).unwrap_or_default()))
+}
 
 /// A session that holds an advisory lock.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,6 +194,30 @@ impl fmt::Display for Holder {
 }
 
 impl Upstream {
+    /// On the control connection, which is opened if need be.
+    pub async fn activity(&self) -> Result<Activity, PgError> {
+        self.hop(|this| async move {
+            this.note_use();
+            this.borrow().await?.activity().await
+        })
+        .await
+    }
+
+    /// Every wait on the server that `backend` is on, and the advisory locks of `holders`. Empty while evicted.
+    pub async fn waits_beside(&self, backend: &Identity, holders: Vec<i32>) -> Result<Activity, PgError> {
+        let backend = backend.clone();
+        self.hop(|this| async move {
+            if this.is_evicted() {
+                return Ok(Activity::default());
+            }
+            match this.main_on(backend.server, CONTROL_WAIT).await {
+                Some(mut control) => control.scan(Some(&holders)).await,
+                None => this.spare(&backend).await?.scan(Some(&holders)).await,
+            }
+        })
+        .await
+    }
+
     /// Who holds an advisory lock in this database. `key` is the lock function's argument list, as SQL that has no
     /// side effects: `7`, `1, 2` or `hashtext('nightly')`.
     pub async fn lock_holder(&self, key: impl fmt::Display) -> Result<Option<Holder>, PgError> {

@@ -198,9 +198,9 @@ impl Upstream {
     /// One login at the address of `beside`, quick enough for its lease.
     pub(super) async fn reach_beside(&self, beside: &Identity, purpose: Purpose) -> Result<Reached, PgError> {
         let target = &beside.target;
-        let origin = format!("a quarter of {}", Timeout::Lease).into();
-        let limit = target.connect.lock().clone().filter(|limit| limit.value < target.lease / 4);
-        let limit = limit.unwrap_or(Limit { value: target.lease / 4, origin });
+        let origin = format!("a sixth of {}", Timeout::Lease).into();
+        let limit = target.connect.lock().clone().filter(|limit| limit.value < self.lease() / 6);
+        let limit = limit.unwrap_or(Limit { value: self.lease() / 6, origin });
         let request = Request { credential: &self.credential(), startup: &Params::default(), purpose, near: None };
         target.reach_at(beside.host, &beside.address, &request, Some(limit)).await
     }

@@ -45,6 +45,8 @@ pub(super) struct State {
     pub evicted_at: Option<Instant>,
     /// When the control connection was last needed for more than its chores.
     pub used_at: Instant,
+    /// The catalog's count of alarms when this pool last took one.
+    alarms: u64,
 }
 
 impl Upstream {
@@ -56,6 +58,7 @@ impl Upstream {
             common,
             catalog: ArcSwap::new(catalog.watch.clone()),
             state: Mutex::new(State {
+                alarms: catalog.watch.alarms(),
                 target,
                 catalog,
                 given: credential,
@@ -109,6 +112,12 @@ impl Upstream {
     /// It is another one after a reload that points the pool at another database.
     pub fn catalog(&self) -> Guard<Arc<CatalogWatch>> {
         self.catalog.load()
+    }
+
+    /// Whether the catalog has gained suspects since the last call, so that recent statements may have been misjudged.
+    pub fn take_alarm(&self) -> bool {
+        let alarms = self.catalog().alarms();
+        std::mem::replace(&mut self.state.lock().alarms, alarms) != alarms
     }
 
     /// Its name on the server.

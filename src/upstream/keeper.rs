@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::control::Lent;
 use super::handle::Upstream;
 use super::profile::{Kind, Poll};
-use super::{CatalogWatch, SharedCatalog};
+use super::{CatalogWatch, Look, SharedCatalog};
 use crate::wire::PgError;
 
 /// Just over the catalog's own interval, so that a look is due each time.
@@ -58,7 +58,8 @@ pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
 impl Upstream {
     async fn round(&self) -> Result<Next, PgError> {
         let evicted = self.control.evicted.notified();
-        let (catalog, lease) = (self.state.lock().catalog.clone(), self.lease());
+        let lease = self.lease();
+        let catalog = self.state.lock().catalog.clone();
         if !self.needs_control() {
             let has_spares = self.control.close_spares(Duration::ZERO);
             if self.close_main(|| self.needs_control()).await {
@@ -135,11 +136,14 @@ impl Upstream {
         // A big catalog may keep the server silent for longer than any other question would.
         let patience = control.patience.take();
         let looked = tokio::select! {
-            looked = catalog.watch.look(&mut control) => looked.map(drop),
+            looked = catalog.watch.look(&mut control) => looked,
             error = self.control_is_lost() => Err(error),
         };
         control.patience = patience;
-        looked
+        if looked? == (Look::Changed { new_suspects: true }) {
+            self.common.alarm.notify_one();
+        }
+        Ok(())
     }
 
     /// Looks for changes to what a new backend would start with. After one, the server is surveyed again.

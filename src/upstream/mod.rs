@@ -10,12 +10,13 @@
 //! | `profile`, `pooler`, `greeting` | what is learnt about a server, and what a client is told at login |
 //! | `dial`, `arming` | new backends, and the settings that hold their lease |
 //! | `liveness`, `interrupt` | whether a silent backend is at work; cancelling and ending one |
-//! | `activity` | who holds which lock, and who blocks whom |
+//! | `activity`, `blocking` | who holds which lock, and who blocks whom |
 //! | `catalog` | which functions and relations can reach session state |
 
 mod activity;
 mod arming;
 mod backoff;
+mod blocking;
 mod catalog;
 mod connection;
 mod control;
@@ -39,8 +40,10 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::Notify;
 
-pub use self::activity::Holder;
+pub use self::activity::{Activity, Holder, Lock, Object, Session};
+pub use self::blocking::{Blocking, WaitGraph};
 pub use self::catalog::{CatalogWatch, Look};
 pub use self::connection::Connection;
 pub use self::dial::Dialed;
@@ -64,6 +67,7 @@ struct Common {
     service: Handle,
     keys: KeyCache,
     tls: TlsConfigs,
+    alarm: Notify,
     catalogs: Mutex<HashMap<CatalogKey, Weak<SharedCatalog>>>,
 }
 
@@ -80,8 +84,8 @@ struct SharedCatalog {
 impl Upstreams {
     /// All network work happens on `service`.
     pub fn new(service: Handle) -> Self {
-        let (keys, tls, catalogs) = Default::default();
-        Self(Arc::new(Common { service, keys, tls, catalogs }))
+        let (keys, tls, alarm, catalogs) = Default::default();
+        Self(Arc::new(Common { service, keys, tls, alarm, catalogs }))
     }
 
     /// Uses no network. A user or a password in `url` wins over the pool's user and `credential`.
@@ -120,6 +124,11 @@ impl Upstreams {
             Ok(reached.was_checked)
         };
         self.0.run(login).await
+    }
+
+    /// Returns once a look at any catalog has found new suspects. For one caller. Cancel-safe.
+    pub async fn alarmed(&self) {
+        self.0.alarm.notified().await;
     }
 
     fn target(&self, url: &Url, pool: &PoolConfig) -> Arc<Target> {

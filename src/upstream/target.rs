@@ -13,7 +13,7 @@ use super::login::{LoggedIn, Login};
 use super::server::{Identity, ServerId};
 use crate::auth::keys::Credential;
 use crate::config::{Endpoint, Limit, LoadBalance, PoolConfig, TargetSessionAttrs, Timeout, Url};
-use crate::net::Address;
+use crate::net::{self, Address};
 use crate::wire::{Params, PgError, SqlState};
 
 /// For this long, an address that failed is tried after the others.
@@ -252,14 +252,7 @@ async fn probe(connection: &mut Connection) -> Result<Facts, PgError> {
 }
 
 async fn resolve(endpoint: &Endpoint, limit: Option<&Limit>) -> Result<Vec<Address>, PgError> {
-    if let Some(path) = endpoint.socket_path() {
-        // tokio spells the abstract namespace with a NUL.
-        let abstract_name =
-            path.to_str().and_then(|path| path.strip_prefix('@')).map(|name| format!("\0{name}").into());
-        return Ok(vec![Address::Unix(abstract_name.unwrap_or(path).into())]);
-    }
-    let host = endpoint.host();
-    let lookup = tokio::net::lookup_host((host.as_str(), endpoint.port()));
+    let (host, lookup) = (endpoint.host(), net::resolve(endpoint));
     let found = match limit {
         None => lookup.await,
         Some(limit) => tokio::time::timeout(limit.value, lookup)
@@ -268,7 +261,7 @@ async fn resolve(endpoint: &Endpoint, limit: Option<&Limit>) -> Result<Vec<Addre
     };
     let unknown =
         |error| PgError::new(SqlState::UNABLE_TO_CONNECT, format_args!("could not resolve \"{host}\": {error}"));
-    Ok(found.map_err(unknown)?.map(Address::Tcp).collect())
+    found.map_err(unknown)
 }
 
 pub(super) fn timed_out(code: SqlState, awaited: impl std::fmt::Display, limit: &Limit) -> PgError {
