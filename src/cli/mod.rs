@@ -1,6 +1,7 @@
 //! The command line: arguments, subcommands, and the process that serves.
 
 mod check;
+mod doctor;
 mod serve;
 
 use std::fmt::Display;
@@ -50,6 +51,13 @@ enum Command {
         #[arg(value_name = "FILE|URL", value_hint = ValueHint::FilePath)]
         source: String,
     },
+    /// Inspect the live server, and say how to cure what is wrong
+    Doctor {
+        #[arg(value_name = "FILE|URL", value_hint = ValueHint::FilePath)]
+        source: String,
+        #[command(flatten)]
+        flags: doctor::Flags,
+    },
     /// Print the SQL that installs fencing tokens
     FenceSql,
     /// Print a completion script for a shell
@@ -76,6 +84,7 @@ fn run(arguments: Arguments) -> Outcome {
             Ok(serve::run(Config::load(source, Overrides { listen, trust })?, arguments.flags))
         }
         Some(Command::Check { source }) => check::run(&load(&source)?),
+        Some(Command::Doctor { source, flags }) => doctor::run(&load(&source)?, flags),
         Some(Command::FenceSql) => print(include_str!("fence.sql")),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -18,6 +18,7 @@ use super::log::Logger;
 use super::process::{self, Pidfile, notify};
 use super::signals::Signals;
 use super::{Flags, runtime};
+use crate::admin::{Admin, Request, Shutdown};
 use crate::config::Config;
 use crate::server::door::{Acceptor, Console, ConsoleLogin, Door, Listeners, Predecessor, Rendezvous, Successor, Tls};
 use crate::server::{CancelKey, Engine, Shared};
@@ -44,7 +45,7 @@ pub async fn run(opened: Opened) -> io::Result<()> {
     let result = loop {
         tokio::select! {
             signal = signals.next() => server.obey_signal(signal).await,
-            Some(()) = requests.recv() => {},
+            Some(request) = requests.recv() => server.obey_console(request).await,
             Some(Ok(successor)) = server.succession.join_next() => server.make_way(successor).await,
             Some(_) = OptionFuture::from(server.ending.as_mut().map(|(_, task)| task)) => break Ok(()),
             _ = deaths.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
@@ -71,7 +72,7 @@ struct Server {
 }
 
 impl Server {
-    fn start(opened: Opened) -> io::Result<(Self, mpsc::Receiver<()>, mpsc::UnboundedReceiver<()>)> {
+    fn start(opened: Opened) -> io::Result<(Self, mpsc::Receiver<Request>, mpsc::UnboundedReceiver<()>)> {
         let Opened { config, flags, logger, tls, listeners, rendezvous, predecessor, open_files } = opened;
         let (shared, engines) = Shared::new(config.clone(), Handle::current());
         check_server_tls(&shared, &config)?;
@@ -83,12 +84,14 @@ impl Server {
         tokio::spawn(async move { watchdog.await.map_err(|_| knell.send(())) });
         tokio::spawn(process::feed_watchdog(shared.clone()));
 
-        let (_, requests) = mpsc::channel(1);
+        let (admin, requests) = Admin::new(shared.clone());
         let door =
-            Door::new(shared.clone(), tls, runtimes, Box::new(Desk), open_files);
+            Door::new(shared.clone(), tls, runtimes, Box::new(Desk(admin.clone(), Handle::current())), open_files);
         let acceptors = listeners.postgres.iter().map(|listener| Acceptor::start(&door, listener.clone()));
         let acceptors = acceptors.collect::<io::Result<_>>()?;
-        let http = None;
+        let http =
+            listeners.http.as_ref().map(|http| tokio::net::TcpListener::from_std(http.socket.try_clone()?.into()));
+        let http = http.transpose()?.map(|listener| tokio::spawn(admin.http(listener, door.clone())));
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
         match predecessor.map(Predecessor::relieve) {
@@ -149,6 +152,25 @@ impl Server {
                 self.end(if is_urgent { Ending::Now } else { Ending::Drain }, GRACE);
             }
         }
+    }
+
+    async fn obey_console(&mut self, request: Request) {
+        let ending = match request {
+            Request::Reload(reply) => return drop(reply.send(self.reload())),
+            Request::Set { name, value, reply } => {
+                let config = self.shared.config().set(&name, &value).map_err(io::Error::other);
+                return drop(
+                    reply.send(config.and_then(|config| self.apply(config)).map_err(|error| error.to_string())),
+                );
+            }
+            Request::Shutdown(Shutdown::Now) => Ending::Now,
+            Request::Shutdown(Shutdown::WaitForServers) => Ending::Drain,
+            Request::Shutdown(Shutdown::WaitForClients) => Ending::WaitForClients,
+        };
+        info!(?ending, "shutting down, as the console asks");
+        // Whoever asked may want to watch, so the Unix sockets stay open for the console.
+        self.close_listeners(|acceptor| acceptor.listener.address.port().is_some()).await;
+        self.end(ending, Duration::ZERO);
     }
 
     async fn make_way(&mut self, successor: Successor) {
@@ -251,12 +273,14 @@ fn start_worker(index: usize, engine: Engine, knell: mpsc::UnboundedSender<()>) 
 }
 
 /// Takes console clients from the workers to the service runtime.
-struct Desk;
+struct Desk(Arc<Admin>, Handle);
 
 impl Console for Desk {
-    fn admit(&self, _: ConsoleLogin) {}
+    fn admit(&self, login: ConsoleLogin) {
+        self.1.spawn(self.0.clone().console(login));
+    }
 
-    fn cancel(&self, _: &CancelKey) -> bool {
-        false
+    fn cancel(&self, key: &CancelKey) -> bool {
+        self.0.cancel(key)
     }
 }

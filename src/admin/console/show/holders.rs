@@ -1,0 +1,92 @@
+//! Who holds what: `SHOW LOCKS`, `SHOW PINS` and `SHOW USAGE`.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use crate::admin::console::table::Table;
+use crate::admin::survey::Survey;
+use crate::admin::text;
+use crate::server::{ClientState, Snapshot};
+
+pub fn locks(survey: &Survey) -> Table {
+    Table::of(&survey.locks)
+        .column("key", |lock| lock.key.map(|key| key.to_string()))
+        .column("mode", |lock| lock.mode)
+        .column("granted", |lock| lock.granted)
+        .column("database", |lock| lock.party.database.as_str())
+        .column("user", |lock| lock.party.user.as_str())
+        .column("application_name", |lock| lock.party.application.as_str())
+        .column("addr", |lock| lock.party.host.as_deref())
+        .column("client_id", |lock| lock.party.client.map(|client| client.0 as i64))
+        .column("pid", |lock| lock.party.pid)
+        .column("age_seconds", |lock| lock.age)
+        .column("idle_seconds", |lock| lock.party.idle())
+        .column("statement", |lock| lock.statement.as_deref())
+        .column("waiters", |lock| lock.waiters.as_str())
+        .done()
+}
+
+/// Oldest first.
+pub fn pins(snapshot: &Snapshot) -> Table {
+    let pids: HashMap<_, _> = snapshot.backends.iter().map(|backend| (backend.id, backend.identity.pid)).collect();
+    let mut pinned: Vec<_> = snapshot.clients.iter().filter(|client| !client.pins.is_empty()).collect();
+    pinned.retain(|client| client.backend.is_some());
+    pinned.sort_by_key(|client| client.attached_at);
+    Table::of(&pinned)
+        .column("client_id", |client| client.id.0 as i64)
+        .column("database", |client| client.pool.config().database.clone())
+        .column("user", |client| &*client.peer.user)
+        .column("application_name", |client| text::application(&client.reported))
+        .column("addr", |client| text::host(&client.peer.address))
+        .column("port", |client| client.peer.address.port().map(i32::from))
+        .column("pid", |client| pids.get(&client.backend?).copied())
+        .column("reasons", |client| client.pins.to_string())
+        .column("state", |client| text::state(client))
+        .column("pinned_seconds", |client| client.attached_at.map(|at| snapshot.taken - at))
+        .column("idle_seconds", |client| (client.state == ClientState::Idle).then(|| snapshot.taken - client.since))
+        .column("statement", |client| text::statement(&client.statement))
+        .done()
+}
+
+#[derive(Default)]
+struct Usage {
+    clients: usize,
+    waiting: usize,
+    running: usize,
+    holding: usize,
+    running_time: Duration,
+    idle_time: Duration,
+}
+
+/// Those with the most backends first.
+pub fn usage(snapshot: &Snapshot) -> Table {
+    let mut groups: BTreeMap<_, Usage> = BTreeMap::new();
+    for client in &snapshot.clients {
+        let (database, user) = (client.pool.config().database.clone(), client.peer.user.to_string());
+        let group = [database, user, text::application(&client.reported), text::host(&client.peer.address)];
+        let usage = groups.entry(group).or_default();
+        usage.clients += 1;
+        usage.running_time += client.running_time;
+        usage.idle_time += client.idle_time;
+        match client.state {
+            ClientState::Queued | ClientState::Parked(_) => usage.waiting += 1,
+            ClientState::Running => usage.running += 1,
+            ClientState::Idle => usage.holding += usize::from(client.backend.is_some()),
+        }
+    }
+    let mut rows = Vec::from_iter(groups);
+    rows.sort_by_key(|(_, usage)| Reverse((usage.running + usage.holding, usage.running_time + usage.idle_time)));
+    Table::of(&rows)
+        .column("database", |(group, _)| group[0].as_str())
+        .column("user", |(group, _)| group[1].as_str())
+        .column("application_name", |(group, _)| group[2].as_str())
+        .column("addr", |(group, _)| group[3].as_str())
+        .column("clients", |(_, usage)| usage.clients)
+        .column("waiting", |(_, usage)| usage.waiting)
+        .column("running_backends", |(_, usage)| usage.running)
+        .column("idle_backends", |(_, usage)| usage.holding)
+        .column("running_seconds", |(_, usage)| usage.running_time)
+        .column("idle_seconds", |(_, usage)| usage.idle_time)
+        .done()
+}

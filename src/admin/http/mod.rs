@@ -1,0 +1,170 @@
+//! The HTTP port: `/`, `/metrics`, `/healthz` and `/readyz`. Nothing here changes anything.
+
+mod chart;
+mod guard;
+mod metrics;
+mod page;
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper::body::Incoming;
+use hyper::header::{self, HeaderName, HeaderValue};
+use hyper::server::conn::http1;
+use hyper::service::service_fn;
+use hyper::{HeaderMap, Method, Request, StatusCode};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+use tracing::{debug, warn};
+
+use super::Admin;
+use super::survey::{Reach, Survey};
+use crate::server::Scope;
+use crate::server::door::Door;
+
+/// Past this many, a new connection is closed at once.
+const MAX_CONNECTIONS: usize = 256;
+const MAX_HEAD_LEN: usize = 16 * 1024;
+const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECTION_TIMEOUT: Duration = Duration::from_secs(30);
+
+type Response = hyper::Response<Full<Bytes>>;
+
+struct Site {
+    admin: Arc<Admin>,
+    door: Arc<Door>,
+    is_on_loopback: bool,
+    labelled: Mutex<metrics::Labelled>,
+    /// Each of these is done for one request at a time, so that a flood cannot crowd out the workers, the watchdog or
+    /// Postgres.
+    checking: Semaphore,
+    drawing: Semaphore,
+    scraping: Semaphore,
+}
+
+impl Admin {
+    /// Serves HTTP until this future is dropped.
+    pub async fn http(self: Arc<Self>, listener: TcpListener, door: Arc<Door>) {
+        let site = Arc::new(Site {
+            admin: self,
+            door,
+            is_on_loopback: listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback()),
+            labelled: Mutex::default(),
+            checking: Semaphore::new(1),
+            drawing: Semaphore::new(1),
+            scraping: Semaphore::new(1),
+        });
+        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        loop {
+            match listener.accept().await {
+                Ok((stream, from)) => {
+                    if let Ok(place) = places.clone().try_acquire_owned() {
+                        let site = site.clone();
+                        tokio::spawn(async move {
+                            site.serve(stream, from).await;
+                            drop(place);
+                        });
+                    }
+                }
+                Err(error) => {
+                    warn!(%error, "cannot accept an HTTP connection");
+                    sleep(Duration::from_secs(1)).await;
+                }
+            }
+        }
+    }
+}
+
+impl Site {
+    async fn serve(&self, stream: TcpStream, from: SocketAddr) {
+        let service = service_fn(|request| async move { Ok::<_, Infallible>(self.respond(request, from).await) });
+        let connection = http1::Builder::new()
+            .keep_alive(false)
+            .timer(TokioTimer::new())
+            .header_read_timeout(HEAD_TIMEOUT)
+            .max_buf_size(MAX_HEAD_LEN)
+            .serve_connection(TokioIo::new(stream), service);
+        if let Ok(Err(error)) = timeout(CONNECTION_TIMEOUT, connection).await {
+            debug!(%from, %error, "HTTP connection failed");
+        }
+    }
+
+    async fn respond(&self, request: Request<Incoming>, from: SocketAddr) -> Response {
+        if !matches!(*request.method(), Method::GET | Method::HEAD) {
+            return with(plain(StatusCode::METHOD_NOT_ALLOWED, "this port is read-only"), header::ALLOW, "GET, HEAD");
+        }
+        let shared = &self.admin.shared;
+        match request.uri().path() {
+            // Every worker must answer for a snapshot, so one that is stuck fails the probe.
+            "/healthz" => {
+                let _turn = self.scraping.acquire().await;
+                shared.snapshot(Scope::Active).await;
+                plain(StatusCode::OK, "ok")
+            }
+            "/readyz" if shared.is_draining() => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            "/readyz" => plain(StatusCode::OK, "ready"),
+            "/" | "/metrics" if self.is_on_loopback && !guard::names_this_machine(request.headers()) => {
+                plain(StatusCode::MISDIRECTED_REQUEST, "ask for localhost or an IP address")
+            }
+            "/metrics" => {
+                let _turn = self.scraping.acquire().await;
+                let snapshot = shared.snapshot(Scope::Active).await;
+                let text = metrics::render(shared, &snapshot, &mut self.labelled.lock());
+                response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
+            }
+            "/" if !self.is_on_loopback && !self.is_admin(request.headers(), from).await => {
+                let refusal = plain(StatusCode::UNAUTHORIZED, "log in as one of pgpin's admins");
+                with(refusal, header::WWW_AUTHENTICATE, r#"Basic realm="pgpin", charset="UTF-8""#)
+            }
+            "/" => self.page(request.uri().query() != Some(page::STILL)).await,
+            _ => plain(StatusCode::NOT_FOUND, "there is /, /metrics, /healthz and /readyz"),
+        }
+    }
+
+    async fn is_admin(&self, headers: &HeaderMap, from: SocketAddr) -> bool {
+        let Some((user, password)) = guard::basic_login(headers) else { return false };
+        let _turn = self.checking.acquire().await;
+        // The password comes first, so that the time taken does not tell who is an admin.
+        let is_admin =
+            self.door.check_password(&user, &password, from).await && self.admin.shared.config().admins.contains(&user);
+        if !is_admin {
+            warn!(%from, ?user, "login to the status page refused");
+        }
+        is_admin
+    }
+
+    async fn page(&self, is_live: bool) -> Response {
+        let _turn = self.drawing.acquire().await;
+        let (snapshot, survey) = Survey::take(&self.admin.shared, Reach::InUse).await;
+        let html = page::render(&self.admin.shared, &snapshot, &survey, &self.admin.history.lock(), is_live);
+        let response = response(StatusCode::OK, "text/html; charset=utf-8", html);
+        with(response, header::CONTENT_SECURITY_POLICY, &page::policy())
+    }
+}
+
+fn plain(status: StatusCode, line: &str) -> Response {
+    response(status, "text/plain; charset=utf-8", format!("{line}\n"))
+}
+
+fn response(status: StatusCode, content_type: &str, body: String) -> Response {
+    let mut response = Response::new(body.into());
+    *response.status_mut() = status;
+    let headers = [
+        (header::CONTENT_TYPE, content_type),
+        (header::CACHE_CONTROL, "no-store"),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    ];
+    headers.into_iter().fold(response, |response, (name, value)| with(response, name, value))
+}
+
+fn with(mut response: Response, name: HeaderName, value: &str) -> Response {
+    response.headers_mut().insert(name, HeaderValue::from_str(value).expect("pgpin's own headers are ASCII"));
+    response
+}

@@ -1,0 +1,20 @@
+//! The logins to Postgres that a configuration names by itself, before any client has come.
+
+use crate::config::{Config, Route};
+
+/// Stands in for the databases behind `*`: nearly every server has it.
+const ANY_DATABASE: &str = "postgres";
+
+/// A route for each role that the entry `name` is known to be used with. Users with settings of their own come first.
+pub fn routes<'a>(config: &'a Config, name: &'a str) -> impl Iterator<Item = Route> + 'a {
+    let forced = config.databases.get(name).and_then(|entry| entry.url.user.as_ref());
+    let name = if name == "*" { ANY_DATABASE } else { name };
+    let listed = config.auth.passwords.keys().filter(|user| !config.users.contains_key(*user));
+    let users = forced.into_iter().chain(config.users.keys().chain(listed).filter(move |_| forced.is_none()));
+    let lookup = config.auth_query(name).filter(|lookup| {
+        let user = &lookup.pool.user;
+        forced.is_none() && !config.users.contains_key(user) && !config.auth.passwords.contains_key(user)
+    });
+    let users = users.cloned().chain(lookup.map(|lookup| lookup.pool.user));
+    users.filter_map(move |user| config.route(name, &user))
+}
