@@ -1,0 +1,84 @@
+# pgpin beside an application, at 127.0.0.1:6432. Needs Kubernetes 1.29 or later, and:
+#   kubectl create secret generic app-pgpin --from-literal=password=...
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: app-pgpin
+data:
+  pgpin.toml: |
+    listen = ["127.0.0.1:6432"]
+    # The kubelet probes the pod's address, not its loopback.
+    http_listen = "0.0.0.0:9930"
+    admins = ["app"]
+    threads = 1
+    drain = "10s"
+
+    [databases.app]
+    url = "postgres://postgres:5432/app"
+    # For each pod. Check the sum with `pgpin doctor --instances N`.
+    pool_size = 5
+
+    [users.app]
+    password_file = "/etc/pgpin/password"
+
+    [log]
+    format = "json"
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: app
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: app
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: app
+    spec:
+      # The application's own shutdown, then pgpin's drain.
+      terminationGracePeriodSeconds: 50
+      # An init container that keeps running starts before the application, and gets SIGTERM only after that has exited.
+      initContainers:
+        - name: pgpin
+          image: pgpin:0.1.0
+          restartPolicy: Always
+          args: [/etc/pgpin/pgpin.toml]
+          ports:
+            - { name: pgpin-http, containerPort: 9930 }
+          startupProbe:
+            httpGet: { path: /readyz, port: 9930 }
+            periodSeconds: 1
+            failureThreshold: 30
+          # A restart ends every client's locks, so it takes a minute of silence.
+          livenessProbe:
+            httpGet: { path: /healthz, port: 9930 }
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: { cpu: 50m, memory: 32Mi }
+            limits: { memory: 256Mi }
+          securityContext:
+            runAsNonRoot: true
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+            seccompProfile: { type: RuntimeDefault }
+          volumeMounts:
+            - { name: pgpin, mountPath: /etc/pgpin, readOnly: true }
+      containers:
+        - name: app
+          image: app:1.0.0
+          env:
+            - { name: DATABASE_URL, value: "postgres://app@127.0.0.1:6432/app" }
+            - name: PGPASSWORD
+              valueFrom:
+                secretKeyRef: { name: app-pgpin, key: password }
+      volumes:
+        - name: pgpin
+          projected:
+            sources:
+              - configMap: { name: app-pgpin }
+              - secret: { name: app-pgpin }
