@@ -4,8 +4,19 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Outcome, print};
 use crate::config::{Chain, Config, Endpoint, Timeout};
+use crate::server::door::Tls;
+use crate::upstream::Upstreams;
 
+/// Reads the certificates and keys too, as serving would. It opens no connection.
 pub fn run(config: &Config) -> Outcome {
+    Tls::load(&config.tls)?;
+    let runtime = tokio::runtime::Builder::new_current_thread().build()?;
+    let upstreams = Upstreams::new(runtime.handle().clone());
+    for (name, database) in &config.databases {
+        for url in [&database.url].into_iter().chain(&database.session_url) {
+            upstreams.check(url).map_err(|error| format!("database {name:?}: {error}"))?;
+        }
+    }
     print(Summary(config))
 }
 

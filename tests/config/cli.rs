@@ -36,10 +36,16 @@ fn check_lists_the_knobs_that_do_nothing() {
 
 #[test]
 fn a_bad_source_fails_with_its_cause() {
-    let files = [("latin1.ini", &b"[databases]\ncaf\xe9 = host=db"[..]), ("bad.toml", b"threads = 0")];
+    let files = [
+        ("latin1.ini", &b"[databases]\ncaf\xe9 = host=db"[..]),
+        ("bad.toml", b"threads = 0"),
+        ("tls.ini", b"[pgbouncer]\ntls.mode = require\ntls.cert = no.crt\ntls.key = no.key"),
+    ];
     for (arguments, part) in [
         (&["check", "missing.toml"][..], "missing.toml: No such file"),
         (&["check", "latin1.ini"], "UTF-8"),
+        (&["check", "tls.ini"], "no.crt"),
+        (&["check", "postgres://db?sslmode=verify-ca&sslrootcert=no.pem"], "no.pem"),
         (&["bad.toml"], "bad.toml:1: threads"),
         (&["postgre://app:hunter2@db"], "must start with postgres://"),
         (&["postgres://db", "--listen", "a:b"], "--listen"),
