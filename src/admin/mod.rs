@@ -13,7 +13,7 @@ mod logins;
 mod survey;
 mod text;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -21,9 +21,12 @@ use tokio::sync::{mpsc, oneshot};
 use self::console::Roster;
 use self::history::History;
 use crate::server::Shared;
+use crate::server::door::Door;
 
 pub struct Admin {
     shared: Arc<Shared>,
+    /// Weak, because the door holds the console.
+    door: OnceLock<Weak<Door>>,
     requests: mpsc::Sender<Request>,
     roster: Mutex<Roster>,
     history: Mutex<History>,
@@ -52,8 +55,18 @@ impl Admin {
     /// Starts to keep the recent history of the pools, on the service runtime.
     pub fn new(shared: Arc<Shared>) -> (Arc<Self>, mpsc::Receiver<Request>) {
         let (requests, receiver) = mpsc::channel(1);
-        let admin = Arc::new(Self { shared, requests, roster: Mutex::default(), history: Mutex::default() });
+        let (door, roster, history) = Default::default();
+        let admin = Arc::new(Self { shared, door, requests, roster, history });
         admin.shared.service().spawn(admin.clone().keep_history());
         (admin, receiver)
+    }
+
+    /// The door is made later, since it needs the console.
+    pub fn attend(&self, door: &Arc<Door>) {
+        self.door.get_or_init(|| Arc::downgrade(door));
+    }
+
+    fn login_count(&self) -> usize {
+        self.door.get().and_then(Weak::upgrade).map_or(0, |door| door.login_count())
     }
 }

@@ -49,7 +49,8 @@ fn idle_blockers(server: &str, activity: &Activity, long_wait: Duration) -> Vec<
         );
         // One whose state is hidden may be at work, so it gets the time that `idle_blocker` would give it.
         let is_problem = !blocking.by_table.is_empty() && (is_idle || waited >= Some(long_wait));
-        let finding = Finding::problem(Check::IdleBlocker, server, message, cure(pid)).only_if(is_problem).about(pid);
+        let finding =
+            Finding::problem(Check::IdleBlocker, server, message, cure(pid)).only_if(is_problem).about(vec![pid]);
         (is_idle || is_hidden).then_some(finding)
     });
     findings.collect()
@@ -62,11 +63,17 @@ fn holders(server: &str, activity: &Activity, long_hold: Duration) -> Vec<Findin
         held.entry(lock.pid).or_default().push(lock);
     }
     let graph = WaitGraph::new(activity);
-    let findings = held.into_iter().map(|(pid, locks)| {
+    let (mut findings, mut others) = (Vec::new(), Vec::new());
+    for (pid, locks) in held {
         let party = Party::of_session(pid, activity.session(pid));
         let mut waits = graph.blocking(pid).direct;
         waits.retain(|wait| matches!(wait.object, Object::Advisory(_)));
         let age = waits.iter().filter_map(|wait| wait.waited).chain(party.idle()).max();
+        let is_long = age >= Some(long_hold);
+        if !is_long && waits.is_empty() {
+            others.push(pid);
+            continue;
+        }
         let named = locks.iter().take(NAMED).map(|lock| lock.object.to_string());
         let rest = (locks.len() > NAMED).then(|| format!("{} more", locks.len() - NAMED));
         let message = format!(
@@ -77,9 +84,14 @@ fn holders(server: &str, activity: &Activity, long_hold: Duration) -> Vec<Findin
             count(waits.len(), "waiter"),
         );
         let cure = format!("If it is stuck: {}", cure(pid));
-        Finding::problem(Check::AdvisoryLock, server, message, cure).only_if(age >= Some(long_hold)).about(pid)
-    });
-    findings.collect()
+        findings.push(Finding::problem(Check::AdvisoryLock, server, message, cure).only_if(is_long).about(vec![pid]));
+    }
+    if !others.is_empty() {
+        let message = format!("advisory locks that nobody waits for are held by the pids {others:?}");
+        let cure = "None may be needed. Heartbeats hide the age of those behind pgpin: SHOW LOCKS has it.";
+        findings.push(Finding::note(Check::AdvisoryLock, server, message, cure).about(others));
+    }
+    findings
 }
 
 fn describe(party: &Party) -> String {

@@ -98,8 +98,8 @@ impl Finding {
         Self { level: if is_problem { self.level } else { Level::Note }, ..self }
     }
 
-    pub fn about(self, pid: i32) -> Self {
-        Self { pids: vec![pid], ..self }
+    pub fn about(self, pids: Vec<i32>) -> Self {
+        Self { pids, ..self }
     }
 }
 

@@ -23,6 +23,8 @@ struct Facts<'a> {
     config: Arc<Config>,
     consoles: Vec<Arc<Member>>,
     console_stats: Stats,
+    /// Connections that have not logged in yet.
+    logins: usize,
     baseline: Baseline,
     snapshot: Snapshot,
     survey: Survey,
@@ -72,6 +74,7 @@ impl<'a> Facts<'a> {
             config: admin.shared.config(),
             consoles: roster.members.values().cloned().collect(),
             console_stats: roster.stats.clone(),
+            logins: admin.login_count(),
             baseline: admin.history.lock().baseline(),
             snapshot: Snapshot {
                 taken: Instant::now(),

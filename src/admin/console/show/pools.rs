@@ -123,7 +123,7 @@ pub fn lists(facts: &Facts<'_>) -> Table {
         ("peer_pools", 0),
         ("free_clients", 0),
         ("used_clients", facts.shared.client_count() + facts.consoles.len()),
-        ("login_clients", 0),
+        ("login_clients", facts.logins),
         ("free_servers", 0),
         ("used_servers", facts.snapshot.backends.len()),
         ("dns_names", 0),
