@@ -81,9 +81,9 @@ mod tests {
         let ddl = || wait(2, table, "AccessExclusive", &[1]);
         let read = || wait(3, table, "AccessShare", &[2]);
         assert_eq!(judge(vec![wait(2, table, "RowExclusive", &[1, 1])]), [vec![2], vec![]]);
-        assert_eq!(judge(vec![ddl()]), [vec![], vec![]]);
+        assert_eq!(judge(vec![ddl()]), [Vec::<i32>::new(), vec![]]);
         assert_eq!(judge(vec![ddl(), read()]), [vec![3], vec![]]);
-        assert_eq!(judge(vec![wait(2, advisory, "Exclusive", &[1]), read()]), [vec![], vec![]]);
+        assert_eq!(judge(vec![wait(2, advisory, "Exclusive", &[1]), read()]), [Vec::<i32>::new(), vec![]]);
         assert_eq!(judge(vec![wait(2, &Object::Row, "Share", &[1]), read()]), [vec![], vec![2, 3]]);
         assert_eq!(judge(vec![wait(2, table, "AccessExclusive", &[1, 3]), read()]), [vec![3], vec![]]);
     }

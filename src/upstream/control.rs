@@ -185,7 +185,7 @@ impl Upstream {
                 break;
             }
             slot.take().into_iter().for_each(Connection::close);
-            let mut reached = self.reach_beside(beside, Purpose::Control).await?;
+            let mut reached = self.reach_beside(beside).await?;
             beside.target.admit(reached.connection.identity.server, &reached.facts);
             let is_pooled = self.profile().map_or(beside.is_indirect(), |profile| profile.kind == Kind::Pooled);
             shield(&mut reached, Some(&beside.target), is_pooled).await?;
@@ -196,12 +196,17 @@ impl Upstream {
     }
 
     /// One login at the address of `beside`, quick enough for its lease.
-    pub(super) async fn reach_beside(&self, beside: &Identity, purpose: Purpose) -> Result<Reached, PgError> {
+    async fn reach_beside(&self, beside: &Identity) -> Result<Reached, PgError> {
         let target = &beside.target;
         let origin = format!("a sixth of {}", Timeout::Lease).into();
         let limit = target.connect.lock().clone().filter(|limit| limit.value < self.lease() / 6);
         let limit = limit.unwrap_or(Limit { value: self.lease() / 6, origin });
-        let request = Request { credential: &self.credential(), startup: &Params::default(), purpose, near: None };
+        let request = Request {
+            credential: &self.credential(),
+            startup: &Params::default(),
+            purpose: Purpose::Control,
+            near: None,
+        };
         target.reach_at(beside.host, &beside.address, &request, Some(limit)).await
     }
 

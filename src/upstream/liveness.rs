@@ -14,7 +14,7 @@ use super::handle::Upstream;
 use super::profile::Kind;
 use super::rows::array;
 use super::server::Identity;
-use super::target::{Purpose, is_unanswered};
+use super::target::is_unanswered;
 use crate::wire::{PgError, SqlState};
 
 /// An idle backend is not at work even while it handles a signal, since its idle timer runs.
@@ -38,7 +38,7 @@ pub enum Evidence {
 }
 
 impl Upstream {
-    /// All `backends` must be on one server.
+    /// All `backends` must be on one server, and not behind a transaction pooler.
     pub async fn check_on(&self, backends: Vec<Arc<Identity>>) -> Evidence {
         self.hop(|this| async move { Ok(this.gather(backends).await) }).await.unwrap_or(Evidence::Silence)
     }
@@ -49,9 +49,6 @@ impl Upstream {
         if self.is_evicted() {
             // A connection now would make the statement that caused the eviction fail.
             return Evidence::Reachable { at };
-        }
-        if first.backend_start.is_none() {
-            return self.check_pooler(&first).await;
         }
         if let Some(mut control) = self.main_on(first.server, wait).await {
             let backends = backends.clone();
@@ -91,32 +88,6 @@ impl Upstream {
             // A lock on a catalog, which the long query itself may hold, stops logins and the control connection alike.
             Err(error) if error.code() == SqlState::CANNOT_CONNECT_NOW => Evidence::Reachable { at },
             Err(error) if is_unanswered(&error) || is_still_silent() => Evidence::Silence,
-            Err(_) => Evidence::Reachable { at },
-        }
-    }
-
-    /// Behind a transaction pooler a query's backend is unknown, and any question may wait in the pooler's queue.
-    async fn check_pooler(&self, backend: &Identity) -> Evidence {
-        const PING: &str = "SELECT";
-        let (at, wait) = (Instant::now(), self.lease() / 12);
-        let line = self.state.lock().line.clone().filter(|line| line.identity.address == backend.address);
-        if let Some(line) = &line
-            && let Some(mut control) = self.main_on(line.identity.server, wait).await
-            && let Ok(Ok(_)) = timeout(wait, self.common.run(async move { control.batch(PING).await })).await
-        {
-            return Evidence::Reachable { at };
-        }
-        let since = line.as_ref().and_then(|line| line.silence.since());
-        match self.reach_beside(backend, Purpose::Bare).await {
-            Ok(mut reached) => {
-                let is_served = matches!(timeout(wait, reached.connection.batch(PING)).await, Ok(Ok(_)));
-                reached.connection.close();
-                // A queue would have served the control connection first.
-                let was_overtaken =
-                    is_served && since.is_some() && line.is_some_and(|line| line.silence.since() == since);
-                if was_overtaken { Evidence::Silence } else { Evidence::Reachable { at } }
-            }
-            Err(error) if is_unanswered(&error) => Evidence::Silence,
             Err(_) => Evidence::Reachable { at },
         }
     }

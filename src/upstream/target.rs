@@ -265,7 +265,7 @@ async fn resolve(endpoint: &Endpoint, limit: Option<&Limit>) -> Result<Vec<Addre
 }
 
 pub(super) fn timed_out(code: SqlState, awaited: impl std::fmt::Display, limit: &Limit) -> PgError {
-    PgError::new(code, format_args!("the connect timeout of {limit} ran out while waiting for {awaited}"))
+    PgError::new(code, format_args!("gave up waiting for {awaited}: connect = {limit}"))
 }
 
 /// Whether nothing came back from a server at all.

@@ -116,7 +116,7 @@ fn end(shared: &Shared, idler: &Idler, timeout: Timeout, limit: &Limit, blocked:
         Timeout::IdleBlocker => SqlState::OBJECT_IN_USE,
         _ => SqlState::TRANSACTION_ROLLBACK,
     };
-    let message = format!("the idle transaction kept others waiting for longer than the {timeout} timeout of {limit}");
+    let message = format!("terminating connection whose idle transaction kept others waiting: {timeout} = {limit}");
     idler.warn(&message, blocked);
     let error = PgError::new(code, message)
         .detail(format_args!("{blocked} It was rolled back. Its last statement was: {}", idler.statement))

@@ -11,14 +11,12 @@ use crate::wire::{PgError, SqlState};
 pub(super) fn check(shared: &Arc<Shared>, site: &Site) -> Option<impl Future<Output = ()> + use<>> {
     let upstream = site.pool.upstream().clone();
     let pause = upstream.lease() / 6;
-    let silent =
-        site.backends.iter().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause);
+    let silent = site.known().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause);
     let (identities, asked): (Vec<_>, Vec<_>) = silent
         .map(|(backend, client)| {
-            // An unanswered heartbeat speaks for itself, unless it may be in a pooler's queue.
-            let has_work = backend.identity.backend_start.is_none()
-                || (backend.state != BackendState::Free
-                    && client.is_none_or(|client| client.state != ClientState::Idle));
+            // An unanswered heartbeat speaks for itself.
+            let has_work =
+                backend.state != BackendState::Free && client.is_none_or(|client| client.state != ClientState::Idle);
             (backend.identity.clone(), (backend.id, has_work))
         })
         .unzip();
