@@ -21,7 +21,7 @@ use super::{Flags, runtime};
 use crate::admin::{Admin, Request, Shutdown};
 use crate::config::Config;
 use crate::server::door::{Acceptor, Console, ConsoleLogin, Door, Listeners, Predecessor, Rendezvous, Successor, Tls};
-use crate::server::{CancelKey, Engine, Shared};
+use crate::server::{CancelKey, Engine, Shared, watchdog};
 
 /// See [`Ending::run`]. It is longer when the process is replaced, as nobody is then waiting for it to go.
 const GRACE: Duration = Duration::from_millis(100);
@@ -80,7 +80,7 @@ impl Server {
         let runtimes =
             engines.into_iter().enumerate().map(|(index, engine)| start_worker(index, engine, knell.clone()));
         let runtimes = runtimes.collect::<io::Result<_>>()?;
-        let watchdog = tokio::spawn(std::future::pending::<()>());
+        let watchdog = tokio::spawn(watchdog::run(shared.clone()));
         tokio::spawn(async move { watchdog.await.map_err(|_| knell.send(())) });
         tokio::spawn(process::feed_watchdog(shared.clone()));
 

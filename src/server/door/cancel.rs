@@ -8,10 +8,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
 use super::Door;
-use super::listeners::resolve;
 use crate::auth::startup::CancelRequest;
 use crate::config::Endpoint;
-use crate::net::{Address, Stream};
+use crate::net::{Address, Stream, resolve};
 use crate::server::CancelKey;
 
 /// Ends the secret of a request that has been forwarded, so that it is not forwarded again.
@@ -57,9 +56,8 @@ async fn forward(peer: &Endpoint, packet: &[u8]) {
         stream.write_all(packet).await?;
         stream.read(&mut [0]).await.map(drop)
     };
-    let name = peer.clone();
     let send_to_all = async {
-        let addresses = tokio::task::spawn_blocking(move || resolve(&name)).await??;
+        let addresses = resolve(peer).await?;
         join_all(addresses.into_iter().map(&send)).await.into_iter().collect::<io::Result<()>>()
     };
     if let Err(error) = timeout(PATIENCE, send_to_all).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {

@@ -6,7 +6,7 @@ use std::io::{self, ErrorKind};
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -27,7 +27,7 @@ impl Listeners {
         for endpoint in &config.listen.addresses {
             let named = |error| cannot_listen(endpoint, error);
             let (mut absent, mut found) = (None, false);
-            for address in resolve(endpoint).map_err(named)? {
+            for address in addresses_to_bind(endpoint).map_err(named)? {
                 if postgres.iter().all(|listener| listener.address != address) {
                     match Listener::open(address, config, &mut inherited) {
                         Ok(listener) => postgres.push(Arc::new(listener)),
@@ -116,23 +116,15 @@ impl Listener {
     }
 }
 
-/// May block on DNS.
-pub(super) fn resolve(endpoint: &Endpoint) -> io::Result<Vec<Address>> {
+/// Blocks on DNS, as there is no runtime yet.
+pub(super) fn addresses_to_bind(endpoint: &Endpoint) -> io::Result<Vec<Address>> {
     let port = endpoint.port();
     let addresses = match (endpoint.socket_path(), endpoint.host()) {
-        (Some(path), _) => return Ok(vec![Address::Unix(unix_name(path).into())]),
+        (Some(path), _) => return Ok(vec![Address::unix(path)]),
         (None, host) if host == "*" => vec![(Ipv4Addr::UNSPECIFIED, port).into(), (Ipv6Addr::UNSPECIFIED, port).into()],
         (None, host) => (host, port).to_socket_addrs()?.collect::<Vec<SocketAddr>>(),
     };
     Ok(addresses.into_iter().map(Address::Tcp).collect())
-}
-
-/// The kernel spells libpq's `@` as a NUL.
-pub(super) fn unix_name(path: PathBuf) -> PathBuf {
-    match path.as_os_str().as_bytes() {
-        [b'@', name @ ..] => OsStr::from_bytes(&[b"\0", name].concat()).into(),
-        _ => path,
-    }
 }
 
 fn address_of(socket: &Socket) -> io::Result<Address> {

@@ -19,7 +19,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::timeout;
 
-use super::listeners::{Listeners, bind_unix, resolve, unix_name};
+use super::listeners::{Listeners, addresses_to_bind, bind_unix};
 use crate::auth::keys::{Key, sign};
 use crate::auth::startup::{CancelRequest, Opening};
 use crate::config::Config;
@@ -165,12 +165,12 @@ impl Relay {
 
 /// Unix sockets come first: they tell apart instances that share a port.
 fn names(config: &Config) -> Vec<PathBuf> {
-    let mut addresses: Vec<_> = config.listen.addresses.iter().flat_map(resolve).flatten().collect();
+    let mut addresses: Vec<_> = config.listen.addresses.iter().flat_map(addresses_to_bind).flatten().collect();
     addresses.sort_by_key(Address::port);
     let name = |address: &Address| {
         let name = format!("pgpin-{}", hex::encode(&sign(&Key::default(), address.to_string().as_bytes())[..12]));
         // An abstract name needs no directory, and belongs to a network namespace just as a port does.
-        if cfg!(target_os = "linux") { unix_name(format!("@{name}").into()) } else { std::env::temp_dir().join(name) }
+        if cfg!(target_os = "linux") { format!("\0{name}").into() } else { std::env::temp_dir().join(name) }
     };
     addresses.iter().map(name).collect()
 }
