@@ -91,7 +91,11 @@ impl Pool {
         self.credential.lock().clone()
     }
 
+    /// A login that proves no password leaves the last one in place.
     pub(super) fn set_credential(&self, credential: Credential) {
+        if matches!(credential, Credential::None) {
+            return;
+        }
         if let Some(twin) = &*self.twin.load() {
             twin.set_credential(credential.clone());
         }

@@ -1,7 +1,8 @@
 //! What happens when a client vanishes, at any byte of any exchange.
 //!
 //! 1. What it left half-sent is made to fail: a Sync alone would commit an unfinished implicit transaction.
-//! 2. What still runs is cancelled, until the backend owes nothing.
+//! 2. What still runs is cancelled, until the backend owes nothing. If writes are pipelined behind it, the backend is
+//!    ended instead.
 //! 3. One Query rolls back, releases the locks, and resets whatever else the client touched.
 //! 4. The backend is reused only if that succeeds and leaves it idle.
 
@@ -80,6 +81,12 @@ impl Backend {
         }
         self.put_reset(pins, out, rules);
         Cleanup::Waiting
+    }
+
+    /// Whether a cancel would let a later request commit without the one before it, such as a write without its lock.
+    pub fn has_pipelined_writes(&self) -> bool {
+        let mut ends = self.owed.iter().filter(|owed| owed.audience == Audience::Client && owed.ends_with_ready());
+        self.flight.may_commit && ends.nth(1).is_some()
     }
 
     fn put_reset(&mut self, pins: Pins, out: &mut Vec<u8>, rules: &Rules) {

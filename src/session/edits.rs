@@ -81,15 +81,15 @@ impl Backend {
             let own = |name: &[u8]| session.statements.get(name).filter(|_| !all_gone && !gone.contains(&name));
             match &command.kind {
                 CommandKind::Reset(_) | CommandKind::ResetAll => {
-                    resets = true;
                     let only = if let CommandKind::Reset(name) = &command.kind { Some(&**name) } else { None };
+                    resets |= only != Some(AUTHORIZATION);
                     let timer = only.and_then(IdleKind::named);
                     if only.is_none() || timer.is_some() {
                         run.watch().edits.push((index, Edit::ResetGuard(timer)));
                     }
                     // The backend resets to its own defaults, and the client expects those of its startup packet.
                     let was_reset = |name: &[u8]| match only {
-                        Some(only) => only.eq_ignore_ascii_case(name),
+                        Some(only) => only.eq_ignore_ascii_case(name) || (only == AUTHORIZATION && name == ROLE),
                         None => name != ROLE && name != AUTHORIZATION,
                     };
                     let startup =

@@ -256,9 +256,10 @@ pub(super) fn decoded_sql(bytes: &[u8], encoding: &str) -> String {
 
 /// The statement that follows a `RESET` of the settings that pass `was_reset`, to give them their startup values.
 pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool) -> Option<String> {
-    let calls: Vec<_> = startup
-        .iter()
-        .filter(|(name, _)| was_reset(name))
+    let mut reset: Vec<_> = startup.iter().filter(|(name, _)| was_reset(name)).collect();
+    reset.sort_by_key(|(name, _)| *name == ROLE);
+    let calls: Vec<_> = reset
+        .into_iter()
         .map(|(name, value)| format!("pg_catalog.set_config({}, {}, false)", text_sql(name), text_sql(value)))
         .collect();
     (!calls.is_empty()).then(|| format!("SELECT {}", calls.join(", ")))

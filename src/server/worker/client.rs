@@ -189,8 +189,9 @@ impl Engine {
         }
         client.input = Input::Ended;
         client.conn.mute();
-        if let Some(link) = link {
-            link.conn.wake();
+        match client.link() {
+            Some(link) => self.links[link].resume_reading(),
+            None => self.pump(key, &[]),
         }
     }
 

@@ -206,7 +206,7 @@ impl Engine {
         if let Role::Convoy(convoy) = &mut link.role {
             convoy.riders.iter_mut().filter(|rider| rider.client == Some(client)).for_each(|rider| rider.client = None);
         }
-        link.conn.wake();
+        link.resume_reading();
         self.end_convoy_if_over(key);
     }
 }

@@ -203,8 +203,8 @@ impl Engine {
             Place::Idle | Place::Queued(None) => {}
             Place::Queued(Some(_)) | Place::Parked => self.refuse(key, errors::cancelled()),
             Place::Attached(link) => {
-                let core = &mut self.links[link as usize].core;
-                if core.is_running() {
+                let Link { core, tenancy, .. } = &mut *self.links[link as usize];
+                if core.is_running() && tenancy.probe.is_none() {
                     self.cancel_link(link as usize);
                 } else if !client.unread.is_empty() {
                     core.refuse(errors::cancelled());

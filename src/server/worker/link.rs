@@ -22,6 +22,8 @@ use crate::wire::{PgError, Sink, SqlState, frontend};
 pub const CLEANUP_LIMIT: Duration = Duration::from_secs(5);
 /// A statement whose client has left gets the first of these to end by itself. A cancel can miss, so it is repeated.
 const CANCEL_DELAYS: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(50));
+/// How long a pipeline that must not be cancelled gets to end by itself.
+const PIPELINE_GRACE: Duration = Duration::from_millis(250);
 /// A cancel waits until this long after the backend was handed over, so that it cannot hit the replay of settings.
 const PREAMBLE_TIME: Duration = Duration::from_millis(20);
 const REDIAL_DELAY: Duration = Duration::from_millis(100);
@@ -60,7 +62,9 @@ pub struct Link {
     /// It must be asked whether it holds anything before its next client; and what it was found to hold.
     pub needs_recheck: bool,
     pub finding: Pins,
-    /// Reads that it may have although its client is behind.
+    /// Reading has stopped because its client is behind, so its waker will not ring.
+    pub is_held_up: bool,
+    /// Reads that it may have all the same.
     pub sips: u8,
 }
 
@@ -112,6 +116,13 @@ impl Link {
             self.last_sent = now;
         }
         self.conn.flush();
+    }
+
+    #[inline]
+    pub fn resume_reading(&mut self) {
+        if std::mem::take(&mut self.is_held_up) {
+            self.conn.wake();
+        }
     }
 
     pub fn take_sip(&mut self) -> bool {
@@ -184,6 +195,7 @@ impl Engine {
             doom: None,
             needs_recheck: false,
             finding: Pins::empty(),
+            is_held_up: false,
             sips: 0,
         };
         self.adopt_link(key, Box::new(link));
@@ -241,6 +253,7 @@ impl Engine {
         let link = &mut *self.links[key];
         let shard_key = link.shard;
         link.role = Role::Free;
+        link.resume_reading();
         link.last_used = self.now;
         self.shards[shard_key].last_release = self.now;
         self.touch(shard_key);
@@ -270,10 +283,7 @@ impl Engine {
         if !link.core.possible_pins().is_empty() || !link.core.is_at_rest() {
             self.shards[link.shard].stats.add(Count::Cleanups, 1);
         }
-        if !link.core.is_drained() {
-            // It may not have been read for the client's sake.
-            link.conn.wake();
-        }
+        link.resume_reading();
         self.end_tenancy(key);
         self.clean(key);
     }
@@ -297,6 +307,14 @@ impl Engine {
                 Cleanup::Running if is_finishing => {}
                 Cleanup::Running if self.now < cleaning.cancel_at => {
                     let due = cleaning.cancel_at;
+                    self.watch(key);
+                    self.touch_at(shard, due);
+                }
+                Cleanup::Running if link.core.has_pipelined_writes() => {
+                    let due = cleaning.since + PIPELINE_GRACE;
+                    if self.now >= due {
+                        return self.fail_cleanup(key, "its client left writes behind a statement that still runs");
+                    }
                     self.watch(key);
                     self.touch_at(shard, due);
                 }

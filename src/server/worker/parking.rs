@@ -92,7 +92,7 @@ impl Engine {
         want.effects.intersects(Effects::WAIT | Effects::LISTEN)
             && want.runs
             && want.effects.intersects(self.shards[shard].gated())
-            && !self.clients[client].session.has_begun()
+            && !self.clients[client].session.is_in_transaction()
     }
 
     pub(super) fn park(&mut self, key: usize, want: Want) {

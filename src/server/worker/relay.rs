@@ -27,7 +27,7 @@ impl Engine {
             client.conn.flush();
             match client.link() {
                 _ if client.conn.is_blocked() => {}
-                Some(link) => self.links[link].conn.wake(),
+                Some(link) => self.links[link].resume_reading(),
                 None => self.pump(key, &[]),
             }
         }
@@ -146,7 +146,9 @@ impl Engine {
                 link.core.dedicate();
             }
             link.tenancy.look = None;
-            link.tenancy.transaction_since.get_or_insert(self.now);
+            if !link.core.is_at_rest() {
+                link.tenancy.transaction_since.get_or_insert(self.now);
+            }
             if client.phase == Phase::Idle {
                 client.turn(if link.core.is_running() { Phase::Running } else { Phase::Idle }, self.now);
             }
@@ -199,6 +201,7 @@ impl Engine {
             let Some(link) = self.links.get_mut(key) else { break };
             let is_held_up = link.client().is_some_and(|client| self.clients[client].conn.is_blocked());
             if is_held_up && !link.take_sip() && !link.conn.stream.peer_has_closed() {
+                link.is_held_up = true;
                 break;
             }
             match link.conn.read(&mut scratch) {

@@ -146,7 +146,7 @@ impl Shard {
         };
         let trust = match is_fresh {
             true => Trust::Fresh,
-            false if catalog.has_custom_setters() || awaits_setters() => Trust::Blind,
+            false if catalog.generation() == 0 || catalog.has_custom_setters() || awaits_setters() => Trust::Blind,
             false => Trust::Stale,
         };
         if trust != self.view.trust || !Arc::ptr_eq(&catalog, &self.view.catalog) {

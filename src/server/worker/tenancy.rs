@@ -21,7 +21,7 @@ const BEGIN_WAIT: Duration = Duration::from_millis(2);
 const LOGIN_LINGER: Duration = Duration::from_secs(1);
 /// How often a wait for the catalog is checked.
 const LOOK_POLL: Duration = Duration::from_millis(1);
-/// If the control connection cannot be opened, no look ends.
+/// How long a statement waits for it.
 const LOOK_LIMIT: Duration = Duration::from_secs(3);
 /// While others wait, a client that keeps its backend busy without a break is made to pause this often.
 const SLICE: Duration = Duration::from_millis(20);
@@ -140,7 +140,9 @@ impl Engine {
             _ if self.clients[client].session.has_begun() => self.watch(key),
             Standing::Busy | Standing::Pinned => {}
             Standing::Free if shard.config.mode != PoolMode::Session => self.reclaim(key),
-            _ if shard.is_contended(self.index) || link.terms.rules.ask_always => self.reclaim(key),
+            _ if shard.is_contended(self.index) || link.terms.rules.ask_always || link.tenancy.look.is_some() => {
+                self.reclaim(key)
+            }
             _ => self.watch(key),
         }
     }
@@ -277,12 +279,13 @@ impl Engine {
         let shard_key = link.shard;
         let watch = self.shards[shard_key].pool.upstream().catalog();
         let (ticket, since) = *link.tenancy.look.get_or_insert_with(|| (watch.request_look(), self.now));
-        if watch.has_looked(ticket) || self.now >= since + LOOK_LIMIT {
+        // With no look, a statement can be let run, but a backend that may have a custom setting cannot be let go.
+        if watch.has_confirmed(ticket) || (link.tenancy.awaits_look && self.now >= since + LOOK_LIMIT) {
             link.tenancy.look = None;
             return true;
         }
         self.watch(key);
-        self.touch_at(shard_key, self.now + LOOK_POLL);
+        self.touch_at(shard_key, self.now + ((self.now - since) / 8).clamp(LOOK_POLL, LOOK_LIMIT));
         false
     }
 

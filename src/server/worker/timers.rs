@@ -210,10 +210,10 @@ impl Engine {
         let shard = &self.shards[link.shard];
         let config = &shard.config;
         let lifetime = config.timeouts.get(Timeout::ServerLifetime);
-        let size = config.size + if shard.queued > 0 { config.reserve_size } else { 0 };
+        let size = config.size + if shard.queued > 0 || !shard.parking.is_empty() { config.reserve_size } else { 0 };
         if link.doom.is_some() {
             link.doom
-        } else if link.core.is_spoiled() {
+        } else if link.core.is_spoiled() || link.core.is_in_transaction() {
             Some("it is unfit for another client")
         } else if shard.paused {
             Some("paused")
@@ -310,7 +310,7 @@ impl Engine {
             let whose = if own.is_some() { "the session's" } else { "the server's" };
             Some((timeout, configured.unwrap_or_else(|| Limit { value, origin: format!("{whose} {name}").into() })))
         };
-        let expired = match want.runs && want.effects.contains(Effects::WAIT) && !client.session.has_begun() {
+        let expired = match want.runs && want.effects.contains(Effects::WAIT) && !client.session.is_in_transaction() {
             true => limit_of(Timeout::Lock, "lock_timeout", inherited.and_then(|it| it.lock))
                 .or_else(|| limit_of(Timeout::Statement, "statement_timeout", inherited.and_then(|it| it.statement))),
             false => {

@@ -83,6 +83,11 @@ impl CatalogWatch {
         self.ended.load(SeqCst) > ticket
     }
 
+    /// Whether such a look has succeeded.
+    pub fn has_confirmed(&self, ticket: u64) -> bool {
+        self.confirmed.load(SeqCst) > ticket
+    }
+
     /// How many looks have found new suspects. Only one caller of [`look`](Self::look) is told; others watch this.
     pub fn alarms(&self) -> u64 {
         self.alarms.load(SeqCst)
