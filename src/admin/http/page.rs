@@ -149,7 +149,7 @@ fn tree(blockers: &[Blocker]) -> Markup {
                             None => span.badge.blocks { "blocks " (blocker.blocked_count()) },
                         }
                         span { (who(party)) }
-                        span.meta { (party.state) @if let Some(time) = party.in_state { " for " (text::duration(time)) } }
+                        span.meta { "· " (party.state) @if let Some(time) = party.in_state { " for " (text::duration(time)) } }
                         @if let Some(statement) = &party.statement { code { (statement) } }
                     }
                     @if !blocker.blocked.is_empty() { (tree(&blocker.blocked)) }
