@@ -14,7 +14,7 @@ use tokio::time::timeout;
 use super::arming::{IDLE_IN_TRANSACTION, IDLE_SESSION};
 use super::connection::{Connection, Silence};
 use super::handle::Upstream;
-use super::profile::{Kind, Survey};
+use super::profile::{Kind, Profile, Survey};
 use super::rows::Rows;
 use super::server::{Identity, ServerId};
 use super::target::{Purpose, Reached, Request, Target};
@@ -151,7 +151,7 @@ impl Upstream {
                 continue;
             }
             if state.survey.as_deref() != Some(&survey) {
-                tracing::debug!(database = target.url.dbname, user = target.user, kind = ?survey.profile.kind, "surveyed the server");
+                announce(&target, &survey.profile);
                 if state.survey.replace(Arc::new(survey)).is_some() {
                     self.raise_epoch(&mut state);
                 }
@@ -228,6 +228,16 @@ impl Control {
         let mut spares = self.spares.lock();
         spares.retain(|_, (slot, used_at)| used_at.elapsed() < idle || !close(slot));
         !close(&self.reaper) || !spares.is_empty()
+    }
+}
+
+/// Logs what an operator might not expect.
+fn announce(target: &Target, profile: &Profile) {
+    let (database, user) = (&target.url.dbname, &target.user);
+    if profile.kind == Kind::Pooled {
+        tracing::info!(database, user, "the server is a transaction pooler, so session state needs session_url");
+    } else if profile.lease < target.lease {
+        tracing::info!(database, user, lease = ?profile.lease, "the server's idle timeouts shorten the lease");
     }
 }
 

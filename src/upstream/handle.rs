@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
 use parking_lot::Mutex;
@@ -17,6 +17,9 @@ use super::{CatalogWatch, Common, Identity, SharedCatalog, keeper};
 use crate::auth::keys::{Credential, Md5Hash};
 use crate::config::{PoolConfig, Url};
 use crate::wire::{Params, PgError};
+
+/// One that cannot wait a second for the watchdog to hear of it.
+const SHORT_LEASE: Duration = Duration::from_secs(12);
 
 /// Every async method may be awaited on any runtime. Dropping one's future does not stop its work.
 pub struct Upstream {
@@ -165,6 +168,10 @@ impl Upstream {
         if state.active != active {
             (state.active, state.used_at) = (active, Instant::now());
             self.nudge.notify_one();
+            drop(state);
+            if active && self.lease() < SHORT_LEASE {
+                self.common.alarm.notify_one();
+            }
         }
     }
 

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::control::Lent;
-use super::handle::Upstream;
+use super::handle::{State, Upstream};
 use super::profile::{Kind, Poll};
 use super::{CatalogWatch, Look, SharedCatalog};
 use crate::wire::PgError;
@@ -25,6 +25,9 @@ const EVICTION: Duration = Duration::from_secs(6);
 /// After a failure, and between checks that a slow round has not let the catalog go stale.
 const PAUSE: Duration = Duration::from_millis(250);
 
+/// Each failure in a row adds one.
+const MOST_PAUSES: u32 = 8;
+
 enum Next {
     Watch(Arc<CatalogWatch>, Duration),
     Sleep(Duration),
@@ -33,7 +36,7 @@ enum Next {
 
 /// Ends with its upstream.
 pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
-    let mut last_error = None;
+    let (mut last_error, mut failures) = (None, 0);
     while let Some(upstream) = upstream.upgrade() {
         let next = upstream.round().await;
         let error = next.as_ref().err().cloned();
@@ -41,6 +44,7 @@ pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
             let target = upstream.target();
             tracing::warn!(%error, database = target.url.dbname, user = target.user, "the control connection failed");
         }
+        failures = if error.is_some() { (failures + 1).min(MOST_PAUSES) } else { 0 };
         last_error = error;
         drop(upstream);
         match next {
@@ -50,8 +54,14 @@ pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
             },
             Ok(Next::Sleep(pause)) => drop(timeout(pause, nudge.notified()).await),
             Ok(Next::Rest) => nudge.notified().await,
-            Err(_) => sleep(PAUSE).await,
+            Err(_) => sleep(failures * PAUSE).await,
         }
+    }
+}
+
+impl State {
+    fn is_evicted(&self) -> bool {
+        self.evicted_at.is_some_and(|at| at.elapsed() < EVICTION)
     }
 }
 
@@ -95,16 +105,11 @@ impl Upstream {
 
     fn needs_control(&self) -> bool {
         let state = self.state.lock();
-        !self.is_evicted_at(state.evicted_at)
-            && (state.active || (state.line.is_some() && state.used_at.elapsed() < GRACE))
+        !state.is_evicted() && (state.active || (state.line.is_some() && state.used_at.elapsed() < GRACE))
     }
 
     pub(super) fn is_evicted(&self) -> bool {
-        self.is_evicted_at(self.state.lock().evicted_at)
-    }
-
-    fn is_evicted_at(&self, evicted_at: Option<Instant>) -> bool {
-        evicted_at.is_some_and(|at| at.elapsed() < EVICTION)
+        self.state.lock().is_evicted()
     }
 
     /// The one in effect.

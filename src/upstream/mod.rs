@@ -126,7 +126,8 @@ impl Upstreams {
         self.0.run(login).await
     }
 
-    /// Returns once a look at any catalog has found new suspects. For one caller. Cancel-safe.
+    /// Returns once a catalog has gained suspects, or a pool with a short lease its first backend. For one caller.
+    /// Cancel-safe.
     pub async fn alarmed(&self) {
         self.0.alarm.notified().await;
     }

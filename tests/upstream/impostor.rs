@@ -7,8 +7,9 @@ use std::thread;
 use pgpin::wire::PgError;
 
 use crate::dialer::{Dialer, assert_error, password, url};
+use crate::support::link::Admission;
 use crate::support::message::frame;
-use crate::support::{Cluster, Link, PASSWORD, eventually, link::Admission};
+use crate::support::{Cluster, Link, PASSWORD, eventually};
 
 /// The error from one login to a server that follows `script` after the client's first packet.
 fn login_against(query: &str, script: impl FnOnce(&mut TcpStream) + Send + 'static) -> PgError {
@@ -127,7 +128,7 @@ fn a_silent_server_meets_the_connect_timeout() {
     let link = Link::to(Cluster::shared().port);
     link.set_admission(Admission::Ignore);
     let error = Dialer::with(&url(link.port, "postgres"), "[timeouts]\nconnect = \"200ms\"").refusal();
-    assert_error(&error, "08001", "connect timeout of 200ms ([timeouts] at pgpin.toml:4)");
+    assert_error(&error, "08001", "connect = 200ms ([timeouts] at pgpin.toml:4)");
 }
 
 #[test]

@@ -3,7 +3,16 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod blockers;
 mod control;
 mod dialer;
+mod failover;
 mod impostor;
+mod lease;
 mod login;
+mod namespace;
+mod poolers;
+mod scene;
+mod stories;
+mod timeouts;
+mod vanish;

@@ -36,8 +36,7 @@ pub async fn run(shared: Arc<Shared>) {
         let sites = Site::all(&snapshot);
         watches.retain(|key, _| sites.contains_key(key));
         audit::recheck_after_alarms(&shared, &snapshot);
-        let mut tick =
-            LONGEST_TICK.min(shared.config().audit_interval).min(shared.config().global_timeouts().lease() / 12);
+        let mut tick = LONGEST_TICK.min(shared.config().audit_interval);
         for (key, site) in &sites {
             watches.entry(*key).or_default().attend(&shared, &snapshot, site);
             tick = tick.min(site.tick());

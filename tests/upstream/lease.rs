@@ -1,0 +1,229 @@
+//! A lock lives exactly as long as its owner can be reached.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+
+use crate::scene::{CONTROL, LEASE, PAST_THE_LEASE, after, blocked, expect_end, leased, sleeping_holder};
+use crate::support::link::{Admission, Fault};
+use crate::support::message::{bind, copy_data, copy_done, execute, extended, flush, parse, query, run, sync};
+use crate::support::{Client, Cluster, World, eventually, eventually_eq};
+
+const TABLE: &str = "CREATE TABLE t (id int)";
+const FOREVER: Duration = Duration::from_secs(600);
+
+/// Waits for the locks to be free, and checks at every look that no more of them are free than owners have been told.
+#[track_caller]
+fn expect_owners_told_first(world: &World, owners: &mut [Client]) {
+    eventually_eq("advisory locks", 0, || {
+        let held = world.advisory_locks(true);
+        let untold = owners.iter_mut().map(Client::is_closed).filter(|is_closed| !is_closed).count();
+        assert!(untold <= held, "{untold} owners believe in {held} locks");
+        held
+    });
+}
+
+#[test]
+fn heartbeats_keep_a_link_alive_unseen() {
+    let world = leased(3).start();
+    world.link().forget_idle_after(LEASE * 2 / 3);
+    let mut owner = after(&world, "SELECT pg_advisory_lock(7)");
+    owner.ask(&[parse("", "SELECT $1::int + 1"), sync()]).ok();
+    let mut reader = after(&world, "BEGIN");
+    reader.ask(&[parse("", "SELECT generate_series(1, 3)"), bind("", "", &[]), execute("", 1), sync()]).ok();
+    let pid = world.connect().sql("SELECT pg_backend_pid()");
+    sleep(PAST_THE_LEASE);
+
+    assert_eq!(owner.ask(&[run("", &["1"]), sync()]).tags(), "2DCZ");
+    assert_eq!(reader.ask(&[execute("", 0), sync()]).rows(), [["2"], ["3"]]);
+    assert_eq!(world.connect().sql("SELECT pg_backend_pid()"), pid);
+    assert_eq!(owner.sql("SELECT pg_advisory_unlock(7)"), "t");
+}
+
+#[test]
+fn a_lost_link_ends_idle_owners_before_the_server_lets_go() {
+    let world = leased(3).start();
+    let mut owners =
+        [after(&world, "SELECT pg_advisory_lock(1)"), after(&world, "BEGIN; SELECT pg_advisory_xact_lock(2)")];
+    let mut bystander = after(&world, "SET work_mem = '7MB'");
+    world.crowd_of(1, "SELECT 1").vacate_other_than("none");
+    world.link().set_admission(Admission::Ignore);
+    world.link().forget();
+    expect_owners_told_first(&world, &mut owners);
+
+    world.link().set_admission(Admission::Relay);
+    eventually_eq("the bystander's setting", "7MB", || bystander.query("SHOW work_mem").outcome());
+    assert!(world.pgpin().metric("pgpin_lost_leases_total", "") >= 2.0);
+}
+
+/// The server sees nothing wrong, and new connections work. Only pgpin can end this query.
+#[test]
+fn a_link_forgotten_in_mid_query_ends_the_owner_and_then_the_orphan() {
+    let world = leased(2).start();
+    let mut owners = [sleeping_holder(&world, 7, FOREVER)];
+    sleep(LEASE / 2);
+    world.link().forget();
+    expect_owners_told_first(&world, &mut owners);
+}
+
+#[test]
+fn one_forgotten_link_is_noticed_when_its_answer_is_due() {
+    let world = leased(3).start();
+    let mut healthy = sleeping_holder(&world, 1, PAST_THE_LEASE);
+    let mut unlucky = sleeping_holder(&world, 2, LEASE / 3);
+    let port = world.observe(
+        "SELECT client_port FROM pg_stat_activity WHERE query LIKE 'SELECT 2 %' AND datname = current_database()",
+    );
+    world.link().break_flow(port.parse().unwrap(), Fault::Forget);
+    let error = unlucky.wait_for_close().unwrap();
+    assert!(error.code().starts_with("08") && error.message().contains("lease = 3s"), "{error:?}");
+    assert_eq!(healthy.reply().value(), "1");
+    eventually_eq("advisory locks", 1, || world.advisory_locks(true));
+}
+
+#[test]
+fn nothing_is_cut_on_a_healthy_link() {
+    let world = leased(6).schema(TABLE).start();
+    let long = sleeping_holder(&world, 7, PAST_THE_LEASE + LEASE / 3);
+    let waiter = blocked(&world, world.connect(), "SELECT pg_advisory_lock(7)");
+    let [mut copier, mut unsynced, mut trickler] = [(); 3].map(|()| after(&world, "SELECT pg_advisory_lock_shared(8)"));
+    copier.send(&[query("COPY t FROM STDIN")]);
+    copier.until("G");
+    unsynced.send(&[extended("INSERT INTO t VALUES (1)", &[]), flush()]);
+    unsynced.until("C");
+    let message = query("SELECT 'slow'");
+    trickler.send(&[message[..9].to_vec()]);
+    sleep(PAST_THE_LEASE);
+
+    assert_eq!(world.observe("SELECT count(*) FROM t"), "0");
+    copier.ask(&[copy_data("2\n"), copy_done()]).ok();
+    unsynced.ask(&[sync()]).ok();
+    assert_eq!(trickler.ask(&[message[9..].to_vec()]).value(), "slow");
+    let [mut long, mut waiter] = [long, waiter];
+    assert_eq!(long.reply().value(), "7");
+    long.close();
+    waiter.reply().ok();
+    assert_eq!(world.observe("SELECT count(*) FROM t"), "2");
+}
+
+/// With no link in between, so that the server's kernel sees pgpin's shut window.
+#[test]
+fn a_slow_reader_is_not_cut() {
+    let world = World::builder(2).timeout("lease", "3s").start();
+    let mut reader = after(&world, "SELECT pg_advisory_lock(7)");
+    reader.send(&[query("SELECT repeat('x', 100000) FROM generate_series(1, 800)")]);
+    eventually("backpressure", || world.sessions("wait_event = 'ClientWrite'") == 1);
+    sleep(2 * LEASE);
+    assert_eq!(reader.reply().commands(), ["SELECT 800"]);
+    assert_eq!(reader.sql("SELECT pg_advisory_unlock(7)"), "t");
+}
+
+#[test]
+fn a_replication_connection_is_not_armed() {
+    let world = leased(1).start();
+    let mut replica = world.login().user("postgres").param("replication", "database").connect();
+    sleep(PAST_THE_LEASE);
+    assert_eq!(replica.sql("SHOW idle_in_transaction_session_timeout"), "0");
+    assert_eq!(replica.query("IDENTIFY_SYSTEM").rows().len(), 1);
+}
+
+#[test]
+fn a_long_query_outlasts_a_control_connection_that_is_killed_and_then_refused() {
+    let world = leased(2).start();
+    let mut owner = sleeping_holder(&world, 7, PAST_THE_LEASE + LEASE / 2);
+    let kill = format!(
+        "SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE datname = current_database() AND {CONTROL}"
+    );
+    assert_eq!(world.observe(&kill), "1");
+    sleep(LEASE / 3);
+    Cluster::shared().admin().sql(format!("ALTER DATABASE {} CONNECTION LIMIT 0", world.db.name));
+    world.observe(&kill);
+    assert_eq!(owner.reply().value(), "7");
+}
+
+#[test]
+fn a_long_query_outlasts_a_look_at_the_catalog_that_hangs() {
+    let world = leased(2).start();
+    let mut owner = sleeping_holder(&world, 7, PAST_THE_LEASE + LEASE / 2);
+    let mut maintenance = world.db.admin();
+    maintenance.sql("BEGIN; LOCK pg_policy");
+    world.observe("SELECT txid_current()");
+    eventually("the look to hang", || world.sessions(&format!("{CONTROL} AND wait_event_type = 'Lock'")) == 1);
+    assert_eq!(owner.reply().value(), "7");
+}
+
+#[test]
+fn a_frozen_proxy_loses_its_locks_whatever_its_clients_have_reset() {
+    let preludes = [
+        "SELECT 1",
+        "RESET ALL",
+        "DISCARD ALL",
+        "SET idle_session_timeout = 0",
+        "SELECT set_config('idle_session_timeout', '1h', false)",
+        "BEGIN",
+        "SET idle_in_transaction_session_timeout = 0; BEGIN",
+        "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '1h'",
+    ];
+    let world = leased(preludes.len() + 1).start();
+    let mut owners: Vec<_> = preludes.iter().map(|prelude| after(&world, prelude)).collect();
+    owners.push(world.login().param("options", "-c idle_session_timeout=0").connect());
+    owners.iter_mut().for_each(|owner| drop(owner.sql("SELECT pg_try_advisory_lock_shared(7)")));
+    assert_eq!(world.advisory_locks(true), owners.len());
+    world.pgpin().signal(Signal::SIGSTOP);
+    world.expect_no_locks();
+
+    world.pgpin().signal(Signal::SIGCONT);
+    for mut owner in owners {
+        assert!(owner.try_query("SELECT 'still mine'").is_err());
+    }
+    eventually_eq("a new client", Ok("1".to_owned()), || world.connect().try_query("SELECT 1").map(|it| it.outcome()));
+}
+
+#[test]
+fn a_killed_proxy_loses_its_locks_even_in_mid_query() {
+    let world = World::new(3);
+    let _owners = [after(&world, "SELECT pg_advisory_lock(1)"), sleeping_holder(&world, 2, FOREVER)];
+    world.pgpin().signal(Signal::SIGKILL);
+    world.expect_no_locks();
+}
+
+#[test]
+fn a_client_sees_its_own_idle_timeouts_and_not_the_lease() {
+    let world = leased(2).start();
+    let script = [
+        "SHOW idle_session_timeout",
+        "SELECT current_setting('idle_in_transaction_session_timeout')",
+        "SET idle_session_timeout = '1h'",
+        "SHOW idle_session_timeout",
+        "BEGIN",
+        "SET LOCAL idle_in_transaction_session_timeout = '90s'",
+        "SHOW idle_in_transaction_session_timeout",
+        "SET idle_session_timeout = '2h'",
+        "ROLLBACK",
+        "SHOW idle_in_transaction_session_timeout",
+        "SHOW idle_session_timeout",
+        "RESET ALL",
+        "SHOW idle_session_timeout",
+    ];
+    let play = |mut client: Client| script.map(|sql| client.query(sql).outcome());
+    assert_eq!(play(world.connect()), play(world.db.connect()));
+}
+
+#[test]
+fn a_commit_whose_answer_is_lost_is_unknown_and_not_repeated() {
+    let world = leased(2).schema(TABLE).start();
+    for (prelude, last, fault, code, rows) in [
+        ("BEGIN; INSERT INTO t VALUES (1)", "COMMIT", Fault::Cut, "08007", "1"),
+        ("SELECT 1", "INSERT INTO t VALUES (2)", Fault::Cut, "08007", "2"),
+        ("BEGIN", "INSERT INTO t VALUES (3)", Fault::Cut, "08006", "2"),
+        ("BEGIN; INSERT INTO t VALUES (4)", "COMMIT", Fault::Forget, "08007", "3"),
+    ] {
+        let mut client = after(&world, prelude);
+        let last = format!("{last} -- in flight");
+        world.link().break_after(&last, fault);
+        client.send(&[query(&last)]);
+        expect_end(&mut client, code, "pgpin:");
+        eventually_eq("rows", rows, || world.observe("SELECT count(*) FROM t"));
+    }
+}

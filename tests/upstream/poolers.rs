@@ -1,0 +1,244 @@
+//! pgpin in front of a real PgBouncer.
+
+use std::thread::sleep;
+
+use nix::sys::signal::Signal;
+
+use crate::dialer::url;
+use crate::scene::{PAST_THE_LEASE, assert_contains};
+use crate::support::message::{extended, parse, query, run, sync};
+use crate::support::{Client, Cluster, Database, Login, PgBouncer, Pgpin, Reply, World, eventually_eq};
+
+const SCHEMA: &str = "CREATE TABLE t (id serial); \
+    CREATE FUNCTION take(k bigint) RETURNS boolean LANGUAGE sql AS 'SELECT pg_try_advisory_lock(k)'";
+
+/// All that a backend could be left with.
+const STATE: &str = "SELECT current_user, (SELECT string_agg(name || '=' || setting, ',') FROM pg_settings), \
+    coalesce(current_setting('app.tenant', true), ''), (SELECT count(*) FROM pg_prepared_statements), \
+    (SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()), \
+    (SELECT count(*) FROM pg_listening_channels()), (SELECT count(*) FROM pg_cursors), pg_my_temp_schema()";
+
+const STATEFUL: [&str; 7] = [
+    "SELECT pg_advisory_lock(7)",
+    "SELECT take(7)",
+    "DO $$BEGIN PERFORM pg_advisory_lock(7); END$$",
+    "LISTEN jobs",
+    "CREATE TEMP TABLE x ()",
+    "DECLARE c CURSOR WITH HOLD FOR SELECT 1",
+    "PREPARE p AS SELECT 1",
+];
+
+struct Chain {
+    pgpin: Pgpin,
+    pooler: PgBouncer,
+    db: Database,
+}
+
+impl Chain {
+    fn new(mode: &str, size: usize, has_session_url: bool) -> Self {
+        let db = Cluster::shared().database();
+        db.connect().sql(SCHEMA);
+        let pooler = PgBouncer::start(db.port, mode, size, "server_round_robin = 1");
+        let session_url =
+            if has_session_url { format!("session_url = \"{}\"", url(db.port, &db.name)) } else { String::new() };
+        let config = World::builder(3).database(&session_url).timeout("lease", "3s").timeout("statement", "1min");
+        Self { pgpin: Pgpin::toml(&config.config(&db.name, pooler.port)), pooler, db }
+    }
+
+    fn connect(&self) -> Client {
+        self.pgpin.connect(&self.db.name)
+    }
+
+    fn is_locked(&self) -> bool {
+        self.db.connect().sql("SELECT pg_try_advisory_xact_lock(7)") == "f"
+    }
+}
+
+#[track_caller]
+fn assert_refused(client: &mut Client, sql: &str) {
+    let error = client.query(sql).error().unwrap_or_else(|| panic!("{sql} was run"));
+    assert_eq!(error.code(), "0A000", "{sql}");
+    assert_contains(error.message(), &["session_url"]);
+}
+
+#[test]
+fn transactions_and_prepared_statements_follow_their_client() {
+    let chain = Chain::new("transaction", 3, false);
+    let mut neighbours = [(); 3].map(|()| chain.pooler.connect(&chain.db.name));
+    neighbours.iter_mut().for_each(|neighbour| drop(neighbour.sql("BEGIN")));
+    neighbours.iter_mut().for_each(|neighbour| drop(neighbour.sql("COMMIT")));
+
+    let (mut first, mut second) = (chain.connect(), chain.connect());
+    first.ask(&[parse("s", "SELECT 'one', pg_backend_pid()"), sync()]).ok();
+    second.ask(&[parse("s", "SELECT 'two'"), parse("", "SELECT $1::int + 1"), sync()]).ok();
+    let mut pids = std::collections::BTreeSet::new();
+    for _ in 0..8 {
+        let row = first.ask(&[run("s", &[]), sync()]).ok().rows().remove(0);
+        assert_eq!(row[0], "one");
+        pids.insert(row[1].clone());
+        assert_eq!(second.ask(&[run("", &["1"]), run("s", &[]), sync()]).ok().rows(), [["2"], ["two"]]);
+    }
+    assert!(pids.len() > 1, "the pooler used one backend only");
+
+    first.sql("BEGIN");
+    first.sql("SELECT pg_advisory_xact_lock(7)");
+    first.ask(&[extended("INSERT INTO t VALUES ($1)", &["5"]), run("s", &[]), sync()]).ok();
+    assert!(chain.is_locked());
+    first.sql("COMMIT");
+    assert_eq!(second.sql("SELECT id FROM t"), "5");
+    first.sql("VACUUM t");
+}
+
+#[test]
+fn nothing_is_left_on_the_poolers_backends() {
+    let chain = Chain::new("transaction", 1, false);
+    let mut neighbour = chain.pooler.connect(&chain.db.name);
+    let before = neighbour.query(STATE).rows();
+    let login = chain.pgpin.login(&chain.db.name).param("options", "-c work_mem=7MB -c app.tenant=42");
+    let mut client = login.param("timezone", "Asia/Tokyo").connect();
+    let read = "SELECT concat_ws(' ', current_setting('work_mem'), current_setting('app.tenant'), \
+        current_setting('timezone'), current_setting('statement_timeout'))";
+    for messages in [
+        vec![query(read)],
+        vec![extended(read, &[]), sync()],
+        vec![parse("s", read), run("s", &[]), sync()],
+        vec![query(format!("BEGIN; {read}; COMMIT"))],
+    ] {
+        assert_eq!(client.ask(&messages).ok().rows(), [["7MB 42 Asia/Tokyo 1min"]]);
+        assert_eq!(neighbour.query(STATE).rows(), before);
+    }
+    client.sql("BEGIN; SET LOCAL ROLE tenant; SELECT set_config('app.tenant', '43', true)");
+    client.crash();
+    assert_eq!(neighbour.query(STATE).rows(), before);
+}
+
+/// Startup settings are made anew in each transaction, so every way to begin one must be seen.
+#[test]
+fn settings_hold_in_every_transaction_or_the_statement_is_refused() {
+    const READ: &str = "SELECT current_user, current_setting('work_mem'), current_setting('transaction_isolation')";
+    const TOLD: &str = "DO $$BEGIN COMMIT; RAISE NOTICE '%', current_user; END$$";
+    let chain = Chain::new("transaction", 2, false);
+    let mut wrong = Vec::new();
+    for options in ["-c work_mem=7MB -c role=tenant", "-c default_transaction_isolation=serializable"] {
+        for script in [
+            &["{}"][..],
+            &["BEGIN", "{}", "COMMIT", "{}"],
+            &["BEGIN ISOLATION LEVEL REPEATABLE READ", "{}"],
+            &["BEGIN; COMMIT; {}"],
+            &["BEGIN", "{}", "ROLLBACK; {}"],
+            &["BEGIN", "{}", "COMMIT; BEGIN", "{}"],
+            &["BEGIN", "{}", "COMMIT AND CHAIN", "{}"],
+            &["BEGIN", "{}", "ROLLBACK AND CHAIN", "{}"],
+            &["BEGIN", "SAVEPOINT s", "{}", "ROLLBACK TO s", "{}"],
+            &["BEGIN", "SELECT 1 / 0", "ROLLBACK", "{}"],
+            &[TOLD],
+        ] {
+            let statements = script.iter().map(|sql| sql.replace("{}", READ));
+            let simple: Vec<_> = statements.clone().map(|sql| vec![query(sql)]).collect();
+            let parts = statements.flat_map(|sql| match sql == TOLD {
+                true => vec![extended(sql, &[])],
+                false => sql.split("; ").map(|sql| extended(sql, &[])).collect(),
+            });
+            for (form, writes) in [("simple", simple), ("one batch", vec![parts.chain([sync()]).collect()])] {
+                let play = |login: Login| {
+                    let mut client = login.param("options", options).connect();
+                    let seen = |reply: Reply| {
+                        let notices: Vec<_> = reply.notices().iter().map(|it| it.message().to_owned()).collect();
+                        (reply.rows(), notices, reply.error().map(|error| error.message().to_owned()))
+                    };
+                    writes.iter().map(|messages| seen(client.ask(messages))).collect::<Vec<_>>()
+                };
+                let (direct, behind) = (play(chain.db.login()), play(chain.pgpin.login(&chain.db.name)));
+                let differing = direct.iter().zip(&behind).find(|(direct, behind)| direct != behind);
+                if differing
+                    .is_some_and(|(_, (.., error))| !error.as_ref().is_some_and(|it| it.contains("session_url")))
+                {
+                    wrong.push(format!("{options} {script:?} {form}: {differing:?}").replace(READ, "READ"));
+                }
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+}
+
+#[test]
+fn without_session_url_state_is_refused_before_it_is_made() {
+    let chain = Chain::new("transaction", 1, false);
+    let mut neighbour = chain.pooler.connect(&chain.db.name);
+    let before = neighbour.query(STATE).rows();
+    let mut client = chain.connect();
+    for sql in
+        STATEFUL.iter().chain(&["SET work_mem = '7MB'", "SET ROLE tenant", "INSERT INTO t VALUES (1); LISTEN jobs"])
+    {
+        assert_refused(&mut client, sql);
+    }
+    let reply = client.ask(&[extended("SELECT pg_try_advisory_lock($1)", &["7"]), sync()]);
+    assert_eq!(reply.outcome(), "0A000");
+    assert_eq!(client.sql("SELECT count(*) FROM t"), "0");
+    assert_eq!(neighbour.query(STATE).rows(), before);
+}
+
+#[test]
+fn with_session_url_state_goes_there_and_its_client_comes_back() {
+    let chain = Chain::new("transaction", 1, true);
+    let mut neighbour = chain.pooler.connect(&chain.db.name);
+    let (before, pooled) = (neighbour.query(STATE).rows(), neighbour.sql("SELECT pg_backend_pid()"));
+    let mut client = chain.connect();
+    for sql in STATEFUL {
+        eventually_eq("the backend", pooled.as_str(), || client.sql("SELECT pg_backend_pid()"));
+        client.sql(sql);
+        assert_eq!(chain.is_locked(), sql.contains('7'), "{sql}");
+        assert_ne!(client.sql("SELECT pg_backend_pid()"), pooled, "{sql}");
+        client.sql("DISCARD ALL");
+    }
+    client.sql("SET work_mem = '7MB'");
+    assert_eq!(client.sql("SHOW work_mem"), "7MB");
+    assert_eq!(neighbour.query(STATE).rows(), before);
+
+    client.sql("SELECT pg_advisory_lock(7)");
+    client.crash();
+    eventually_eq("the lock", false, || chain.is_locked());
+}
+
+#[test]
+fn a_transaction_that_began_on_the_pooler_cannot_move() {
+    let chain = Chain::new("transaction", 2, true);
+    let mut client = chain.connect();
+    client.sql("BEGIN; INSERT INTO t VALUES (1)");
+    assert_refused(&mut client, "SELECT pg_advisory_lock(7)");
+    assert_eq!(client.query("SELECT 1").outcome(), "25P02");
+    client.sql("ROLLBACK");
+    assert!(!chain.is_locked());
+    assert_eq!(client.sql("BEGIN; SELECT pg_advisory_lock(7); COMMIT; SELECT count(*) FROM t"), "0");
+    assert!(chain.is_locked());
+}
+
+#[test]
+fn a_long_query_on_a_full_pooler_is_not_cut_and_can_be_cancelled() {
+    let chain = Chain::new("transaction", 1, false);
+    let mut client = chain.connect();
+    client.send(&[query("SELECT pg_sleep(600)")]);
+    assert_eq!(client.reply_within(PAST_THE_LEASE), None);
+    client.cancel();
+    assert_eq!(client.reply().outcome(), "57014");
+    assert_eq!(client.sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_session_pooler_counts_as_direct_and_the_lease_holds_through_it() {
+    let chain = Chain::new("session", 6, false);
+    let owners = ["SELECT 1", "RESET ALL", "DISCARD ALL"].map(|prelude| {
+        let mut owner = chain.connect();
+        owner.sql(prelude);
+        assert_eq!(owner.sql("SELECT pg_try_advisory_lock_shared(7)"), "t");
+        owner
+    });
+    let [mut idle, mut busy, _other] = owners;
+    busy.sql("RESET ALL");
+    busy.send(&[query("SELECT 1 FROM pg_sleep(4)")]);
+    sleep(PAST_THE_LEASE);
+    assert_eq!((busy.reply().value(), idle.sql("SHOW idle_session_timeout")), ("1".into(), "0".into()));
+    assert!(chain.is_locked());
+    chain.pgpin.signal(Signal::SIGSTOP);
+    eventually_eq("the lock", false, || chain.is_locked());
+}
