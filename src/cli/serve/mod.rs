@@ -2,6 +2,7 @@
 
 mod ending;
 mod log;
+mod ports;
 mod process;
 mod running;
 mod signals;

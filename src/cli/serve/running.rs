@@ -10,17 +10,19 @@ use sd_notify::NotifyState;
 use socket2::Socket;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinHandle;
 use tracing::{error, info, warn};
 
 use super::ending::Ending;
 use super::log::Logger;
+use super::ports::Ports;
 use super::process::{self, Pidfile, notify};
 use super::signals::Signals;
 use super::{Flags, runtime};
 use crate::admin::{Admin, Request, Shutdown};
-use crate::config::Config;
-use crate::server::door::{Acceptor, Console, ConsoleLogin, Door, Listeners, Predecessor, Rendezvous, Successor, Tls};
+use crate::config::{Config, Listen};
+use crate::net::Address;
+use crate::server::door::{Console, ConsoleLogin, Door, Listeners, Predecessor, Successor, Tls};
 use crate::server::{CancelKey, Engine, Shared, watchdog};
 
 /// See [`Ending::run`]. It is longer when the process is replaced, as nobody is then waiting for it to go.
@@ -46,12 +48,12 @@ pub async fn run(opened: Opened) -> io::Result<()> {
         tokio::select! {
             signal = signals.next() => server.obey_signal(signal).await,
             Some(request) = requests.recv() => server.obey_console(request).await,
-            Some(Ok(successor)) = server.succession.join_next() => server.make_way(successor).await,
+            Some(successor) = server.ports.successor() => server.make_way(successor).await,
             Some(_) = OptionFuture::from(server.ending.as_mut().map(|(_, task)| task)) => break Ok(()),
             _ = deaths.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
         }
     };
-    server.close_listeners(|_| true).await;
+    server.ports.close(|_| true).await;
     result.inspect(|()| info!("stopped"))
 }
 
@@ -62,10 +64,7 @@ struct Server {
     first_config: Arc<Config>,
     flags: Flags,
     logger: Logger,
-    acceptors: Vec<Acceptor>,
-    http: Option<JoinHandle<()>>,
-    /// Waits for a successor, and keeps every listener open for it.
-    succession: JoinSet<Successor>,
+    ports: Ports,
     ending: Option<(Ending, JoinHandle<()>)>,
     was_told_to_stop: bool,
     _pidfile: Option<Pidfile>,
@@ -87,11 +86,8 @@ impl Server {
         let (admin, requests) = Admin::new(shared.clone());
         let door =
             Door::new(shared.clone(), tls, runtimes, Box::new(Desk(admin.clone(), Handle::current())), open_files);
-        let acceptors = listeners.postgres.iter().map(|listener| Acceptor::start(&door, listener.clone()));
-        let acceptors = acceptors.collect::<io::Result<_>>()?;
-        let http =
-            listeners.http.as_ref().map(|http| tokio::net::TcpListener::from_std(http.socket.try_clone()?.into()));
-        let http = http.transpose()?.map(|listener| tokio::spawn(admin.http(listener, door.clone())));
+        admin.attend(&door);
+        let ports = Ports::serve(listeners, rendezvous, &door, admin)?;
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
         match predecessor.map(Predecessor::relieve) {
@@ -108,26 +104,10 @@ impl Server {
             let (room, clients) = (door.room(), config.limits.clients);
             info!("the limit of {open_files} open files leaves room for {room} connections, not for {clients} clients");
         }
-        listeners.postgres.iter().for_each(|listener| info!("listening on {}", listener.address));
-        listeners.http.iter().for_each(|listener| info!("status page on http://{}/", listener.address));
         info!(version = env!("CARGO_PKG_VERSION"), pid = std::process::id(), threads = config.threads, "ready");
 
-        let (rendezvous, mut succession) = (Rendezvous::new(rendezvous)?, JoinSet::new());
-        succession.spawn(async move { rendezvous.successor(&listeners).await });
         let (first_config, ending, was_told_to_stop) = (config, None, false);
-        let server = Self {
-            shared,
-            door,
-            first_config,
-            flags,
-            logger,
-            acceptors,
-            http,
-            succession,
-            ending,
-            was_told_to_stop,
-            _pidfile,
-        };
+        let server = Self { shared, door, first_config, flags, logger, ports, ending, was_told_to_stop, _pidfile };
         Ok((server, requests, deaths))
     }
 
@@ -148,8 +128,7 @@ impl Server {
                     "got {signal}: {}",
                     if is_urgent { "exiting now" } else { "draining; a second one exits at once" }
                 );
-                self.close_listeners(|_| true).await;
-                self.end(if is_urgent { Ending::Now } else { Ending::Drain }, GRACE);
+                self.stop(if is_urgent { Ending::Now } else { Ending::Drain }, GRACE, |_| true).await;
             }
         }
     }
@@ -169,30 +148,23 @@ impl Server {
         };
         info!(?ending, "shutting down, as the console asks");
         // Whoever asked may want to watch, so the Unix sockets stay open for the console.
-        self.close_listeners(|acceptor| acceptor.listener.address.port().is_some()).await;
-        self.end(ending, Duration::ZERO);
+        self.stop(ending, Duration::ZERO, |address| address.port().is_some()).await;
     }
 
     async fn make_way(&mut self, successor: Successor) {
         info!("a new process has taken over the sockets: draining");
-        for acceptor in self.acceptors.drain(..) {
-            acceptor.stop().await;
-        }
-        self.http.take().inspect(|http| http.abort());
+        self.ports.hand_over().await;
         let door = self.door.clone();
         tokio::spawn(async move { successor.serve(|request| door.cancel_here(request)).await });
         self.begin(Ending::Drain, TAKEOVER_GRACE);
     }
 
-    async fn close_listeners(&mut self, chosen: impl Fn(&mut Acceptor) -> bool) {
-        self.succession.shutdown().await;
-        for acceptor in self.acceptors.extract_if(.., chosen).collect::<Vec<_>>() {
-            acceptor.close().await;
+    async fn stop(&mut self, ending: Ending, grace: Duration, listeners: fn(&Address) -> bool) {
+        if let Some(successor) = self.ports.claimant().await {
+            self.make_way(successor).await;
         }
-    }
-
-    /// The service as a whole ends, which it does not in a takeover.
-    fn end(&mut self, ending: Ending, grace: Duration) {
+        self.ports.close(listeners).await;
+        // After a takeover, the service goes on.
         if self.ending.is_none() {
             notify(&[NotifyState::Stopping]);
         }
@@ -244,7 +216,7 @@ impl Server {
 }
 
 fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {
-    let sockets = |config: &Config| crate::config::Listen { proxy_protocol_from: Vec::new(), ..config.listen.clone() };
+    let sockets = |config: &Config| Listen { proxy_protocol_from: Vec::new(), ..config.listen.clone() };
     let changes = [
         ("the listening sockets", sockets(old) != sockets(new)),
         ("http_listen", old.http_listen != new.http_listen),

@@ -17,6 +17,10 @@ use crate::config::{AuthMethod, CONSOLE_DATABASES, Secret, SslMode};
 use crate::net::common_name;
 use crate::wire::{Fields, PgError, SqlState};
 
+/// Postgres's own limits. A cleartext password may be a cloud provider's token.
+const MAX_SCRAM_LEN: usize = 1024;
+const MAX_PASSWORD_LEN: usize = 65_535;
+
 /// Who a client has turned out to be.
 pub enum Proven {
     Account(Arc<Account>),
@@ -80,10 +84,10 @@ async fn scram(visitor: &mut Visitor, account: &Account, state: &State) -> Resul
     let unbound = Scram::default();
     let scram = state.tls.as_ref().filter(|_| visitor.stream.is_tls()).map_or(&unbound, |tls| &tls.scram);
     scram.offer(&mut visitor.output);
-    let first = visitor.ask().await?;
+    let first = visitor.ask(MAX_SCRAM_LEN).await?;
     let verifier = account.verifier().await;
     let challenge = scram.challenge(&first, verifier, &mut visitor.output)?;
-    let last = visitor.ask().await?;
+    let last = visitor.ask(MAX_SCRAM_LEN).await?;
     let passed = challenge.verify(&last, &mut visitor.output)?;
     if passed {
         account.learn_keys(|| challenge.recover_keys(&last, verifier));
@@ -112,7 +116,7 @@ async fn ask_postgres(visitor: &mut Visitor, who: Applicant<'_>, state: &State) 
 
 async fn ask_for(visitor: &mut Visitor, request: Request, data: &[u8]) -> Result<Vec<u8>, Failure> {
     request.put(&mut visitor.output, data);
-    let body = visitor.ask().await?;
+    let body = visitor.ask(MAX_PASSWORD_LEN).await?;
     let mut fields = Fields(&body);
     match (fields.str(), fields.0) {
         (Ok(password), []) => Ok(password.to_vec()),

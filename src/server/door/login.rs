@@ -3,7 +3,6 @@
 use std::os::fd::AsRawFd;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::authenticate::{Proven, authenticate};
@@ -50,7 +49,9 @@ impl Door {
 
         let (mut visitor, mut startup) = match visitor.open(&state, &mut deadline).await {
             Some((visitor, Purpose::Login(startup))) => (visitor, startup),
-            Some((_open_meanwhile, Purpose::Cancel(request))) => return Box::pin(self.cancel(request)).await,
+            Some((_open_meanwhile, Purpose::Cancel(request))) => {
+                return drop(deadline.bound(Box::pin(self.cancel(request)).as_mut()).await);
+            }
             None => return,
         };
         let destination = match self.log_in(&mut visitor, &mut startup, &state, &mut deadline).await {
@@ -103,7 +104,9 @@ impl Door {
         let mut deadline = Deadline { pass, timeout: None };
         match tokio::time::timeout(PORCH_TIME, visitor.open(state, &mut deadline)).await {
             Ok(Some((visitor, Purpose::Login(startup)))) => visitor.dismiss(error.into(), Some(&startup)),
-            Ok(Some((_open_meanwhile, Purpose::Cancel(request)))) => self.cancel(request).await,
+            Ok(Some((_open_meanwhile, Purpose::Cancel(request)))) => {
+                drop(deadline.bound(pin!(self.cancel(request))).await)
+            }
             Ok(None) | Err(_) => {}
         }
     }
@@ -144,7 +147,7 @@ impl Door {
         settings: &Params,
         state: &State,
     ) -> Result<Destination, PgError> {
-        if self.is_closing.load(Ordering::Relaxed) {
+        if self.is_closing() {
             return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
         }
         let credential = match state.config.database(who.database).and_then(|database| database.url.user.as_ref()) {

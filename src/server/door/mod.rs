@@ -154,6 +154,10 @@ impl Door {
         self.is_closing.store(true, Ordering::Relaxed);
     }
 
+    pub fn is_closing(&self) -> bool {
+        self.is_closing.load(Ordering::Relaxed)
+    }
+
     /// Unknown cancel requests go there too.
     pub fn succeed(&self, predecessor: Relay) {
         let _ = self.predecessor.set(predecessor);

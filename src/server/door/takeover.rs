@@ -9,6 +9,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream as BlockingStream;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::future::select_all;
@@ -32,7 +33,10 @@ const MAX_SOCKETS: usize = 253;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where successors find this process.
-pub struct Rendezvous(Vec<UnixListener>);
+pub struct Rendezvous {
+    listeners: Vec<UnixListener>,
+    is_claimed: AtomicBool,
+}
 
 impl Rendezvous {
     /// Takes its sockets out of `inherited` where it can. A name that is taken, as by another instance on a shared
@@ -48,24 +52,32 @@ impl Rendezvous {
     }
 
     pub fn new(sockets: Vec<Socket>) -> io::Result<Self> {
-        sockets.into_iter().map(|socket| UnixListener::from_std(socket.into())).collect::<Result<_, _>>().map(Self)
+        let listeners = sockets.into_iter().map(|socket| UnixListener::from_std(socket.into()));
+        Ok(Self { listeners: listeners.collect::<Result<_, _>>()?, is_claimed: AtomicBool::new(false) })
+    }
+
+    /// Whether another process has the listeners, even if it has yet to say that it is ready.
+    pub fn is_claimed(&self) -> bool {
+        self.is_claimed.load(Ordering::Relaxed)
     }
 
     /// Resolves once another process accepts connections on all that it wants of `listeners`.
     pub async fn successor(&self, listeners: &Listeners) -> Successor {
-        if self.0.is_empty() {
+        if self.listeners.is_empty() {
             tracing::info!("--takeover cannot replace this process: another one answers for its addresses");
             return std::future::pending().await;
         }
         let ours = listeners.all().map(|listener| listener.socket.as_fd());
-        let sockets: Vec<_> = ours.chain(self.0.iter().map(AsFd::as_fd)).collect();
+        let sockets: Vec<_> = ours.chain(self.listeners.iter().map(AsFd::as_fd)).collect();
         loop {
-            let (accepted, ..) = select_all(self.0.iter().map(|listener| Box::pin(listener.accept()))).await;
+            let (accepted, ..) = select_all(self.listeners.iter().map(|listener| Box::pin(listener.accept()))).await;
             let offered = async { timeout(PATIENCE, offer(accepted?.0, &sockets)).await? };
+            self.is_claimed.store(true, Ordering::Relaxed);
             match offered.await {
                 Ok(link) => return Successor(link),
                 Err(error) => tracing::warn!(%error, "a takeover failed, and this process carries on"),
             }
+            self.is_claimed.store(false, Ordering::Relaxed);
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     }

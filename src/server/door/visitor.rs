@@ -14,8 +14,6 @@ use crate::auth::startup::{BadOpening, CancelRequest, Opening, Startup};
 use crate::net::{Address, Stream, read_frame};
 use crate::wire::{PgError, Severity, SqlState, frontend};
 
-/// `PG_MAX_AUTH_TOKEN_LENGTH` in Postgres.
-const MAX_PASSWORD_MESSAGE_LEN: usize = 65_535;
 /// Enough for a whole login, as a rule.
 const BUFFER_LEN: usize = 2048;
 
@@ -183,10 +181,10 @@ impl Visitor {
     }
 
     /// Sends the output, and returns the body of the password message that answers it.
-    pub async fn ask(&mut self) -> Result<Bytes, Failure> {
+    pub async fn ask(&mut self, limit: usize) -> Result<Bytes, Failure> {
         self.send().await?;
         let violation = |message| Err(PgError::new(SqlState::PROTOCOL_VIOLATION, message).into());
-        match read_frame(&mut self.stream, &mut self.input, MAX_PASSWORD_MESSAGE_LEN).await {
+        match read_frame(&mut self.stream, &mut self.input, limit).await {
             Ok((frontend::PASSWORD, body)) => Ok(body),
             Ok((frontend::TERMINATE, _)) => Err(junk("the client gave up")),
             Ok((tag, _)) => violation(format!("expected a password message, got message type {tag:?}")),

@@ -1,0 +1,77 @@
+//! The listeners while they are in service, and the two ways out of it: closed, or handed to a successor.
+
+use std::io;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use socket2::Socket;
+use tokio::task::{JoinHandle, JoinSet};
+use tokio::time::timeout;
+use tracing::info;
+
+use crate::admin::Admin;
+use crate::net::Address;
+use crate::server::door::{Acceptor, Door, Listeners, Rendezvous, Successor};
+
+/// How long a stop waits for a takeover that is under way.
+const CLAIM_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Ports {
+    acceptors: Vec<Acceptor>,
+    http: Option<JoinHandle<()>>,
+    rendezvous: Weak<Rendezvous>,
+    /// Waits for a successor, and keeps every listener open for it.
+    succession: JoinSet<Successor>,
+}
+
+impl Ports {
+    pub fn serve(
+        listeners: Listeners,
+        rendezvous: Vec<Socket>,
+        door: &Arc<Door>,
+        admin: Arc<Admin>,
+    ) -> io::Result<Self> {
+        let mut ports = Self { acceptors: Vec::new(), http: None, rendezvous: Weak::new(), succession: JoinSet::new() };
+        for listener in &listeners.postgres {
+            ports.acceptors.push(Acceptor::start(door, listener.clone())?);
+            info!("listening on {}", listener.address);
+        }
+        if let Some(listener) = &listeners.http {
+            let socket = tokio::net::TcpListener::from_std(listener.socket.try_clone()?.into())?;
+            ports.http = Some(tokio::spawn(admin.http(socket, door.clone())));
+            info!("status page on http://{}/", listener.address);
+        }
+        let rendezvous = Arc::new(Rendezvous::new(rendezvous)?);
+        ports.rendezvous = Arc::downgrade(&rendezvous);
+        ports.succession.spawn(async move { rendezvous.successor(&listeners).await });
+        Ok(ports)
+    }
+
+    /// `None` once there can be none. Cancel-safe.
+    pub async fn successor(&mut self) -> Option<Successor> {
+        self.succession.join_next().await?.ok()
+    }
+
+    /// A process that has the sockets already. To close them now would remove the files that it listens on.
+    pub async fn claimant(&mut self) -> Option<Successor> {
+        let is_claimed = self.rendezvous.upgrade().is_none_or(|rendezvous| rendezvous.is_claimed());
+        if is_claimed { timeout(CLAIM_WAIT, self.successor()).await.ok()? } else { None }
+    }
+
+    /// Leaves every socket to the successor.
+    pub async fn hand_over(&mut self) {
+        for acceptor in self.acceptors.drain(..) {
+            acceptor.stop().await;
+        }
+        self.http.take().inspect(|http| http.abort());
+    }
+
+    /// HTTP stays, to report that the process is not ready.
+    pub async fn close(&mut self, chosen: fn(&Address) -> bool) {
+        self.succession.shutdown().await;
+        let closing: Vec<_> = self.acceptors.extract_if(.., |acceptor| chosen(&acceptor.listener.address)).collect();
+        for acceptor in closing {
+            acceptor.close().await;
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Users who are not listed: looked up by an `auth_query`, or left to Postgres to judge.
+
+use crate::rig::{APP, current_user, launch, proxy_header, serve, steps};
+use crate::support::{Cluster, Database, Pgpin, eventually};
+
+const LOOKUP: &str = "auth.user = 'postgres'\nusers.postgres.password = 'secret'";
+
+/// A role that no other test uses.
+fn new_role(db: &Database) -> String {
+    let role = format!("{}_role", db.name);
+    db.admin().sql(format!("CREATE ROLE {role} LOGIN PASSWORD 'secret'"));
+    role
+}
+
+#[test]
+fn a_changed_or_revoked_password_soon_stops_working() {
+    for (lines, exchange) in [(LOOKUP, &[10, 11, 12, 0][..]), ("", &[3, 0])] {
+        let (pgpin, db) = serve(lines);
+        let role = new_role(&db);
+        let (old, new) = (pgpin.login("db").user(&role), pgpin.login("db").user(&role).password("changed"));
+        let mut holder = old.connect();
+        assert_eq!((&steps(&holder)[..], holder.sql("BEGIN; SELECT current_user")), (exchange, role.clone()));
+        assert_eq!(new.refusal().code(), "28P01");
+
+        db.admin().sql(format!("ALTER ROLE {role} PASSWORD 'changed'"));
+        eventually("the new password", || new.try_connect().is_ok());
+        assert_eq!(old.refusal().code(), "28P01");
+        // The first backend is taken, so this needs one that logs in with the new password.
+        assert_eq!(current_user(&new), role);
+
+        db.admin().sql(format!("ALTER ROLE {role} VALID UNTIL '2000-01-01'"));
+        eventually("the revocation", || new.try_connect().is_err());
+        assert_eq!(holder.sql("SELECT 1"), "1");
+    }
+}
+
+#[test]
+fn an_unknown_user_is_like_any_other() {
+    for lines in [LOOKUP, ""] {
+        let (pgpin, _db) = serve(lines);
+        for (user, database) in [("app", "db"), ("nobody'; --", "db"), ("app", "nowhere")] {
+            let error = pgpin.login(database).user(user).password("wrong").refusal();
+            assert_eq!((error.code(), error.fields.len()), ("28P01", 4));
+            assert_eq!(error.message(), format!("password authentication failed for user \"{user}\""));
+        }
+    }
+}
+
+#[test]
+fn a_custom_query_is_run_once_for_many_logins() {
+    let (pgpin, db) = serve(&format!("{LOOKUP}\nauth.query = 'SELECT * FROM look_up($1)'"));
+    let error = pgpin.login("db").refusal();
+    assert!(error.code() == "F0000" && !format!("{error:?}").contains("look_up"), "{error:?}");
+    pgpin.wait_for_log("look_up");
+
+    db.admin().sql(
+        "CREATE SEQUENCE calls; CREATE FUNCTION look_up(name text) RETURNS TABLE (u text, p text) LANGUAGE sql
+         AS $$ SELECT name, 'secret' FROM nextval('calls') $$",
+    );
+    (0..20).for_each(|_| assert_eq!(current_user(&pgpin.login("db")), "app"));
+    assert!(db.admin().sql("SELECT last_value FROM calls").parse::<u32>().unwrap() < 10);
+}
+
+#[test]
+fn a_url_with_no_user_serves_every_role_and_database() {
+    let (one, two) = (Cluster::shared().database(), Cluster::shared().database());
+    let pgpin = Pgpin::url(&format!("postgres://127.0.0.1:{}", one.port));
+    for (db, user) in [(&one, "app"), (&two, "other")] {
+        let who = pgpin.login(&db.name).user(user).connect().sql("SELECT current_user || current_database()");
+        assert_eq!(who, format!("{user}{}", db.name));
+    }
+    assert_eq!(pgpin.login("nowhere").refusal().code(), "3D000");
+    assert_eq!(pgpin.login("nowhere").password("wrong").refusal().code(), "28P01");
+    assert_eq!(pgpin.login(&one.name).password("").refusal().code(), "28P01");
+}
+
+#[test]
+fn a_cleartext_password_is_not_asked_for_over_an_open_network() {
+    let (pgpin, _db) = serve("proxy_protocol_from = ['127.0.0.1/32']");
+    assert_eq!(current_user(&pgpin.login("db").preamble(&proxy_header("127.0.0.9"))), "app");
+    let remote = pgpin.login("db").preamble(&proxy_header("192.0.2.1"));
+    let mut client = remote.try_open().unwrap();
+    client.send(&[remote.startup()]);
+    let error = client.until("RE").error().expect("an error before any request for a password");
+    assert!(error.code() == "28000" && error.hint().contains("TLS"), "{error:?}");
+}
+
+#[test]
+fn a_listed_user_needs_no_cleartext() {
+    let (pgpin, _db) = serve(&format!("{APP}\nauth.method = 'postgres'"));
+    assert_eq!(steps(&pgpin.connect("db")), [10, 11, 12, 0]);
+    assert_eq!(steps(&pgpin.login("db").user("other").connect()), [3, 0]);
+}
+
+#[test]
+fn a_server_that_checks_no_password_admits_nobody_unless_asked_to() {
+    let cluster = Cluster::builder().hba("host all app 127.0.0.1/32 trust").start();
+    let db = cluster.database();
+    let error = launch(&db, "").start().login("db").refusal();
+    assert!(error.code() == "28000" && error.hint().contains("--trust"), "{error:?}");
+    assert_eq!(current_user(&launch(&db, "").arg("--trust").start().login("db").password("any")), "app");
+}

@@ -1,0 +1,17 @@
+//! From a TCP connect to a logged-in client, and the life of the process.
+
+#[path = "../support/mod.rs"]
+pub mod support;
+
+mod cancel;
+mod limits;
+mod lookups;
+mod passwords;
+mod process;
+mod replication;
+mod rig;
+mod rules;
+mod sockets;
+mod startup;
+mod takeover;
+mod tls;

@@ -1,0 +1,93 @@
+//! TLS between clients and pgpin.
+
+use std::process::Command;
+
+use crate::rig::{APP, config, current_user, reload, serve};
+use crate::support::cluster::program;
+use crate::support::message::ssl_request;
+use crate::support::{Authority, Certificate, output_of};
+
+fn lines(certificate: &Certificate, mode: &str) -> String {
+    let Certificate { cert_path, key_path, .. } = certificate;
+    format!("{APP}\ntls.cert = {cert_path:?}\ntls.key = {key_path:?}\ntls.mode = '{mode}'")
+}
+
+#[test]
+fn both_ways_of_starting_tls_work_with_channel_binding() {
+    let authority = Authority::new();
+    let certificate = authority.server();
+    let (pgpin, _db) = serve(&lines(&certificate, "prefer"));
+    let (login, trusting) = (pgpin.login("db"), authority.client_config(None));
+    for secure in [login.clone().tls(trusting.clone()), login.clone().direct_tls(trusting)] {
+        assert_eq!(current_user(&secure), "app");
+        assert_eq!(current_user(&secure.clone().channel_binding()), "app");
+        assert_eq!(secure.channel_binding().password("wrong").refusal().code(), "28P01");
+    }
+    assert_eq!(current_user(&login), "app");
+}
+
+#[test]
+fn libpq_verifies_the_certificate_and_binds_the_channel() {
+    let authority = Authority::new();
+    let certificate = authority.server();
+    let (pgpin, _db) = serve(&lines(&certificate, "require"));
+    let (port, root) = (pgpin.port, authority.cert_path.display());
+    let url = format!(
+        "postgres://app:secret@127.0.0.1:{port}/db?sslmode=verify-full&sslrootcert={root}&channel_binding=require"
+    );
+    assert_eq!(output_of(Command::new(program("psql")).args([&url, "-XAtc", "SELECT 1"])).trim(), "1");
+    assert_eq!(pgpin.login("db").refusal().message(), "pgpin: SSL required");
+}
+
+/// A client's connection after its first round trip over direct TLS.
+fn direct(port: u16, config: &std::sync::Arc<rustls::ClientConfig>) -> std::io::Result<rustls::ClientConnection> {
+    use std::io::{Read, Write};
+    let connection = rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
+    let mut stream = rustls::StreamOwned::new(connection, std::net::TcpStream::connect(("127.0.0.1", port))?);
+    stream.write_all(&crate::support::Login::new(port, "db").startup())?;
+    stream.read_exact(&mut [0]).map(|()| stream.conn)
+}
+
+#[test]
+fn direct_tls_needs_alpn_and_can_be_resumed() {
+    let authority = Authority::new();
+    let certificate = authority.server();
+    let (pgpin, _db) = serve(&lines(&certificate, "require"));
+    let offering = |protocols: &[&str]| {
+        let mut config = authority.client_config(None);
+        config.alpn_protocols = protocols.iter().map(|name| name.as_bytes().to_vec()).collect();
+        config.into()
+    };
+    assert!(direct(pgpin.port, &offering(&[])).is_err() && direct(pgpin.port, &offering(&["h2"])).is_err());
+    let config = offering(&["postgresql"]);
+    let kinds = [(); 3].map(|()| direct(pgpin.port, &config).unwrap().handshake_kind().unwrap());
+    assert_eq!(kinds, [rustls::HandshakeKind::Full, rustls::HandshakeKind::Resumed, rustls::HandshakeKind::Resumed]);
+}
+
+#[test]
+fn plaintext_behind_an_ssl_request_is_refused() {
+    let certificate = Authority::new().server();
+    let (pgpin, _db) = serve(&format!("{}\nauth.method = 'trust'", lines(&certificate, "require")));
+    let mut client = pgpin.login("db").try_open().unwrap();
+    client.send(&[ssl_request(), pgpin.login("db").startup()]);
+    assert_eq!(client.wait_for_close().unwrap().code(), "08P01");
+}
+
+#[test]
+fn a_reload_changes_the_certificate_unless_it_is_bad() {
+    let (first, second) = (Authority::new(), Authority::new());
+    let (old, new) = (first.server(), second.server());
+    let (pgpin, db) = serve(&lines(&old, "require"));
+    let trusting = |authority: &Authority| pgpin.login("db").tls(authority.client_config(None)).channel_binding();
+    let mut client = trusting(&first).connect();
+
+    let mismatched = lines(&new, "require").replace(&format!("{:?}", new.key_path), &format!("{:?}", old.key_path));
+    reload(&pgpin, &config(&db, &mismatched.replace("'secret'", "'changed'")));
+    pgpin.wait_for_log("reload failed");
+    assert_eq!(current_user(&trusting(&first)), "app");
+
+    reload(&pgpin, &config(&db, &lines(&new, "require")));
+    assert_eq!(current_user(&trusting(&second)), "app");
+    assert!(trusting(&first).try_connect().is_err());
+    assert_eq!(client.sql("SELECT 1"), "1");
+}
