@@ -110,12 +110,12 @@ fn expect_nothing_autocommits(world: &World, refuse: impl Fn(&Client)) {
         client.send(&opening);
         refuse(&client);
         let rest = (|| {
-            let mut failed = false;
-            for _ in 0..replies {
-                failed |= client.try_reply()?.error().is_some();
-            }
-            assert!(failed, "nothing was refused");
+            let mut errors = (0..replies).map(|_| client.try_reply().map(|reply| reply.error()));
+            errors.find(|error| *error != Ok(None)).expect("a refusal")?;
             crowd.vacate_other_than("");
+            for error in errors {
+                assert!(error?.is_some(), "a statement ran behind the refused BEGIN");
+            }
             for statement in [query(INSERT), batch(INSERT)] {
                 let reply = client.try_ask(&[statement])?;
                 assert_eq!((reply.outcome().as_str(), reply.status()), ("25P02", 'E'));

@@ -42,7 +42,7 @@ fn stalled(world: &World) -> (Vec<Client>, crate::support::Crowd, Client) {
     locker.sql("BEGIN; LOCK gate");
     let (clients, crowd) = convoy(world, &[GATE.to_owned(), lookup(1), lookup(2), lookup(3), lookup(4)]);
     world.wait_until_blocked();
-    assert!(world.counter("riders") > 0, "no convoy formed");
+    assert!(world.counter("riders") >= 5, "no convoy formed");
     (clients, crowd, locker)
 }
 
@@ -218,7 +218,7 @@ fn nothing_with_a_side_effect_rides_or_runs_twice() {
     locker.sql("COMMIT");
     clients[0].reply().ok();
     assert_eq!(world.crowd("SELECT last_value FROM counter").answer(), "5");
-    assert_eq!(world.counter("riders"), 0);
+    assert_eq!([world.counter("riders"), world.counter("reruns")], [1, 0], "only the first may ride");
 }
 
 #[test]

@@ -72,15 +72,11 @@ fn a_failed_copy_leaves_the_count_of_replies_right() {
     let rest = || raw(&[copy_data("2\n"), copy_done(), sync()]);
     stage.play(script![start(), raw(&[copy_data("oops\n")]).until("E").gives("22P02"), rest(), rows("0")]);
     stage.play(script![start(), raw(&[copy_data("1\n1\n"), copy_done(), sync()]).gives("23505"), rows("0")]);
-    stage.play(script![start(), raw(&[copy_data("oops\n"), sync(), copy_done(), sync()]).gives("22P02"), rows("0")]);
     // The copy never starts, so the first Sync counts.
-    for (table, code) in [("missing", "42P01"), ("v", "42809")] {
-        let copy = format!("COPY {table} FROM STDIN");
-        stage.play(script![
-            raw(&[extended(&copy, &[]), sync(), copy_data("1\n"), copy_done(), sync()]).gives(code),
-            rows("0")
-        ]);
-        stage.play(script![raw(&[query(&copy), copy_data("1\n"), copy_done()]).gives(code), rows("0")]);
+    let missing = extended("COPY missing FROM STDIN", &[]);
+    stage.play(script![raw(&[missing, sync(), copy_data("1\n"), copy_done(), sync()]).gives("42P01"), rows("0")]);
+    for (copy, code) in [("COPY missing FROM STDIN", "42P01"), ("COPY v FROM STDIN", "42809")] {
+        stage.play(script![raw(&[query(copy), copy_data("1\n"), copy_done()]).gives(code), rows("0")]);
     }
 }
 

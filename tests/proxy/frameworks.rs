@@ -1,6 +1,6 @@
 //! The traffic that widely used clients send.
 
-use crate::script::{pin, q, raw, x};
+use crate::script::{pin, q, raw, undisturbed, x};
 use crate::stage::Stage;
 use crate::support::World;
 use crate::support::message::*;
@@ -111,7 +111,7 @@ fn asyncpg() {
 fn npgsql() {
     let command = |sql| [parse("", sql), bind("", "", &[]), describe_portal(""), execute("", 0), sync()].concat();
     Stage::new("").param("search_path", "other").play(script![
-        pin(raw(&[command("SELECT pg_advisory_lock(7), set_config('search_path', 'public', false)")])),
+        undisturbed(raw(&[command("SELECT pg_advisory_lock(7), set_config('search_path', 'public', false)")])),
         raw(&[query("DISCARD ALL"), command("SELECT current_schema()")]).gives("other"),
         raw(&[query("DISCARD ALL"), query("BEGIN"), command("SELECT 1")]),
         "COMMIT",

@@ -58,6 +58,7 @@ fn waiters_of_every_spelling_leave_room_and_are_all_served() {
 fn a_migrator_gets_its_second_connection_while_other_instances_wait() {
     for pool_size in [2, 3, 5] {
         let world = World::builder(pool_size).schema("CREATE TABLE t (id int)").start();
+        println!("pool of {pool_size}");
         let mut migrator = world.connect();
         migrator.sql(WAIT);
         let mut others: Vec<_> = (0..6).map(|_| started(&world, WAIT)).collect();

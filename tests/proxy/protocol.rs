@@ -219,9 +219,9 @@ fn half_a_message_holds_no_backend() {
 }
 
 #[test]
-fn a_malformed_message_is_answered_as_by_postgres() {
-    let mut stage = Stage::new("");
-    for (tag, body) in [
+fn a_malformed_message_gets_a_protocol_error_and_harms_nobody_else() {
+    let world = World::new(1);
+    let batched = [
         (b'P', &b"s"[..]),
         (b'P', b"s\0SELECT 1\0"),
         (b'B', b"\0"),
@@ -229,13 +229,14 @@ fn a_malformed_message_is_answered_as_by_postgres() {
         (b'D', b"X\0"),
         (b'E', b"\0"),
         (b'C', b"X\0"),
-    ] {
-        stage.play_hopping(script![raw(&[frame(tag, body), sync()]).gives("08P01"), "SELECT 1"]);
+    ];
+    let simple =
+        [frame(b'Q', b"SELECT 1"), frame(b'Q', b"\0junk\0"), frame(b'Q', b"BEGIN --\0junk\0"), frame(b'F', b"\0")];
+    for message in batched.map(|(tag, body)| [frame(tag, body), sync()].concat()).into_iter().chain(simple) {
+        println!("{}", message.escape_ascii());
+        assert_eq!(world.connect().refusal(&[message]).code(), "08P01");
+        assert_eq!(world.connect().sql("SELECT 1"), "1");
     }
-    stage.play_hopping(script![
-        raw(&[frame(b'Q', b"SELECT 1")]).gives("08P01"),
-        raw(&[frame(b'Q', b"\0junk\0")]).gives("08P01")
-    ]);
 }
 
 #[test]

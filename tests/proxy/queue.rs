@@ -34,6 +34,7 @@ fn busy_clients_do_not_starve_a_newcomer() {
         "INSERT INTO t VALUES (1); SELECT lastval()",
         "SELECT pg_try_advisory_lock(7), pg_advisory_unlock(7)",
     ] {
+        println!("beside {busy}");
         let round = |_, client: &mut Client| drop(client.sql(busy));
         beside(&world, 1, round, || {
             (0..3).for_each(|_| assert_eq!(world.connect().sql("SELECT pg_sleep(0.02); SELECT 2"), "2"))
@@ -156,9 +157,6 @@ fn a_failed_login_to_postgres_reaches_a_waiter_at_once_with_its_reason() {
     let mut client = world.connect();
     let _crowd = world.crowd_of(1, "SELECT 1");
     world.observe(&format!("REVOKE CONNECT ON DATABASE {} FROM public, app", world.db.name));
-    let error = match client.try_query("SELECT 1") {
-        Ok(reply) => reply.error().expect("an error"),
-        Err(failure) => failure.error().clone(),
-    };
+    let error = client.refusal(&[query("SELECT 1")]);
     assert!(error.code() == "42501" && error.message().contains("permission denied"), "{error}");
 }

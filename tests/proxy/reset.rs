@@ -1,6 +1,6 @@
 //! Settings from the startup packet apply on every backend, and RESET returns to them.
 
-use crate::script::{q, raw, x};
+use crate::script::{q, raw, undisturbed, x};
 use crate::settings::TENANT;
 use crate::stage::Stage;
 use crate::support::message::*;
@@ -81,7 +81,7 @@ fn a_reset_inside_a_statement_returns_to_the_startup_value() {
     let mut stage = stage_with_startup_values();
     for reset in ["SELECT 1 FROM set_config('work_mem', NULL, false)", "SELECT forget()", "DO $$BEGIN RESET ALL; END$$"]
     {
-        stage.play_hopping(script!["SET work_mem = '9MB'", reset, q(WORK_MEM).gives("7MB")]);
+        stage.play(script!["SET work_mem = '9MB'", undisturbed(reset), q(WORK_MEM).gives("7MB")]);
     }
 }
 

@@ -4,7 +4,8 @@
 //! a second rival takes that one, checks that nothing was left on it, and the first rival lets go.
 
 use std::collections::BTreeMap;
-use std::thread::sleep;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::thread::{panicking, sleep};
 use std::time::Duration;
 use std::{iter, mem};
 
@@ -36,6 +37,7 @@ pub struct Stage {
     challenger: Client,
     is_challenging: bool,
     clean_session: String,
+    failures: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -70,7 +72,7 @@ impl Stage {
         let [mut holder, challenger] = [(); 2].map(|()| world.login().user(user).connect());
         let clean_session = holder.sql(format!("BEGIN; {SESSION}"));
         let params = vec![("user".to_owned(), user.to_owned())];
-        Self { world, params, holder, challenger, is_challenging: false, clean_session }
+        Self { world, params, holder, challenger, is_challenging: false, clean_session, failures: 0 }
     }
 
     /// Adds a startup parameter for the scripts that follow.
@@ -98,9 +100,18 @@ impl Stage {
         for &manner in manners {
             // A step that ends short of a ReadyForQuery stands for a client that must see that reply to go on.
             if manner != Manner::Pipelined || script.iter().all(|step| matches!(step.end, End::Ready(_))) {
-                self.ask_pgpin(script, &expected, manner);
+                if catch_unwind(AssertUnwindSafe(|| self.ask_pgpin(script, &expected, manner))).is_err() {
+                    return self.recover();
+                }
             }
         }
+    }
+
+    /// Goes on after a script has failed, so that one run reports them all.
+    fn recover(&mut self) {
+        self.failures += 1;
+        self.challenger = self.world.login().user(&self.params[0].1).connect();
+        self.is_challenging = false;
     }
 
     fn begin(&self, login: Login) -> Client {
@@ -185,6 +196,12 @@ impl Stage {
 
     fn leftovers<'a>(&self, session: &'a str) -> Vec<&'a str> {
         session.lines().filter(|line| !self.clean_session.lines().any(|clean| clean == *line)).collect()
+    }
+}
+
+impl Drop for Stage {
+    fn drop(&mut self) {
+        assert!(self.failures == 0 || panicking(), "{} scripts failed", self.failures);
     }
 }
 

@@ -97,6 +97,15 @@ impl Client {
         self.try_reply()
     }
 
+    /// The error that the messages must get, whether or not it ends the connection.
+    #[track_caller]
+    pub fn refusal(&mut self, messages: &[Vec<u8>]) -> SqlError {
+        match self.try_ask(messages) {
+            Ok(reply) => reply.error().expect("an error"),
+            Err(failure) => failure.error().clone(),
+        }
+    }
+
     /// Sends the messages in one write.
     #[track_caller]
     pub fn send(&mut self, messages: &[Vec<u8>]) {
