@@ -1,6 +1,6 @@
 //! Reads a connection's messages in the form in which they are compared. This file lists all that may differ.
 
-use crate::support::{Client, Failure, Message};
+use crate::support::{Client, Failure, Message, SqlError};
 
 pub struct Ear {
     pub client: Client,
@@ -55,6 +55,12 @@ impl Ear {
             _ => {}
         }
     }
+}
+
+/// Of two reasons to refuse a message in a failed transaction, pgpin may give the plainer one.
+pub fn agree(direct: &Message, pooled: &Message) -> bool {
+    let is_error = |message: &Message, code| message.tag == b'E' && SqlError::decode(message).code() == code;
+    direct == pooled || is_error(direct, "08P01") && is_error(pooled, "25P02")
 }
 
 fn is_foreign_unlock(notice: &Message) -> bool {

@@ -150,6 +150,8 @@ impl<'a> Generator<'a> {
         let rows = [Request::CopyData("1\n"), Request::CopyData("2\n3\n"), Request::CopyData(BAD_ROW)];
         let choices = [&rows[..], &rows[..2], &[Request::CopyData(""), Request::Flush, Request::Sync]].concat();
         let mut data: Vec<_> = (0..self.random.usize(..4)).map(|_| pick(&mut self.random, &choices)).collect();
+        // Whether a Sync behind a bad row is answered depends on how far Postgres had read, so no client sends one.
+        data.sort_by_key(|request| *request != Request::Sync);
         data.push(if self.chance(15) { Request::CopyFail } else { Request::CopyDone });
         data
     }

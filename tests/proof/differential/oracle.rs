@@ -78,7 +78,7 @@ impl Oracle {
     fn attempt(&mut self, program: &Program, sessions: &mut [Option<Session>]) -> Result<Transcript, usize> {
         let mut transcript = Transcript { program: Program { steps: Vec::new(), ..program.clone() }, outcomes: vec![] };
         for (index, step) in program.steps.iter().enumerate() {
-            let Some(mut step) = admit(step, sessions, program.pool_size) else { continue };
+            let Some(mut step) = admit(step, sessions, program) else { continue };
             let mut outcome = Outcome::default();
             let mut session = sessions[step.client].take().unwrap_or_else(|| {
                 let direct = self.connect(program, step.client);
@@ -124,21 +124,22 @@ impl Oracle {
 }
 
 /// The step as it can run now, with an outcome that no race decides.
-fn admit(step: &Step, sessions: &[Option<Session>], pool_size: usize) -> Option<Step> {
-    let mut step = step.clone();
+fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option<Step> {
+    let (mut step, pool_size) = (step.clone(), program.pool_size);
     let own = sessions[step.client].as_ref();
     let (phase, said) = own.map_or((Phase::Ready, Traits::empty()), |own| (own.direct.phase, own.said));
     let others = sessions.iter().enumerate().filter(|(client, _)| *client != step.client);
     let others: Vec<_> = others.filter_map(|(_, other)| other.as_ref()).collect();
 
     let holders = others.iter().filter(|other| other.may_hold_a_backend()).count();
-    let runs_earlier_text =
-        step.requests.iter().any(|request| matches!(request, Request::Bind { .. } | Request::Execute { .. }));
+    let runs_earlier_text = step.traits().contains(Traits::SIMPLE)
+        || step.requests.iter().any(|request| matches!(request, Request::Bind { .. } | Request::Execute { .. }));
     let traits = if runs_earlier_text { step.traits() | said } else { step.traits() };
     let waits = holders >= pool_size
         || traits.contains(Traits::WAITS) && holders >= (pool_size / 2).max(1)
         || others.iter().any(|other| !other.direct.is_idle() && (traits | other.said).contains(Traits::DDL));
-    let refused = traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL);
+    let may_differ = traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)
+        || traits.contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0;
 
     match step.action {
         Action::Cancel => return (own.is_some() && phase == Phase::Ready).then_some(step),
@@ -152,7 +153,7 @@ fn admit(step: &Step, sessions: &[Option<Session>], pool_size: usize) -> Option<
             step.requests.truncate(step.requests.iter().position(Request::ends_batch).map_or(0, |at| at + 1));
         }
         Action::Vanish { .. } => {}
-        _ if waits || refused || step.requests.is_empty() => return None,
+        _ if waits || may_differ || step.requests.is_empty() => return None,
         Action::AskAtOnce if phase == Phase::Ready && is_whole_read(&step) => {}
         Action::AskAtOnce => step.action = Action::Ask,
         Action::Ask | Action::AskInTwo(_) => {}

@@ -95,7 +95,7 @@ pub struct Sql {
 bitflags::bitflags! {
     /// What the oracle must know about a statement to tell whether a tiny pool can run it now.
     #[derive(Clone, Copy, Default, PartialEq)]
-    pub struct Traits: u8 {
+    pub struct Traits: u16 {
         /// Changes nothing.
         const READS = 1;
         /// May leave something that pins for as long as it lasts.
@@ -110,6 +110,10 @@ bitflags::bitflags! {
         const COPY_IN = 1 << 6;
         /// Waits for other clients' transactions, and makes them wait.
         const DDL = 1 << 7;
+        /// Resets a setting by a function, which returns to a startup value later than on a direct connection.
+        const RESETS_UNSEEN = 1 << 8;
+        /// Is never sent in a Parse.
+        const SIMPLE = 1 << 9;
     }
 }
 

@@ -6,11 +6,11 @@ use std::{fmt, mem};
 
 use super::bystanders::Bystanders;
 use super::commons::Commons;
-use super::ear::Ear;
+use super::ear::{self, Ear};
 use super::oracle::{Outcome, Transcript};
 use super::program::{Action, Program, Step};
 use crate::support::message::terminate;
-use crate::support::{Database, Failure, Login, Message};
+use crate::support::{Database, Failure, Login, Message, SqlError};
 
 pub struct Subject {
     commons: Commons,
@@ -145,7 +145,7 @@ impl Run<'_> {
         let replies = &self.transcript.outcomes[index].replies;
         for (count, wanted) in replies.iter().enumerate() {
             let found = ear.next();
-            if found.as_ref() != Ok(wanted) {
+            if !found.as_ref().is_ok_and(|found| ear::agree(wanted, found)) {
                 let agreed: String = replies[..count].iter().map(|reply| char::from(reply.tag)).collect();
                 let kind = format!("{} for {}", found.as_ref().map_or_else(absence, kind_of), kind_of(wanted));
                 let found = found.map_or_else(|failure| absence(&failure), |message| format!("{message:?}"));
@@ -175,7 +175,7 @@ fn bystander(step: Option<usize>, detail: String) -> Difference {
 }
 
 fn kind_of(message: &Message) -> String {
-    let code = b"EN".contains(&message.tag).then(|| crate::support::SqlError::decode(message).code().to_owned());
+    let code = b"EN".contains(&message.tag).then(|| SqlError::decode(message).code().to_owned());
     format!("{}{}", char::from(message.tag), code.map_or_else(String::new, |code| format!(" {code}")))
 }
 

@@ -34,6 +34,9 @@ impl Theme {
     /// A statement for this client, with parameters only if `bound`.
     pub fn statement(&self, random: &mut Rng, client: usize, bound: bool) -> Sql {
         let (traits, template) = self.lines[random.usize(..self.lines.len())];
+        if bound && traits.contains(Traits::SIMPLE) {
+            return self.statement(random, client, bound);
+        }
         let mut writer = Writer { random, client, bound, arguments: Vec::new() };
         let text = writer.expand(template);
         Sql { text, arguments: writer.arguments, traits }
