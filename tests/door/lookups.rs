@@ -100,3 +100,16 @@ fn a_server_that_checks_no_password_admits_nobody_unless_asked_to() {
     assert!(error.code() == "28000" && error.hint().contains("--trust"), "{error:?}");
     assert_eq!(current_user(&launch(&db, "").arg("--trust").start().login("db").password("any")), "app");
 }
+
+#[test]
+fn the_manual_s_function_needs_no_superuser() {
+    let manual = include_str!("../../docs/authentication.md");
+    let sql = manual.split_once("```sql").unwrap().1.split_once("```").unwrap().0;
+    let db = Cluster::shared().database();
+    db.admin().sql(sql.replace("pgpin_auth", "other"));
+    let lines = "auth = { user = 'other', query = 'SELECT * FROM public.look_up($1)', database = 'db' }";
+    let pgpin = launch(&db, &format!("{lines}\nusers.other.password = 'secret'\nadmins = ['app']")).start();
+    assert_eq!(current_user(&pgpin.login("db")), "app");
+    pgpin.console().query("SHOW VERSION").ok();
+    assert_eq!(pgpin.login("db").user("postgres").refusal().code(), "28P01");
+}

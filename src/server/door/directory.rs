@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::authenticate::wrong_password;
-use super::recent::Recent;
+use super::recent::{DatabaseAndUser, Recent};
 use super::visitor::Failure;
 use crate::auth::keys::{Credential, KeyCache};
 use crate::auth::{Account, Accounts, same_password};
@@ -25,8 +25,7 @@ const CHECKS: usize = 8;
 pub struct Directory {
     pub accounts: Accounts,
     upstreams: Upstreams,
-    /// By database and role.
-    lookers: Mutex<LruCache<(String, String), Arc<Upstream>>>,
+    lookers: Mutex<LruCache<DatabaseAndUser, Arc<Upstream>>>,
     looked_up: Recent<Option<Arc<Account>>>,
     /// The password that Postgres accepted last.
     accepted: Recent<Secret>,
@@ -71,7 +70,7 @@ impl Directory {
         let lookup = async {
             let query = config.auth_query(database).filter(|_| method != AuthMethod::Any);
             let account = match &query {
-                Some(query) => self.looked_up.get(database, user, |_| true, self.look_up(query, user)).await?,
+                Some(query) => self.looked_up.get(database, user, |_| true, |_| self.look_up(query, user)).await?,
                 None => None,
             };
             let stranger = || self.accounts.stranger(user, query.is_some() || config.auth.lookup.user.is_some());
@@ -130,10 +129,10 @@ impl Directory {
             Ok("") | Err(_) => return Err(wrong_password(user, "the password is empty, or not in UTF-8")),
             Ok(password) => Secret::new(password),
         };
-        let log_in = async {
+        let log_in = async |is_renewal: bool| {
             let mut pool = config.route(database, user).ok_or_else(|| wrong_password(user, "no such database"))?.pool;
             (pool.user, pool.url.user, pool.url.password) = (user.into(), None, None);
-            let _turn = self.checks.acquire().await;
+            let _turn = if is_renewal { None } else { Some(self.checks.acquire().await) };
             match self.upstreams.verify(&pool.url, &pool, Credential::Password(password.clone())).await {
                 Ok(true) => Ok(password.clone()),
                 Ok(false) => Err(unchecked().into()),
@@ -144,7 +143,7 @@ impl Directory {
             }
         };
         let is_same = |known: &Secret| same_password(known.expose().as_bytes(), password.expose().as_bytes());
-        self.accepted.get(database, user, is_same, log_in).await
+        self.accepted.get(database, user, is_same, &log_in).await
     }
 }
 

@@ -131,7 +131,7 @@ impl Door {
         let settings = settings(startup, &visitor.address, config)?;
         let destination = match CONSOLE_DATABASES.contains(&who.database) {
             true => console(who, &proven, config)?,
-            false => deadline.bound(pin!(self.find_pool(who, &proven, &settings, state))).await??,
+            false => deadline.bound(pin!(self.find_pool(who, &proven, &settings))).await??,
         };
         if let Some(notice) = &config.login_notice {
             PgError::verbatim(SqlState(*b"00000"), notice).put(&mut visitor.output, Severity::Notice);
@@ -140,24 +140,25 @@ impl Door {
         Ok(destination)
     }
 
-    async fn find_pool(
-        &self,
-        who: Applicant<'_>,
-        proven: &Proven,
-        settings: &Params,
-        state: &State,
-    ) -> Result<Destination, PgError> {
+    async fn find_pool(&self, who: Applicant<'_>, proven: &Proven, settings: &Params) -> Result<Destination, PgError> {
         if self.is_closing() {
             return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
         }
-        let credential = match state.config.database(who.database).and_then(|database| database.url.user.as_ref()) {
-            Some(role) if role != who.user => state.directory.credential_of(role),
-            _ => proven.credential(),
-        };
+        let credential = self.credential(who, proven);
         let seat = self.shared.enter(who.database, who.user, credential.clone())?;
         match who.replication {
             None => seat.greet(settings).await.map(|greeting| Destination::Pool(seat, greeting)),
             Some(kind) => Box::pin(self.dial_replica(seat, credential, kind, settings)).await,
+        }
+    }
+
+    /// By the newest config, or a login that began before a reload would hand the pool an old password.
+    fn credential(&self, who: Applicant<'_>, proven: &Proven) -> Credential {
+        let state = self.state.load();
+        let forced = state.config.database(who.database).and_then(|database| database.url.user.as_deref());
+        match state.directory.credential_of(forced.unwrap_or(who.user)) {
+            Credential::None if forced.is_none_or(|role| role == who.user) => proven.credential(),
+            listed => listed,
         }
     }
 

@@ -12,25 +12,28 @@ const LIFETIME: Duration = Duration::from_secs(5);
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 /// One answer for each database and user.
-pub struct Recent<T>(Mutex<LruCache<(String, String), Arc<Slot<T>>>>);
+pub struct Recent<T>(Mutex<LruCache<DatabaseAndUser, Arc<Slot<T>>>>);
+
+pub type DatabaseAndUser = (String, String);
 
 struct Slot<T> {
     answer: Mutex<Option<(T, Instant)>>,
-    /// Held while asking, so that a crowd of logins costs one question.
-    turn: tokio::sync::Mutex<()>,
+    /// Held while asking, so that a crowd of logins costs one question. Renewals have the second to themselves, so a
+    /// flood of wrong passwords does not hold up those who have the right one.
+    turns: [tokio::sync::Mutex<()>; 2],
 }
 
 impl<T: Clone> Recent<T> {
-    /// The recent answer if there is one that `suits`, or else the one that `ask` gets. Errors are not kept, and
-    /// leave the old answer in place. Cancel-safe.
-    pub async fn get<E>(
+    /// The recent answer if there is one that `suits`, or else the one that `ask` gets. That is told whether it renews
+    /// an answer that has only grown old. Errors are not kept, and leave the old answer in place. Cancel-safe.
+    pub async fn get<E, F: Future<Output = Result<T, E>>>(
         &self,
         database: &str,
         user: &str,
         suits: impl Fn(&T) -> bool,
-        ask: impl Future<Output = Result<T, E>>,
+        ask: impl FnOnce(bool) -> F,
     ) -> Result<T, E> {
-        let new = || Arc::new(Slot { answer: Mutex::new(None), turn: tokio::sync::Mutex::new(()) });
+        let new = || Arc::new(Slot { answer: Mutex::new(None), turns: Default::default() });
         let slot = self.0.lock().get_or_insert((database.into(), user.into()), new).clone();
         let known = || {
             let answer = slot.answer.lock().clone();
@@ -39,12 +42,13 @@ impl<T: Clone> Recent<T> {
         if let Some(answer) = known() {
             return Ok(answer);
         }
-        let _turn = slot.turn.lock().await;
+        let is_renewal = slot.answer.lock().as_ref().is_some_and(|(answer, _)| suits(answer));
+        let _turn = slot.turns[usize::from(is_renewal)].lock().await;
         if let Some(answer) = known() {
             return Ok(answer);
         }
         let asked = Instant::now();
-        let answer = ask.await?;
+        let answer = ask(is_renewal).await?;
         *slot.answer.lock() = Some((answer.clone(), asked));
         Ok(answer)
     }
@@ -59,5 +63,28 @@ impl<T> Default for Recent<T> {
         let mut cache = LruCache::unbounded();
         cache.resize(CAPACITY);
         Self(Mutex::new(cache))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::future::{pending, ready};
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[test]
+    fn a_right_password_never_waits_behind_a_wrong_one() {
+        let recent = Recent::default();
+        let check =
+            |password| recent.get("d", "u", move |known| *known == password, move |_| ready(Ok::<_, ()>(password)));
+        assert_eq!(check("right").now_or_never(), Some(Ok("right")));
+
+        let mut wrong = Box::pin(recent.get("d", "u", |_| false, |_| pending::<Result<_, ()>>()));
+        assert_eq!(wrong.as_mut().now_or_never(), None);
+        assert_eq!(check("another").now_or_never(), None);
+        recent.0.lock().peek_mru().unwrap().1.answer.lock().as_mut().unwrap().1 -= LIFETIME;
+        assert_eq!(check("right").now_or_never(), Some(Ok("right")));
     }
 }
