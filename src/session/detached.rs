@@ -85,6 +85,7 @@ impl Session {
             if !is_answered {
                 return Ok((at, Served::Wants(self.want(&input[at..], env)?)));
             }
+            env.log.queries += u64::from(matches!(message.tag, frontend::QUERY | frontend::SYNC));
             self.drop_message(message, &mut at);
         }
         Ok((at, Served::All))

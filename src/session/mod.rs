@@ -216,6 +216,8 @@ pub enum Trust {
 #[derive(Debug, Default)]
 pub struct Log {
     pub events: Vec<Event>,
+    /// Queries that pgpin answered itself.
+    pub queries: u64,
     pub client_parses: u64,
     pub server_parses: u64,
     pub binds: u64,

@@ -188,6 +188,7 @@ impl Shard {
     #[inline]
     pub fn tally(&mut self, log: &mut Log) {
         for (count, amount) in [
+            (Count::Queries, &mut log.queries),
             (Count::ClientParses, &mut log.client_parses),
             (Count::ServerParses, &mut log.server_parses),
             (Count::Binds, &mut log.binds),
