@@ -222,6 +222,51 @@ fn nothing_with_a_side_effect_rides_or_runs_twice() {
 }
 
 #[test]
+fn a_read_stops_riding_once_a_migration_gives_it_a_side_effect() {
+    let world = forced(1);
+    let mut client = world.connect();
+    client.sql("CREATE VIEW v AS SELECT 0::bigint n");
+    client.ask(&[parse("s", "TABLE v"), sync()]).ok();
+    let mut migrator = world.connect();
+    eventually("a ride", || {
+        migrator.sql("SHOW work_mem");
+        let riders = world.counter("riders");
+        client.ask(&[run("s", &[]), sync()]).value() == "0" && world.counter("riders") > riders
+    });
+    migrator.sql("CREATE OR REPLACE VIEW v AS SELECT nextval('counter') n");
+    let riders = world.counter("riders");
+    for n in 1..50 {
+        assert_eq!(client.ask(&[run("s", &[]), sync()]).value(), n.to_string());
+        migrator.sql("SELECT random()");
+    }
+    assert_eq!(world.counter("riders"), riders);
+}
+
+#[test]
+fn what_a_rider_has_pipelined_runs_in_order_after_its_ride() {
+    let world = forced(1);
+    in_parallel(&world, 8, |number, client| {
+        let count = format!("SELECT count(*) FROM log WHERE n = {number}");
+        for round in 0..15 {
+            let insert = query(format!("INSERT INTO log VALUES ({number})"));
+            client.send(&[
+                extended(&count, &[]),
+                sync(),
+                run("", &[]),
+                sync(),
+                insert,
+                query(&count),
+                run("", &[]),
+                sync(),
+            ]);
+            let (before, after) = (round.to_string(), (round + 1).to_string());
+            assert_eq!([(); 5].map(|()| client.reply().outcome()), [&before, &before, "", &after, "26000"]);
+        }
+    });
+    assert!(world.counter("riders") > 0);
+}
+
+#[test]
 fn convoys_form_by_default_only_under_pressure_and_can_be_turned_off() {
     let press = |world: &World| in_parallel(world, 12, |n, client| (0..50).for_each(|_| drop(client.sql(lookup(n)))));
     let world = World::builder(1).schema(SCHEMA).start();

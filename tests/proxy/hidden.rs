@@ -1,129 +1,11 @@
 //! State that a statement reaches without naming it: through functions, triggers, views and the like.
 
 use crate::locks::expect_takes_lock;
-use crate::script::{pin, q, raw, x};
+use crate::roads::{ROADS, THROUGH_FUNCTIONS, THROUGH_RELATIONS, THROUGH_UTILITIES};
+use crate::script::{pin, q, raw, undisturbed, x};
 use crate::stage::Stage;
 use crate::support::message::*;
 use crate::support::{World, eventually};
-
-/// `effect()` is the function that each road below leads to. It is called once by each statement.
-const ROADS: &str = r#"
-    CREATE FUNCTION one() RETURNS boolean LANGUAGE sql AS 'SELECT effect()';
-    CREATE FUNCTION two() RETURNS boolean LANGUAGE plpgsql AS $$DECLARE r boolean := one(); BEGIN RETURN r; END$$;
-    CREATE FUNCTION other."Three Deep"() RETURNS boolean LANGUAGE sql RETURN two();
-    CREATE FUNCTION atomic_body() RETURNS boolean LANGUAGE sql BEGIN ATOMIC SELECT 1; SELECT effect(); END;
-    CREATE FUNCTION definer() RETURNS boolean LANGUAGE sql SECURITY DEFINER AS 'SELECT effect()';
-    CREATE FUNCTION claims_stable() RETURNS boolean LANGUAGE plpgsql STABLE AS $$BEGIN RETURN effect(); END$$;
-    CREATE FUNCTION claims_immutable() RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$BEGIN RETURN effect(); END$$;
-    CREATE FUNCTION dynamic(name text) RETURNS void LANGUAGE plpgsql AS $$BEGIN EXECUTE 'SELECT ' || name || '()'; END$$;
-    CREATE FUNCTION pong(n int) RETURNS boolean LANGUAGE sql AS 'SELECT true';
-    CREATE FUNCTION ping(n int) RETURNS boolean LANGUAGE plpgsql AS $$BEGIN RETURN pong(n); END$$;
-    CREATE OR REPLACE FUNCTION pong(n int) RETURNS boolean LANGUAGE plpgsql AS
-        $$BEGIN IF n = 0 THEN RETURN effect(); END IF; RETURN ping(n - 1); END$$;
-    CREATE FUNCTION lower(int) RETURNS boolean LANGUAGE sql AS 'SELECT effect()';
-    CREATE FUNCTION by_default(b boolean DEFAULT effect()) RETURNS boolean LANGUAGE sql AS 'SELECT b';
-    CREATE PROCEDURE work() LANGUAGE plpgsql AS $$BEGIN PERFORM effect(); COMMIT; END$$;
-    CREATE FUNCTION of_int(int) RETURNS boolean LANGUAGE plpgsql AS $$BEGIN RETURN effect(); END$$;
-    CREATE FUNCTION of_two(boolean, int) RETURNS boolean LANGUAGE plpgsql AS $$BEGIN RETURN effect(); END$$;
-    CREATE OPERATOR ### (FUNCTION = of_int, RIGHTARG = int);
-    CREATE OPERATOR + (FUNCTION = of_two, LEFTARG = boolean, RIGHTARG = int);
-    CREATE AGGREGATE tally(int) (SFUNC = of_two, STYPE = boolean);
-    CREATE TYPE pair AS (a int, b int);
-    CREATE FUNCTION to_pair(int) RETURNS pair LANGUAGE sql AS 'SELECT $1, effect()::int';
-    CREATE CAST (int AS pair) WITH FUNCTION to_pair(int) AS ASSIGNMENT;
-    CREATE TABLE pairs (p pair);
-    CREATE DOMAIN checked AS int CHECK (of_int(VALUE));
-    CREATE DOMAIN checked_again AS checked;
-    CREATE TABLE has_domain (i checked_again);
-
-    CREATE FUNCTION fire() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN PERFORM effect(); RETURN NEW; END$$;
-    CREATE TABLE row_trigger (i int);
-    CREATE TRIGGER f BEFORE INSERT ON row_trigger FOR EACH ROW EXECUTE FUNCTION fire();
-    CREATE TABLE statement_trigger (i int);
-    CREATE TRIGGER f AFTER UPDATE OR DELETE OR TRUNCATE ON statement_trigger EXECUTE FUNCTION fire();
-    CREATE TABLE deferred (i int);
-    CREATE CONSTRAINT TRIGGER f AFTER INSERT ON deferred INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION fire();
-    CREATE FUNCTION relay() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN INSERT INTO row_trigger VALUES (1); RETURN NEW; END$$;
-    CREATE TABLE chained (i int);
-    CREATE TRIGGER f AFTER INSERT ON chained FOR EACH ROW EXECUTE FUNCTION relay();
-    CREATE TABLE conditional (i int);
-    CREATE TRIGGER f BEFORE INSERT ON conditional FOR EACH ROW WHEN (NOT effect())
-        EXECUTE FUNCTION suppress_redundant_updates_trigger();
-    CREATE FUNCTION writes() RETURNS void LANGUAGE sql AS 'INSERT INTO row_trigger VALUES (1)';
-    CREATE VIEW calls AS SELECT effect();
-    CREATE VIEW other."On Top" AS SELECT * FROM calls;
-    CREATE VIEW updatable AS SELECT i FROM row_trigger;
-    CREATE VIEW instead AS SELECT 1 i;
-    CREATE TRIGGER f INSTEAD OF INSERT ON instead FOR EACH ROW EXECUTE FUNCTION fire();
-    CREATE TABLE ruled (i int);
-    CREATE RULE r AS ON INSERT TO ruled DO ALSO INSERT INTO row_trigger VALUES (1);
-    CREATE TABLE defaulted (i int, b boolean DEFAULT effect());
-    CREATE TABLE constrained (i int CHECK (of_int(i)));
-    CREATE TABLE guarded AS SELECT 1 i;
-    ALTER TABLE guarded ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
-    CREATE POLICY p ON guarded USING (effect());
-    CREATE TABLE whole (i int) PARTITION BY LIST (i);
-    CREATE TABLE middle PARTITION OF whole DEFAULT PARTITION BY LIST (i);
-    CREATE TABLE leaf PARTITION OF middle DEFAULT;
-    CREATE TRIGGER f AFTER INSERT ON leaf FOR EACH ROW EXECUTE FUNCTION fire();
-    CREATE TABLE ancestor (i int);
-    CREATE TABLE heir () INHERITS (ancestor);
-    INSERT INTO heir VALUES (1);
-    CREATE TRIGGER f AFTER UPDATE ON heir FOR EACH ROW EXECUTE FUNCTION fire();
-    CREATE TABLE parent (i int PRIMARY KEY);
-    CREATE TABLE child (i int REFERENCES parent ON UPDATE CASCADE);
-    INSERT INTO parent VALUES (1); INSERT INTO child VALUES (1);
-    CREATE TRIGGER f AFTER UPDATE ON child FOR EACH ROW EXECUTE FUNCTION fire();
-"#;
-
-const THROUGH_FUNCTIONS: &[&str] = &[
-    "SELECT effect()",
-    "SELECT * FROM public.ONE()",
-    r#"SELECT other."Three Deep"()"#,
-    "SELECT atomic_body()",
-    "SELECT definer()",
-    "SELECT claims_stable()",
-    "SELECT claims_immutable()",
-    "SELECT dynamic('eff' || 'ect')",
-    "SELECT ping(3)",
-    "SELECT lower(1)",
-    "SELECT by_default()",
-    "CALL work()",
-    "DO $$BEGIN PERFORM two(); END$$",
-    "SELECT (1).of_int",
-    "SELECT ### 1",
-    "SELECT OPERATOR(public.###) 1",
-    "SELECT true+1",
-    "SELECT tally(1)",
-    "SELECT 1::pair",
-    "SELECT CAST(1 AS checked_again)",
-];
-
-const THROUGH_RELATIONS: &[&str] = &[
-    "INSERT INTO row_trigger VALUES (1)",
-    "WITH w AS (INSERT INTO row_trigger VALUES (1) RETURNING i) SELECT * FROM w",
-    "MERGE INTO row_trigger USING (SELECT 1) s ON false WHEN NOT MATCHED THEN INSERT VALUES (1)",
-    "UPDATE ONLY statement_trigger SET i = 1",
-    r#"DELETE FROM "public"."statement_trigger""#,
-    "TRUNCATE statement_trigger",
-    "INSERT INTO deferred VALUES (1)",
-    "INSERT INTO chained VALUES (1)",
-    "INSERT INTO conditional VALUES (1)",
-    "SELECT writes()",
-    "TABLE calls",
-    r#"SELECT * FROM other."On Top""#,
-    "INSERT INTO updatable VALUES (1)",
-    "INSERT INTO instead VALUES (1)",
-    "INSERT INTO ruled VALUES (1)",
-    "INSERT INTO defaulted (i) VALUES (1)",
-    "INSERT INTO constrained VALUES (1)",
-    "INSERT INTO has_domain VALUES (1)",
-    "INSERT INTO pairs VALUES (1)",
-    "SELECT * FROM guarded",
-    "INSERT INTO whole VALUES (1)",
-    "UPDATE ancestor SET i = 1",
-    "UPDATE parent SET i = i + 1",
-];
 
 const LOCK: &str = "PERFORM pg_advisory_lock(7)";
 
@@ -153,6 +35,32 @@ fn a_lock_is_found_behind_functions_operators_and_types() {
 #[test]
 fn a_lock_is_found_behind_relations() {
     expect_pins(LOCK, THROUGH_RELATIONS, "SELECT pg_advisory_unlock(7)", "t");
+}
+
+#[test]
+fn a_lock_is_found_behind_utility_statements() {
+    expect_pins(LOCK, THROUGH_UTILITIES, "SELECT pg_advisory_unlock(7)", "t");
+}
+
+#[test]
+fn a_name_is_known_in_any_client_encoding() {
+    let mut stage = stage_for(LOCK);
+    stage.param("client_encoding", "LATIN1");
+    expect_takes_lock(&mut stage, q(b"SELECT \"Caf\xe9\"()"));
+    expect_takes_lock(&mut stage, q(b"TABLE \"Th\xe9\""));
+}
+
+#[test]
+fn a_setting_made_by_a_function_that_is_gone_does_not_leak() {
+    let mut stage = Stage::new("");
+    let body = "RETURNS text LANGUAGE sql AS $$SELECT set_config('app.tenant', '42', false)$$";
+    for name in ["brief()", "pg_temp.brief()"] {
+        let steps =
+            [format!("CREATE FUNCTION {name} {body}"), format!("SELECT {name}"), format!("DROP FUNCTION {name}")];
+        let read = || undisturbed(q("SHOW app.tenant").gives("42"));
+        stage.play_hopping(script![undisturbed(steps.join(";")), read()]);
+        stage.play_hopping(&[&steps.map(undisturbed)[..], &[read()]].concat());
+    }
 }
 
 #[test]

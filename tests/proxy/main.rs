@@ -7,6 +7,7 @@ pub mod support;
 #[macro_use]
 mod script;
 mod load;
+mod roads;
 mod stage;
 
 mod audit;
@@ -33,3 +34,4 @@ mod sequences;
 mod settings;
 mod sharing;
 mod tools;
+mod transports;

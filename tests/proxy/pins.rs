@@ -2,8 +2,8 @@
 
 use crate::script::{pin, q, raw, undisturbed, x};
 use crate::stage::Stage;
-use crate::support::World;
 use crate::support::message::*;
+use crate::support::{World, eventually_eq};
 
 #[test]
 fn listen_pins_until_the_last_channel_is_gone() {
@@ -187,4 +187,15 @@ fn temp_buffers_which_cannot_be_reset_after_use_reaches_no_other_client() {
         undisturbed("CREATE TEMP TABLE x AS SELECT 1; DROP TABLE x"),
         undisturbed(q("SHOW temp_buffers").gives("16MB")),
     ]);
+}
+
+#[test]
+fn a_temporary_replication_slot_ends_with_its_client() {
+    let world = World::new(1);
+    let mut owner = world.login().user("postgres").connect();
+    owner.sql("SELECT pg_create_physical_replication_slot('brief', temporary => true)");
+    owner.close();
+    eventually_eq("slots", "0", || {
+        world.observe("SELECT count(*) FROM pg_replication_slots WHERE slot_name = 'brief'")
+    });
 }

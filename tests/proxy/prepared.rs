@@ -340,6 +340,24 @@ fn after_a_migration_new_clients_work_and_old_ones_get_postgress_error() {
 }
 
 #[test]
+fn a_parameter_keeps_its_type_when_its_column_is_widened() {
+    let world = World::builder(2).schema("CREATE TABLE t (id int)").start();
+    for name in ["s", ""] {
+        world.observe("ALTER TABLE t ALTER id TYPE int");
+        let mut client = world.connect();
+        let pid = client.sql("SELECT pg_backend_pid()");
+        let mut crowd = world.crowd("SELECT 1");
+        let first = crowd.vacate_other_than(&pid);
+        client.ask(&[parse(name, "INSERT INTO t VALUES ($1)"), describe_statement(name), sync()]).ok();
+        let _taken = world.crowd_of(1, "SELECT 1");
+        crowd.vacate_other_than(&first);
+        world.observe("ALTER TABLE t ALTER id TYPE bigint");
+        let four_bytes = bind_formats("", name, &[1], &[Some(&7_i32.to_be_bytes())], &[]);
+        assert_eq!(client.ask(&[four_bytes, execute("", 0), sync()]).ok().commands(), ["INSERT 0 1"]);
+    }
+}
+
+#[test]
 fn a_statement_whose_table_is_gone_fails_and_recovers() {
     let world = World::builder(2).schema("CREATE TABLE t AS SELECT 1 id").start();
     let mut client = world.connect();

@@ -169,6 +169,7 @@ fn settings_obey_rollbacks_and_savepoints() {
     stage.play(script![q(set(2) + "; COMMIT; SELECT 1 / 0").gives("22012"), is("2")]);
     stage.play(script![set(1), "BEGIN", "RESET ALL", "ROLLBACK", is("1")]);
     stage.play(script!["BEGIN", set(1), "SET LOCAL app.tenant = 2", is("2"), "COMMIT", is("1")]);
+    stage.play(script!["BEGIN", "SET LOCAL app.tenant = 3", "SET app.tenant FROM CURRENT", "COMMIT", is("3")]);
     stage.play(script!["BEGIN", set(1), "COMMIT AND CHAIN", set(2), "ROLLBACK", is("1")]);
     stage.play(script![
         raw(&[extended("SET app.tenant = 1", &[]), extended("SELEC", &[]), sync()]).gives("42601"),
@@ -372,4 +373,29 @@ fn tenants_never_see_each_others_settings_under_load() {
             assert_eq!(client.parameters["TimeZone"], zone);
         }
     });
+}
+
+#[test]
+fn an_extensions_settings_follow_whether_or_not_its_library_is_loaded() {
+    let mut stage = Stage::with(|world| world.superuser_schema("CREATE EXTENSION pg_trgm"));
+    for set in ["SET pg_trgm.similarity_threshold = 0.5", "SELECT set_limit(0.5)"] {
+        stage.play(script![
+            set,
+            q("SELECT show_limit()").gives("0.5"),
+            "RESET ALL",
+            q("SELECT show_limit()").gives("0.3")
+        ]);
+        stage.play_hopping(script![set]);
+        stage.play_hopping(script![q("SELECT show_limit()").gives("0.3"), q("SELECT show_limit()").gives("0.3")]);
+    }
+}
+
+#[test]
+fn a_setting_that_was_named_and_not_made_is_not_replayed() {
+    let mut stage = Stage::new("");
+    for name in
+        ["max_connections", "server_version", "log_connections", "log_statement", "no_such_setting", "not valid.name"]
+    {
+        stage.play_hopping(script![format!("SELECT set_config('{name}', '1', false) WHERE false"), "SELECT 1"]);
+    }
 }
