@@ -25,15 +25,13 @@ const MADE: &str = "SELECT name, pg_catalog.current_setting(name), setting FROM 
         SELECT pg_catalog.convert_from(pg_catalog.decode(digits, 'hex'), 'UTF8') \
         FROM pg_catalog.unnest($1::pg_catalog.text[]) AS digits) AS named (name)";
 
-/// A backend that is idle, with nothing unread.
+/// A backend that is idle, with nothing unread. Unless it is a transaction pooler's, it has [`Profile::base`].
 pub struct Dialed {
     /// Parked.
     pub stream: Stream,
     pub identity: Arc<Identity>,
     pub reported: Params,
     pub profile: Arc<Profile>,
-    /// The settings that have been made on it since its login.
-    pub initial: Params,
     pub epoch: u64,
 }
 
@@ -53,8 +51,8 @@ impl Upstream {
             let backend = async {
                 // A second try follows a change of server.
                 match this.dial_once().await? {
-                    Some(dialed) => Ok(dialed),
-                    None => this.dial_once().await?.ok_or_else(unarmed),
+                    Ok(dialed) => Ok(dialed),
+                    Err(_) => this.dial_once().await?,
                 }
             };
             tokio::try_join!(backend, async {
@@ -101,8 +99,8 @@ impl Upstream {
         }
     }
 
-    /// `None` if the server is not what the survey says.
-    async fn dial_once(&self) -> Result<Option<Dialed>, PgError> {
+    /// The inner error says that the server is not what the survey found.
+    async fn dial_once(&self) -> Result<Result<Dialed, PgError>, PgError> {
         let (survey, epoch) = self.survey().await?;
         let (target, profile) = (self.target(), survey.profile.clone());
         let Reached { mut connection, facts, .. } = match profile.kind {
@@ -112,34 +110,38 @@ impl Upstream {
         };
         let is_armed = profile.arming.get(IDLE_IN_TRANSACTION) == Some(facts.idle_limit.as_bytes());
         if profile.kind == Kind::Direct && (!is_armed || connection.identity.is_indirect()) {
-            connection.close();
-            self.replace_control(&mut self.state.lock());
-            return Ok(None);
+            return Ok(Err(self.disbelieve(connection, unarmed())));
         }
         self.follow(&connection.identity);
 
         connection.patience = target.connect.lock().as_ref().map(|limit| limit.value);
-        let mut initial = Params::default();
         if let Some(sql) = target.connect_query.as_ref().filter(|_| profile.kind != Kind::Pooled) {
             let made = run_connect_query(&mut connection, sql, false).await?;
-            initial = made.shown.filtered(|name| profile.arming.get(name).is_none());
-            if initial != made.shown {
+            let kept = made.shown.filtered(|name| profile.arming.get(name).is_none());
+            if !kept.iter().map(|(name, _)| name).eq(survey.made.iter().map(|(name, _)| name)) {
+                return Ok(Err(self.disbelieve(connection, erratic())));
+            }
+            if kept != made.shown {
                 connection.batch(&survey.arming.reset_statements()).await?;
             }
         }
         match profile.kind {
             Kind::Direct => {}
-            Kind::Proxied => {
-                connection.batch(&survey.arming.set_statements()).await?;
-                initial = initial.merged(&profile.arming);
-            }
+            Kind::Proxied => drop(connection.batch(&survey.arming.set_statements()).await?),
             Kind::Pooled => Arc::make_mut(&mut connection.identity).backend_start = None,
         }
         let (identity, reported) = (connection.identity.clone(), connection.reported().clone());
         let stream = connection.into_stream()?;
         // The kernel must give up on a dead link before the server does, whose lease may be shorter than configured.
         let _ = stream.set_keepalive(profile.lease * 2 / 3);
-        Ok(Some(Dialed { stream, identity, reported, profile, initial, epoch }))
+        Ok(Ok(Dialed { stream, identity, reported, profile, epoch }))
+    }
+
+    /// Gives up a backend that contradicts the survey, and has the server surveyed again.
+    fn disbelieve(&self, backend: Connection, error: PgError) -> PgError {
+        backend.close();
+        self.replace_control(&mut self.state.lock());
+        error
     }
 
     /// A backend that ended up elsewhere than the control connection means that the server may have moved.
@@ -161,6 +163,11 @@ fn unarmed() -> PgError {
     PgError::new(SqlState::CONNECTION_REJECTED, "the settings that hold the lease did not reach the server")
         .detail("Something between pgpin and Postgres drops the options of the startup packet.")
         .hint("Point the database's URL at Postgres itself.")
+}
+
+fn erratic() -> PgError {
+    PgError::new(SqlState::CONNECTION_REJECTED, "connect_query did not make the same settings on each connection")
+        .hint("If it failed, the log has its error.")
 }
 
 /// The settings that `connect_query` has made.

@@ -143,7 +143,7 @@ fn connect_query_becomes_the_base_and_cannot_disarm() {
     let dialer = Dialer::with(&url(db.port, &db.name), &format!("connect_query = \"{sql}\""));
     let backend = dialer.dial().unwrap();
     let expected = [("app.shard", "7"), ("timezone", "Asia/Tokyo")].into_iter().collect();
-    assert_eq!((to_map(&backend.initial), to_map(&backend.profile.base)), (to_map(&expected), to_map(&expected)));
+    assert_eq!(to_map(&backend.profile.base), to_map(&expected));
     assert_eq!(backend.profile.inherited.idle_in_transaction, Some(Duration::from_secs(3600)));
     assert_eq!(dialer.greet(&[]).unwrap().reported, backend.reported);
 }
@@ -256,7 +256,7 @@ fn nothing_is_left_on_a_transaction_poolers_backend() {
 
     let dialer = Dialer::with(&url(pooler.port, &db.name), "connect_query = \"SET work_mem = '7MB'\"");
     let backend = dialer.dial().unwrap();
-    assert!(backend.initial.is_empty() && to_map(&backend.profile.base)["work_mem"] == "7MB");
+    assert_eq!(to_map(&backend.profile.base)["work_mem"], "7MB");
     STARTUPS.iter().for_each(|startup| drop(dialer.greet(startup)));
     assert_eq!(dialer.sql("SHOW search_path"), "pg_catalog, pg_temp");
     eventually("the catalog", || dialer.upstream.catalog().is_fresh());

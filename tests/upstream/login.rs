@@ -1,12 +1,15 @@
 //! Logins to a real server: every method, and every way to ask for TLS.
 
+use std::fs;
 use std::process::Command;
 use std::sync::LazyLock;
 
 use pgpin::auth::keys::{Credential, Md5Hash, ScramKeys, Verifier};
 
 use crate::dialer::{Dialer, assert_error, password, pool_config, url};
-use crate::support::{Authority, Certificate, Cluster, PASSWORD, Scratch, free_port, output_of};
+use crate::support::{
+    Authority, Certificate, Cluster, PASSWORD, Pgpin, Scratch, eventually, free_port, message, output_of,
+};
 
 struct Secured {
     cluster: Cluster,
@@ -110,6 +113,33 @@ fn a_client_certificate_logs_in() {
     let query = format!("sslmode=require&sslcert={}&sslkey={}", cert_path.display(), key_path.display());
     assert_eq!(secured("by_cert", "127.0.0.1", &query).verify(Credential::None), Ok(false));
     assert_error(&secured("by_cert", "127.0.0.1", "sslmode=require").refusal(), "28000", "client certificate");
+}
+
+#[test]
+fn a_cloud_consoles_url_works_with_the_systems_roots_and_cancels_over_tls() {
+    let query = "sslmode=verify-full&sslrootcert=system&channel_binding=require";
+    let url = format!("postgres://only_tls:{PASSWORD}@localhost:{}/postgres?{query}", SECURED.cluster.port);
+    let launch = Pgpin::launch().env("SSL_CERT_FILE", SECURED.authority.cert_path.to_str().unwrap());
+    let pgpin = launch.arg(&url).arg("--listen").arg("127.0.0.1:{port}").start();
+    let mut client = pgpin.login("postgres").user("only_tls").connect();
+    assert_eq!(client.sql("SELECT length(repeat('x', 3000000)), repeat('y', 3000000)"), "3000000");
+    client.send(&[message::query("SELECT pg_sleep(600)")]);
+    let sleepers = "SELECT count(*) FROM pg_stat_activity WHERE wait_event = 'PgSleep'";
+    eventually("the query", || SECURED.cluster.admin().sql(sleepers) == "1");
+    client.cancel();
+    assert_eq!(client.reply().outcome(), "57014");
+}
+
+#[test]
+fn a_replaced_root_is_used_at_once_and_a_broken_one_is_not() {
+    let (dir, stranger) = (Scratch::new(), Authority::new());
+    let root = dir.write("root.crt", fs::read(&stranger.cert_path).unwrap());
+    let dialer = secured("app", "localhost", &format!("sslmode=verify-full&sslrootcert={}", root.display()));
+    assert_error(&dialer.verify(password(PASSWORD)).unwrap_err(), "08001", "UnknownIssuer");
+    for contents in [fs::read(&SECURED.authority.cert_path).unwrap(), b"half a file".to_vec()] {
+        dir.write("root.crt", contents);
+        assert_eq!(dialer.verify(password(PASSWORD)), Ok(true));
+    }
 }
 
 #[test]

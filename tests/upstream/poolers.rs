@@ -162,6 +162,23 @@ fn settings_hold_in_every_transaction_or_the_statement_is_refused() {
 }
 
 #[test]
+fn what_connect_query_sets_holds_behind_either_kind() {
+    for mode in ["transaction", "session"] {
+        let db = Cluster::shared().database();
+        let pooler = PgBouncer::start(db.port, mode, 4, "");
+        let config =
+            World::builder(1).database("connect_query = \"SET work_mem = '7MB'; SET timezone = 'Asia/Tokyo'\"");
+        let pgpin = Pgpin::toml(&config.config(&db.name, pooler.port));
+        let mut client = pgpin.connect(&db.name);
+        for sql in ["SELECT 1", "RESET ALL", "DISCARD ALL"] {
+            client.sql(sql);
+            let settings = client.sql("SELECT current_setting('work_mem') || ' ' || current_setting('timezone')");
+            assert_eq!(settings, "7MB Asia/Tokyo", "{mode}, after {sql}");
+        }
+    }
+}
+
+#[test]
 fn without_session_url_state_is_refused_before_it_is_made() {
     let chain = Chain::new("transaction", 1, false);
     let mut neighbour = chain.pooler.connect(&chain.db.name);
