@@ -66,7 +66,12 @@ impl Admin {
         self.door.get_or_init(|| Arc::downgrade(door));
     }
 
-    fn login_count(&self) -> usize {
-        self.door.get().and_then(Weak::upgrade).map_or(0, |door| door.login_count())
+    fn door(&self) -> Option<Arc<Door>> {
+        self.door.get()?.upgrade()
+    }
+
+    /// Whether the process is on its way out, and takes no new clients.
+    fn is_ending(&self) -> bool {
+        self.shared.is_draining() || self.door().is_some_and(|door| door.is_closing())
     }
 }

@@ -28,6 +28,8 @@ pub struct Survey {
     /// By database and key, holders first.
     pub locks: Vec<AdvisoryLock>,
     pub blockers: Vec<Blocker>,
+    /// How many servers answered.
+    pub servers: usize,
     /// A sentence for each server that could not be asked.
     pub failures: Vec<String>,
 }
@@ -132,6 +134,7 @@ impl Survey {
                 Err(failure) => survey.failures.push(failure),
             }
         }
+        survey.servers = seen.len();
         survey.blockers.sort_by_key(|blocker| Reverse(blocker.blocked_count()));
         (snapshot, survey)
     }

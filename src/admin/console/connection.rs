@@ -34,7 +34,7 @@ const MAX_PORTALS: usize = 16;
 /// Replies wait for a Sync or a Flush until there are this many bytes of them.
 const FLUSH_LEN: usize = 8 * 1024;
 
-/// Exporters choose their queries by the PgBouncer release that `server_version` names.
+/// In PgBouncer's form. Being so low, it keeps drivers from sending what only a modern Postgres understands.
 const SERVER_VERSION: &str = "1.25.0/bouncer";
 
 impl Admin {

@@ -9,6 +9,7 @@ use std::time::Duration;
 use prometheus::TextEncoder;
 use prometheus::proto::{self, Metric, MetricFamily, MetricType};
 
+use crate::admin::Admin;
 use crate::admin::counters::COUNTERS;
 use crate::admin::history::{PoolKey, Use};
 use crate::config::Timeout;
@@ -45,11 +46,12 @@ struct Figures {
 
 const BACKEND_STATES: [&str; 5] = ["running", "held", "cleaning", "free", "dialling"];
 
-pub fn render(shared: &Shared, snapshot: &Snapshot, labelled: &mut Labelled) -> String {
+pub fn render(admin: &Admin, snapshot: &Snapshot, labelled: &mut Labelled) -> String {
+    let shared = &*admin.shared;
     let mut page = Page { pools: gather(shared, snapshot, labelled), families: Vec::new() };
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     page.single("build_info", "Always 1.", &version, 1);
-    page.single("draining", "1 while pgpin is shutting down.", &[], shared.is_draining().into());
+    page.single("draining", "1 while pgpin is shutting down.", &[], admin.is_ending().into());
     page.single("max_clients", "The limit on clients.", &[], shared.config().limits.clients);
 
     page.gauge("pool_size", "The most backends that the pool may have, reserve aside.", |pool| pool.size as f64);

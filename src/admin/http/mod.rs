@@ -5,6 +5,7 @@ mod guard;
 mod metrics;
 mod page;
 
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -21,6 +22,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
@@ -29,7 +31,7 @@ use super::survey::{Reach, Survey};
 use crate::server::Scope;
 use crate::server::door::Door;
 
-/// Past this many, a new connection is closed at once.
+/// Past this many the oldest is closed, so that silent connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 256;
 const MAX_HEAD_LEN: usize = 16 * 1024;
 const HEAD_TIMEOUT: Duration = Duration::from_secs(5);
@@ -46,6 +48,7 @@ struct Site {
     /// Postgres.
     checking: Semaphore,
     drawing: Semaphore,
+    probing: Semaphore,
     scraping: Semaphore,
 }
 
@@ -59,19 +62,19 @@ impl Admin {
             labelled: Mutex::default(),
             checking: Semaphore::new(1),
             drawing: Semaphore::new(1),
+            probing: Semaphore::new(1),
             scraping: Semaphore::new(1),
         });
-        let places = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+        let mut connections = VecDeque::<JoinHandle<()>>::new();
         loop {
             match listener.accept().await {
                 Ok((stream, from)) => {
-                    if let Ok(place) = places.clone().try_acquire_owned() {
-                        let site = site.clone();
-                        tokio::spawn(async move {
-                            site.serve(stream, from).await;
-                            drop(place);
-                        });
+                    connections.retain(|connection| !connection.is_finished());
+                    if connections.len() == MAX_CONNECTIONS {
+                        connections.pop_front().inspect(|oldest| oldest.abort());
                     }
+                    let site = site.clone();
+                    connections.push_back(tokio::spawn(async move { site.serve(stream, from).await }));
                 }
                 Err(error) => {
                     warn!(%error, "cannot accept an HTTP connection");
@@ -104,11 +107,11 @@ impl Site {
         match request.uri().path() {
             // Every worker must answer for a snapshot, so one that is stuck fails the probe.
             "/healthz" => {
-                let _turn = self.scraping.acquire().await;
+                let _turn = self.probing.acquire().await;
                 shared.snapshot(Scope::Active).await;
                 plain(StatusCode::OK, "ok")
             }
-            "/readyz" if shared.is_draining() => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
+            "/readyz" if self.admin.is_ending() => plain(StatusCode::SERVICE_UNAVAILABLE, "draining"),
             "/readyz" => plain(StatusCode::OK, "ready"),
             "/" | "/metrics" if self.is_on_loopback && !guard::names_this_machine(request.headers()) => {
                 plain(StatusCode::MISDIRECTED_REQUEST, "ask for localhost or an IP address")
@@ -116,7 +119,7 @@ impl Site {
             "/metrics" => {
                 let _turn = self.scraping.acquire().await;
                 let snapshot = shared.snapshot(Scope::Active).await;
-                let text = metrics::render(shared, &snapshot, &mut self.labelled.lock());
+                let text = metrics::render(&self.admin, &snapshot, &mut self.labelled.lock());
                 response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
             }
             "/" if !self.is_on_loopback && !self.is_admin(request.headers(), from).await => {
@@ -143,7 +146,7 @@ impl Site {
     async fn page(&self, is_live: bool) -> Response {
         let _turn = self.drawing.acquire().await;
         let (snapshot, survey) = Survey::take(&self.admin.shared, Reach::InUse).await;
-        let html = page::render(&self.admin.shared, &snapshot, &survey, &self.admin.history.lock(), is_live);
+        let html = page::render(&self.admin, &snapshot, &survey, is_live);
         let response = response(StatusCode::OK, "text/html; charset=utf-8", html);
         with(response, header::CONTENT_SECURITY_POLICY, &page::policy())
     }

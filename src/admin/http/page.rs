@@ -10,7 +10,7 @@ use super::chart::chart;
 use crate::admin::blockers::Blocker;
 use crate::admin::history::{History, PoolKey, Use};
 use crate::admin::survey::{AdvisoryLock, Party, Survey};
-use crate::admin::text;
+use crate::admin::{Admin, text};
 use crate::server::{PoolView, Shared, Snapshot};
 
 /// The query string that stops the reloading.
@@ -32,13 +32,17 @@ pub fn policy() -> String {
     )
 }
 
-pub fn render(shared: &Shared, snapshot: &Snapshot, survey: &Survey, history: &History, is_live: bool) -> String {
-    let state = match (shared.is_draining(), shared.is_paused(None)) {
+pub fn render(admin: &Admin, snapshot: &Snapshot, survey: &Survey, is_live: bool) -> String {
+    let state = match (admin.is_ending(), admin.shared.is_paused(None)) {
         (true, _) => "draining",
         (_, true) => "paused",
         _ => "serving",
     };
     let time = humantime::format_rfc3339_seconds(snapshot.wall_clock).to_string();
+    let nothing = |sentence| {
+        let unasked = if survey.failures.is_empty() { "Not asked, as pgpin has no backend open." } else { "Unknown." };
+        html! { p.empty { (if survey.servers == 0 { unasked } else { sentence }) } }
+    };
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -60,18 +64,18 @@ pub fn render(shared: &Shared, snapshot: &Snapshot, survey: &Survey, history: &H
                 main {
                     @for failure in &survey.failures { p.failure role="alert" { (failure) } }
                     (totals(snapshot, survey))
-                    section #pools { (pools(shared, snapshot, history)) }
+                    section #pools { (pools(&admin.shared, snapshot, &admin.history.lock())) }
                     section #blockers {
                         h2 { "Who blocks whom" }
                         div.card {
-                            @if survey.blockers.is_empty() { p.empty { "Nobody is waiting for a lock." } }
+                            @if survey.blockers.is_empty() { (nothing("Nobody is waiting for a lock.")) }
                             @else { (tree(&survey.blockers)) }
                         }
                     }
                     section #locks {
                         h2 { "Advisory locks" }
                         div.card {
-                            @if survey.locks.is_empty() { p.empty { "None is held." } } @else { (locks(&survey.locks)) }
+                            @if survey.locks.is_empty() { (nothing("None is held.")) } @else { (locks(&survey.locks)) }
                         }
                     }
                 }

@@ -74,7 +74,7 @@ impl<'a> Facts<'a> {
             config: admin.shared.config(),
             consoles: roster.members.values().cloned().collect(),
             console_stats: roster.stats.clone(),
-            logins: admin.login_count(),
+            logins: admin.door().map_or(0, |door| door.login_count()),
             baseline: admin.history.lock().baseline(),
             snapshot: Snapshot {
                 taken: Instant::now(),
