@@ -13,7 +13,7 @@ const OBEYED: [Signal; 6] =
 pub struct Signals(Vec<(Signal, unix::Signal)>);
 
 impl Signals {
-    /// Keeps them pending until [`listen`](Self::listen): once its port is open, nothing may kill the process by default.
+    /// Keeps them pending until [`listen`](Self::listen), so that none kills a process whose port is already open.
     pub fn hold() -> io::Result<()> {
         Ok(SigSet::from_iter(OBEYED).thread_block()?)
     }
