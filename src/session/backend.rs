@@ -3,6 +3,7 @@
 use std::time::Instant;
 
 use super::guard::Guard;
+use super::locks::LockArguments;
 use super::owed::{Audience, Queue};
 use super::pins::{Holdings, excerpt};
 use super::run::{Ddl, Portals};
@@ -87,8 +88,10 @@ pub(super) struct Tenancy {
     pub ddl: Option<Ddl>,
     /// The backend has been checked for sequence state that is not this client's.
     pub prepared: bool,
-    /// `DISCARD ALL` has taken the startup settings too.
-    pub discarded: bool,
+    /// `DISCARD ALL`, or a reset inside a statement, may have taken the startup settings too.
+    pub lost_startup: bool,
+    /// A probe has taken this lock for the client's next statement, and gives it back after that.
+    pub borrowed: Option<Box<LockArguments>>,
     /// The settings that are applied to each transaction of a pooler upstream have been, to this one.
     pub localized: bool,
     /// A setting that affects parsing may have been changed for this transaction alone.
@@ -153,7 +156,7 @@ impl Backend {
 
     pub fn standing(&self, now: Instant) -> Standing {
         let holdings = &self.tenancy.holdings;
-        if !self.is_drained() || self.batch == Batch::Open {
+        if !self.is_drained() || self.batch == Batch::Open || self.tenancy.borrowed.is_some() {
             Standing::Busy
         } else if self.status != Status::Idle || !holdings.certain().is_empty() {
             Standing::Pinned
@@ -225,7 +228,8 @@ impl Backend {
     pub fn possible_pins(&self) -> Pins {
         let holdings = &self.tenancy.holdings;
         let in_flight = if self.is_drained() { Pins::empty() } else { holdings.touched };
-        self.pins() | holdings.doubts | in_flight
+        let borrowed = if self.tenancy.borrowed.is_some() { Pins::LOCK } else { Pins::empty() };
+        self.pins() | holdings.doubts | in_flight | borrowed
     }
 
     /// Whether a question would add to what is known, and could be asked now.
@@ -317,7 +321,10 @@ impl Backend {
     pub(super) fn close_batch(&mut self) {
         self.batch = Batch::Closed;
         self.flight.named |= std::mem::take(&mut self.flight.naming);
-        self.barrier |= self.flight.ends_in_barrier || self.tenancy.guard.touched;
+        self.barrier |= self.flight.ends_in_barrier
+            || self.tenancy.guard.touched
+            || self.tenancy.lost_startup
+            || self.tenancy.borrowed.is_some();
         self.unnamed.end_batch(self.pooled);
     }
 

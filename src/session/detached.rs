@@ -41,6 +41,8 @@ pub struct Want {
     pub effects: Effects,
     /// That statement is to run, not only to be parsed.
     pub runs: bool,
+    /// Its text has no other statement.
+    pub lone: bool,
     pub ride: Option<Ride>,
 }
 
@@ -100,7 +102,8 @@ impl Session {
         env: &Env<'_>,
     ) -> Result<usize, PgError> {
         let mut at = 0;
-        let Some(message) = self.next_message(input, &mut at, env)? else { return Ok(at) };
+        let is_request = |message: &Message<'_>| !matches!(message.tag, frontend::SYNC | frontend::TERMINATE);
+        let Some(message) = self.next_message(input, &mut at, env)?.filter(is_request) else { return Ok(at) };
         error.put(out, Severity::Error);
         if self.transaction == Unsent::Begun {
             self.transaction = Unsent::Failed;
@@ -126,7 +129,12 @@ impl Session {
             let is_read =
                 intent.effects.is_empty() && hints.lone && hints.first == Verb::Other && hints.details.is_none();
             let len = (may_ride && runs && is_read).then(|| ride_len(input)).flatten();
-            Want { effects: intent.claims(), runs, ride: len.map(|len| Ride { len, shape: hints.shape as u32 }) }
+            Want {
+                effects: intent.claims(),
+                runs,
+                lone: hints.lone,
+                ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
+            }
         })?;
         Ok(want.unwrap_or_default())
     }
@@ -135,7 +143,7 @@ impl Session {
     /// the same for requests that wait for the same one.
     pub fn awaited_key(&mut self, input: &[u8], env: &Env<'_>) -> (Option<LockKey>, u64) {
         let found = self.with_intent(input, env, |intent, _| {
-            let key = intent.lock_key();
+            let key = intent.awaited_call().and_then(|_| intent.lock_key());
             let written = key.is_none().then(|| (intent.text, intent.bind.map(|bind| bind.arguments)));
             (key, FixedState::default().hash_one((key, written, intent.lock_call().map(|call| call.shared))))
         });
@@ -174,8 +182,11 @@ impl Session {
     }
 
     fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &Env<'_>) -> bool {
-        let hints = self.head_hints(text, env);
-        match (hints.first, hints.lone, self.transaction) {
+        let Hints { first, lone, .. } = *self.head_hints(text, env);
+        match (first, lone, self.transaction) {
+            (Verb::Other, _, Unsent::None | Unsent::Begun) => return false,
+            // Whether its comments are valid text is for Postgres to say.
+            _ if !text.is_ascii() || text.contains(&0) => return false,
             (Verb::Empty, ..) => put_frame(out, backend::EMPTY_QUERY, |_| {}),
             // Only a `BEGIN` with options can fail.
             (Verb::Begin, true, Unsent::None) if offer.early_begin => {
@@ -266,7 +277,7 @@ pub(super) fn bind_of<'a>(parse: Parse<'_>, following: &'a [u8]) -> Option<Bind<
 }
 
 /// The length of the first request, if it is a Query, or one run of the unnamed portal to its end and a Sync.
-fn ride_len(input: &[u8]) -> Option<u32> {
+pub(super) fn ride_len(input: &[u8]) -> Option<u32> {
     const RUN_TO_END: &[u8] = &[0; 5];
     let mut len = 0;
     let mut last = None;

@@ -12,8 +12,8 @@ use crate::sql::{CommandKind, Effects};
 use crate::wire::frontend::{Parse, Target};
 
 /// Stands in for the `DEALLOCATE` of a statement that is not on the backend under that name. Like it, this returns no
-/// rows, takes no snapshot, and fails only in a failed transaction.
-const NO_OP: &str = "UNLISTEN pgpin";
+/// rows, takes no snapshot, and fails only in a failed transaction. It is no longer than any `DEALLOCATE`.
+const NO_OP: &str = "UNLISTEN pgp";
 
 /// What to do with the replies to one statement of a text.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -29,20 +29,31 @@ pub(super) enum Edit {
     Unmask(IdleKind),
 }
 
-/// Ranges of a text, in order, with what replaces them. An empty range is followed by a statement of pgpin's.
+/// Ranges of a text, in order, with the statements that replace them. An empty range is an insertion.
 #[derive(Debug, Default)]
-pub(super) struct Splices(Vec<(Range<usize>, String)>);
+pub(super) struct Splices(Vec<(Range<usize>, Vec<String>)>);
 
 impl Splices {
+    /// Adds statements at the start of the text, or at the end of one of its own.
+    pub fn insert(&mut self, at: usize, statements: Vec<String>) {
+        self.0.push((at..at, statements));
+    }
+
+    fn texts(&self) -> impl Iterator<Item = (&Range<usize>, String)> {
+        self.0.iter().map(|(range, statements)| match (range.is_empty(), statements.join(";")) {
+            (true, sql) => (range, format!(";{sql};")),
+            (false, sql) => (range, sql),
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
 
     pub fn apply(&self, text: &[u8]) -> Vec<u8> {
         let (mut spliced, mut at) = (Vec::new(), 0);
-        for (range, sql) in &self.0 {
+        for (range, sql) in self.texts() {
             spliced.extend_from_slice(&text[at..range.start]);
-            spliced.extend(range.is_empty().then_some(b';'));
             spliced.extend_from_slice(sql.as_bytes());
             at = range.end;
         }
@@ -50,14 +61,26 @@ impl Splices {
         spliced
     }
 
+    /// For each, the middle of its place in the spliced text, and how far all that follows has moved. An error's
+    /// position counts characters, not bytes, but never lies within a splice, so the middle tells before from after.
+    pub fn shifts(&self) -> Vec<(isize, isize)> {
+        let mut shift = 0;
+        let shifts = self.texts().map(|(range, sql)| {
+            let middle = (range.start + sql.len() / 2) as isize + shift;
+            shift += sql.len() as isize - range.len() as isize;
+            (middle, shift)
+        });
+        shifts.collect()
+    }
+
     /// A portal has one statement, so it either gets a sequel or is bound to the text that is returned.
     pub fn for_portal(mut self, run: &mut Run) -> Option<String> {
-        let (range, sql) = self.0.pop()?;
+        let (range, mut statements) = self.0.pop()?;
         if range.is_empty() {
-            run.watch().sequel = Some(sql);
+            run.watch().sequel = statements;
             return None;
         }
-        Some(sql)
+        statements.pop()
     }
 }
 
@@ -73,7 +96,7 @@ impl Backend {
         env: &mut Env<'_>,
     ) -> Effects {
         let mut effects = intent.effects;
-        let (mut inserted, mut resets) = (0, false);
+        let (mut inserted, mut resets) = (splices.0.first().map_or(0, |(_, statements)| statements.len()), false);
         let mut gone: Vec<&[u8]> = Vec::new();
         let mut all_gone = false;
         for command in intent.commands() {
@@ -94,22 +117,27 @@ impl Backend {
                     };
                     let startup =
                         if self.pooled { self.settings.clone() } else { env.rules.base.merged(&session.startup) };
-                    if let Some(sql) = restore_sql(&startup, was_reset) {
-                        splices.0.push((command.span.end..command.span.end, sql));
-                        run.watch().edits.push((index + 1, Edit::Swallow));
-                        inserted += 1;
+                    let statements = restore_sql(&startup, was_reset);
+                    if !statements.is_empty() {
+                        run.watch().edits.extend((1..=statements.len()).map(|offset| (index + offset, Edit::Swallow)));
+                        inserted += statements.len();
+                        splices.insert(command.span.end, statements);
                     }
                 }
                 CommandKind::DiscardAll | CommandKind::DeallocateAll => {
                     (all_gone, self.flight.named) = (true, true);
                     if command.kind == CommandKind::DiscardAll {
                         run.watch().edits.push((index, Edit::DiscardAll));
+                        // The startup settings must be back before this batch's ReadyForQuery.
+                        self.flight.ends_in_barrier = true;
                     }
                 }
                 CommandKind::Deallocate(name) => {
                     if own(name).is_some() {
                         self.flight.named = true;
-                        splices.0.push((command.span.clone(), format!("{NO_OP:0$}", command.span.len().min(1024))));
+                        splices
+                            .0
+                            .push((command.span.clone(), vec![format!("{NO_OP:0$}", command.span.len().min(1024))]));
                         run.watch().edits.push((index, Edit::Deallocate(name.clone())));
                         gone.push(name);
                     } else {

@@ -21,6 +21,8 @@ impl Backend {
         self.tenancy.holdings.scan |= self.tenancy.holdings.doubts.contains(Pins::SETTING);
         match &mut owed.note {
             Note::Preamble | Note::Vital | Note::Guard(_) => return Err(lost_session(&error)),
+            // A timeout can strike between the lock's grant and its row.
+            Note::Probe => self.spoiled |= self.tenancy.borrowed.is_some() && error.code() == SqlState::QUERY_CANCELED,
             Note::Question(answers) => answers.failed = true,
             Note::Failure(own) if error.code() == SqlState::INVALID_CURSOR_NAME => error = PgError::clone(own),
             Note::Bound(statement) => error = with_own_name(error, statement),
@@ -29,6 +31,9 @@ impl Backend {
                 self.tenancy.holdings.suspect(Effects::LOCK | Effects::UNLOCK);
             }
             _ => {}
+        }
+        if let Some(watch) = owed.watch() {
+            error = with_own_position(error, &watch.shifts);
         }
         if let Some(client) = peers.client.as_mut().filter(|_| owed.audience != Audience::Private) {
             with_origin(error, client, peers.env).put_as_is(client.sink.buffer());
@@ -82,7 +87,7 @@ impl Backend {
                 self.copies.remove(&statement);
             }
             (Note::Closed(statement), Some(session)) => session.statements.insert(statement),
-            (Note::Probe, _) => peers.env.log.events.push(Event::Probed(None)),
+            (Note::Probe, _) => self.hear_probe(None, peers.env),
             _ => {}
         }
     }
@@ -94,6 +99,15 @@ fn with_own_name(error: PgError, statement: &Statement) -> PgError {
     let Some(start) = memchr::memmem::find(message, b"\"pgpin_").map(|quote| quote + 1) else { return error };
     let len = memchr::memchr(b'"', &message[start..]).unwrap_or_default();
     error.with_message(&[&message[..start], &statement.name, &message[start + len..]].concat())
+}
+
+/// An error's position is one in the text that the client sent.
+fn with_own_position(error: PgError, shifts: &[(isize, isize)]) -> PgError {
+    let position = error.field(b'P').and_then(|text| std::str::from_utf8(text).ok()?.parse::<isize>().ok());
+    match position.and_then(|at| Some(at - shifts.iter().rfind(|(middle, _)| at > *middle)?.1)) {
+        Some(own) => error.replacing(b'P', own.to_string().as_bytes()),
+        None => error,
+    }
 }
 
 /// If the server has enforced a timeout that the config gave it, the message also says where that was set.

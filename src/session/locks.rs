@@ -3,7 +3,7 @@
 use super::message::Message;
 use super::owed::{Audience, Note, Purpose, SCRATCH};
 use super::run::{Intent, Run};
-use super::{Analysis, Backend, Env, Hold, LockKey, Pins, Session};
+use super::{Analysis, Backend, Env, Event, Hold, LockKey, Pins, Session};
 use crate::sql::{Effects, KeyExpr, LockAction, LockCall, Operand};
 use crate::wire::frontend::{self, Argument, Bind, Format, Parse};
 use crate::wire::{Fields, Malformed, PgError};
@@ -14,6 +14,15 @@ pub enum KeySource {
     Key(LockKey),
     /// The call's arguments, which are constants and built-in immutable functions.
     Sql(Box<str>),
+}
+
+/// What is needed to make another lock call with the same key.
+#[derive(Debug)]
+pub(super) struct LockArguments {
+    text: Vec<u8>,
+    shared: bool,
+    /// The types and the values of the parameters in the text.
+    bound: Option<(Vec<u8>, Vec<u8>)>,
 }
 
 /// A lock call whose result is awaited.
@@ -29,6 +38,11 @@ pub(super) struct LockWatch {
 impl<'a> Intent<'a> {
     pub fn lock_call(&self) -> Option<&'a LockCall> {
         self.hints.details.as_ref()?.lock.as_ref()
+    }
+
+    /// The call for which it may wait, if that is its first.
+    pub fn awaited_call(&self) -> Option<&'a LockCall> {
+        self.lock_call().filter(|call| matches!(call.action, LockAction::Lock | LockAction::XactLock))
     }
 
     pub fn lock_key(&self) -> Option<LockKey> {
@@ -131,28 +145,41 @@ impl Backend {
         };
         let analysis = Analysis::new(text, session.dialect, env.catalog);
         let intent = Intent::new(&analysis.hints, text, bind);
-        let shared = if intent.lock_call().is_some_and(|call| call.shared) { "_shared" } else { "" };
-        let literal = intent.lock_key().map(|key| key.to_string());
-        let Some(arguments) = literal.as_ref().map(String::as_bytes).or(intent.lock_arguments()) else {
-            return Ok(false);
-        };
-        let bind = bind.filter(|_| literal.is_none());
+        let Some(call) = intent.awaited_call() else { return Ok(false) };
+        let literal = intent.lock_key().map(|key| key.to_string().into_bytes());
+        let bound = bind.filter(|_| literal.is_none()).map(|bind| (types.into(), bind.arguments.into()));
+        let Some(text) = literal.or(intent.lock_arguments().map(Vec::from)) else { return Ok(false) };
+        let lock = LockArguments { text, shared: call.shared, bound };
 
-        // The lock is released by the Sync.
-        let call = format!("SELECT pg_catalog.pg_try_advisory_xact_lock{shared}(");
+        // If the request does nothing but take the lock, the probe keeps it meanwhile, so the request cannot block.
+        // Otherwise the probe's own Sync releases it.
+        let keeps = call.plain && call.action == LockAction::Lock && super::detached::ride_len(input).is_some();
         self.open_batch(session, out, env);
-        let types = if bind.is_some() { types } else { Parse::NO_TYPES };
-        let name = self.put_scratch(out, &[call.as_bytes(), arguments, b"\n)"].concat(), types, Purpose::Private);
-        match bind {
-            Some(bind) => Bind { portal: SCRATCH, statement: name, ..bind }.put(out, 0),
-            None => frontend::put_bind(out, SCRATCH, name, Format::Text, &[]),
-        }
-        self.owe(frontend::BIND, Audience::Private, Note::None);
-        frontend::put_execute(out, SCRATCH);
-        self.owe(frontend::EXECUTE, Audience::Private, Note::Probe);
-        self.put_sync(out, Audience::Private);
+        self.put_lock_call(&lock, if keeps { "try_advisory_lock" } else { "try_advisory_xact_lock" }, Note::Probe, out);
+        self.tenancy.borrowed = keeps.then(|| Box::new(lock));
         self.barrier = true;
         Ok(true)
+    }
+
+    pub(super) fn hear_probe(&mut self, is_free: Option<bool>, env: &mut Env<'_>) {
+        self.tenancy.borrowed.take_if(|_| is_free != Some(true));
+        env.log.events.push(Event::Probed(is_free));
+    }
+
+    /// Calls an advisory lock function in a batch of pgpin's own.
+    pub(super) fn put_lock_call(&mut self, lock: &LockArguments, function: &str, note: Note, out: &mut Vec<u8>) {
+        let call = format!("SELECT pg_catalog.pg_{function}{}(", if lock.shared { "_shared" } else { "" });
+        let why = if matches!(note, Note::Vital) { Purpose::Vital } else { Purpose::Private };
+        let types = lock.bound.as_ref().map_or(Parse::NO_TYPES, |(types, _)| types);
+        let name = self.put_scratch(out, &[call.as_bytes(), &lock.text, b"\n)"].concat(), types, why);
+        match &lock.bound {
+            Some((_, arguments)) => Bind { portal: SCRATCH, statement: name, arguments }.put(out, 0),
+            None => frontend::put_bind(out, SCRATCH, name, Format::Text, &[]),
+        }
+        self.owe_for(frontend::BIND, why);
+        frontend::put_execute(out, SCRATCH);
+        self.owe(frontend::EXECUTE, Audience::Private, note);
+        self.put_sync(out, Audience::Private);
     }
 }
 

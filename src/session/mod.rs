@@ -12,6 +12,7 @@
 //! | `pins`, `question` | why a session is pinned, and how Postgres is asked |
 //! | `settings`, `statements`, `sequences` | the state that is carried |
 //! | `guard` | the server's idle timers, which hold the lease |
+//! | `pooled` | what changes behind a transaction pooler |
 //! | `cleanup` | what happens when a client vanishes |
 
 mod backend;
@@ -24,6 +25,7 @@ mod locks;
 mod message;
 mod owed;
 mod pins;
+mod pooled;
 mod prepare;
 mod question;
 mod ready;
@@ -108,7 +110,11 @@ impl Session {
     pub fn new(startup: &Params, reported: Params) -> Self {
         let idle = IdleLimits::read(startup);
         // A backend's idle timers hold the lease, so the client's own values are never replayed.
-        let startup = startup.filtered(|name| IdleKind::named(name).is_none());
+        let mut startup = startup.filtered(|name| IdleKind::named(name).is_none());
+        // A `DateStyle` may name just the format or just the order, and would take the rest from the last client.
+        if let (Some(_), Some(whole)) = (startup.get("datestyle"), reported.get("DateStyle")) {
+            startup = startup.with(b"datestyle", whole);
+        }
         let mut session = Self {
             settings: startup.clone(),
             startup,

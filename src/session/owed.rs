@@ -91,11 +91,12 @@ impl Internal {
         match self {
             Self::Begin => (b"pgpin_begin", b"BEGIN"),
             Self::Commit => (b"pgpin_commit", b"COMMIT"),
-            // Names and values are bytes in the server's encoding, whatever the client's is just then.
+            // Names and values are bytes in the server's encoding, whatever the client's is just then. The value is not
+            // returned, as that encoding may be unable to hold it.
             Self::SetConfig => (
                 b"pgpin_set",
                 b"SELECT pg_catalog.set_config(pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), \
-                  pg_catalog.convert_from($2, pg_catalog.getdatabaseencoding()), false)",
+                  pg_catalog.convert_from($2, pg_catalog.getdatabaseencoding()), false) IS NULL",
             ),
             Self::DiscardSequences => (b"pgpin_sequences", b"DISCARD SEQUENCES"),
         }
@@ -118,7 +119,7 @@ impl Backend {
         self.owed.push_back(Owed { message, audience, note });
     }
 
-    fn owe_for(&mut self, message: Tag, purpose: Purpose) {
+    pub(super) fn owe_for(&mut self, message: Tag, purpose: Purpose) {
         match purpose {
             Purpose::Preamble => self.owe(message, Audience::Prefix, Note::Preamble),
             Purpose::Prefix => self.owe(message, Audience::Prefix, Note::None),

@@ -53,6 +53,11 @@ impl Backend {
             self.fail_message(session, message, error, out.buffer());
             return Ok(None);
         }
+        if self.may_be_from_sql(parse.name) {
+            // This fails if `PREPARE` has taken the name.
+            self.put_parse(out.buffer(), parse, Purpose::Prefix);
+            self.put_close(out.buffer(), Target::Statement(parse.name), Purpose::Prefix);
+        }
         self.tenancy.expects_bind = true;
         stop_idle_timer(message, out.buffer());
         let settled = self.context_is_settled();
@@ -171,7 +176,10 @@ impl Backend {
     pub(super) fn submit_close(&mut self, session: &mut Session, message: Message<'_>, out: &mut Vec<u8>) -> Step {
         let mut note = Note::None;
         match Target::read(message.body())? {
-            Target::Portal(name) => drop(self.tenancy.portals.take(name)),
+            Target::Portal(name) => {
+                self.tenancy.portals.take(name);
+                self.tenancy.holdings.suspect(Effects::CLOSE);
+            }
             Target::Statement(name) if self.is_unsettled(name) => {
                 return Ok(self.stall(out));
             }

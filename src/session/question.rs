@@ -154,6 +154,10 @@ impl Backend {
     fn adopt_settings(&mut self, session: &mut Session, answers: Answers, env: &Env<'_>) {
         let mut found = answers.named;
         found.retain(|(name, _)| !answers.untouched.iter().any(|untouched| untouched.eq_ignore_ascii_case(name)));
+        // A custom setting that has been reset reads as empty.
+        found.retain(|(name, value)| {
+            !(self.tenancy.lost_startup && value.is_empty() && session.startup.get(name).is_some())
+        });
         found.extend(answers.scanned);
         // A timer that is armed by `SET` is lost to a `RESET ALL` inside a function.
         let is_missing = |name: &[u8]| found.iter().all(|(found, _)| found != name);

@@ -4,7 +4,7 @@ use super::backend::{Batch, Flight, Withheld};
 use super::owed::{Audience, Note, Owed, Purpose};
 use super::receive::{Peers, Verdict, unexpected};
 use super::run::Portals;
-use super::{Backend, Env, Event, Heard, Listener, Session};
+use super::{Backend, Env, Event, Heard, Listener, Pins, Session};
 use crate::wire::backend::{self, Status};
 use crate::wire::{PgError, Severity, SqlState, frontend};
 
@@ -90,11 +90,22 @@ impl Backend {
     }
 
     /// Sends what must be put right before the client hears that the backend is ready, and says if there was any.
-    fn put_repairs(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) -> bool {
+    fn put_repairs(&mut self, session: &mut Session, out: &mut Vec<u8>, env: &mut Env<'_>) -> bool {
+        if self.unsent > 0 && (self.guard_is_due() || self.tenancy.lost_startup) {
+            // A `COPY` has failed with a message of its data half sent. The server ignores what fills it up.
+            out.resize(out.len() + self.unsent, 0);
+            session.dropping = std::mem::take(&mut self.unsent) as u32;
+        }
         if self.guard_is_due() {
             self.put_guard_check(out, env.rules);
-        } else if self.status == Status::Idle && self.tenancy.discarded {
-            self.tenancy.discarded = false;
+        } else if let Some(lock) = self.tenancy.borrowed.take() {
+            self.put_lock_call(&lock, "advisory_unlock", Note::Vital, out);
+        } else if self.status == Status::Idle && self.tenancy.lost_startup {
+            if self.tenancy.holdings.doubts.contains(Pins::SETTING) {
+                self.ask(session, out, env);
+                return true;
+            }
+            self.tenancy.lost_startup = false;
             if !self.needs_replay(session) {
                 return false;
             }

@@ -14,7 +14,7 @@ use super::prepare::changed_result_type;
 use super::run::Run;
 use super::settings::after_reset;
 use super::statements::{Shape, Statement};
-use super::{Backend, Env, Event, Pins, Session};
+use super::{Backend, Env, Pins, Session};
 use crate::config::Timeouts;
 use crate::wire::backend::{self, Status};
 use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, Tag, frontend, put_frame};
@@ -245,7 +245,7 @@ impl Backend {
         let rules = peers.env.rules;
         match note {
             Note::Question(answers) => answers.read(row)?,
-            Note::Probe => peers.env.log.events.push(Event::Probed(Some(read_verdict(row)? != Some(false)))),
+            Note::Probe => self.hear_probe(Some(read_verdict(row)? != Some(false)), peers.env),
             Note::Guard(kind) => {
                 if let Some(session) = peers.session() {
                     self.read_guard(session, *kind, first_value()?, rules);
@@ -282,7 +282,7 @@ impl Backend {
         if edit == Some(Edit::DiscardAll) {
             self.tenancy.holdings.discard();
             self.stop_lingering();
-            self.tenancy.discarded = true;
+            self.tenancy.lost_startup = true;
             (self.settings, self.sequences) = (after_reset(peers.env.rules), 0);
         }
         let Some(session) = peers.session() else { return true };

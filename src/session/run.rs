@@ -5,7 +5,7 @@ use foldhash::HashMap;
 use super::edits::{Edit, Splices};
 use super::guard::IdleKind;
 use super::locks::LockWatch;
-use super::pins::{ANYTHING, STATEFUL};
+use super::pins::ANYTHING;
 use super::settings::is_among;
 use super::{Backend, Env, Pins, Session, Trust};
 use crate::sql::{BoundSetting, Command, CommandKind, Effects, Hints, Operand, Verb};
@@ -27,6 +27,9 @@ pub(super) struct Intent<'a> {
 impl<'a> Intent<'a> {
     #[inline]
     pub fn new(hints: &'a Hints, text: &'a [u8], bind: Option<Bind<'a>>) -> Self {
+        // The parameters in a `PREPARE` are not the Bind's.
+        let bind =
+            bind.filter(|_| !hints.effects.contains(Effects::PREPARE) || hints.effects.contains(Effects::SET_ANY));
         let mut intent = Self { hints, text, bind, effects: hints.effects };
         for setting in hints.details.iter().flat_map(|details| &details.bound_settings) {
             let (name, is_local) = intent.resolve(setting);
@@ -48,15 +51,6 @@ impl<'a> Intent<'a> {
     /// Its effects, less the `LISTEN` of dynamic SQL, which is mere suspicion and no reason to make it wait.
     pub fn claims(&self) -> Effects {
         if self.effects.contains(Effects::SET_ANY) { self.effects - Effects::LISTEN } else { self.effects }
-    }
-
-    /// Whether it may leave state behind. Any `CREATE` may make a temporary object through `search_path`, but where
-    /// that means a refusal, it must say so.
-    pub fn needs_session(&self) -> bool {
-        let mut words = self.text.split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_');
-        let is_lasting =
-            self.effects.contains(Effects::DDL) && !words.any(|word| is_among(word, &["temp", "temporary", "pg_temp"]));
-        self.effects.intersects(if is_lasting { STATEFUL - Effects::TEMP } else { STATEFUL })
     }
 
     pub fn commands(&self) -> &'a [Command] {
@@ -120,8 +114,10 @@ pub(super) struct Watch {
     pub edits: Vec<(usize, Edit)>,
     /// How many statements have completed.
     pub completed: usize,
-    /// A statement of pgpin's to run after this portal.
-    pub sequel: Option<String>,
+    /// Statements of pgpin's to run after this portal.
+    pub sequel: Vec<String>,
+    /// From [`Splices::shifts`].
+    pub shifts: Vec<(isize, isize)>,
 }
 
 impl Watch {
@@ -142,8 +138,8 @@ impl Run {
         self.copies_in || self.watch.iter().flat_map(|watch| &watch.edits).any(|(_, edit)| *edit == Edit::DiscardAll)
     }
 
-    pub fn take_sequel(&mut self) -> Option<String> {
-        self.watch.as_mut()?.sequel.take()
+    pub fn take_sequel(&mut self) -> Vec<String> {
+        self.watch.as_mut().map(|watch| std::mem::take(&mut watch.sequel)).unwrap_or_default()
     }
 
     pub fn watch(&mut self) -> &mut Watch {
@@ -199,6 +195,9 @@ impl Backend {
         let mut splices = Splices::default();
         let mut expected = intent.effects;
         let mut is_counted = false;
+        if self.pooled && intent.bind.is_none() && !intent.text.is_empty() {
+            self.splice_local_settings(session, intent, &mut run, &mut splices);
+        }
         if intent.hints.details.is_some() {
             is_counted = self.watch_lock(intent, &mut run, env);
             expected = self.plan_edits(session, intent, &mut run, &mut splices, out, env);
@@ -219,7 +218,8 @@ impl Backend {
         self.flight.may_commit |= effects.contains(Effects::COMMITS) || (writes && autocommits);
         self.flight.effects |= effects;
         self.tenancy.local_context |= effects.contains(Effects::SET_LOCAL);
-        self.tenancy.localized &= !effects.contains(Effects::COMMITS);
+        self.tenancy.localized &= intent.hints.lone && intent.hints.first == Verb::Other;
+        self.flight.ends_in_barrier |= env.rules.forbid_transactions && effects.contains(Effects::OPENS);
         if effects.contains(Effects::DDL) {
             self.tenancy.ddl.get_or_insert_default().setters |= may_define_setter(intent.text);
         }
@@ -255,6 +255,12 @@ impl Backend {
             effects |= Effects::PREPARE;
         }
         holdings.suspect(effects);
+        let is_reset =
+            |it: &Command| matches!(it.kind, CommandKind::Reset(_) | CommandKind::ResetAll | CommandKind::DiscardAll);
+        if expected.contains(Effects::RESET) && !intent.commands().iter().any(is_reset) {
+            // It resets where no statement can be put behind it, so the repair comes when its transaction ends.
+            self.tenancy.lost_startup |= !session.startup.is_empty() || !env.rules.base.is_empty();
+        }
         if expected.contains(Effects::LOCK) {
             holdings.note_hold(intent.lock_key(), intent.text, env.now);
         }

@@ -1,15 +1,15 @@
 //! Settings are carried: they are replayed on whichever backend the client gets next.
 
 use std::hash::{BuildHasher, Hash, Hasher};
-use std::io::Write;
 use std::time::Duration;
 
 use foldhash::quality::FixedState;
 
 use super::backend::Batch;
 use super::owed::{Audience, Internal, Note, Purpose};
+use super::pooled::{is_tracked, tracked};
 use super::{Backend, Env, Rules, Session, Unsent};
-use crate::sql::{Dialect, Hints, Verb};
+use crate::sql::Dialect;
 use crate::wire::Params;
 use crate::wire::backend::{self, Status};
 
@@ -24,10 +24,6 @@ pub(super) const REPORTED_CONTEXT: [&str; 5] =
 /// Those that it does not report.
 pub(super) const UNREPORTED_CONTEXT: [&str; 6] =
     ["array_nulls", "backslash_quote", "lc_monetary", "timezone_abbreviations", "transform_null_equals", "xmloption"];
-
-/// The settings that transaction poolers keep for each of their clients.
-const TRACKED_BY_POOLERS: [&str; 5] =
-    ["application_name", "client_encoding", "DateStyle", "TimeZone", "standard_conforming_strings"];
 
 pub(super) fn is_among(name: &[u8], names: &[&str]) -> bool {
     names.iter().any(|known| known.as_bytes().eq_ignore_ascii_case(name))
@@ -159,32 +155,13 @@ impl Backend {
         }
     }
 
-    /// Behind a transaction pooler, gives the transaction that is starting the settings that the pooler does not keep.
-    pub(super) fn put_local_settings(&mut self, session: &Session, hints: &Hints, text: &[u8], out: &mut Vec<u8>) {
-        let mut local = session.settings.iter().filter(|&(name, value)| is_local(name, value)).peekable();
-        if local.peek().is_none() {
-            return;
-        }
-        // The next batch must know whether this one has ended the transaction.
-        self.flight.ends_in_barrier = true;
-        let only_controls = hints.lone && hints.first != Verb::Other;
-        let only_limits = local.clone().all(|(name, _)| is_among(name, &["lock_timeout", "statement_timeout"]));
-        if self.tenancy.localized || only_controls || (only_limits && refuses_company(text)) {
-            return;
-        }
-        self.tenancy.localized = true;
-        for (name, value) in local {
-            self.put_once(out, &set_local(name, value), Purpose::Prefix);
-        }
-    }
-
     /// Tells the client of each parameter whose value here is not the one that it last heard.
     pub(super) fn reconcile(&self, session: &mut Session, client: &mut Vec<u8>) {
         if self.reported == session.reported || (self.pooled && self.status != Status::Idle) {
             return;
         }
         let is_news = |&(name, value): &(&[u8], &[u8])| {
-            session.reported.get(name) != Some(value) && (!self.pooled || is_among(name, &TRACKED_BY_POOLERS))
+            session.reported.get(name) != Some(value) && (!self.pooled || is_tracked(name))
         };
         for (name, value) in self.reported.iter().filter(is_news) {
             backend::put_parameter_status(client, name, value);
@@ -194,37 +171,26 @@ impl Backend {
     }
 }
 
-fn tracked(settings: &Params) -> Params {
-    settings.filtered(|name| is_among(name, &TRACKED_BY_POOLERS))
-}
-
-fn is_local(name: &[u8], value: &[u8]) -> bool {
-    // Since Postgres 12, every positive `extra_float_digits` means what the default does.
-    let is_default = is_among(name, &["extra_float_digits"]) && matches!(value, b"1" | b"2" | b"3");
-    !is_default && !is_among(name, &TRACKED_BY_POOLERS)
-}
-
-/// Whether a statement is of a kind that may have to be alone in its transaction.
-fn refuses_company(text: &[u8]) -> bool {
-    let word = text.trim_ascii_start().split(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
-    is_among(word, &["alter", "call", "cluster", "create", "discard", "drop", "reindex", "vacuum"])
-}
-
-/// `SET LOCAL` takes no snapshot, so `BEGIN ISOLATION LEVEL` can still follow it.
-fn set_local(name: &[u8], value: &[u8]) -> Vec<u8> {
-    let name = name.to_ascii_lowercase();
-    let name = name.strip_prefix(b"default_").filter(|rest| rest.starts_with(b"transaction_")).unwrap_or(&name);
-    let mut sql = b"SET LOCAL \"".to_vec();
-    sql.extend(name.iter().flat_map(|&byte| std::iter::repeat_n(byte, if byte == b'"' { 2 } else { 1 })));
-    sql.extend_from_slice(b"\" TO ");
-    let items =
-        if is_among(name, &["search_path", "temp_tablespaces"]) { split_names(value) } else { vec![value.into()] };
-    for (index, item) in items.iter().enumerate() {
-        sql.extend_from_slice(if index == 0 { b"E'" } else { b", E'" });
-        item.iter().for_each(|byte| write!(sql, "\\x{byte:02x}").expect("a vector takes any write"));
-        sql.push(b'\'');
+/// A `SET` statement. Unlike `set_config` it takes no snapshot, so `SET TRANSACTION` can still follow it.
+pub(super) fn set_sql(scope: &str, name: &[u8], value: &[u8]) -> String {
+    let is_list = is_among(name, &["search_path", "temp_tablespaces"]);
+    let items = if is_list { split_names(value) } else { vec![value.into()] };
+    let is_plain =
+        |item: &Vec<u8>| item.iter().all(|byte| byte.is_ascii_lowercase() || matches!(byte, b'_' | b'0'..=b'9'));
+    // `SET` would print such a list in its own way.
+    let is_respelled = is_list && (value.is_empty() || items.join(&b", "[..]) != value || !items.iter().all(is_plain));
+    if !name.is_ascii() || (is_respelled && scope != "LOCAL") {
+        return format!(
+            "SELECT pg_catalog.set_config({}, {}, {}) IS NULL",
+            text_sql(name),
+            text_sql(value),
+            scope == "LOCAL"
+        );
     }
-    sql
+    let literal =
+        |item: &Vec<u8>| format!("E'{}'", item.iter().map(|byte| format!("\\x{byte:02x}")).collect::<String>());
+    let name = String::from_utf8_lossy(name).replace('"', "\"\"");
+    format!("SET {scope} \"{name}\" TO {}", items.iter().map(literal).collect::<Vec<_>>().join(", "))
 }
 
 /// A list of identifiers, as Postgres's `SplitIdentifierString` reads it.
@@ -254,15 +220,11 @@ pub(super) fn decoded_sql(bytes: &[u8], encoding: &str) -> String {
     format!("pg_catalog.convert_from(pg_catalog.decode('{}', 'hex'), {encoding})", hex::encode(bytes))
 }
 
-/// The statement that follows a `RESET` of the settings that pass `was_reset`, to give them their startup values.
-pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool) -> Option<String> {
+/// The statements that follow a `RESET` of the settings that pass `was_reset`, to give them their startup values.
+pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool) -> Vec<String> {
     let mut reset: Vec<_> = startup.iter().filter(|(name, _)| was_reset(name)).collect();
     reset.sort_by_key(|(name, _)| *name == ROLE);
-    let calls: Vec<_> = reset
-        .into_iter()
-        .map(|(name, value)| format!("pg_catalog.set_config({}, {}, false)", text_sql(name), text_sql(value)))
-        .collect();
-    (!calls.is_empty()).then(|| format!("SELECT {}", calls.join(", ")))
+    reset.into_iter().map(|(name, value)| set_sql("SESSION", name, value)).collect()
 }
 
 const UNITS: [(&str, u64); 6] =
@@ -303,7 +265,7 @@ mod tests {
 
     #[test]
     fn a_local_setting_stays_text() {
-        assert_eq!(set_local(b"a\".b", b"'"), b"SET LOCAL \"a\"\".b\" TO E'\\x27'");
+        assert_eq!(set_sql("LOCAL", b"a\".b", b"'"), "SET LOCAL \"a\"\".b\" TO E'\\x27'");
         assert_eq!(split_names(b"Foo , \"B,\"\"r\""), [&b"foo"[..], b"B,\"r"]);
     }
 }

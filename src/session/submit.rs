@@ -173,11 +173,7 @@ impl Backend {
     ) -> Option<Stop> {
         let effects = intent.claims();
         let movable = self.status == Status::Idle && self.batch != Batch::Open;
-        // A sequence's value is another client's unless this transaction has advanced it.
-        let reads_sequence =
-            effects.contains(Effects::LASTVAL) && !effects.contains(Effects::NEXTVAL) && !self.tenancy.advanced;
-        let will_read = effects.contains(Effects::NEXTVAL) && session.reads_sequences() && movable;
-        let needs_session = self.pooled && (intent.needs_session() || reads_sequence || will_read);
+        let needs_session = self.pooled && self.needs_session(session, intent, movable);
         let stops = if self.pooled {
             let is_unsure =
                 effects.contains(Effects::UNKNOWN) || (env.trust != Trust::Fresh && intent.hints.first == Verb::Other);
@@ -213,14 +209,14 @@ impl Backend {
             session.head = Some(analysis);
             return Ok(stop);
         }
-        if self.pooled {
-            self.put_local_settings(session, intent.hints, text, out.buffer());
-        }
-        let (run, splices) = self.start(session, &intent, out.buffer(), env);
+        let (mut run, splices) = self.start(session, &intent, out.buffer(), env);
         stop_idle_timer(message, out.buffer());
         match splices.is_empty() {
             true => out.relay(message.frame),
-            false => frontend::put_query(out.buffer(), &splices.apply(text)),
+            false => {
+                frontend::put_query(out.buffer(), &splices.apply(text));
+                run.watch().shifts = splices.shifts();
+            }
         }
         self.unnamed.forget();
         self.unnamed.in_flight = true;
@@ -262,7 +258,7 @@ impl Backend {
         out.extend_from_slice(message.frame);
         self.owe(frontend::EXECUTE, Audience::Client, Note::Run(run));
         self.batch = Batch::Open;
-        if let Some(sql) = sequel {
+        for sql in sequel {
             self.put_once(out, sql.as_bytes(), Purpose::Prefix);
         }
         if needs_answer {

@@ -106,10 +106,14 @@ impl PgError {
 
     /// The same, with another primary message.
     pub fn with_message(&self, message: &[u8]) -> Self {
+        self.replacing(b'M', message)
+    }
+
+    pub fn replacing(&self, wanted: u8, new: &[u8]) -> Self {
         let mut bytes = Vec::new();
         for (kind, value) in self.fields() {
             bytes.push(kind);
-            put_str(&mut bytes, if kind == b'M' { message } else { value });
+            put_str(&mut bytes, if kind == wanted { new } else { value });
         }
         Self(bytes)
     }

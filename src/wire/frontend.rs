@@ -69,14 +69,14 @@ impl<'a> Bind<'a> {
         Ok(Self { portal: fields.str()?, statement: fields.str()?, arguments: fields.0 })
     }
 
-    /// The value of `$number`.
+    /// The value of `$number`. One that the client left out reads as NULL, since Postgres will refuse the Bind.
     pub fn argument(&self, number: u16) -> Result<Argument<'a>, Malformed> {
         let index = usize::from(number.checked_sub(1).ok_or(Malformed)?);
         let mut fields = Fields(self.arguments);
         let format_count = usize::from(fields.u16()?);
         let formats = fields.take(2 * format_count)?;
         if number > fields.u16()? {
-            return Err(Malformed);
+            return Ok(Argument::Null);
         }
         for _ in 0..index {
             fields.value()?;
@@ -180,7 +180,7 @@ mod tests {
         assert_eq!((bind.portal, bind.statement), (&b"p"[..], &b"s"[..]));
         assert_eq!(bind.argument(2), Ok(Argument::Null));
         assert_eq!(bind.argument(3), Ok(Argument::Binary(b"c")));
-        assert_eq!((bind.argument(0), bind.argument(4)), (Err(Malformed), Err(Malformed)));
+        assert_eq!((bind.argument(0), bind.argument(4)), (Err(Malformed), Ok(Argument::Null)));
 
         let mut again = Vec::new();
         bind.put(&mut again, 0);

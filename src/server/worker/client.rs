@@ -147,10 +147,11 @@ impl Engine {
         self.shards[home].clients += 1;
         self.shards[home].stats.add(Count::Logins, 1);
 
-        if self.shards[home].config.mode == PoolMode::Session {
-            if self.shards[home].terms.rules.pooled {
-                self.route_to_session_url(slot);
-            }
+        let is_session = self.shards[home].config.mode == PoolMode::Session;
+        if self.shards[home].terms.rules.pooled && (is_session || self.clients[slot].session.has_untracked_settings()) {
+            self.route_to_session_url(slot);
+        }
+        if is_session {
             let shard = &self.shards[self.clients[slot].shard as usize];
             if !shard.paused
                 && unread.is_empty()

@@ -106,7 +106,9 @@ pub fn lost(loss: Loss, link: &Link, config: &PoolConfig) -> PgError {
                 .detail("Its locks and other session state are gone.")
         }
         Loss::Silent => {
-            let lease = config.timeouts.get(Timeout::Lease).map(Limit::to_string).unwrap_or_default();
+            let value = link.terms.profile.as_ref().map_or(config.timeouts.lease(), |profile| profile.lease);
+            let configured = config.timeouts.get(Timeout::Lease).filter(|limit| limit.value == value).cloned();
+            let lease = configured.unwrap_or_else(|| Limit { value, origin: "the server's idle timeouts".into() });
             PgError::new(
                 SqlState::CONNECTION_FAILURE,
                 format_args!("the server has stopped answering: lease = {lease}"),

@@ -120,39 +120,39 @@ impl Engine {
         if shard.parking.is_empty() {
             return None;
         }
-        let need = self.next_parked(key).map(|(client, _)| self.clients[client].since);
+        let need = self.next_parked(key).map(|(client, ..)| self.clients[client].since);
         if let Some(at) = self.shards[key].parking.next_probe.filter(|&at| at > self.now) {
             self.touch_at(key, at);
         }
         need
     }
 
-    /// The parked client whose turn it is, and its group if the turn is for a probe.
-    fn next_parked(&mut self, key: usize) -> Option<(usize, Option<u64>)> {
+    /// The parked client whose turn it is, its group, and whether the turn is for a probe.
+    fn next_parked(&mut self, key: usize) -> Option<(usize, u64, bool)> {
         let shard = &mut self.shards[key];
         if let Some(parked) = shard.parking.first_admitted(shard.gated()) {
-            return Some((parked.client, None));
+            return Some((parked.client, parked.group, false));
         }
         let may_probe = shard.pool.share.admits_probe(shard.config.size);
         let parked = may_probe.then(|| shard.parking.first_to_probe(self.now))??;
-        Some((parked.client, Some(parked.group)))
+        Some((parked.client, parked.group, true))
     }
 
     /// Gives a free backend to a parked client if it is one's turn, and says whether it was.
     pub(super) fn unpark(&mut self, key: usize) -> bool {
-        let Some((client_key, group)) = self.next_parked(key) else { return false };
+        let Some((client_key, group, is_probe)) = self.next_parked(key) else { return false };
         let Some(link_key) = self.take_free(key, client_key) else { return true };
         let since = self.clients[client_key].since;
         self.leave_line(client_key);
         self.attach(client_key, link_key, None);
         let (client, link, shard) = (&mut self.clients[client_key], &mut *self.links[link_key], &mut self.shards[key]);
-        let Some(group) = group else {
+        shard.parking.put_off(group, self.now);
+        if !is_probe {
             link.core.clear();
             self.pump(client_key, &[]);
             return true;
-        };
+        }
         client.since = since;
-        shard.parking.put_off(group, self.now);
         let env = &mut shard.env(&link.terms, self.now, &mut self.log);
         let is_sent = link.core.probe(&mut client.session, client.unread.bytes(), link.conn.buffer(), env) == Ok(true);
         link.flush(self.now);

@@ -212,7 +212,7 @@ impl Engine {
         let is_away = self.shards[client.shard as usize].pool.is_session_route();
         if to_session_url {
             self.route_to_session_url(key);
-        } else if is_away && !client.session.has_own_settings() {
+        } else if is_away && !client.session.has_own_settings() && !client.session.has_untracked_settings() {
             self.move_client(key, &Arc::clone(&client.seat.pool));
         }
         match refusal {
@@ -259,9 +259,9 @@ impl Engine {
                 // It stays unless the request starts new work, after which `lastval` would be that work's.
                 let shard = &self.shards[link.shard];
                 let want = client.session.want(client.unread.bytes(), &shard.env(&link.terms, self.now, &mut self.log));
-                let effects = want.unwrap_or_default().effects;
-                let is_new_work =
-                    effects.intersects(Effects::NEXTVAL | Effects::OPENS) && !effects.contains(Effects::LASTVAL);
+                let Want { effects, lone, .. } = want.unwrap_or_default();
+                let is_new_work = effects.intersects(Effects::NEXTVAL | Effects::OPENS)
+                    && !(lone && effects.contains(Effects::LASTVAL));
                 if !is_new_work || (client.session.reads_sequences() && !has_had_slice(link.tenancy.since)) {
                     return false;
                 }
