@@ -7,6 +7,7 @@
 //! | `PG_BIN` | the directory of the Postgres programs; by default the newest under `/usr/lib/postgresql` |
 //! | `PGPIN_BIN` | the pgpin binary; by default the one that cargo built |
 //! | `PGBOUNCER_BIN` | the PgBouncer binary; by default `/usr/sbin/pgbouncer` |
+//! | `PGPIN_SETTINGS` | lines for the top of each [`World`]'s pgpin.toml, such as `threads = 2`; a test's own win |
 //! | `PGPIN_DIRECT` | if set, a [`World`]'s clients bypass pgpin, to show what Postgres itself answers |
 
 pub mod certs;

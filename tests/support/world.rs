@@ -265,14 +265,23 @@ impl WorldBuilder {
     /// The text of pgpin.toml for this database of the server on `port`.
     pub fn config(&self, name: &str, port: u16) -> String {
         let Self { pool_size, top, database, timeouts, tables, .. } = self;
-        let threads = if top.lines().any(|line| line.starts_with("threads")) { "" } else { "threads = 1" };
+        let defaults = format!(
+            "{}
+threads = 1",
+            env::var("PGPIN_SETTINGS").unwrap_or_default()
+        );
+        let mut keys = BTreeSet::new();
+        let lines = top.lines().chain(defaults.lines()).filter(|line| keys.insert(line.split([' ', '=']).next()));
+        let top = lines.collect::<Vec<_>>().join(
+            "
+",
+        );
         let users =
             ["app", "other", "postgres"].map(|user| format!("[users.{user}]\npassword = \"{PASSWORD}\"\n")).concat();
         format!(
             r#"listen = ["127.0.0.1:{{port}}"]
 http_listen = "127.0.0.1:{{http_port}}"
 admins = ["app"]
-{threads}
 {top}
 [databases.{name}]
 url = "postgres://127.0.0.1:{port}/{name}"
