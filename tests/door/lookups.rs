@@ -110,6 +110,8 @@ fn the_manual_s_function_needs_no_superuser() {
     let lines = "auth = { user = 'other', query = 'SELECT * FROM public.look_up($1)', database = 'db' }";
     let pgpin = launch(&db, &format!("{lines}\nusers.other.password = 'secret'\nadmins = ['app']")).start();
     assert_eq!(current_user(&pgpin.login("db")), "app");
-    pgpin.console().query("SHOW VERSION").ok();
     assert_eq!(pgpin.login("db").user("postgres").refusal().code(), "28P01");
+
+    pgpin.console().query("DISABLE db").ok();
+    assert_eq!(pgpin.login("pgpin").refusal().message(), "pgpin: authentication database \"db\" is disabled");
 }

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::rig::{APP, config, current_user, reload, serve};
 use crate::support::cluster::program;
 use crate::support::message::ssl_request;
-use crate::support::{Authority, Certificate, output_of};
+use crate::support::{Authority, Certificate, Scratch, output_of};
 
 fn lines(certificate: &Certificate, mode: &str) -> String {
     let Certificate { cert_path, key_path, .. } = certificate;
@@ -90,4 +90,25 @@ fn a_reload_changes_the_certificate_unless_it_is_bad() {
     assert_eq!(current_user(&trusting(&second)), "app");
     assert!(trusting(&first).try_connect().is_err());
     assert_eq!(client.sql("SELECT 1"), "1");
+}
+
+/// rcgen makes neither X.509 v1 certificates nor RSA-PSS signatures.
+#[test]
+fn libpq_logs_in_under_any_kind_of_certificate_that_openssl_makes() {
+    let dir = Scratch::new();
+    let openssl = |line: &str| output_of(Command::new("openssl").current_dir(dir.path()).args(line.split(' ')));
+    openssl("req -new -newkey rsa:2048 -nodes -subj /CN=localhost -keyout key -out request");
+    let tls = format!("tls = {{ cert = {:?}, key = {:?} }}", dir.join("cert"), dir.join("key"));
+    for (signature, binding) in [
+        ("-sha256", "require"),
+        ("-sha512", "require"),
+        ("-sha256 -sigopt rsa_padding_mode:pss", "require"),
+        ("-sha384 -sigopt rsa_padding_mode:pss", "prefer"),
+    ] {
+        openssl(&format!("x509 -req -in request -signkey key -out cert {signature}"));
+        let (pgpin, _db) = serve(&format!("{APP}\n{tls}"));
+        let url =
+            format!("postgres://app:secret@127.0.0.1:{}/db?sslmode=require&channel_binding={binding}", pgpin.port);
+        assert_eq!(output_of(Command::new(program("psql")).args([&url, "-XAtc", "SELECT 1"])).trim(), "1");
+    }
 }

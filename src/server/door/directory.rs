@@ -13,7 +13,8 @@ use super::visitor::Failure;
 use crate::auth::keys::{Credential, KeyCache};
 use crate::auth::{Account, Accounts, same_password};
 use crate::config::{AuthMethod, AuthQuery, CONSOLE_DATABASES, Config, Secret};
-use crate::upstream::{Upstream, Upstreams};
+use crate::server::Shared;
+use crate::upstream::Upstream;
 use crate::wire::{PgError, SqlState};
 
 /// How many databases may have a connection open for their `auth_query`.
@@ -24,7 +25,7 @@ const CHECKS: usize = 8;
 /// Lasts as long as one configuration, so a reload forgets all that Postgres has said.
 pub struct Directory {
     pub accounts: Accounts,
-    upstreams: Upstreams,
+    shared: Arc<Shared>,
     lookers: Mutex<LruCache<DatabaseAndUser, Arc<Upstream>>>,
     looked_up: Recent<Option<Arc<Account>>>,
     /// The password that Postgres accepted last.
@@ -40,10 +41,10 @@ pub struct Found {
 }
 
 impl Directory {
-    pub fn new(config: &Config, upstreams: Upstreams, previous: Option<&Self>) -> Self {
+    pub fn new(config: &Config, shared: Arc<Shared>, previous: Option<&Self>) -> Self {
         Self {
             accounts: Accounts::new(&config.auth, previous.map(|previous| &previous.accounts)),
-            upstreams,
+            shared,
             lookers: Mutex::new(LruCache::new(LOOKUP_CONNECTIONS)),
             looked_up: Recent::default(),
             accepted: Recent::default(),
@@ -70,6 +71,15 @@ impl Directory {
         let lookup = async {
             let query = config.auth_query(database).filter(|_| method != AuthMethod::Any);
             let account = match &query {
+                // A client learns that its own database is disabled only once it has logged in.
+                Some(AuthQuery { pool, .. })
+                    if pool.database != database && self.shared.is_disabled(&pool.database) =>
+                {
+                    let message = format!("authentication database \"{}\" is disabled", pool.database);
+                    return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, message)
+                        .hint("Run ENABLE on the console.")
+                        .into());
+                }
                 Some(query) => self.looked_up.get(database, user, |_| true, |_| self.look_up(query, user)).await?,
                 None => None,
             };
@@ -90,7 +100,7 @@ impl Directory {
 
     async fn look_up(&self, query: &AuthQuery, user: &str) -> Result<Option<Arc<Account>>, Failure> {
         let pool = &query.pool;
-        let open = || self.upstreams.open(&pool.url, pool, Credential::None);
+        let open = || self.shared.upstreams().open(&pool.url, pool, Credential::None);
         let looker = self.lookers.lock().try_get_or_insert((pool.database.clone(), pool.user.clone()), open)?.clone();
         looker.set_credential(self.credential_of(&pool.user));
         let rows = match looker.query_on_default_path(&query.sql, &[user]).await {
@@ -133,7 +143,7 @@ impl Directory {
             let mut pool = config.route(database, user).ok_or_else(|| wrong_password(user, "no such database"))?.pool;
             (pool.user, pool.url.user, pool.url.password) = (user.into(), None, None);
             let _turn = if is_renewal { None } else { Some(self.checks.acquire().await) };
-            match self.upstreams.verify(&pool.url, &pool, Credential::Password(password.clone())).await {
+            match self.shared.upstreams().verify(&pool.url, &pool, Credential::Password(password.clone())).await {
                 Ok(true) => Ok(password.clone()),
                 Ok(false) => Err(unchecked().into()),
                 Err(error) if error.code() == SqlState::INVALID_PASSWORD => {

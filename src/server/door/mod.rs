@@ -189,8 +189,8 @@ struct State {
 }
 
 impl State {
-    fn new(shared: &Shared, config: Arc<Config>, tls: Option<Tls>, previous: Option<&Self>) -> Self {
-        let directory = Directory::new(&config, shared.upstreams().clone(), previous.map(|state| &state.directory));
+    fn new(shared: &Arc<Shared>, config: Arc<Config>, tls: Option<Tls>, previous: Option<&Self>) -> Self {
+        let directory = Directory::new(&config, shared.clone(), previous.map(|state| &state.directory));
         Self { login_timeout: config.global_timeouts().get(Timeout::Login).cloned(), config, tls, directory }
     }
 

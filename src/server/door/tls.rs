@@ -6,6 +6,9 @@ use std::sync::Arc;
 use rustls::ServerConfig;
 use rustls::crypto::ring::Ticketer;
 use rustls::server::WebPkiClientVerifier;
+use x509_cert::Certificate;
+use x509_cert::der::Decode;
+use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
 use crate::auth::Scram;
 use crate::config::{ClientTls, SslMode};
@@ -38,8 +41,11 @@ impl Tls {
         };
         let chain = load_certificates(cert_file)?;
         let scram = match end_point_hash(&chain[0]) {
-            Some(_) => Scram::bound_to(&chain[0]).map_err(io::Error::other)?,
-            None => Scram::default(),
+            // pgwire hashes every RSA-PSS certificate with SHA-256, and a wrong binding would fail every login.
+            Some(hash) if hash.len() == 32 || !is_rsa_pss(&chain[0]) => {
+                Scram::bound_to(&chain[0]).map_err(io::Error::other)?
+            }
+            _ => Scram::default(),
         };
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&versions)
@@ -54,4 +60,8 @@ impl Tls {
         config.send_tls13_tickets = 1;
         Ok(Some(Self { config: Arc::new(config), scram }))
     }
+}
+
+fn is_rsa_pss(certificate: &[u8]) -> bool {
+    Certificate::from_der(certificate).is_ok_and(|certificate| certificate.signature_algorithm().oid == ID_RSASSA_PSS)
 }
