@@ -121,6 +121,11 @@ impl Engine {
         }
         let home = self.shard_of(seat.pool());
         self.terms_for(home, &greeting.profile);
+        let mut settings = seat.settings(&startup);
+        if self.shards[home].terms.rules.pooled {
+            // No backend there keeps what `connect_query` has set, so each session carries it.
+            settings = greeting.profile.base.merged(&settings);
+        }
         let entry = self.clients.vacant_entry();
         let slot = entry.key();
         let mut conn = Conn::new(stream, self.ready.waker(Token::Client(slot as u32)));
@@ -129,7 +134,7 @@ impl Engine {
             id: ClientId(self.shared.next_id()),
             conn,
             unread: Backlog::default(),
-            session: Session::new(&seat.settings(&startup), greeting.reported),
+            session: Session::new(&settings, greeting.reported),
             seat,
             peer: Arc::new(peer),
             key,

@@ -57,6 +57,7 @@ pub struct Link {
     /// A cancel is on its way. Until it has arrived nothing is sent, as it could hit that instead.
     pub cancelling: bool,
     pub is_watched: bool,
+    pub has_served: bool,
     /// Why it must be closed once it is free.
     pub doom: Option<&'static str>,
     /// It must be asked whether it holds anything before its next client; and what it was found to hold.
@@ -192,6 +193,7 @@ impl Engine {
             jitter: rand::random_range(0.9..=1.0),
             cancelling: false,
             is_watched: false,
+            has_served: false,
             doom: None,
             needs_recheck: false,
             finding: Pins::empty(),

@@ -86,7 +86,7 @@ impl Terms {
             rules.default_role = profile.default_role;
             rules.pooled = profile.kind == Kind::Pooled;
             rules.arming = profile.arming.clone();
-            rules.base = profile.base.clone();
+            rules.base = profile.base.filtered(|_| !rules.pooled);
             rules.unmovable = profile.unmovable.clone();
         }
         Self { rules, profile }

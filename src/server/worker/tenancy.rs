@@ -72,6 +72,7 @@ impl Engine {
         stats.add_time(Count::WaitMicros, waited);
         stats.queue_wait.record(waited);
         client.used[0] |= link.audit_bit();
+        link.has_served = true;
     }
 
     /// Gives a client the timeouts of the present config.

@@ -225,7 +225,9 @@ impl Engine {
             Some("its pool is closing")
         } else if link.epoch != shard.pool.upstream().epoch() {
             Some("outdated")
-        } else if lifetime.is_some_and(|limit| is_past(link.connected_at, limit, link, self.now)) {
+        } else if (link.has_served || shard.queued == 0)
+            && lifetime.is_some_and(|limit| is_past(link.connected_at, limit, link, self.now))
+        {
             Some("server_lifetime")
         } else {
             (shard.pool.backend_count() > size).then_some("the pool is over its size")
