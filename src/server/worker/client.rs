@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 use bytes::BufMut;
 use tracing::{Level, info};
 
+use super::badge::Badge;
 use super::conn::{Backlog, Conn, Token};
 use super::{Engine, errors};
 use crate::config::{PoolMode, Timeout, Timeouts};
-use crate::server::{Arrival, CancelKey, ClientId, Count, Peer, Seat};
+use crate::server::{Arrival, ClientId, Count, Seat};
 use crate::session::{Session, Want, has_terminate};
 use crate::wire::backend::{self, Status};
 use crate::wire::{PgError, Severity, Sink, put_frame};
@@ -21,8 +22,7 @@ pub struct Client {
     pub unread: Backlog,
     pub session: Session,
     pub seat: Seat,
-    pub peer: Arc<Peer>,
-    pub key: CancelKey,
+    pub badge: Badge,
     /// Its seat's shard, or the one that serves `session_url` for it.
     pub shard: u32,
     pub place: Place,
@@ -86,8 +86,8 @@ impl Client {
             backend::put_parameter_status(out, name, value);
         }
         put_frame(out, backend::KEY_DATA, |body| {
-            body.put_i32(self.key.pid);
-            body.put_slice(&self.key.secret);
+            body.put_i32(self.badge.pid);
+            body.put_slice(self.badge.secret());
         });
         backend::put_ready(out, Status::Idle);
         self.phase = Phase::Idle;
@@ -130,14 +130,13 @@ impl Engine {
         let slot = entry.key();
         let mut conn = Conn::new(stream, self.ready.waker(Token::Client(slot as u32)));
         conn.buffer().extend_from_slice(&unsent);
-        entry.insert(Client {
+        entry.insert(Box::new(Client {
             id: ClientId(self.shared.next_id()),
             conn,
             unread: Backlog::default(),
             session: Session::new(&settings, greeting.reported),
             seat,
-            peer: Arc::new(peer),
-            key,
+            badge: Badge::new(peer, key, &mut self.shards[home].last_origin),
             shard: home as u32,
             place: Place::Idle,
             ticket: 0,
@@ -148,7 +147,7 @@ impl Engine {
             idle_micros: 0,
             used: [0; 2],
             old_timeouts: None,
-        });
+        }));
         self.shards[home].clients += 1;
         self.shards[home].stats.add(Count::Logins, 1);
 
@@ -257,8 +256,8 @@ impl Engine {
         info!(
             id = client.id.0,
             database = self.shards[client.shard as usize].config.database,
-            user = &*client.peer.user,
-            client = %client.peer.address,
+            user = client.badge.user(),
+            client = %client.badge.address,
             held = held.map(tracing::field::display),
             reason,
             detail = detail.as_deref(),

@@ -173,7 +173,7 @@ impl Engine {
             PgError::new(SqlState::TOO_MANY_CONNECTIONS, format_args!("no backend within queue = {limit}: {why}"));
         let mut detail = String::from("The statement was not run.");
         for (link, client) in holders.iter().take(NAMED_HOLDERS) {
-            let (who, pins) = (name(client.id.0, &client.peer, client.session.reported()), link.core.pins());
+            let (who, pins) = (name(client.id.0, &client.badge.peer(), client.session.reported()), link.core.pins());
             let held = link.tenancy.since.map_or(0, |since| (self.now - since).as_secs());
             write!(detail, " Backend {} is pinned by {who} for {held}s: {pins}.", link.identity.pid)
                 .expect("a string takes any write");

@@ -56,7 +56,7 @@ impl Engine {
             Letter::Command(command) => self.obey(command),
             Letter::Admit(arrival) => self.admit(*arrival),
             Letter::Cancel(key, reply) => {
-                let found = self.clients.iter().find(|(_, client)| client.key.matches(&key)).map(|(key, _)| key);
+                let found = self.clients.iter().find(|(_, client)| client.badge.has_key(&key)).map(|(key, _)| key);
                 found.inspect(|&client| self.cancel(client));
                 let _ = reply.send(found.is_some());
             }
@@ -242,7 +242,7 @@ impl Engine {
         if let Some(warning) = &warning {
             let shard = &mut self.shards[client.shard as usize];
             shard.stats.add(Count::ForeignUnlocks, 1);
-            warn!(database = shard.config.database, user = &*client.peer.user, client = %client.peer.address, "{warning}");
+            warn!(database = shard.config.database, user = client.badge.user(), client = %client.badge.address, "{warning}");
         }
         if client.place != Place::Attached(link_key as u32) {
             return;

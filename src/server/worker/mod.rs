@@ -7,13 +7,14 @@
 //! | file | job |
 //! |---|---|
 //! | `conn` | one socket and the bytes that wait on it |
-//! | `client`, `relay` | a client's arrival and departure; its bytes, and its backend's |
+//! | `client`, `badge`, `relay` | a client's arrival and departure; who it is; its bytes, and its backend's |
 //! | `shard`, `dispatch` | this worker's part of a pool, and who gets which backend |
 //! | `parking`, `convoy` | lock waiters past their share; several clients on one backend |
 //! | `tenancy`, `link` | taking a backend back; dialling, cleaning and closing one |
 //! | `timers` | timeouts and the lease |
 //! | `letters`, `views`, `errors` | what other threads ask, what they are shown, and what clients are told |
 
+mod badge;
 mod client;
 mod conn;
 mod convoy;
@@ -58,7 +59,7 @@ pub struct Engine {
     config: Arc<Config>,
     index: usize,
     inbox: mpsc::UnboundedReceiver<Letter>,
-    clients: Slab<Client>,
+    clients: Slab<Box<Client>>,
     links: Slab<Box<Link>>,
     shards: Slab<Shard>,
     /// By the pool's id.
@@ -143,7 +144,9 @@ impl Engine {
         self.scratch.resize(SCRATCH_LEN, 0);
         self.log = Log::default();
         let (client, link) = match token.or(self.clock.busy_with.take()) {
-            Some(Token::Client(key)) => (Some(key as usize), self.clients.get(key as usize).and_then(Client::link)),
+            Some(Token::Client(key)) => {
+                (Some(key as usize), self.clients.get(key as usize).and_then(|client| client.link()))
+            }
             Some(Token::Link(key)) => (None, Some(key as usize)),
             None => (None, None),
         };

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use super::badge::Origin;
 use super::parking::Parking;
 use crate::config::{Config, PoolConfig, PoolMode, Timeout};
 use crate::pool::Shapes;
@@ -26,6 +27,7 @@ pub struct Shard {
     pub closing: bool,
 
     pub clients: usize,
+    pub last_origin: Option<Arc<Origin>>,
     /// First come, first served. An entry whose ticket is no longer its client's is dead.
     pub queue: VecDeque<Waiter>,
     pub queued: usize,
@@ -114,6 +116,7 @@ impl Shard {
             paused: false,
             closing: false,
             clients: 0,
+            last_origin: None,
             queue: VecDeque::new(),
             queued: 0,
             parking: Parking::default(),

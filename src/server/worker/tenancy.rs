@@ -58,7 +58,7 @@ impl Engine {
         let shape = want.and_then(|want| want.ride).map(|ride| ride.shape);
         link.tenancy = Tenancy { since: Some(self.now), rested_at: Some(self.now), shape, ..Tenancy::default() };
         if client.phase == Phase::LoggingIn {
-            client.key.pid = link.identity.pid;
+            client.badge.pid = link.identity.pid;
             client.welcome();
             link.core.reserve(self.now + LOGIN_LINGER);
         }
@@ -78,7 +78,7 @@ impl Engine {
     /// Gives a client the timeouts of the present config.
     pub(super) fn update_timeouts(&mut self, key: usize) {
         let Some(client) = self.clients.get_mut(key) else { return };
-        let Some(route) = self.config.route(&client.seat.pool.config().database, &client.peer.user) else { return };
+        let Some(route) = self.config.route(&client.seat.pool.config().database, client.badge.user()) else { return };
         let old = std::mem::replace(&mut client.seat.timeouts, client.seat.pool.share_timeouts(route.timeouts));
         client.old_timeouts.get_or_insert(old);
         if client.link().is_none() {

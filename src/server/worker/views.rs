@@ -62,7 +62,7 @@ impl Engine {
         ClientView {
             id: client.id,
             pool: Arc::clone(&self.shards[client.shard as usize].pool),
-            peer: Arc::clone(&client.peer),
+            peer: Arc::new(client.badge.peer()),
             timeouts: Arc::clone(&client.seat.timeouts),
             reported: client.session.reported().clone(),
             state,
