@@ -1,15 +1,18 @@
 //! PEM files, and the facts that logins need from a certificate.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::{fmt, io};
 
 use ring::digest;
 use rustls::RootCertStore;
+use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_cert::Certificate;
 use x509_cert::der::asn1::{ContextSpecific, ObjectIdentifier};
-use x509_cert::der::{Decode, SliceReader, TagNumber};
+use x509_cert::der::{Decode, Encode, SliceReader, TagNumber};
 use x509_cert::spki::AlgorithmIdentifierOwned;
 
 /// At least one. The error names the file.
@@ -28,6 +31,18 @@ pub fn load_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
     })
 }
 
+/// A chain and its key, to present to a peer. rustls's own loader refuses the version 1 certificates that
+/// `openssl x509 -req` used to make, which peers accept.
+pub fn load_identity(certificate: &Path, key: &Path, provider: &CryptoProvider) -> io::Result<Arc<SingleCertAndKey>> {
+    let chain = load_certificates(certificate)?;
+    let public = public_key(&chain[0]).ok_or_else(|| unreadable(certificate, "it is not an X.509 certificate"))?;
+    let signer = provider.key_provider.load_private_key(load_key(key)?).map_err(|error| unreadable(key, error))?;
+    if signer.public_key().is_some_and(|own| own != public) {
+        return Err(io::Error::other(format!("{} is not the key of {}", key.display(), certificate.display())));
+    }
+    Ok(Arc::new(CertifiedKey::new(chain, signer).into()))
+}
+
 pub fn load_roots(path: &Path) -> io::Result<RootCertStore> {
     let mut roots = RootCertStore::empty();
     for certificate in load_certificates(path)? {
@@ -38,6 +53,11 @@ pub fn load_roots(path: &Path) -> io::Result<RootCertStore> {
 
 fn unreadable(path: &Path, cause: impl fmt::Display) -> io::Error {
     io::Error::other(format!("cannot read {}: {cause}", path.display()))
+}
+
+pub fn public_key(certificate: &[u8]) -> Option<SubjectPublicKeyInfoDer<'static>> {
+    let certificate = Certificate::from_der(certificate).ok()?;
+    certificate.tbs_certificate().subject_public_key_info().to_der().ok().map(Into::into)
 }
 
 pub fn common_name(certificate: &[u8]) -> Option<String> {

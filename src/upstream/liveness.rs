@@ -14,7 +14,7 @@ use super::handle::Upstream;
 use super::profile::Kind;
 use super::rows::array;
 use super::server::Identity;
-use super::target::is_unanswered;
+use super::target::{is_stalled, is_unanswered};
 use crate::wire::{PgError, SqlState};
 
 /// An idle backend is not at work even while it handles a signal, since its idle timer runs.
@@ -86,7 +86,7 @@ impl Upstream {
                 }
             }
             // A lock on a catalog, which the long query itself may hold, stops logins and the control connection alike.
-            Err(error) if error.code() == SqlState::CANNOT_CONNECT_NOW => Evidence::Reachable { at },
+            Err(error) if is_stalled(&error) && !first.is_indirect() => Evidence::Reachable { at },
             Err(error) if is_unanswered(&error) || is_still_silent() => Evidence::Silence,
             Err(_) => Evidence::Reachable { at },
         }

@@ -43,8 +43,9 @@ pub(super) struct Login<'a> {
     /// `None` for a password that may be wrong, so that it evicts nothing.
     pub keys: Option<&'a KeyCache>,
     pub startup: &'a Params,
-    /// Set once the server has accepted the login, for whoever gives up on it after that.
-    pub accepted: &'a AtomicBool,
+    /// Set once the server has said anything, for whoever gives up on it later. AuthenticationOk would be too late:
+    /// `sendAuthRequest` does not flush it.
+    pub answered: &'a AtomicBool,
 }
 
 pub(super) struct LoggedIn {
@@ -120,10 +121,10 @@ impl Login<'_> {
     async fn attempt(&self, encryption: Encryption, was_tls: &mut bool) -> Result<LoggedIn, Fault> {
         let stream = open(self.target, self.host, self.address, encryption).await?;
         *was_tls = stream.is_tls();
+        self.answered.fetch_or(encryption != Encryption::Off, Ordering::Relaxed);
         let mut talk = Talk { stream, buffer: BytesMut::new(), received: 0 };
         send(&mut talk.stream, &self.startup_packet()).await?;
         let was_checked = self.authenticate(&mut talk).await?;
-        self.accepted.store(true, Ordering::Relaxed);
 
         let (mut reported, mut key_data) = (Params::default(), (0, Vec::new()));
         loop {
@@ -166,6 +167,7 @@ impl Login<'_> {
     /// Up to AuthenticationOk. Returns whether the password was asked for.
     async fn authenticate(&self, talk: &mut Talk) -> Result<bool, Fault> {
         let (request, data) = talk.request().await?;
+        self.answered.store(true, Ordering::Relaxed);
         if request != SASL && self.target.url.channel_binding == ChannelBinding::Require {
             return Err(self.without_binding("it did not ask for SCRAM"));
         }

@@ -19,8 +19,8 @@ use crate::wire::{Params, PgError};
 const SHORTEST_INHERITED_LEASE: Duration = Duration::from_secs(3);
 
 /// `reset_val` is what the session began with, whatever has been set since.
-const SETTINGS: &str = "SELECT name, reset_val, context = 'superuser' FROM pg_settings \
-    WHERE context = 'superuser' OR name LIKE '%timeout'";
+const SETTINGS: &str = "SELECT name, reset_val, context FROM pg_settings \
+    WHERE context <> 'user' OR name LIKE '%timeout'";
 
 /// Whatever a new backend would start with and an old one has not.
 const POLL: &str = "SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('default_transaction_read_only'), \
@@ -137,7 +137,11 @@ impl Survey {
             statement: timeout("statement_timeout"),
             transaction: timeout("transaction_timeout"),
         };
-        let restricted = settings.iter().filter(|row| row.is_true(2) && !poll.superuser);
+        let restricted = settings.iter().filter(|row| match &*row.text(2) {
+            "user" => false,
+            "superuser" => !poll.superuser,
+            _ => true,
+        });
         let restricted = restricted.map(|row| row.text(0).to_ascii_lowercase().into_bytes().into());
         // It cannot be changed once a session has touched a temporary table.
         let unmovable = restricted.chain([Box::from(*b"temp_buffers")]).collect();

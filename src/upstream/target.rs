@@ -159,11 +159,11 @@ impl Target {
         request: &Request<'_>,
         limit: Option<Limit>,
     ) -> Result<Reached, PgError> {
-        let accepted = &AtomicBool::new(false);
+        let answered = &AtomicBool::new(false);
         let keys = (request.purpose != Purpose::PasswordCheck).then_some(&self.common.keys);
         let Request { credential, startup, .. } = request;
         let attempt = async {
-            let login = Login { target: self, host, address, credential, keys, startup, accepted };
+            let login = Login { target: self, host, address, credential, keys, startup, answered };
             let LoggedIn { mut connection, was_checked } = login.run().await?;
             let must_ask = match request.purpose {
                 Purpose::Control | Purpose::Backend => true,
@@ -175,7 +175,7 @@ impl Target {
         };
         let Some(limit) = limit else { return attempt.await };
         tokio::time::timeout(limit.value, attempt).await.unwrap_or_else(|_| {
-            Err(match accepted.load(Ordering::Relaxed) {
+            Err(match answered.load(Ordering::Relaxed) {
                 true => {
                     timed_out(SqlState::CANNOT_CONNECT_NOW, format_args!("the server at {address} to be ready"), &limit)
                 }
@@ -271,6 +271,11 @@ pub(super) fn timed_out(code: SqlState, awaited: impl std::fmt::Display, limit: 
 /// Whether nothing came back from a server at all.
 pub(super) fn is_unanswered(error: &PgError) -> bool {
     matches!(error.code(), SqlState::UNABLE_TO_CONNECT | SqlState::CONNECTION_FAILURE)
+}
+
+/// Whether a server began a login and then did not finish it, as opposed to saying that it is starting or stopping.
+pub(super) fn is_stalled(error: &PgError) -> bool {
+    error.code() == SqlState::CANNOT_CONNECT_NOW && error.message().starts_with("pgpin:")
 }
 
 /// Whether an error is about one server at one moment, as opposed to the login itself.

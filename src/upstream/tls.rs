@@ -13,7 +13,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use x509_cert::Certificate;
-use x509_cert::der::{Decode, Encode};
+use x509_cert::der::Decode;
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
@@ -60,12 +60,12 @@ fn build(settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
     };
     let algorithms = provider.signature_verification_algorithms;
     let verifier = Verifier { trust, checks_name: settings.mode == SslMode::VerifyFull, algorithms };
-    let builder = ClientConfig::builder_with_provider(provider).with_protocol_versions(&versions);
+    let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions);
     let builder = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match (&settings.cert_file, &settings.key_file) {
-        (Some(certificate), Some(key)) => builder
-            .with_client_auth_cert(net::load_certificates(certificate)?, net::load_key(key)?)
-            .map_err(|error| io::Error::other(format!("cannot use {}: {error}", key.display())))?,
+        (Some(certificate), Some(key)) => {
+            builder.with_client_cert_resolver(net::load_identity(certificate, key, &provider)?)
+        }
         _ => builder.with_no_client_auth(),
     };
     config.alpn_protocols = vec![ALPN.to_vec()];
@@ -137,9 +137,8 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = decode(certificate)?.tbs_certificate().subject_public_key_info().to_der();
-        let key = key.map_err(|_| CertificateError::BadEncoding)?;
-        verify_tls13_signature_with_raw_key(message, &key.into(), signature, &self.algorithms)
+        let key = net::public_key(certificate).ok_or(CertificateError::BadEncoding)?;
+        verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {

@@ -153,6 +153,16 @@ fn a_long_query_outlasts_a_look_at_the_catalog_that_hangs() {
     assert_eq!(owner.reply().value(), "7");
 }
 
+/// This lock stops the control connection and every new login too.
+#[test]
+fn a_long_query_that_locks_the_catalog_is_not_cut() {
+    let cluster = Cluster::start();
+    let world = leased(2).start_on(&cluster);
+    let mut maintenance = world.login().user("postgres").connect();
+    let seconds = (2 * LEASE).as_secs();
+    maintenance.sql(format!("DO $$BEGIN LOCK pg_class, pg_proc; PERFORM txid_current(), pg_sleep({seconds}); END$$"));
+}
+
 #[test]
 fn a_frozen_proxy_loses_its_locks_whatever_its_clients_have_reset() {
     let preludes = [

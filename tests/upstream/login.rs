@@ -112,6 +112,14 @@ fn a_client_certificate_logs_in() {
     let Certificate { cert_path, key_path, .. } = &SECURED.authority.issue("by_cert", &[]);
     let query = format!("sslmode=require&sslcert={}&sslkey={}", cert_path.display(), key_path.display());
     assert_eq!(secured("by_cert", "127.0.0.1", &query).verify(Credential::None), Ok(false));
+    let other_key = &SECURED.authority.server();
+    let query = format!("sslcert={}&sslkey={}", cert_path.display(), other_key.key_path.display());
+    let mismatched = pool_config(&format!("postgres://localhost/db?{query}"), "").url;
+    assert_error(
+        &secured("app", "127.0.0.1", "").upstreams.check(&mismatched).unwrap_err(),
+        "F0000",
+        "is not the key of",
+    );
     assert_error(&secured("by_cert", "127.0.0.1", "sslmode=require").refusal(), "28000", "client certificate");
 }
 
