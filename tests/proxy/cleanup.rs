@@ -102,8 +102,9 @@ fn a_running_statement_is_cancelled_when_its_client_dies() {
             vec![extended(slow, &[]), sync()],
             vec![extended(slow, &[]), flush()],
             vec![query("BEGIN"), query(slow), query("COMMIT")],
-            vec![query(slow), query("SELECT pg_sleep(600)"), query("SELECT pg_sleep(600)")],
+            vec![query(slow), query("SELECT count(*) FROM t")],
         ] {
+            println!("{}", messages.concat().escape_ascii());
             let mut client = estate.world.connect();
             client.send(&messages);
             estate.world.wait_until_blocked();
@@ -112,6 +113,20 @@ fn a_running_statement_is_cancelled_when_its_client_dies() {
             assert_eq!(estate.take_rows(), "");
         }
     }
+}
+
+#[test]
+fn a_write_pipelined_behind_a_cancelled_statement_does_not_run_without_it() {
+    let estate = Estate::new();
+    let mut client = estate.world.connect();
+    client.send(&[
+        query("INSERT INTO t SELECT 1 FROM pg_advisory_lock(7), pg_sleep(600)"),
+        query("INSERT INTO t VALUES (2)"),
+    ]);
+    estate.world.wait_until_blocked();
+    client.crash();
+    estate.world.expect_no_locks();
+    assert_eq!(estate.world.connect().sql("SELECT count(*) FROM t"), "0");
 }
 
 #[test]

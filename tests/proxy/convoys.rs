@@ -267,9 +267,9 @@ fn what_a_rider_has_pipelined_runs_in_order_after_its_ride() {
 }
 
 #[test]
-fn convoys_form_by_default_only_under_pressure_and_can_be_turned_off() {
+fn convoys_form_only_under_pressure_and_can_be_turned_off() {
     let press = |world: &World| in_parallel(world, 12, |n, client| (0..50).for_each(|_| drop(client.sql(lookup(n)))));
-    let world = World::builder(1).schema(SCHEMA).start();
+    let world = World::builder(1).schema(SCHEMA).top("convoys = \"on\"").start();
     let mut alone = world.connect();
     (0..100).for_each(|n| drop(alone.sql(lookup(n))));
     assert_eq!(world.counter("riders"), 0);

@@ -75,7 +75,7 @@ pub const ROADS: &str = r#"
     CREATE TYPE wrapped AS (c checked);
     CREATE TABLE has_wrapped (w wrapped[]);
     CREATE FUNCTION takes_domain(checked) RETURNS int LANGUAGE plpgsql AS 'BEGIN RETURN 1; END';
-    CREATE FUNCTION pure(int) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$BEGIN RETURN effect(); END$$;
+    CREATE FUNCTION pure(int) RETURNS boolean LANGUAGE plpgsql IMMUTABLE AS $$BEGIN RETURN public.effect(); END$$;
     CREATE TABLE indexed (i int);
     CREATE INDEX ON indexed (pure(i));
     CREATE TABLE computed (i int, b boolean GENERATED ALWAYS AS (pure(i)) STORED);
@@ -162,7 +162,7 @@ pub const THROUGH_RELATIONS: &[&str] = &[
 pub const THROUGH_UTILITIES: &[&str] = &[
     "COPY (TABLE calls) TO STDOUT",
     "COPY guarded TO STDOUT",
-    "EXPLAIN (ANALYZE, COSTS off, TIMING off, SUMMARY off) TABLE calls",
+    "EXPLAIN (ANALYZE, COSTS off, TIMING off, SUMMARY off, BUFFERS off) TABLE calls",
     "REFRESH MATERIALIZED VIEW stored",
     "CREATE TABLE made AS TABLE calls; DROP TABLE made",
     "ALTER TABLE single ADD b boolean DEFAULT effect(); ALTER TABLE single DROP b",

@@ -219,13 +219,17 @@ impl Answer {
     }
 }
 
-/// An error that pgpin makes up has its own words. Any other message is the same to the byte.
+/// An error that pgpin makes up has its own words, and one from Postgres may be raised at another line of its source.
+/// Any other message is the same to the byte.
 fn is_equivalent(got: &Message, wanted: &Message) -> bool {
     if got.tag != b'E' || wanted.tag != b'E' {
         return got == wanted;
     }
-    let (got, wanted) = (SqlError::decode(got), SqlError::decode(wanted));
+    let (mut got, mut wanted) = (SqlError::decode(got), SqlError::decode(wanted));
     let is_made_up = got.field('F').is_empty();
+    for error in [&mut got, &mut wanted] {
+        error.fields.retain(|kind, _| !"FLR".contains(*kind));
+    }
     got == wanted || is_made_up && (got.severity(), got.code()) == (wanted.severity(), wanted.code())
 }
 
