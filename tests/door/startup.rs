@@ -36,9 +36,9 @@ fn options_mean_what_they_mean_to_postgres() {
         };
     for options in [
         "",
-        "-c application_name=loses -S 100 -fs -e",
         " -c\twork_mem=5MB  -ca.b=x\\ \\\\y=z ",
         "--work-mem=6MB --datestyle=German,\\ YMD -c work_mem=7MB --",
+        "-c application_name=loses -S 100 -fs -e",
         "-c work_mem",
         "-c work_mem=lots",
         "-c no_such_setting=1",

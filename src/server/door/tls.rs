@@ -12,7 +12,7 @@ use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
 use crate::auth::Scram;
 use crate::config::{ClientTls, SslMode};
-use crate::net::{crypto, end_point_hash, load_certificates, load_key, load_roots};
+use crate::net::{crypto, end_point_hash, load_certificates, load_identity, load_roots};
 
 pub const ALPN: &[u8] = b"postgresql";
 
@@ -47,14 +47,12 @@ impl Tls {
             }
             _ => Scram::default(),
         };
+        let identity = load_identity(cert_file, key_file, &provider)?;
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_protocol_versions(&versions)
             .map_err(io::Error::other)?
             .with_client_cert_verifier(clients)
-            .with_single_cert(chain, load_key(key_file)?)
-            .map_err(|error| {
-                io::Error::other(format!("{} and {}: {error}", cert_file.display(), key_file.display()))
-            })?;
+            .with_cert_resolver(identity);
         config.alpn_protocols = vec![ALPN.to_vec()];
         config.ticketer = Ticketer::new().map_err(io::Error::other)?;
         config.send_tls13_tickets = 1;
