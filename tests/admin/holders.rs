@@ -43,8 +43,11 @@ fn a_holder_outside_pgpin_shows_with_all_who_wait_for_it() {
     // One waits in Postgres, which takes the waiters' share of this pool. The other waits in pgpin.
     let mut waiters = [world.connect(), world.connect()];
     waiters.iter_mut().for_each(|waiter| waiter.send(&[query("SELECT pg_advisory_lock(9)")]));
-    eventually_eq("rows", 3, || show(&mut console, "LOCKS").len());
-    let locks = show(&mut console, "LOCKS");
+    let mut locks = Vec::new();
+    eventually_eq("rows", 3, || {
+        locks = show(&mut console, "LOCKS");
+        locks.len()
+    });
     assert_eq!(locks.iter().map(|lock| lock["granted"].as_str()).collect::<Vec<_>>(), ["t", "f", "f"]);
     assert_eq!(locks.iter().filter(|lock| lock["pid"] == "NULL").count(), 1, "{locks:?}");
     assert_eq!(locks[0]["waiters"], format!("client {}, client {}", locks[1]["client_id"], locks[2]["client_id"]));
