@@ -21,9 +21,9 @@ impl Backoff {
     }
 
     /// Attempts that fail together count once. The jitter keeps pools and instances out of step.
-    pub fn fail(&mut self, now: Instant, error: &PgError) {
+    pub fn fail(&mut self, now: Instant, error: &PgError, lease: Duration) {
         if self.check(now).is_ok() {
-            let longest = FIRST.saturating_mul(1 << self.failures.min(16)).min(LONGEST);
+            let longest = FIRST.saturating_mul(1 << self.failures.min(16)).min(LONGEST).min(lease / 10);
             self.failures = self.failures.saturating_add(1);
             self.pause = Some((now + longest.mul_f64(rand::random_range(0.5..=1.0)), error.clone()));
         }
@@ -45,15 +45,15 @@ mod tests {
         let (mut backoff, mut now) = (Backoff::default(), Instant::now());
         let error = PgError::new(SqlState::UNABLE_TO_CONNECT, "down");
         for failures in 0..40 {
-            backoff.fail(now, &error);
-            backoff.fail(now, &error);
+            backoff.fail(now, &error, Duration::MAX);
+            backoff.fail(now, &error, Duration::MAX);
             backoff.forgive_refusal();
             let longest = (FIRST * (1 << failures.min(10))).min(LONGEST);
             assert_eq!(backoff.check(now + longest / 3), Err(error.clone()));
             now += longest;
             assert_eq!(backoff.check(now), Ok(()));
         }
-        backoff.fail(now, &PgError::new(SqlState::UNKNOWN_DATABASE, "not yet"));
+        backoff.fail(now, &PgError::new(SqlState::UNKNOWN_DATABASE, "not yet"), Duration::MAX);
         backoff.forgive_refusal();
         assert_eq!(backoff.check(now), Ok(()));
     }

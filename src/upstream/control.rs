@@ -17,6 +17,7 @@ use super::handle::Upstream;
 use super::profile::{Kind, Profile, Survey};
 use super::rows::Rows;
 use super::server::{Identity, ServerId};
+use super::strays;
 use super::target::{Purpose, Reached, Request, Target};
 use crate::config::{Limit, Timeout};
 use crate::wire::{Params, PgError};
@@ -143,7 +144,7 @@ impl Upstream {
             let reached = self.reach(&target, Purpose::Control, &Params::default()).await?;
             let taken = Survey::take(reached, &self.credential()).await;
             let (connection, survey, loaded) =
-                taken.inspect_err(|error| self.state.lock().backoff.fail(Instant::now(), error))?;
+                taken.inspect_err(|error| self.state.lock().backoff.fail(Instant::now(), error, target.lease))?;
             let mut state = self.state.lock();
             if !Arc::ptr_eq(&state.target, &target) {
                 // A reload came in between.
@@ -158,6 +159,7 @@ impl Upstream {
             }
             let (identity, silence) = (connection.identity.clone(), connection.silence.clone());
             state.line = Some(Line { identity, silence, is_stale: false, polled_at: Instant::now(), loaded });
+            state.sweeps.note_login();
             *slot = Some(connection);
         }
         self.nudge.notify_one();
@@ -197,6 +199,7 @@ impl Upstream {
 
     /// One login at the address of `beside`, quick enough for its lease.
     async fn reach_beside(&self, beside: &Identity) -> Result<Reached, PgError> {
+        self.state.lock().sweeps.note_login();
         let target = &beside.target;
         let origin = format!("a sixth of {}", Timeout::Lease).into();
         let limit = target.connect.lock().clone().filter(|limit| limit.value < self.lease() / 6);
@@ -250,8 +253,7 @@ pub(super) async fn shield(
     let connection = &mut reached.connection;
     // A link's silence must outlast its siblings' leases: see `liveness`.
     connection.patience = target.map(|target| target.give_up_after() + target.lease / 12);
-    // Long enough never to fire while pgpin is well, and only there so that a lost link leaves no process behind.
-    let idle = target.map_or(0, |target| (2 * target.lease).as_millis().clamp(10_000, i32::MAX as u128)).to_string();
+    let idle = target.map_or(0, |target| strays::idle_limit(target.lease)).to_string();
     // Postgres would check bytes that it cannot convert, and refuse those that are not UTF-8.
     let is_raw = matches!(connection.reported().get("server_encoding"), Some(b"SQL_ASCII" | b"MULE_INTERNAL"));
     let version = reached.facts.version;
@@ -261,7 +263,7 @@ pub(super) async fn shield(
         ("lock_timeout", "0", true),
         (IDLE_IN_TRANSACTION, &idle, true),
         (IDLE_SESSION, &idle, version >= 140000 && !each_transaction),
-        ("application_name", "pgpin control", !each_transaction),
+        ("application_name", strays::NAME, !each_transaction),
         ("role", "none", true),
         ("search_path", "pg_catalog, pg_temp", true),
         ("client_encoding", if is_raw { "SQL_ASCII" } else { "UTF8" }, true),

@@ -12,6 +12,7 @@ use super::backoff::Backoff;
 use super::control::{Control, Line};
 use super::greeting::Greetings;
 use super::profile::{Profile, Survey};
+use super::strays::Sweeps;
 use super::target::{Purpose, Reached, Request, Target, is_passing};
 use super::{CatalogWatch, Common, Identity, SharedCatalog, keeper};
 use crate::auth::keys::{Credential, Md5Hash};
@@ -41,6 +42,7 @@ pub(super) struct State {
     pub backoff: Backoff,
     pub survey: Option<Arc<Survey>>,
     pub greetings: Greetings,
+    pub sweeps: Sweeps,
     /// The control connection, while it is open.
     pub line: Option<Line>,
     /// The pool has backends.
@@ -69,6 +71,7 @@ impl Upstream {
                 backoff: Backoff::default(),
                 survey: None,
                 greetings: Greetings::default(),
+                sweeps: Sweeps::default(),
                 line: None,
                 active: false,
                 evicted_at: None,
@@ -228,7 +231,7 @@ impl Upstream {
             // Its own parameters may be at fault.
             Err(error) if purpose == Purpose::Bare && !is_passing(error) => {}
             Err(error) => {
-                state.backoff.fail(Instant::now(), error);
+                state.backoff.fail(Instant::now(), error, target.lease);
                 if !is_passing(error) {
                     // New clients should hear of it when they log in.
                     state.greetings = Greetings::default();

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::control::Lent;
 use super::handle::{State, Upstream};
 use super::profile::{Kind, Poll};
-use super::{CatalogWatch, Look, SharedCatalog};
+use super::{CatalogWatch, Look, SharedCatalog, strays};
 use crate::wire::PgError;
 
 /// Just over the catalog's own interval, so that a look is due each time.
@@ -46,6 +46,7 @@ pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
         }
         failures = if error.is_some() { (failures + 1).min(MOST_PAUSES) } else { 0 };
         last_error = error;
+        let pause = (failures * PAUSE).min(upstream.lease() / 6);
         drop(upstream);
         match next {
             Ok(Next::Watch(catalog, pause)) => tokio::select! {
@@ -54,7 +55,7 @@ pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
             },
             Ok(Next::Sleep(pause)) => drop(timeout(pause, nudge.notified()).await),
             Ok(Next::Rest) => nudge.notified().await,
-            Err(_) => sleep(failures * PAUSE).await,
+            Err(_) => sleep(pause).await,
         }
     }
 }
@@ -119,7 +120,14 @@ impl Upstream {
     }
 
     async fn chores(&self, catalog: &SharedCatalog, lease: Duration) -> Result<(), PgError> {
-        let control = self.main().await?;
+        let mut control = self.main().await?;
+        if self.state.lock().sweeps.is_due(lease) {
+            self.state.lock().sweeps.note_sweep();
+            if let Err(error) = strays::sweep(&mut control, lease).await {
+                tracing::debug!(%error, "could not look for stray connections");
+                return if control.is_usable() { Ok(()) } else { Err(error) };
+            }
+        }
         // The poll is also what keeps the link warm. DDL may have been an ALTER ROLE.
         let age = if catalog.watch.is_fresh() { lease / 7 } else { PAUSE / 10 };
         if self.state.lock().line.as_ref().is_some_and(|line| line.polled_at.elapsed() > age) {

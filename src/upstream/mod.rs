@@ -6,7 +6,7 @@
 //! | `target`, `backoff` | which host is tried, and when |
 //! | `login`, `scram`, `tls` | one login |
 //! | `connection`, `rows` | pgpin's own queries |
-//! | `control`, `keeper` | the control connection, and its chores |
+//! | `control`, `keeper`, `strays` | the control connection, and its chores |
 //! | `profile`, `pooler`, `greeting` | what is learnt about a server, and what a client is told at login |
 //! | `dial`, `arming` | new backends, and the settings that hold their lease |
 //! | `liveness`, `interrupt` | whether a silent backend is at work; cancelling and ending one |
@@ -32,6 +32,7 @@ mod profile;
 mod rows;
 mod scram;
 mod server;
+mod strays;
 mod target;
 mod tls;
 

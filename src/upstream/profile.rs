@@ -33,6 +33,12 @@ const POLL: &str = "SELECT pg_backend_pid(), pg_is_in_recovery(), current_settin
 /// `role` is not in `pg_settings`. Resetting it shows its default, for the length of this statement.
 const DEFAULT_ROLE: &str = "SELECT pg_catalog.set_config('role', NULL, true)";
 
+/// The control connection's own name hides this one.
+const DEFAULT_NAME: &str = "SELECT substr(setting, length('application_name=') + 1) \
+    FROM pg_db_role_setting, unnest(setconfig) AS setting, pg_roles r, pg_database d \
+    WHERE r.rolname = session_user AND setrole IN (0, r.oid) AND d.datname = current_database() \
+        AND setdatabase IN (0, d.oid) AND setting LIKE 'application_name=%' ORDER BY setrole DESC, setdatabase DESC";
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Profile {
     /// As in `server_version_num`: 150004.
@@ -121,6 +127,9 @@ impl Survey {
 
         let poll = Poll::take(&mut control).await?;
         let default_role = control.query(DEFAULT_ROLE, &[]).await?.one()?.text(0) != "none";
+        let names = control.query(DEFAULT_NAME, &[]).await?;
+        let baseline =
+            baseline.with(b"application_name", names.first().and_then(|row| row.bytes(0)).unwrap_or_default());
         let made = match &target.connect_query {
             Some(sql) => rehearse(sql, &identity, kind, credential).await?,
             None => Made::default(),

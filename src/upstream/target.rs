@@ -11,6 +11,7 @@ use super::Common;
 use super::connection::Connection;
 use super::login::{LoggedIn, Login};
 use super::server::{Identity, ServerId};
+use super::strays;
 use crate::auth::keys::Credential;
 use crate::config::{Endpoint, Limit, LoadBalance, PoolConfig, TargetSessionAttrs, Timeout, Url};
 use crate::net::{self, Address};
@@ -23,9 +24,10 @@ const SHUNNED_FOR: Duration = Duration::from_secs(30);
 const MAX_UNFIT: usize = 16;
 
 /// The role's defaults must not get in the way: `pg_stat_get_activity` hides a session from any other role.
-const PROBE: &str = "SET LOCAL statement_timeout = 0; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
-    SET LOCAL role = none; SET LOCAL search_path = pg_catalog, pg_temp; \
-    SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8, \
+const BEFORE_PROBE: &str = "SET LOCAL statement_timeout = 0; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
+    SET LOCAL role = none; SET LOCAL search_path = pg_catalog, pg_temp; ";
+
+const PROBE: &str = "SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8, \
         (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8, current_setting('server_version_num'), \
         pg_is_in_recovery(), current_setting('default_transaction_read_only'), \
         current_setting('idle_in_transaction_session_timeout') \
@@ -161,16 +163,21 @@ impl Target {
     ) -> Result<Reached, PgError> {
         let answered = &AtomicBool::new(false);
         let keys = (request.purpose != Purpose::PasswordCheck).then_some(&self.common.keys);
-        let Request { credential, startup, .. } = request;
+        let Request { credential, startup, purpose, .. } = *request;
+        let startup = &match purpose {
+            Purpose::Control | Purpose::PasswordCheck => startup.with(b"application_name", strays::NAME.as_bytes()),
+            _ => startup.clone(),
+        };
         let attempt = async {
             let login = Login { target: self, host, address, credential, keys, startup, answered };
             let LoggedIn { mut connection, was_checked } = login.run().await?;
-            let must_ask = match request.purpose {
+            let must_ask = match purpose {
                 Purpose::Control | Purpose::Backend => true,
                 Purpose::Bare => false,
                 _ => self.url.target_session_attrs != TargetSessionAttrs::Any,
             };
-            let facts = if must_ask { probe(&mut connection).await? } else { Facts::reported(connection.reported()) };
+            let facts =
+                if must_ask { probe(&mut connection, purpose).await? } else { Facts::reported(connection.reported()) };
             Ok(Reached { connection, was_checked, facts })
         };
         let Some(limit) = limit else { return attempt.await };
@@ -241,8 +248,14 @@ impl Facts {
     }
 }
 
-async fn probe(connection: &mut Connection) -> Result<Facts, PgError> {
-    let rows = connection.batch(PROBE).await?;
+async fn probe(connection: &mut Connection, purpose: Purpose) -> Result<Facts, PgError> {
+    let arm = match purpose {
+        Purpose::Control | Purpose::PasswordCheck => {
+            strays::arm(connection.identity.pid, connection.identity.target.lease)
+        }
+        _ => String::new(),
+    };
+    let rows = connection.batch(&format!("{BEFORE_PROBE}{arm}{PROBE}")).await?;
     let row = rows.one()?;
     let identity = Arc::make_mut(&mut connection.identity);
     (identity.pid, identity.backend_start) = (row.parse(0)?, row.parse_optional(1)?);

@@ -6,8 +6,9 @@ use pgpin::session::LockKey;
 use pgpin::upstream::{Kind, Object, WaitGraph};
 
 use crate::dialer::{Dialer, assert_error, pool_config, to_map, url};
+use crate::support::link::Fault;
 use crate::support::message::query;
-use crate::support::{Cluster, Database, PgBouncer, eventually, eventually_eq};
+use crate::support::{Cluster, Database, Link, PgBouncer, eventually, eventually_eq};
 
 fn scene() -> (Database, Dialer) {
     let db = Cluster::shared().database();
@@ -77,6 +78,7 @@ fn odd_role_defaults_reach_clients_and_not_the_control_connection() {
         &[
             "search_path = public, pg_catalog",
             "role = tenant",
+            "application_name = 'by default'",
             "client_encoding = 'LATIN1'",
             "DateStyle = 'SQL, DMY'",
             "default_transaction_isolation = serializable",
@@ -163,6 +165,21 @@ fn it_comes_back_when_killed_and_closes_with_the_last_backend() {
     eventually("a stale catalog", || !dialer.upstream.catalog().is_fresh());
     dialer.greet(&[("application_name", "late")]).unwrap();
     assert_eq!(sessions(&db), "0");
+}
+
+#[test]
+fn a_control_connection_that_is_lost_before_its_first_answer_does_not_stay() {
+    let db = Cluster::shared().database();
+    let link = Link::to(db.port);
+    let dialer = Dialer::with(&url(link.port, &db.name), "[timeouts]\nlease = \"3s\"\nconnect = \"2s\"");
+    // All that the server sees of one whose first query was lost.
+    let mut stray = db.login().param("application_name", "pgpin control").connect();
+    let mut innocent = db.connect();
+    link.break_after("pg_postmaster_start_time", Fault::Forget);
+    dialer.upstream.set_active(true);
+    assert_eq!(stray.wait_for_close().unwrap().code(), "57P01");
+    eventually_eq("sessions", "2", || sessions(&db));
+    assert_eq!(innocent.sql("SELECT 1"), "1");
 }
 
 #[test]

@@ -171,7 +171,8 @@ fn what_connect_query_sets_holds_behind_either_kind() {
         let pgpin = Pgpin::toml(&config.config(&db.name, pooler.port));
         let mut client = pgpin.connect(&db.name);
         for sql in ["SELECT 1", "RESET ALL", "DISCARD ALL"] {
-            client.sql(sql);
+            let error = client.query(sql).error();
+            assert!(error.is_none_or(|error| mode == "transaction" && error.message().contains("session_url")));
             let settings = client.sql("SELECT current_setting('work_mem') || ' ' || current_setting('timezone')");
             assert_eq!(settings, "7MB Asia/Tokyo", "{mode}, after {sql}");
         }

@@ -1,0 +1,60 @@
+//! Keeps pgpin's own connections from outliving a lost link on the server.
+//!
+//! They cannot be armed at startup as backends are, since that hides the role's own idle timeout. So their first query
+//! arms them, and one whose first query never arrived is found by its name and ended.
+
+use std::time::{Duration, Instant};
+
+use super::connection::Connection;
+use crate::wire::PgError;
+
+/// The `application_name` of pgpin's own connections.
+pub(super) const NAME: &str = "pgpin control";
+
+/// A pooler's backend may bear the name too, but it has run a statement to get it.
+const SWEEP: &str = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity \
+    WHERE usename = session_user AND datname = current_database() AND application_name = $1 \
+        AND state = 'idle' AND query = '' AND state_change < clock_timestamp() - $2::float8 * interval '1 second'";
+
+/// In milliseconds. Long enough never to fire while pgpin is well.
+pub(super) fn idle_limit(lease: Duration) -> u128 {
+    (2 * lease).as_millis().clamp(10_000, i32::MAX as u128)
+}
+
+/// Statements that arm a new connection. If its backend is a pooler's, they take the name off it instead: PgBouncer
+/// would leave that for the next client that has none.
+pub(super) fn arm(key_pid: i32, lease: Duration) -> String {
+    format!(
+        "SELECT set_config('idle_session_timeout', '{}', false) \
+         WHERE pg_backend_pid() = {key_pid} AND current_setting('idle_session_timeout', true) IS NOT NULL; \
+         SELECT set_config('application_name', NULL, false) WHERE pg_backend_pid() <> {key_pid}; ",
+        idle_limit(lease)
+    )
+}
+
+/// Ends those that have waited for their first query for a whole lease, whichever instance of pgpin opened them.
+pub(super) async fn sweep(control: &mut Connection, lease: Duration) -> Result<(), PgError> {
+    control.query(SWEEP, &[NAME, &lease.as_secs_f64().to_string()]).await.map(drop)
+}
+
+/// A sweep reads every session, so it runs only for a while after a login.
+#[derive(Default)]
+pub(super) struct Sweeps {
+    last_login: Option<Instant>,
+    last_sweep: Option<Instant>,
+}
+
+impl Sweeps {
+    pub fn note_login(&mut self) {
+        self.last_login = Some(Instant::now());
+    }
+
+    pub fn is_due(&self, lease: Duration) -> bool {
+        let Some(login) = self.last_login else { return false };
+        self.last_sweep.is_none_or(|sweep| sweep.elapsed() > lease / 2 && sweep < login + lease * 3 / 2)
+    }
+
+    pub fn note_sweep(&mut self) {
+        self.last_sweep = Some(Instant::now());
+    }
+}
