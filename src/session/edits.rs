@@ -20,11 +20,11 @@ const NO_OP: &str = "UNLISTEN pgp";
 pub(super) enum Edit {
     /// It is pgpin's own.
     Swallow,
+    /// Its CommandComplete waits for pgpin's statements behind it, as the last one in a Query follows the commit.
+    Defer,
     /// It stands in for the `DEALLOCATE` of this statement.
     Deallocate(Box<[u8]>),
     DiscardAll,
-    /// It resets this idle timer, or both.
-    ResetGuard(Option<IdleKind>),
     /// It shows this idle timer.
     Unmask(IdleKind),
 }
@@ -103,13 +103,15 @@ impl Backend {
             let index = command.index + inserted;
             let own = |name: &[u8]| session.statements.get(name).filter(|_| !all_gone && !gone.contains(&name));
             match &command.kind {
-                CommandKind::Reset(_) | CommandKind::ResetAll => {
-                    let only = if let CommandKind::Reset(name) = &command.kind { Some(&**name) } else { None };
-                    resets |= only != Some(AUTHORIZATION);
-                    let timer = only.and_then(IdleKind::named);
-                    if only.is_none() || timer.is_some() {
-                        run.watch().edits.push((index, Edit::ResetGuard(timer)));
-                    }
+                // Outside a transaction it only gives a warning, which company in the same Query would prevent.
+                CommandKind::ResetLocal(_) if intent.hints.lone && intent.bind.is_none() && !self.is_enclosed() => {}
+                CommandKind::Reset(_) | CommandKind::ResetLocal(_) | CommandKind::ResetAll => {
+                    let (only, local) = match &command.kind {
+                        CommandKind::Reset(name) => (Some(&**name), false),
+                        CommandKind::ResetLocal(name) => (Some(&**name), true),
+                        _ => (None, false),
+                    };
+                    resets |= only != Some(AUTHORIZATION) && !local;
                     // The backend resets to its own defaults, and the client expects those of its startup packet.
                     let was_reset = |name: &[u8]| match only {
                         Some(only) => only.eq_ignore_ascii_case(name) || (only == AUTHORIZATION && name == ROLE),
@@ -117,15 +119,18 @@ impl Backend {
                     };
                     let startup =
                         if self.pooled { self.settings.clone() } else { env.rules.base.merged(&session.startup) };
-                    let statements = restore_sql(&startup, was_reset);
+                    let scope = if local { "LOCAL" } else { "SESSION" };
+                    let mut statements = restore_sql(&startup, was_reset, scope);
+                    statements.extend(self.mark_reset_timers(session, intent, was_reset, scope, env.rules));
                     if !statements.is_empty() {
+                        run.watch().edits.extend(intent.bind.is_none().then_some((index, Edit::Defer)));
                         run.watch().edits.extend((1..=statements.len()).map(|offset| (index + offset, Edit::Swallow)));
                         inserted += statements.len();
                         splices.insert(command.span.end, statements);
                     }
                 }
                 CommandKind::DiscardAll | CommandKind::DeallocateAll => {
-                    (all_gone, self.flight.named) = (true, true);
+                    (all_gone, self.flight.named, run.watch().frees_names) = (true, true, true);
                     if command.kind == CommandKind::DiscardAll {
                         run.watch().edits.push((index, Edit::DiscardAll));
                         // The startup settings must be back before this batch's ReadyForQuery.
@@ -134,7 +139,7 @@ impl Backend {
                 }
                 CommandKind::Deallocate(name) => {
                     if own(name).is_some() {
-                        self.flight.named = true;
+                        (self.flight.named, run.watch().frees_names) = (true, true);
                         splices
                             .0
                             .push((command.span.clone(), vec![format!("{NO_OP:0$}", command.span.len().min(1024))]));

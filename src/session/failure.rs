@@ -20,7 +20,7 @@ impl Backend {
         // A `SET` that failed must not be taken for one that was made.
         self.tenancy.holdings.scan |= self.tenancy.holdings.doubts.contains(Pins::SETTING);
         match &mut owed.note {
-            Note::Preamble | Note::Vital | Note::Guard(_) => return Err(lost_session(&error)),
+            Note::Preamble | Note::Vital | Note::Guard(..) => return Err(lost_session(&error)),
             // A timeout can strike between the lock's grant and its row.
             Note::Probe => self.spoiled |= self.tenancy.borrowed.is_some() && error.code() == SqlState::QUERY_CANCELED,
             Note::Question(answers) => answers.failed = true,
@@ -56,9 +56,11 @@ impl Backend {
             session.statements.remove(&statement.name);
         }
         for owed in skipped.into_iter().rev().chain([failed]) {
+            if matches!(owed.message, frontend::PARSE | frontend::QUERY | frontend::CLOSE) {
+                self.unnamed.forget();
+            }
             self.undo(owed.note, peers);
         }
-        self.unnamed.forget();
         self.tenancy.refusal = None;
         match self.owed.front_mut() {
             Some(sync) if lost_ready => sync.audience = Audience::Client,

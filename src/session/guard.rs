@@ -3,14 +3,26 @@
 //! A client's `SET` runs as it is, so that Postgres checks and normalises the value. Before the client hears that the
 //! backend is ready, pgpin reads the value and arms the timer again. Inside a transaction it arms with `SET LOCAL`,
 //! which leaves the client's `SET` to commit or roll back as it would have, and looks once more at the end.
+//!
+//! The armed value, less a few milliseconds, serves as a *mark* that stands for one of the client's values. Postgres
+//! keeps marks through savepoints and rollbacks like any setting, so pgpin need not follow those itself.
 
 use std::time::Duration;
 
 use super::owed::{Audience, Note, Purpose};
+use super::run::Intent;
 use super::settings::{parse_duration, show_duration};
 use super::{Backend, Rules, Session};
+use crate::sql::Effects;
 use crate::wire::Params;
 use crate::wire::backend::Status;
+
+/// The marks for the session's value and for its startup value.
+const UNCHANGED: u8 = 0;
+const RESET: u8 = 1;
+/// The marks for values within a transaction come after those, and are used in turn.
+const FIRST_LOCAL: u8 = 2;
+const LOCAL_MARKS: u8 = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum IdleKind {
@@ -51,10 +63,6 @@ impl IdleLimits {
         let [session, in_transaction] = IdleKind::ALL.map(|kind| settings.get(kind.name()).and_then(parse_duration));
         Self::new(session, in_transaction)
     }
-
-    fn set(&mut self, kind: IdleKind, value: &[u8]) {
-        self.0[kind as usize] = parse_duration(value).map(|limit| limit.as_millis() as u32);
-    }
 }
 
 #[derive(Debug, Default)]
@@ -63,14 +71,17 @@ pub(super) struct Guard {
     pub touched: bool,
     /// A timer may be disarmed now.
     pub due: bool,
-    /// The values that the client has set within this transaction.
-    local: IdleLimits,
+    /// What each local mark stands for.
+    marks: Vec<IdleLimits>,
+    /// The place in `marks` of the latest, which holds the values in force in this transaction.
+    latest: Option<u8>,
 }
 
 impl Session {
     /// The idle limit that the client itself has asked for, at startup or with `SET`.
     pub fn idle_limit(&self, kind: IdleKind, backend: Option<&Backend>) -> Option<Duration> {
-        backend.and_then(|backend| backend.tenancy.guard.local.get(kind)).or(self.idle.get(kind))
+        let guard = backend.map(|backend| &backend.tenancy.guard);
+        guard.and_then(|guard| guard.marks.get(usize::from(guard.latest?))).unwrap_or(&self.idle).get(kind)
     }
 }
 
@@ -87,41 +98,80 @@ impl Backend {
 
     /// Reads both timers and arms them again. Neither `SHOW` nor `SET` takes a snapshot.
     pub(super) fn put_guard_check(&mut self, out: &mut Vec<u8>, rules: &Rules) {
-        self.tenancy.guard.due = false;
-        if self.status == Status::Idle {
-            self.tenancy.guard = Guard::default();
-        }
-        let scope = if self.status == Status::Idle { "SESSION" } else { "LOCAL" };
+        let guard = &mut self.tenancy.guard;
+        guard.due = false;
+        let (scope, mark) = if self.status == Status::Idle {
+            *guard = Guard::default();
+            ("SESSION", UNCHANGED)
+        } else {
+            ("LOCAL", FIRST_LOCAL + guard.latest.map_or(0, |latest| (latest + 1) % LOCAL_MARKS))
+        };
         for kind in IdleKind::ALL {
-            let Some(armed) = rules.arming.get(kind.name()).and_then(parse_duration) else { continue };
+            let Some(arm) = arm_sql(scope, kind, mark, rules) else { continue };
             self.put_once(out, format!("SHOW {}", kind.name()).as_bytes(), Purpose::Vital);
-            self.note_execute(Note::Guard(kind));
-            let arm = format!("SET {scope} {} TO {}", kind.name(), armed.as_millis());
+            self.note_execute(Note::Guard(kind, mark));
             self.put_once(out, arm.as_bytes(), Purpose::Vital);
         }
         self.put_sync(out, Audience::Private);
     }
 
-    /// A timer had this value before it was armed again.
-    pub(super) fn read_guard(&mut self, session: &mut Session, kind: IdleKind, value: &[u8], rules: &Rules) {
-        match self.status {
-            _ if rules.arming.get(kind.name()) == Some(value) => {}
-            Status::Idle => session.idle.set(kind, value),
-            _ => self.tenancy.guard.local.set(kind, value),
+    /// A timer had this value before it was armed again with `mark`.
+    pub(super) fn read_guard(&mut self, session: &mut Session, kind: IdleKind, mark: u8, value: &[u8], rules: &Rules) {
+        let limits = self.marked(session, kind, value, rules);
+        let limit =
+            limits.unwrap_or_else(|| IdleLimits::new(parse_duration(value), parse_duration(value))).0[kind as usize];
+        let guard = &mut self.tenancy.guard;
+        guard.latest = mark.checked_sub(FIRST_LOCAL);
+        match guard.latest.map(usize::from) {
+            None => session.idle.0[kind as usize] = limit,
+            Some(place) => {
+                guard.marks.resize(guard.marks.len().max(place + 1), session.idle);
+                guard.marks[place].0[kind as usize] = limit;
+            }
         }
     }
 
-    /// The client has reset one timer, or both.
-    pub(super) fn reset_guard(&mut self, session: &mut Session, only: Option<IdleKind>) {
-        for kind in IdleKind::ALL.into_iter().filter(|&kind| only.is_none_or(|only| only == kind)) {
-            session.idle.0[kind as usize] = session.startup_idle.0[kind as usize];
-            self.tenancy.guard.local.0[kind as usize] = None;
+    /// The statements that follow a `RESET` of the timers that pass `was_reset`, if that changes the client's values.
+    pub(super) fn mark_reset_timers(
+        &mut self,
+        session: &Session,
+        intent: &Intent<'_>,
+        was_reset: impl Fn(&[u8]) -> bool,
+        scope: &str,
+        rules: &Rules,
+    ) -> Vec<String> {
+        let guard = &mut self.tenancy.guard;
+        if session.idle == session.startup_idle && !guard.touched && !intent.effects.contains(Effects::GUARDED) {
+            return Vec::new();
         }
+        let kinds = IdleKind::ALL.into_iter().filter(|kind| was_reset(kind.name().as_bytes()));
+        let statements: Vec<_> = kinds.filter_map(|kind| arm_sql(scope, kind, RESET, rules)).collect();
+        guard.touched |= !statements.is_empty();
+        guard.due |= !statements.is_empty();
+        statements
     }
 
     /// What the client is shown when the server shows `value` for a timer.
     pub(super) fn unmask(&self, session: &Session, kind: IdleKind, value: &[u8], rules: &Rules) -> Option<String> {
-        let own = session.idle_limit(kind, Some(self)).or(rules.inherited_idle.get(kind));
-        (rules.arming.get(kind.name()) == Some(value)).then(|| show_duration(own.unwrap_or_default()))
+        let own = self.marked(session, kind, value, rules)?.get(kind).or(rules.inherited_idle.get(kind));
+        Some(show_duration(own.unwrap_or_default()))
     }
+
+    /// The client's values for which the server's `value` stands, if it is a mark.
+    fn marked(&self, session: &Session, kind: IdleKind, value: &[u8], rules: &Rules) -> Option<IdleLimits> {
+        match u8::try_from(armed(kind, rules)?.checked_sub(parse_duration(value)?)?.as_millis()).ok()? {
+            UNCHANGED => Some(session.idle),
+            RESET => Some(session.startup_idle),
+            local => self.tenancy.guard.marks.get(usize::from(local - FIRST_LOCAL)).copied(),
+        }
+    }
+}
+
+fn armed(kind: IdleKind, rules: &Rules) -> Option<Duration> {
+    parse_duration(rules.arming.get(kind.name())?)
+}
+
+fn arm_sql(scope: &str, kind: IdleKind, mark: u8, rules: &Rules) -> Option<String> {
+    let millis = armed(kind, rules)?.as_millis().saturating_sub(mark.into()).max(1);
+    Some(format!("SET {scope} {} TO {millis}", kind.name()))
 }

@@ -60,7 +60,8 @@ pub(super) enum Note {
     /// It is meant to fail, and the client gets this error in place of the server's.
     Failure(Box<PgError>),
     Question(Box<Answers>),
-    Guard(IdleKind),
+    /// It shows an idle timer, which is then armed again with this mark.
+    Guard(IdleKind, u8),
     Probe,
     /// If it fails, the backend cannot be used again.
     Vital,
@@ -83,6 +84,7 @@ pub(super) enum Internal {
     Begin,
     Commit,
     SetConfig,
+    SetEmpty,
     DiscardSequences,
 }
 
@@ -97,6 +99,16 @@ impl Internal {
                 b"pgpin_set",
                 b"SELECT pg_catalog.set_config(pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()), \
                   pg_catalog.convert_from($2, pg_catalog.getdatabaseencoding()), false) IS NULL",
+            ),
+            // An extension's setting reads as empty after a reset on a backend that has not loaded the extension. So a
+            // dotted name is reset, and then emptied only if that is a value which it can have.
+            Self::SetEmpty => (
+                b"pgpin_empty",
+                b"SELECT CASE WHEN pg_catalog.set_config(n, NULL, false) OPERATOR(pg_catalog.=) '' THEN true \
+                  WHEN EXISTS (SELECT FROM pg_catalog.pg_show_all_settings() s WHERE s.vartype OPERATOR(pg_catalog.<>) \
+                  'string' AND pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)) THEN true \
+                  ELSE pg_catalog.set_config(n, '', false) IS NULL END \
+                  FROM pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()) n",
             ),
             Self::DiscardSequences => (b"pgpin_sequences", b"DISCARD SEQUENCES"),
         }

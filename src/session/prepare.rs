@@ -19,7 +19,7 @@ use super::{Analysis, Backend, Env, Pins, Session, Stop};
 use crate::sql::{Effects, Hints, Verb};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind, Parse, Target};
-use crate::wire::{PgError, Sink, SqlState, frames};
+use crate::wire::{Params, PgError, Sink, SqlState, frames};
 
 enum Lookup {
     Found(Arc<Statement>),
@@ -40,7 +40,7 @@ impl Backend {
         if !parse.name.is_empty() && self.flight.named {
             return Ok(self.stall(out.buffer()));
         }
-        let analysis = session.analyze_head(parse.text, env.catalog);
+        let analysis = session.analyze_head(parse.text, parse.types, env.catalog);
         if self.pooled {
             self.put_local_settings(session, &analysis.hints, parse.text, out.buffer());
         }
@@ -61,7 +61,12 @@ impl Backend {
         self.tenancy.expects_bind = true;
         stop_idle_timer(message, out.buffer());
         let settled = self.context_is_settled();
-        let statement = Arc::new(Statement::new(message.body(), parse, analysis, session, settled, env.known));
+        let mut statement = Statement::new(message.body(), parse, analysis, session, settled, env.known);
+        if self.flight.effects.intersects(CHANGES_SETTINGS) {
+            // What was last reported may be out of date, so a copy is parsed under the settings of its own moment.
+            statement.reported = Params::default();
+        }
+        let statement = Arc::new(statement);
         if parse.name.is_empty() {
             out.relay(message.frame);
             self.unnamed.on_server = Some(Arc::clone(&statement));
@@ -354,7 +359,7 @@ impl Session {
         if statement.analysis.generation != env.catalog.generation() {
             let analysis = Analysis::new(statement.text(), statement.analysis.dialect, env.catalog);
             let mut statement = Statement::clone(statement);
-            statement.analysis = analysis;
+            statement.analysis = analysis.with_types(statement.types(), env.catalog);
             self.statements.insert(Arc::new(statement));
         }
         self.statements.get(name)

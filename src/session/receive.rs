@@ -136,7 +136,7 @@ impl Backend {
     fn rows(&self) -> Rows {
         let Some(owed) = self.owed.front() else { return Rows::Inspect };
         match &owed.note {
-            Note::Question(_) | Note::Guard(_) | Note::Probe => Rows::Inspect,
+            Note::Question(_) | Note::Guard(..) | Note::Probe => Rows::Inspect,
             Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => Rows::Inspect,
             _ if owed.is_forwarded() => Rows::Forward,
             _ => Rows::Drop,
@@ -246,9 +246,9 @@ impl Backend {
         match note {
             Note::Question(answers) => answers.read(row)?,
             Note::Probe => self.hear_probe(Some(read_verdict(row)? != Some(false)), peers.env),
-            Note::Guard(kind) => {
+            Note::Guard(kind, mark) => {
                 if let Some(session) = peers.session() {
-                    self.read_guard(session, *kind, first_value()?, rules);
+                    self.read_guard(session, *kind, *mark, first_value()?, rules);
                 }
             }
             Note::Run(Run { watch: Some(watch), .. }) => {
@@ -279,6 +279,15 @@ impl Backend {
         let Some(watch) = owed.watch() else { return true };
         let edit = watch.edit().cloned();
         watch.completed += 1;
+        if edit == Some(Edit::Defer) {
+            watch.deferred = Some(tag.into());
+            return false;
+        }
+        if watch.edit() != Some(&Edit::Swallow)
+            && let Some(tag) = watch.deferred.take()
+        {
+            peers.tell(|out| backend::put_command_complete(out, &tag));
+        }
         if edit == Some(Edit::DiscardAll) {
             self.tenancy.holdings.discard();
             self.stop_lingering();
@@ -287,9 +296,8 @@ impl Backend {
         }
         let Some(session) = peers.session() else { return true };
         match edit {
-            Some(Edit::ResetGuard(only)) => self.reset_guard(session, only),
             Some(Edit::DiscardAll) => {
-                self.reset_guard(session, None);
+                session.idle = session.startup_idle;
                 session.settings = session.startup.clone();
                 session.refresh_context();
             }

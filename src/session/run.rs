@@ -116,6 +116,10 @@ pub(super) struct Watch {
     pub completed: usize,
     /// Statements of pgpin's to run after this portal.
     pub sequel: Vec<String>,
+    /// The tag of a CommandComplete that is held back.
+    pub deferred: Option<Box<[u8]>>,
+    /// It deallocates prepared statements.
+    pub frees_names: bool,
     /// From [`Splices::shifts`].
     pub shifts: Vec<(isize, isize)>,
 }
@@ -210,11 +214,10 @@ impl Backend {
 
         let effects = intent.effects;
         let ends_transaction = !intent.hints.lone || intent.hints.first == Verb::Rollback;
-        let is_enclosed = self.status != Status::Idle || self.flight.effects.contains(Effects::OPENS);
         let only_controls = intent.hints.lone && intent.hints.first != Verb::Other;
         let writes = effects.contains(Effects::IMPURE) && !is_counted && !only_controls;
         self.flight.may_have_ended |= ends_transaction;
-        let autocommits = !effects.contains(Effects::OPENS) && (!is_enclosed || self.flight.may_have_ended);
+        let autocommits = !effects.contains(Effects::OPENS) && (!self.is_enclosed() || self.flight.may_have_ended);
         self.flight.may_commit |= effects.contains(Effects::COMMITS) || (writes && autocommits);
         self.flight.effects |= effects;
         self.tenancy.local_context |= effects.contains(Effects::SET_LOCAL);
@@ -224,6 +227,11 @@ impl Backend {
             self.tenancy.ddl.get_or_insert_default().setters |= may_define_setter(intent.text);
         }
         (run, splices)
+    }
+
+    /// Whether a transaction is open, or may be once all that has been sent has run.
+    pub(super) fn is_enclosed(&self) -> bool {
+        self.status != Status::Idle || self.flight.effects.contains(Effects::OPENS)
     }
 
     fn suspect(&mut self, session: &mut Session, intent: &Intent<'_>, mut expected: Effects, env: &Env<'_>) {

@@ -128,7 +128,10 @@ impl Backend {
 
         let mut set = |name: &[u8], value: Option<&[u8]>| {
             let value = value.or(env.rules.base.get(name));
-            self.put_internal(out, Internal::SetConfig, &[Some(name), value], why);
+            match value {
+                Some([]) if name.contains(&b'.') => self.put_internal(out, Internal::SetEmpty, &[Some(name)], why),
+                _ => self.put_internal(out, Internal::SetConfig, &[Some(name), value], why),
+            }
         };
         // Settings are made as the role that logged in, which is also the one that may take on another.
         if had.get(AUTHORIZATION).is_some() {
@@ -221,10 +224,10 @@ pub(super) fn decoded_sql(bytes: &[u8], encoding: &str) -> String {
 }
 
 /// The statements that follow a `RESET` of the settings that pass `was_reset`, to give them their startup values.
-pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool) -> Vec<String> {
+pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool, scope: &str) -> Vec<String> {
     let mut reset: Vec<_> = startup.iter().filter(|(name, _)| was_reset(name)).collect();
     reset.sort_by_key(|(name, _)| *name == ROLE);
-    reset.into_iter().map(|(name, value)| set_sql("SESSION", name, value)).collect()
+    reset.into_iter().map(|(name, value)| set_sql(scope, name, value)).collect()
 }
 
 const UNITS: [(&str, u64); 6] =

@@ -199,7 +199,7 @@ impl Backend {
         env: &mut Env<'_>,
     ) -> Step {
         let text = message.text()?;
-        let analysis = session.analyze_head(text, env.catalog);
+        let analysis = session.analyze_head(text, &[], env.catalog);
         let intent = Intent::new(&analysis.hints, text, None);
         let stop = match self.flight.named && intent.names_statements() {
             true => self.stall(out.buffer()),
@@ -255,6 +255,8 @@ impl Backend {
     fn submit_execute(&mut self, message: Message<'_>, out: &mut Vec<u8>) -> Step {
         let mut run = self.tenancy.portals.take(Fields(message.body()).str()?);
         let (sequel, needs_answer) = (run.take_sequel(), run.needs_answer());
+        // Its Bind may have been answered long ago.
+        self.flight.named |= run.watch.as_ref().is_some_and(|watch| watch.frees_names);
         out.extend_from_slice(message.frame);
         self.owe(frontend::EXECUTE, Audience::Client, Note::Run(run));
         self.batch = Batch::Open;
@@ -279,7 +281,7 @@ impl Backend {
         let may_begin = self.status == Status::Idle && !self.flight.effects.contains(Effects::OPENS);
         if message.tag == frontend::QUERY
             && may_begin
-            && session.analyze_head(message.text()?, env.catalog).hints.effects.contains(Effects::OPENS)
+            && session.analyze_head(message.text()?, &[], env.catalog).hints.effects.contains(Effects::OPENS)
         {
             self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
         }

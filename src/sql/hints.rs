@@ -155,6 +155,8 @@ pub struct Command {
 pub enum CommandKind {
     /// Also `SET x TO DEFAULT` and `SET TIME ZONE LOCAL`.
     Reset(Box<[u8]>),
+    /// `SET LOCAL x TO DEFAULT`.
+    ResetLocal(Box<[u8]>),
     ResetAll,
     DiscardAll,
     Deallocate(Box<[u8]>),

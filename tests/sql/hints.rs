@@ -77,7 +77,7 @@ fn commands() {
         ("SET TIME ZONE LOCAL", Some(CommandKind::Reset(name("timezone")))),
         ("SET NAMES", Some(CommandKind::Reset(name("client_encoding")))),
         ("RESET SESSION AUTHORIZATION", Some(CommandKind::Reset(name("session_authorization")))),
-        ("SET LOCAL work_mem TO DEFAULT", None),
+        ("SET LOCAL work_mem TO DEFAULT", Some(CommandKind::ResetLocal(name("work_mem")))),
         ("DISCARD ALL", Some(CommandKind::DiscardAll)),
         ("DEALLOCATE PREPARE \"A\"", Some(CommandKind::Deallocate(name("A")))),
         ("DEALLOCATE prepare", Some(CommandKind::Deallocate(name("prepare")))),

@@ -79,7 +79,9 @@ impl Engine {
         shard.look_at_catalog(self.now);
         let is_moving = !shard.free.is_empty() || self.now < shard.last_release + MOVING;
         let is_plain = shard.config.mode == PoolMode::Transaction && !shard.terms.rules.pooled;
-        let offer = Offer { early_begin: is_moving && is_plain && !shard.paused, starved: shard.free.is_empty() };
+        let is_up = shard.pool.backend_count() > shard.dialling && !shard.paused;
+        let offer =
+            Offer { early_begin: is_moving && is_plain && !shard.paused, starved: shard.free.is_empty(), is_up };
         let env = &mut shard.env(&shard.terms, self.now, &mut self.log);
         let (consumed, served) =
             client.unread.offer(fresh, |input| counted(client.session.serve(input, client.conn.buffer(), offer, env)));

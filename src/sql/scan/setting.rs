@@ -133,8 +133,9 @@ impl<'t> Walk<'_, '_, 't> {
         if let Some((name, is_default)) = setting {
             let change = [Change::Set, Change::Reset][usize::from(is_default)];
             self.found.change(&name, if is_local { Change::Local } else { change }, is_own);
-            if is_default && !is_local && !is_among(&name, &TRANSACTIONAL) {
-                self.statement.command = Some(CommandKind::Reset(canonical(&name)));
+            if is_default && !is_among(&name, &TRANSACTIONAL) {
+                let kind = if is_local { CommandKind::ResetLocal } else { CommandKind::Reset };
+                self.statement.command = Some(kind(canonical(&name)));
             }
         } else if is_local {
         } else if rest.eat_phrase("session characteristics") {

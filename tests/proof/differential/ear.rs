@@ -57,10 +57,20 @@ impl Ear {
     }
 }
 
-/// Of two reasons to refuse a message in a failed transaction, pgpin may give the plainer one.
-pub fn agree(direct: &Message, pooled: &Message) -> bool {
-    let is_error = |message: &Message, code| message.tag == b'E' && SqlError::decode(message).code() == code;
-    direct == pooled || is_error(direct, "08P01") && is_error(pooled, "25P02")
+/// Whether pgpin gave one of the few clear errors that it may give in place of Postgres's own reply.
+pub fn is_known_refusal(direct: &Message, pooled: &Message, has_reset: bool) -> bool {
+    let code = |message: &Message| b"EN".contains(&message.tag).then(|| SqlError::decode(message).code().to_owned());
+    match (direct.tag, code(direct).as_deref(), code(pooled).as_deref()) {
+        // In a failed transaction, a statement that is not on this backend cannot be prepared again.
+        (b't', _, Some("25P02")) | (b'E', Some("08P01"), Some("25P02")) => true,
+        // The warning about a Parse's text is lost if its name is taken.
+        (b'N', Some("22P06"), Some("42P05")) => true,
+        // The repair after the RESET of a startup setting is a query, which SET TRANSACTION may not follow.
+        (b'C' | b'N', _, Some("25001")) => {
+            has_reset && SqlError::decode(pooled).message().ends_with("before any query")
+        }
+        _ => false,
+    }
 }
 
 fn is_foreign_unlock(notice: &Message) -> bool {

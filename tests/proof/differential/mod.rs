@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use self::oracle::Oracle;
 use self::program::Program;
-use self::subject::{Difference, Subject};
+use self::subject::{Difference, KNOWN_REFUSAL, Subject};
 use crate::setting;
 use crate::support::{Cluster, Login, PASSWORD, PATIENCE, PgBouncer, Pgpin};
 
@@ -73,19 +73,24 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     let pools = POOL_SIZES.map(login).into();
     let mut pair = Pair { oracle: Oracle::new(cluster.database()), subject: Subject::new(database, pools) };
 
-    let (began, mut steps, mut replies, mut findings) = (Instant::now(), 0, 0, 0);
+    let (began, mut steps, mut replies, mut refusals, mut findings) = (Instant::now(), 0, 0, 0, 0);
     for seed in first..first + count {
         let program = generate::program(seed << 2 | variant, &vocabulary, bystanders);
         let transcript = pair.oracle.run(&program);
         steps += transcript.outcomes.len();
         replies += transcript.outcomes.iter().map(|outcome| outcome.replies.len()).sum::<usize>();
         let Err(difference) = pair.subject.compare(&transcript) else { continue };
+        if difference.kind == KNOWN_REFUSAL {
+            refusals += 1;
+            continue;
+        }
         let (difference, program) = pair.shrink(&transcript.program, difference);
         println!("\nPGPIN_SEED={seed} differs:\n{program}{difference}\n");
         findings += 1;
         assert!(findings < setting("PGPIN_FINDINGS", 1), "pgpin differs from a direct connection");
     }
     println!("{count} programs from seed {first}: {steps} steps, {replies} replies, {:.0?}", began.elapsed());
+    println!("{refusals} of them ended early in a known refusal");
     assert_eq!(findings, 0, "pgpin differs from a direct connection");
     if let Some(pgpin) = &pgpin {
         crate::assert_clean_record(pgpin);

@@ -138,8 +138,17 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
     let waits = holders >= pool_size
         || traits.contains(Traits::WAITS) && holders >= (pool_size / 2).max(1)
         || others.iter().any(|other| !other.direct.is_idle() && (traits | other.said).contains(Traits::DDL));
-    let may_differ = traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)
-        || traits.contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0;
+    // Behind an unanswered statement, pgpin cannot know the settings that a literal is read under.
+    let mut parses = step
+        .requests
+        .iter()
+        .enumerate()
+        .filter(|(at, request)| matches!(request, Request::Parse { .. }) && (*at > 0 || phase != Phase::Ready));
+    let is_lone = matches!(&step.requests[..], [Request::Query(statements)] if statements.len() == 1);
+    let autocommits = is_lone && own.is_none_or(|own| own.direct.is_idle());
+    let may_differ = parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
+        || traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)
+        || step.traits().contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0 && !autocommits;
 
     match step.action {
         Action::Cancel => return (own.is_some() && phase == Phase::Ready).then_some(step),

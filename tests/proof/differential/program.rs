@@ -110,10 +110,12 @@ bitflags::bitflags! {
         const COPY_IN = 1 << 6;
         /// Waits for other clients' transactions, and makes them wait.
         const DDL = 1 << 7;
-        /// Resets a setting by a function, which returns to a startup value later than on a direct connection.
+        /// Resets a setting by a function, which returns to a startup value only when the transaction ends.
         const RESETS_UNSEEN = 1 << 8;
         /// Is never sent in a Parse.
         const SIMPLE = 1 << 9;
+        /// Settings decide at Parse what its literals mean, and Postgres may decide again at any Bind.
+        const LITERAL = 1 << 10;
     }
 }
 
@@ -121,6 +123,15 @@ impl Program {
     pub fn login(&self, client: usize, base: Login) -> Login {
         let params = STARTUPS[self.startups[client]].iter();
         params.fold(base.user(self.user), |login, (name, value)| login.param(name, value))
+    }
+
+    /// Whether the client of this step has startup settings, and may have reset one by then.
+    pub fn resets_startup_setting(&self, step: usize) -> bool {
+        let client = self.steps[step].client;
+        let own = self.steps[..=step].iter().filter(|step| step.client == client);
+        let mut statements = own.flat_map(|step| &step.requests).flat_map(Request::statements);
+        self.startups[client] != 0
+            && statements.any(|sql| ["RESET", "DEFAULT", "ZONE LOCAL"].iter().any(|word| sql.text.contains(word)))
     }
 
     pub fn traits(&self) -> Traits {

@@ -10,7 +10,10 @@ use super::ear::{self, Ear};
 use super::oracle::{Outcome, Transcript};
 use super::program::{Action, Program, Step};
 use crate::support::message::terminate;
-use crate::support::{Database, Failure, Login, Message, SqlError};
+use crate::support::{Client, Database, Failure, Login, Message, SqlError};
+
+/// The kind of difference that ends a program early and is no fault.
+pub const KNOWN_REFUSAL: &str = "a known refusal";
 
 pub struct Subject {
     commons: Commons,
@@ -145,7 +148,14 @@ impl Run<'_> {
         let replies = &self.transcript.outcomes[index].replies;
         for (count, wanted) in replies.iter().enumerate() {
             let found = ear.next();
-            if !found.as_ref().is_ok_and(|found| ear::agree(wanted, found)) {
+            if found.as_ref() != Ok(wanted) {
+                let has_reset = self.transcript.program.resets_startup_setting(index);
+                let is_known = found.as_ref().is_ok_and(|found| ear::is_known_refusal(wanted, found, has_reset));
+                // What was pipelined behind must not commit during the next program.
+                while ear.client.within(Duration::from_millis(100), Client::try_read).is_ok() {}
+                if is_known {
+                    return Err(Difference::new(Some(index + 1), KNOWN_REFUSAL, String::new()));
+                }
                 let agreed: String = replies[..count].iter().map(|reply| char::from(reply.tag)).collect();
                 let kind = format!("{} for {}", found.as_ref().map_or_else(absence, kind_of), kind_of(wanted));
                 let found = found.map_or_else(|failure| absence(&failure), |message| format!("{message:?}"));
