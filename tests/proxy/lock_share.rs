@@ -30,8 +30,17 @@ fn next_answered(clients: &mut Vec<Client>) -> Client {
 
 #[test]
 fn waiters_of_every_spelling_leave_room_and_are_all_served() {
+    expect_waiters_leave_room("threads = 1");
+}
+
+#[test]
+fn the_share_holds_across_threads() {
+    expect_waiters_leave_room("threads = 4");
+}
+
+fn expect_waiters_leave_room(threads: &str) {
     let take = "CREATE FUNCTION take() RETURNS void LANGUAGE plpgsql AS $$BEGIN PERFORM pg_advisory_lock(7); END$$";
-    let world = World::builder(4).schema(take).start();
+    let world = World::builder(4).top(threads).schema(take).start();
     for wait in [
         query(WAIT),
         [extended("SELECT pg_advisory_lock($1)", &["7"]), sync()].concat(),
@@ -46,6 +55,8 @@ fn waiters_of_every_spelling_leave_room_and_are_all_served() {
         let mut waiters: Vec<_> = (0..8).map(|_| world.connect()).collect();
         waiters.iter_mut().for_each(|waiter| waiter.send(std::slice::from_ref(&wait)));
         eventually("waiters in Postgres", || world.advisory_locks(false) >= 2);
+        assert_eq!(waiters[0].reply_within(Duration::from_millis(30)), None);
+        assert_eq!(world.advisory_locks(false), 2, "waiters in Postgres");
         assert_eq!(world.crowd_of(2, "SELECT 1").answer(), "1");
         world.observe("SELECT pg_advisory_unlock(7)");
         while !waiters.is_empty() {

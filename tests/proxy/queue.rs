@@ -103,7 +103,7 @@ fn a_refused_batch_is_skipped_up_to_its_sync() {
 
 #[test]
 fn when_pins_fill_the_pool_the_error_names_the_holders() {
-    let world = World::builder(2).timeout("queue", "400ms").start();
+    let world = World::builder(2).top("threads = 2").timeout("queue", "400ms").start();
     let _holders = [("nightly-cron", "SELECT pg_try_advisory_lock(7)"), ("report-builder", "CREATE TEMP TABLE x ()")]
         .map(|(name, hold)| {
             let mut holder = world.login().param("application_name", name).connect();
