@@ -10,6 +10,7 @@ const SCHEMA: &str = "
     CREATE EXTENSION btree_gin; CREATE EXTENSION unaccent; CREATE EXTENSION moddatetime; CREATE EXTENSION file_fdw;
     CREATE EXTENSION tablefunc; CREATE EXTENSION earthdistance CASCADE;
     CREATE TYPE status AS ENUM ('new');
+    CREATE DOMAIN past AS timestamptz CHECK (VALUE < clock_timestamp());
     CREATE TABLE users (id bigserial PRIMARY KEY, token uuid DEFAULT uuid_generate_v4(), email citext UNIQUE, tags hstore,
         state status DEFAULT 'new', name text CHECK (length(name) < 99), updated_at timestamp);
     CREATE INDEX ON users USING gin (name gin_trgm_ops);
@@ -104,7 +105,7 @@ fn everyday_traffic() {
     let rig = Rig::new(&format!("{GRAB}{SCHEMA}"));
     rig.assert_ordinary(READS);
     rig.assert_ordinary(OTHERS);
-    for text in READS {
+    for text in READS.iter().chain(&["SELECT name FROM users WHERE id = $1"]) {
         let hints = rig.hints(text);
         assert_eq!((hints.effects, hints.details), (Effects::empty(), None), "{text}");
     }

@@ -29,7 +29,9 @@ pub struct Catalog {
     types: HashMap<Oid, ReachId>,
     /// The first reaches nothing.
     reaches: Vec<Reach>,
-    unnamed: ReachId,
+    /// The reaches of [`Key::UNNAMED`] and [`Key::PARAMETERS`], which most statements have.
+    pub(super) unnamed: ReachId,
+    pub(super) parameters: ReachId,
     has_custom_setters: bool,
 }
 
@@ -64,6 +66,7 @@ impl Default for Catalog {
             types: HashMap::new(),
             reaches: vec![Reach::default()],
             unnamed: 0,
+            parameters: 0,
             has_custom_setters: false,
         };
         for &(word, keyword) in vocabulary::KEYWORDS {
@@ -148,11 +151,6 @@ impl Catalog {
     #[inline]
     pub(super) fn reach(&self, id: ReachId) -> &Reach {
         &self.reaches[id as usize]
-    }
-
-    /// The reach of [`Key::UNNAMED`], which nearly every statement has.
-    pub(super) fn unnamed(&self) -> ReachId {
-        self.unnamed
     }
 
     fn entry_mut(&mut self, name: &str) -> &mut Entry {

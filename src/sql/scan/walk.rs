@@ -316,6 +316,7 @@ impl<'t> Walk<'_, '_, 't> {
                 statement.prefixes >>= 1;
             }
             TokenKind::Punct(b';') => statement.select_depth = None,
+            TokenKind::Param if self.context.nesting == 0 => self.found.reach(self.found.catalog.parameters),
             TokenKind::Cast => statement.lead = Lead::List,
             TokenKind::Operator => return self.operator(token),
             TokenKind::String(_) => self.string(token),
