@@ -1,0 +1,30 @@
+//! Function bodies in every language, and stored expressions.
+
+#![no_main]
+
+use libfuzzer_sys::fuzz_target;
+use pgpin::sql::catalog::{Builder, FIRST_USER_OID, Function, Language, Volatility};
+use pgpin::sql::{Dialect, Effects, analyze};
+
+fuzz_target!(|data: &[u8]| {
+    let mut builder = Builder::new(b"UTF8");
+    for (oid, language) in (FIRST_USER_OID..).zip([Language::Sql, Language::Plpgsql, Language::Other]) {
+        builder.function(&Function {
+            oid,
+            name: b"f",
+            language,
+            volatility: Volatility::Stable,
+            is_backend_bound: false,
+            takes_one: true,
+            source: data,
+            library: b"",
+            trees: [data, b""],
+            types: Vec::new(),
+        });
+    }
+    let catalog = builder.finish();
+    let by_name = analyze(b"SELECT f()", Dialect::default(), &catalog).effects;
+    assert!(!by_name.intersects(Effects::UNKNOWN | Effects::OPENS | Effects::COMMITS | Effects::COPY_IN));
+    assert!((by_name | Effects::IMPURE).contains(catalog.function_by_oid(FIRST_USER_OID + 1).effects));
+    assert!(!catalog.has_suspects_beyond(&catalog));
+});
