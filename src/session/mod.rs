@@ -253,6 +253,8 @@ pub enum Event {
     Probed(Option<bool>),
     /// The server has enforced this timeout of the config's.
     TimedOut(Timeout),
+    /// The answer to [`Backend::take_census`]: the pids that hold locks, if that could be found out.
+    Census(Option<Vec<i32>>),
     /// [`Backend::recheck`] found this on a backend that no client had.
     Found(Pins),
 }

@@ -144,6 +144,7 @@ pub(super) struct Holdings {
     pub holds: Vec<Hold>,
     /// `holds` is not the exact list of the locks.
     uncounted: bool,
+    pub may_have_unlocked: bool,
     /// The settings that statements have named.
     pub names: Vec<Box<[u8]>>,
     /// Reading `names` is not enough: a setting was reset, or set under no name, or a `SET` may have failed.
@@ -170,6 +171,7 @@ impl Holdings {
                 self.doubts |= pin & self.touched;
             }
         }
+        self.may_have_unlocked |= effects.contains(Effects::UNLOCK);
         self.uncounted |= effects.intersects(Effects::LOCK | Effects::UNLOCK) && self.touched.contains(Pins::LOCK);
         if effects.intersects(Effects::SET | Effects::SET_ANY | Effects::RESET) {
             self.doubts |= Pins::SETTING;
@@ -220,6 +222,7 @@ impl Holdings {
 
     /// A plain lock call has succeeded.
     pub fn count(&mut self, action: LockAction, hold: Hold) {
+        self.may_have_unlocked |= matches!(action, LockAction::Unlock | LockAction::UnlockAll);
         match action {
             LockAction::Lock | LockAction::TryLock => {
                 self.pins |= Pins::LOCK;
@@ -254,7 +257,7 @@ impl Holdings {
         self.pins = (self.pins | held) - gone;
         self.touched -= gone;
         self.doubts = Pins::empty();
-        self.scan = false;
+        (self.scan, self.may_have_unlocked) = (false, false);
         if gone.contains(Pins::LOCK) {
             self.holds.clear();
             self.uncounted = false;

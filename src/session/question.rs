@@ -13,13 +13,12 @@ use super::{Analysis, Backend, Env, Event, Pins, Session};
 use crate::wire::backend::read_row;
 use crate::wire::{Malformed, Params};
 
-/// For each pin, the rows that exist while it is held.
-const EVIDENCE: [(Pins, &str); 5] = [
-    (
-        Pins::LOCK,
-        "pg_catalog.pg_lock_status() l WHERE l.locktype OPERATOR(pg_catalog.=) 'advisory' \
-         AND l.pid OPERATOR(pg_catalog.=) pg_catalog.pg_backend_pid()",
-    ),
+/// To be followed by the pid to look for.
+const ADVISORY_LOCKS: &str = "pg_catalog.pg_lock_status() l WHERE l.locktype OPERATOR(pg_catalog.=) 'advisory' \
+                              AND l.pid OPERATOR(pg_catalog.=)";
+
+/// For each other pin, the rows that exist while it is held.
+const EVIDENCE: [(Pins, &str); 4] = [
     (Pins::LISTEN, "pg_catalog.pg_listening_channels()"),
     (
         Pins::TEMP,
@@ -41,6 +40,8 @@ const MAX_TRIES: u8 = 3;
 pub(super) struct Answers {
     /// It is asked of a backend that no client has.
     recheck: bool,
+    /// It is asked for several backends, and these are the pids of those with advisory locks.
+    census: Option<Vec<i32>>,
     scan: bool,
     pub failed: bool,
     held: Pins,
@@ -60,6 +61,7 @@ impl Answers {
         let text = |hex: &[u8]| hex::decode(hex).map_err(|_| Malformed);
         match read_row(body)?[..] {
             [Some(b"pin"), Some(bits)] => self.held |= Pins::from_bits_truncate(number(bits)? as u16),
+            [Some(b"holder"), Some(pid)] => self.census.get_or_insert_default().push(number(pid)? as i32),
             [Some(b"statements"), Some(count)] => self.statements = Some(number(count)?),
             [Some(b"named"), Some(name), Some(value)] => self.named.push((text(name)?, text(value)?)),
             [Some(b"named"), _, None] => {}
@@ -91,6 +93,32 @@ impl Backend {
         self.barrier = true;
     }
 
+    /// Whether [`take_census`](Self::take_census), on any backend of the same server, would settle all its doubts.
+    pub fn doubts_only_locks(&self) -> bool {
+        self.has_doubts() && self.tenancy.holdings.doubts == Pins::LOCK
+    }
+
+    /// Whether its doubt is that a lock may have been released, and not only that one may have been taken.
+    pub fn may_have_unlocked(&self) -> bool {
+        self.tenancy.holdings.may_have_unlocked
+    }
+
+    /// Asks which of these backends hold advisory locks. The answer comes as an event.
+    pub fn take_census(&mut self, pids: &[i32], out: &mut Vec<u8>, env: &mut Env<'_>) {
+        env.log.questions += 1;
+        let pids = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
+        let sql =
+            format!("SELECT DISTINCT 'holder', l.pid FROM {ADVISORY_LOCKS} ANY ('{{{pids}}}'::pg_catalog.int4[])");
+        let answers = Answers { census: Some(Vec::new()), ..Answers::default() };
+        self.put_private_query(out, sql.as_bytes(), Note::Question(Box::new(answers)));
+        self.barrier = true;
+    }
+
+    /// Takes the word of a census since which it has run nothing.
+    pub fn settle_locks(&mut self, held: bool) {
+        self.tenancy.holdings.settle(if held { Pins::LOCK } else { Pins::empty() });
+    }
+
     /// Asks a backend that no client has whether it holds anything. Its settings are reset by the cleanup to follow.
     pub fn recheck(&mut self, out: &mut Vec<u8>) {
         let answers = Answers { recheck: true, ..Answers::default() };
@@ -119,6 +147,9 @@ impl Backend {
         if answers.statements.is_some_and(|count| count < self.copies.len()) {
             // `DEALLOCATE` ran inside a function.
             self.copies.forget();
+        }
+        if let Some(holders) = answers.census {
+            return env.log.events.push(Event::Census((!answers.failed).then_some(holders)));
         }
         if answers.recheck {
             self.spoiled |= answers.failed || !answers.held.is_empty();
@@ -194,7 +225,8 @@ impl Backend {
 
 fn pins_sql(doubts: Pins) -> String {
     let mut sql = String::new();
-    for (pin, rows) in EVIDENCE.iter().filter(|(pin, _)| doubts.contains(*pin)) {
+    let locks = format!("{ADVISORY_LOCKS} pg_catalog.pg_backend_pid()");
+    for (pin, rows) in [(Pins::LOCK, &*locks)].into_iter().chain(EVIDENCE).filter(|(pin, _)| doubts.contains(*pin)) {
         write!(sql, "SELECT 'pin', {} WHERE EXISTS (SELECT FROM {rows});", pin.bits())
             .expect("a string takes any write");
     }

@@ -84,6 +84,9 @@ impl Listener {
             let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes);
             listener.socket.set_tcp_keepalive(&keepalive)?;
             listener.socket.set_tcp_nodelay(true)?;
+            // Each message of a login is answered at once, so its acknowledgement can ride on the answer.
+            #[cfg(target_os = "linux")]
+            listener.socket.set_tcp_quickack(false)?;
         }
         listener.socket.set_nonblocking(true)?;
         listener.socket.listen(config.listen.backlog.try_into().unwrap_or(i32::MAX))?;

@@ -454,6 +454,9 @@ impl Engine {
             reason,
             "backend disconnected"
         );
+        if shard.census == Some(key) {
+            self.end_census(link.shard, None);
+        }
         self.touch(link.shard);
         link
     }

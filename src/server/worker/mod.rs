@@ -10,11 +10,13 @@
 //! | `client`, `badge`, `relay` | a client's arrival and departure; who it is; its bytes, and its backend's |
 //! | `shard`, `dispatch` | this worker's part of a pool, and who gets which backend |
 //! | `parking`, `convoy` | lock waiters past their share; several clients on one backend |
-//! | `tenancy`, `link` | taking a backend back; dialling, cleaning and closing one |
+//! | `tenancy`, `census` | taking a backend back; asking about locks for several at once |
+//! | `link` | dialling, cleaning and closing a backend |
 //! | `timers` | timeouts and the lease |
 //! | `letters`, `views`, `errors` | what other threads ask, what they are shown, and what clients are told |
 
 mod badge;
+mod census;
 mod client;
 mod conn;
 mod convoy;

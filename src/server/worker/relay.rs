@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use super::census::Counting;
 use super::client::{Input, Parting, Phase, Place};
 use super::conn::Read;
 use super::link::{Loss, Role};
@@ -147,7 +148,7 @@ impl Engine {
             if shard.config.mode == PoolMode::Session {
                 link.core.dedicate();
             }
-            link.tenancy.look = None;
+            (link.tenancy.look, link.tenancy.counting) = (None, Counting::No);
             if !link.core.is_at_rest() {
                 link.tenancy.transaction_since.get_or_insert(self.now);
             }
@@ -309,6 +310,10 @@ impl Engine {
             match event {
                 Event::TimedOut(timeout) => shard.stats.timeouts[timeout as usize] += 1,
                 Event::Probed(is_free) => link.tenancy.probe = Some(super::parking::Probe::Answered(is_free)),
+                Event::Census(holders) => {
+                    let shard = link.shard;
+                    self.end_census(shard, holders.as_deref());
+                }
                 Event::Found(pins) => link.finding = pins,
                 Event::UnlockRefused(lock) => self.find_holder(key, lock),
                 Event::NeedsDatabaseEmpty(name) => {

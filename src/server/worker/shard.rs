@@ -37,6 +37,8 @@ pub struct Shard {
     pub links: usize,
     /// The backends that may need attention when no byte moves.
     pub watched: Vec<usize>,
+    /// The backend that is asking about locks for all.
+    pub census: Option<usize>,
     pub dialling: usize,
     /// The last dial's error, if it failed, and when to try again.
     pub dial_failure: Option<(PgError, Instant)>,
@@ -123,6 +125,7 @@ impl Shard {
             free: Vec::new(),
             links: 0,
             watched: Vec::new(),
+            census: None,
             dialling: 0,
             dial_failure: None,
             last_release: now,

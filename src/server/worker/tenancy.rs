@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Engine;
+use super::census::Counting;
 use super::client::{Input, Phase, Place};
 use super::link::Role;
 use super::parking::Probe;
@@ -44,6 +45,7 @@ pub struct Tenancy {
     /// The next statement waits for that look.
     pub awaits_look: bool,
     pub probe: Option<Probe>,
+    pub counting: Counting,
     /// The next statement is for the pool of `session_url`.
     pub to_session_url: bool,
 }
@@ -176,6 +178,9 @@ impl Engine {
                     self.pump(client_key, &[]);
                 }
             }
+            Standing::Doubtful if link.awaits_census() => {
+                self.join_census(key, !self.clients[client_key].unread.is_empty())
+            }
             Standing::Doubtful => self.ask(key),
             Standing::Free => {
                 if link.core.lingers_for_sequences() && shard.queued > 0 {
@@ -255,7 +260,8 @@ impl Engine {
         let has_had_slice = |since: Option<Instant>| since.is_some_and(|since| self.now >= since + SLICE);
         match link.core.standing(self.now) {
             Standing::Busy => return has_had_slice(link.tenancy.rested_at) && !link.core.is_in_transaction(),
-            Standing::Unresolved => {}
+            Standing::Doubtful if !link.core.may_have_unlocked() && !has_had_slice(link.tenancy.since) => return false,
+            Standing::Unresolved | Standing::Doubtful => {}
             Standing::Lingering(_) if link.core.lingers_for_sequences() => {
                 // It stays unless the request starts new work, after which `lastval` would be that work's.
                 let shard = &self.shards[link.shard];
@@ -334,7 +340,7 @@ impl Engine {
             link.tenancy.transaction_since = link.tenancy.since;
             link.flush(self.now);
         }
-        self.settle(key);
+        self.proceed(key);
     }
 
     /// Tells the pool what a backend counts as, for the share that lock waiters and listeners may take.
