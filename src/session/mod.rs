@@ -158,24 +158,16 @@ impl Session {
     }
 
     /// The analysis of `text`, which is in the first message that has not been consumed.
-    fn analyze_head(&mut self, text: &[u8], types: &[u8], catalog: &Catalog) -> Analysis {
+    fn analyze_head(&mut self, text: &[u8], catalog: &Catalog) -> Analysis {
         let kept = self.head.take();
         kept.filter(|kept| kept.generation == catalog.generation() && kept.dialect == self.dialect)
-            .unwrap_or_else(|| Analysis::new(text, self.dialect, catalog).with_types(types, catalog))
+            .unwrap_or_else(|| Analysis::new(text, self.dialect, catalog))
     }
 }
 
 impl Analysis {
     fn new(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Self {
         Self { hints: sql::analyze(text, dialect, catalog), generation: catalog.generation(), dialect }
-    }
-
-    /// `types` are laid out as in a Parse.
-    fn with_types(mut self, types: &[u8], catalog: &Catalog) -> Self {
-        for oid in types.get(2..).unwrap_or_default().as_chunks().0 {
-            catalog.add_parameter_type(u32::from_be_bytes(*oid), &mut self.hints);
-        }
-        self
     }
 }
 

@@ -12,7 +12,7 @@ use crate::setback::{Setback, attempt};
 use crate::support::Client;
 
 pub fn contend(scene: &Scene, seat: usize, random: Rng) {
-    let mut contender = Contender { scene, seat, random, instance: 0, token: None };
+    let mut contender = Contender { scene, seat, random, instance: 0, token: None, last: String::new() };
     while scene.running.get() {
         contender.rest(400);
         let result = contender.session();
@@ -21,7 +21,10 @@ pub fn contend(scene: &Scene, seat: usize, random: Rng) {
         if let Err(setback) = result {
             *state.history.errors.entry(setback.code().to_owned()).or_default() += 1;
             if !setback.is_due_to_a_fault() {
-                state.history.complaints.push(format!("client {seat}: {setback}"));
+                state
+                    .history
+                    .complaints
+                    .push(format!("{setback}, for {} through instance {}", contender.last, contender.instance));
             }
         }
     }
@@ -34,12 +37,15 @@ struct Contender<'a> {
     instance: usize,
     /// A key and its token. If the connection is lost, the client goes on believing in it.
     token: Option<(usize, i64)>,
+    /// What it did last.
+    last: String,
 }
 
 impl Contender<'_> {
     fn session(&mut self) -> Result<(), Setback> {
         self.instance = self.random.usize(..2);
         let login = self.scene.logins[self.instance].clone().param("lock_timeout", &LEASE.as_millis().to_string());
+        self.last = "a login".to_owned();
         let client = &mut login.try_connect()?;
         self.scene.lock().seats[self.seat].socket = Some(client.socket().try_clone().unwrap());
         if let Some((key, token)) = self.token.take() {
@@ -65,8 +71,12 @@ impl Contender<'_> {
 
     fn turn(&mut self, client: &mut Client) -> Result<(), Setback> {
         let (key, asked) = (self.random.usize(..KEYS), Instant::now());
-        let function = self.random.choice(["pg_try_advisory_lock", "pg_try_advisory_lock", "take", "pg_advisory_lock"]);
-        if self.run(client, &format!("SELECT {}({key})", function.unwrap()))? == "f" {
+        let function = match self.random.usize(..8) {
+            0 => "pg_advisory_lock",
+            1..4 => "take",
+            _ => "pg_try_advisory_lock",
+        };
+        if self.run(client, &format!("SELECT {function}({key})"))? == "f" {
             return Ok(());
         }
         let tenure = Tenure { key, instance: self.instance, asked, pid: None, doomed: false };
@@ -87,7 +97,8 @@ impl Contender<'_> {
         }
 
         (self.token, self.scene.lock().seats[self.seat].tenure) = (None, None);
-        let unlocked = attempt(client, &format!("SELECT pg_advisory_unlock({key})"), self.random.bool())?;
+        self.last = format!("SELECT pg_advisory_unlock({key})");
+        let unlocked = attempt(client, &self.last, self.random.bool())?;
         Setback::unless_equal("the owner's unlock", &unlocked, "t")
     }
 
@@ -121,6 +132,7 @@ impl Contender<'_> {
     fn run(&mut self, client: &mut Client, sql: &str) -> Result<String, Setback> {
         let pause = mem::take(&mut self.scene.lock().seats[self.seat].pause);
         thread::sleep(pause);
+        sql.clone_into(&mut self.last);
         attempt(client, sql, self.random.bool())
     }
 

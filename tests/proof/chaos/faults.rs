@@ -1,6 +1,6 @@
 //! Deals out faults, a dozen a second. Those that last overlap with the next ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::Shutdown;
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -39,14 +39,14 @@ pub enum Fault {
 }
 
 const WEIGHTS: [(Fault, usize); 14] = [
-    (Fault::KillClient, 150),
-    (Fault::FreezeClient, 60),
-    (Fault::KillBackend, 80),
-    (Fault::FreezeBackend, 25),
-    (Fault::Depose, 25),
-    (Fault::ForgetFlow, 60),
-    (Fault::CloseFlow, 60),
-    (Fault::LoseCommitReply, 20),
+    (Fault::KillClient, 360),
+    (Fault::FreezeClient, 160),
+    (Fault::KillBackend, 140),
+    (Fault::FreezeBackend, 50),
+    (Fault::Depose, 40),
+    (Fault::ForgetFlow, 100),
+    (Fault::CloseFlow, 100),
+    (Fault::LoseCommitReply, 30),
     (Fault::Partition, 4),
     (Fault::StallLink, 4),
     (Fault::KillPgpin, 5),
@@ -91,17 +91,17 @@ impl<'a> Saboteur<'a> {
         let mut deck: Vec<_> = WEIGHTS.map(|(fault, _)| fault).into_iter().chain(drawn).take(count as usize).collect();
         self.random.shuffle(&mut deck);
         let mut dealt = BTreeMap::new();
-        for fault in deck {
-            let deadline = Instant::now() + PATIENCE * 2;
-            loop {
-                thread::sleep(Duration::from_millis(self.random.u64(..140)));
-                self.remedy(|due, _| due <= Instant::now());
-                if self.strike(fault).is_some() {
-                    break;
-                }
-                assert!(Instant::now() < deadline, "no victim for {fault:?}:\n{}", self.scene.lock().history.summary());
+        let (mut deck, mut last_hit) = (VecDeque::from(deck), Instant::now());
+        while let Some(fault) = deck.pop_front() {
+            thread::sleep(Duration::from_millis(self.random.u64(..140)));
+            self.remedy(|due, _| due <= Instant::now());
+            if self.strike(fault).is_some() {
+                *dealt.entry(fault).or_default() += 1;
+                last_hit = Instant::now();
+            } else {
+                assert!(last_hit.elapsed() < PATIENCE * 2, "no victim:\n{}", self.scene.lock().history.summary());
+                deck.insert(deck.len().min(20), fault);
             }
-            *dealt.entry(fault).or_default() += 1;
         }
         self.remedy(|_, _| true);
         dealt
