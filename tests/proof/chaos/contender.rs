@@ -1,33 +1,44 @@
 //! One client: it reads, tries for a lock, increments that lock's counter, and starts again whatever happens.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 use std::{mem, thread};
 
 use fastrand::Rng;
+use socket2::Socket;
 
 use super::history::{Outcome, Tenure, Token, Write};
 use super::scene::{KEYS, LEASE, Scene};
 use crate::fencing::STALE;
 use crate::setback::{Setback, attempt};
-use crate::support::Client;
+use crate::support::{Client, Login};
 
 pub fn contend(scene: &Scene, seat: usize, random: Rng) {
     let mut contender = Contender { scene, seat, random, instance: 0, token: None, last: String::new() };
     while scene.running.get() {
         contender.rest(400);
         let result = contender.session();
-        let mut state = scene.lock();
-        (state.seats[seat].tenure, state.seats[seat].socket) = (None, None);
-        if let Err(setback) = result {
-            *state.history.errors.entry(setback.code().to_owned()).or_default() += 1;
-            if !setback.is_due_to_a_fault() {
-                state
-                    .history
-                    .complaints
-                    .push(format!("{setback}, for {} through instance {}", contender.last, contender.instance));
-            }
+        let socket = mem::take(&mut scene.lock().seats[seat]).socket;
+        let Err(setback) = result else { continue };
+        *scene.lock().history.errors.entry(setback.code().to_owned()).or_default() += 1;
+        if !setback.is_due_to_a_fault() {
+            let seen = socket.and_then(|socket| console_view(&scene.logins[contender.instance], &socket));
+            let complaint =
+                format!("{setback}, for {} through instance {}: {seen:?}", contender.last, contender.instance);
+            println!("{complaint}");
+            scene.lock().history.complaints.push(complaint);
         }
     }
+}
+
+/// What pgpin says of the client with this socket, and of its backend.
+fn console_view(login: &Login, socket: &Socket) -> Option<Vec<BTreeMap<String, String>>> {
+    let port = socket.local_addr().ok()?.as_socket()?.port().to_string();
+    let mut console = login.clone().database("pgpin").try_connect().ok()?;
+    let client = console.try_query("SHOW CLIENTS").ok()?.records().into_iter().find(|row| row["port"] == port)?;
+    let backend =
+        console.try_query("SHOW SERVERS").ok()?.records().into_iter().find(|row| row["ptr"] == client["link"]);
+    Some([client].into_iter().chain(backend).collect())
 }
 
 struct Contender<'a> {

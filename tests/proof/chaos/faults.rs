@@ -138,6 +138,7 @@ impl<'a> Saboteur<'a> {
                 let (pid, port) = self.backend()?;
                 self.links.iter().for_each(|link| link.break_flow(port, link::Fault::Forget));
                 self.scene.lock().doom(|tenure| tenure.pid == Some(pid));
+                self.scene.lock().new_leases.push(Reach::Backend(pid));
             }
             Fault::CloseFlow => {
                 let (pid, port) = self.backend()?;
@@ -188,6 +189,10 @@ impl<'a> Saboteur<'a> {
 
     fn remedy(&mut self, is_due: impl Fn(Instant, Remedy) -> bool) {
         for (_, remedy) in self.remedies.extract_if(.., |(due, remedy)| is_due(*due, *remedy)).collect::<Vec<_>>() {
+            if let Remedy::ThawPgpin(instance) | Remedy::MendLink(instance) = remedy {
+                // A heartbeat that was held up arrives now.
+                self.scene.lock().new_leases.push(Reach::Instance(instance));
+            }
             match remedy {
                 Remedy::ThawBackend(pid) => {
                     self.signal_backend(pid, Signal::SIGCONT);

@@ -7,7 +7,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use parking_lot::{Mutex, MutexGuard};
 use socket2::Socket;
 
-use super::history::{History, Outcome, Tenure};
+use super::history::{History, Outcome, Reach, Tenure};
 use crate::running::Running;
 use crate::support::{Login, PATIENCE, holds_within};
 
@@ -27,6 +27,8 @@ pub struct State {
     pub seats: Vec<Seat>,
     pub frozen_instances: [bool; 2],
     pub frozen_backends: Vec<i32>,
+    /// Faults since the watcher last looked that may start the server's timers again.
+    pub new_leases: Vec<Reach>,
     pub history: History,
 }
 
@@ -43,7 +45,13 @@ pub struct Seat {
 impl Scene {
     pub fn new(logins: [Login; 2]) -> Self {
         let seats = (0..CLIENTS).map(|_| Seat::default()).collect();
-        let state = State { seats, frozen_instances: [false; 2], frozen_backends: vec![], history: History::default() };
+        let state = State {
+            seats,
+            frozen_instances: [false; 2],
+            frozen_backends: vec![],
+            new_leases: vec![],
+            history: History::default(),
+        };
         Self { logins, running: Running::new(), state: Mutex::new(state) }
     }
 

@@ -28,6 +28,9 @@ pub fn for_stuck_locks(scene: &Scene, login: &Login) {
             state.history.surprises.push((now, Reach::Machine));
             orphaned.clear();
         }
+        for reach in state.new_leases.drain(..) {
+            orphaned.retain(|(pid, _), _| matches!(reach, Reach::Backend(other) if other != *pid));
+        }
         // The same backend may have let go and taken the lock again since the last look.
         for tenure in &state.history.tenures[tenures_seen..] {
             orphaned.retain(|(_, key), _| *key != tenure.key);

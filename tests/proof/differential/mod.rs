@@ -82,6 +82,12 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     for seed in first..first + count {
         let program = generate::program(seed << 2 | variant, &vocabulary, bystanders);
         let transcript = pair.oracle.run(&program);
+        if seed > first && (seed - first).is_multiple_of(1000) {
+            println!(
+                "variant {variant}: {} programs, {steps} steps, {replies} replies, {refusals} refusals",
+                seed - first
+            );
+        }
         steps += transcript.outcomes.len();
         replies += transcript.outcomes.iter().map(|outcome| outcome.replies.len()).sum::<usize>();
         let Err(difference) = pair.subject.compare(&transcript) else { continue };
