@@ -15,28 +15,43 @@ const SLOW_PENALTY: u8 = 4;
 
 /// A table of fixed size, in which a new shape takes the place of an old one. It is allocated on first use.
 #[derive(Debug, Default)]
-pub struct Shapes(Vec<(u32, u8)>);
+pub struct Shapes(Vec<Record>);
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Record {
+    shape: u32,
+    score: u8,
+    /// What it costs the server. It falls faster than it rises, as a slow answer may have been read late.
+    micros: u16,
+}
 
 impl Shapes {
+    /// What a statement of this shape costs the server, if it may ride.
     #[inline]
-    pub fn may_ride(&self, shape: u32) -> bool {
-        self.0.get(shape as usize % SLOTS).is_some_and(|&(known, score)| known == shape && score >= RIDES_FROM)
+    pub fn cost(&self, shape: u32) -> Option<Duration> {
+        let record = self.0.get(shape as usize % SLOTS).filter(|it| it.shape == shape && it.score >= RIDES_FROM)?;
+        Some(Duration::from_micros(record.micros.into()))
     }
 
     /// `time` is how long the server took, without the link's round trip.
     #[inline]
     pub fn record(&mut self, shape: u32, time: Duration, bytes: usize) {
-        self.0.resize(SLOTS, (0, 0));
-        let (known, score) = &mut self.0[shape as usize % SLOTS];
-        if *known != shape {
-            (*known, *score) = (shape, 0);
+        self.0.resize(SLOTS, Record::default());
+        let record = &mut self.0[shape as usize % SLOTS];
+        let micros = time.min(FAST).as_micros() as u16;
+        if record.shape != shape {
+            *record = Record { shape, score: 0, micros };
         }
-        *score = if bytes > SMALL || time > 50 * FAST {
+        record.micros = match micros.checked_sub(record.micros) {
+            Some(more) => record.micros + more.div_ceil(32),
+            None => record.micros - (record.micros - micros) / 4,
+        };
+        record.score = if bytes > SMALL || time > 50 * FAST {
             0
         } else if time > FAST {
-            score.saturating_sub(SLOW_PENALTY)
+            record.score.saturating_sub(SLOW_PENALTY)
         } else {
-            MAX_SCORE.min(*score + 1)
+            MAX_SCORE.min(record.score + 1)
         };
     }
 }
@@ -49,11 +64,11 @@ mod tests {
     fn a_shape_earns_its_ride_and_loses_it() {
         let mut shapes = Shapes::default();
         for _ in 0..RIDES_FROM {
-            assert!(!shapes.may_ride(7));
+            assert_eq!(shapes.cost(7), None);
             shapes.record(7, FAST, SMALL);
         }
-        assert!(shapes.may_ride(7) && !shapes.may_ride(7 + SLOTS as u32));
+        assert_eq!((shapes.cost(7), shapes.cost(7 + SLOTS as u32)), (Some(FAST), None));
         shapes.record(7, Duration::ZERO, SMALL + 1);
-        assert!(!shapes.may_ride(7));
+        assert_eq!(shapes.cost(7), None);
     }
 }

@@ -1,7 +1,7 @@
 //! Pins never starve the pool: lock waiters and listeners each get half of it at most, and never its last backend.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::sql::Effects;
 
@@ -32,18 +32,32 @@ impl Share {
             (&self.holding, old.holds, new.holds),
         ] {
             match (was, is) {
-                (false, true) => count.fetch_add(1, Relaxed),
-                (true, false) => count.fetch_sub(1, Relaxed),
+                (false, true) => count.fetch_add(1, SeqCst),
+                (true, false) => count.fetch_sub(1, SeqCst),
                 _ => continue,
             };
         }
     }
 
+    /// Counts a backend as waiting or listening before its statement is sent, unless the share is full. Each count is
+    /// raised before it is checked, so that two workers cannot both take the last place.
+    pub fn try_claim(&self, claim: &mut Claim, effects: Effects, size: usize) -> bool {
+        let old = *claim;
+        let (waits, listens) = (effects.contains(Effects::WAIT), effects.contains(Effects::LISTEN));
+        self.update(claim, Claim { waits: old.waits || waits, listens: old.listens || listens, holds: true });
+        let is_over = |is_claimed: bool, count: &AtomicUsize| is_claimed && count.load(SeqCst) > size / 2;
+        let fits =
+            size < 2 || !(self.holding() >= size || is_over(waits, &self.waiting) || is_over(listens, &self.listening));
+        if !fits {
+            self.update(claim, old);
+        }
+        fits
+    }
+
     /// The effects for which a pool of this size has no room.
     #[inline]
     pub fn gated(&self, size: usize) -> Effects {
-        let is_full =
-            |count: &AtomicUsize| size >= 2 && (self.holding() >= size - 1 || count.load(Relaxed) >= size / 2);
+        let is_full = |count: &AtomicUsize| size >= 2 && (self.holding() >= size - 1 || count.load(SeqCst) >= size / 2);
         let mut gated = Effects::empty();
         gated.set(Effects::WAIT, is_full(&self.waiting));
         gated.set(Effects::LISTEN, is_full(&self.listening));
@@ -53,11 +67,11 @@ impl Share {
     /// Whether a waiter whose key was seen to be free may go past the share. It can still lose the race for the key and
     /// block, so only one does at a time.
     pub fn admits_probe(&self, size: usize) -> bool {
-        self.waiting.load(Relaxed) <= size / 2
+        self.waiting.load(SeqCst) <= size / 2
     }
 
     pub fn holding(&self) -> usize {
-        self.holding.load(Relaxed)
+        self.holding.load(SeqCst)
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Pool {
     pub(super) share: Share,
     pub(super) market: Market,
     pub(super) known: KnownStatements,
+    /// Each worker's pinned backends, while another is short of backends and may have to say why.
+    pub(super) holders: parking_lot::Mutex<Vec<Holders>>,
     /// The catalog's ticket after the last DDL that may have defined code that changes settings.
     pub(super) setter_ticket: AtomicU64,
     /// The timeouts of its role, which most of its clients share.
@@ -38,6 +40,13 @@ pub struct Pool {
     /// It is no longer in the config, or has made room for another.
     retired: AtomicBool,
     pub(super) seats: Arc<Counter>,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Holders {
+    pub count: usize,
+    /// A sentence for each of the first few.
+    pub named: Vec<String>,
 }
 
 /// What a new pool is made from, beside its config.
@@ -63,6 +72,7 @@ impl Pool {
             share: Share::default(),
             market: Market::new(founding.workers, Instant::now()),
             known: KnownStatements::default(),
+            holders: vec![Holders::default(); founding.workers].into(),
             setter_ticket: AtomicU64::new(0),
             retired: AtomicBool::new(false),
             seats: Arc::default(),

@@ -212,6 +212,10 @@ impl Backend {
         self.tenancy.cleared = true;
     }
 
+    pub fn is_cleared(&self) -> bool {
+        self.tenancy.cleared
+    }
+
     /// Makes the client's next statement fail with this error instead of running.
     pub fn refuse(&mut self, error: PgError) {
         self.tenancy.refusal = Some(Box::new(error));

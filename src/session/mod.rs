@@ -202,7 +202,7 @@ pub struct Env<'a> {
     pub rules: &'a Rules,
     pub catalog: &'a Catalog,
     pub trust: Trust,
-    /// The effects for which the pool has no share left: a client that holds nothing stops at the gate with them.
+    /// The effects that need a place in the pool's share: a client that holds nothing stops at the gate with them.
     pub gated: Effects,
     pub known: &'a KnownStatements,
     pub log: &'a mut Log,

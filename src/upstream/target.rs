@@ -27,12 +27,10 @@ const MAX_UNFIT: usize = 16;
 const BEFORE_PROBE: &str = "SET LOCAL statement_timeout = 0; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
     SET LOCAL role = none; SET LOCAL search_path = pg_catalog, pg_temp; ";
 
-/// The padding shows Linux how large the server's segments can be. Until it has seen one, it takes 536 bytes for a full
-/// segment, and acknowledges each few small answers with a packet of its own.
 const PROBE: &str = "SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8, \
         (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8, current_setting('server_version_num'), \
         pg_is_in_recovery(), current_setting('default_transaction_read_only'), \
-        current_setting('idle_in_transaction_session_timeout'), repeat(' ', 6000) \
+        current_setting('idle_in_transaction_session_timeout') \
     FROM pg_stat_get_activity(pg_backend_pid())";
 
 /// All that an open backend depends on. A change to it makes a new target.

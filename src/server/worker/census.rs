@@ -43,7 +43,8 @@ impl Engine {
         }
         let server = link.identity.server;
         let mut pids = Vec::new();
-        for (_, link) in self.links.iter_mut().filter(|(_, link)| link.shard == shard_key) {
+        for &other in &self.shards[shard_key].links {
+            let link = &mut self.links[other];
             if matches!(link.role, Role::Serving(_)) && link.awaits_census() && link.identity.server == server {
                 link.tenancy.counting = Counting::Included;
                 pids.push(link.identity.pid);
@@ -59,8 +60,8 @@ impl Engine {
     /// `holders` are the pids that have a lock, unless the question failed or its backend is gone.
     pub(super) fn end_census(&mut self, shard: usize, holders: Option<&[i32]>) {
         self.shards[shard].census = None;
-        let is_included = |link: &Link| link.shard == shard && link.tenancy.counting == Counting::Included;
-        let included: Vec<_> = self.links.iter().filter(|(_, link)| is_included(link)).map(|(key, _)| key).collect();
+        let mut included = self.shards[shard].links.clone();
+        included.retain(|&key| self.links[key].tenancy.counting == Counting::Included);
         for key in included {
             let link = &mut *self.links[key];
             link.tenancy.counting = if holders.is_some() { Counting::No } else { Counting::Alone };

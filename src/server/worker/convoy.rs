@@ -16,6 +16,8 @@ use crate::server::Count;
 use crate::session::Ride;
 
 const MAX_RIDERS: usize = 32;
+/// A convoy takes its even share of the queue. It takes more while all of it costs the server less than this.
+const BUDGET: Duration = Duration::from_micros(400);
 /// How far down the queue riders are looked for.
 const HORIZON: usize = 96;
 /// With no answer for this long, beyond the link's round trip, those behind the first go elsewhere.
@@ -53,25 +55,30 @@ impl Engine {
     /// Sends the head of the queue, and others that can share its write, on this backend. False if none can.
     pub(super) fn form_convoy(&mut self, key: usize, link_key: usize) -> bool {
         let shard = &mut self.shards[key];
-        let (fewest, most) = match self.config.convoys {
-            _ if shard.config.mode == PoolMode::Session || self.config.ask_always => return false,
-            Convoys::Off => return false,
-            Convoys::On => (2, shard.queued.div_ceil(shard.free.len() + 1).min(MAX_RIDERS)),
-            Convoys::Forced => (1, MAX_RIDERS),
-        };
-        if most < fewest {
+        let is_forced = self.config.convoys == Convoys::Forced;
+        // With a backend for each rider, some client would have to queue.
+        let is_short = shard.queued + shard.extra_riders > shard.free.len() + 1;
+        let fewest = if is_forced { 1 } else { 2 };
+        if self.config.convoys == Convoys::Off || self.config.ask_always || shard.config.mode == PoolMode::Session {
+            return false;
+        }
+        if shard.queued < fewest || !(is_short || is_forced) {
             return false;
         }
         shard.look_at_catalog(self.now);
-        let mut riders = VecDeque::new();
+        let even_share = shard.queued.div_ceil(shard.free.len() + 1);
+        let (mut riders, mut cost) = (VecDeque::new(), Duration::ZERO);
         for at in 0..shard.queue.len().min(HORIZON) {
             let waiter = self.shards[key].queue[at];
             match self.ride_of(waiter, link_key) {
-                Some(ride) => riders.push_back(Rider { client: Some(waiter.client as usize), ride }),
+                Some((ride, own_cost)) => {
+                    riders.push_back(Rider { client: Some(waiter.client as usize), ride });
+                    cost += own_cost;
+                }
                 None if at == 0 => return false,
                 None => {}
             }
-            if riders.len() == most {
+            if riders.len() == MAX_RIDERS || (riders.len() >= even_share && cost >= BUDGET) {
                 break;
             }
         }
@@ -95,6 +102,8 @@ impl Engine {
         shard.tally(&mut self.log);
         shard.stats.add(Count::Riders, riders.len() as u64);
         let link = &mut *self.links[link_key];
+        link.tenancy.extra_riders = riders.len() - 1;
+        shard.extra_riders += riders.len() - 1;
         link.role = Role::Convoy(Convoy { riders, since: self.now, is_answering: false, answers: 0 });
         link.tenancy.answer_len = 0;
         link.flush(self.now);
@@ -103,7 +112,7 @@ impl Engine {
     }
 
     #[inline]
-    fn ride_of(&mut self, waiter: Waiter, link: usize) -> Option<Ride> {
+    fn ride_of(&mut self, waiter: Waiter, link: usize) -> Option<(Ride, Duration)> {
         let mut ride = self.want_of(waiter)??.ride?;
         let (client, link) = (&mut self.clients[waiter.client as usize], &mut *self.links[link]);
         let shard = &self.shards[link.shard];
@@ -114,9 +123,10 @@ impl Engine {
                 .ok()?
                 .ride?;
         }
-        let has_earned = self.config.convoys == Convoys::Forced || shard.shapes.may_ride(ride.shape);
-        (has_earned && !client.conn.is_blocked() && link.core.can_carry(&client.session, client.unread.bytes()))
-            .then_some(ride)
+        let cost =
+            if self.config.convoys == Convoys::Forced { Duration::ZERO } else { shard.shapes.cost(ride.shape)? };
+        (!client.conn.is_blocked() && link.core.can_carry(&client.session, client.unread.bytes()))
+            .then_some((ride, cost))
     }
 
     /// The first rider's answer has gone on, and may have ended.
@@ -135,7 +145,8 @@ impl Engine {
         let shard = &mut self.shards[link.shard];
         let mut took = self.now - std::mem::replace(&mut convoy.since, self.now);
         if convoy.answers == 0 {
-            took = took.saturating_sub(shard.round_trip);
+            shard.round_trip = shard.round_trip.min(took);
+            took -= shard.round_trip;
         }
         convoy.answers += 1;
         shard.shapes.record(ride.shape, took, std::mem::take(&mut link.tenancy.answer_len));
@@ -159,6 +170,7 @@ impl Engine {
         }
         if convoy.riders.is_empty() && !link.cancelling {
             link.core.vacate();
+            self.end_tenancy(key);
             self.free_link(key);
         } else {
             self.start_cleanup(key, false);

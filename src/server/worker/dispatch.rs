@@ -102,6 +102,9 @@ impl Engine {
         if !self.form_convoy(key, link) {
             self.leave_line(client);
             self.attach(client, link, want);
+            if let Some(want) = want.filter(|want| want.runs && !self.clients[client].session.is_in_transaction()) {
+                self.claim_share(link, want.effects);
+            }
             self.pump(client, &[]);
         }
         true
@@ -168,7 +171,7 @@ impl Engine {
         if waiting <= shard.dialling || (self.shared.worker_count() == 1 && !is_capped) {
             return;
         }
-        let from = shard.asked_until.max(if shard.links == 0 { since } else { since + PATIENCE });
+        let from = shard.asked_until.max(if shard.links.is_empty() { since } else { since + PATIENCE });
         if self.now < from {
             return self.touch_at(key, from);
         }

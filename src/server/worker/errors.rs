@@ -1,6 +1,5 @@
 //! What the engine tells a client. Each error has a fitting SQLSTATE, the facts in DETAIL and the cure in HINT.
 
-use std::fmt::Write;
 use std::time::Duration;
 
 use humantime::format_duration;
@@ -9,6 +8,7 @@ use super::Engine;
 use super::client::Place;
 use super::link::{Link, Loss};
 use crate::config::{Limit, PoolConfig, Timeout};
+use crate::server::pools::Holders;
 use crate::server::{ClientView, Pool, Scope, Shared};
 use crate::session::{KeySource, Pins};
 use crate::sql::Effects;
@@ -148,21 +148,36 @@ fn name(id: u64, peer: &crate::server::Peer, reported: &Params) -> String {
 }
 
 impl Engine {
+    /// Tells the pool which of this worker's backends are pinned, if anybody may have to name them.
+    pub(super) fn list_holders(&mut self, key: usize) {
+        let shard = &self.shards[key];
+        let is_wanted = shard.is_contended(self.index) || !shard.gated().is_empty();
+        if !is_wanted && !shard.has_listed_holders {
+            return;
+        }
+        let links = shard.links.iter().map(|&link| &self.links[link]);
+        let mut pinned: Vec<_> = links.filter(|link| is_wanted && !link.core.pins().is_empty()).collect();
+        pinned.sort_by_key(|link| (link.core.pins() == Pins::TRANSACTION, link.tenancy.since));
+        let named = pinned.iter().take(NAMED_HOLDERS).filter_map(|link| {
+            let client = &self.clients[link.client()?];
+            let who = name(client.id.0, &client.badge.peer(), client.session.reported());
+            let held = link.tenancy.since.map_or(0, |since| (self.now - since).as_secs());
+            Some(format!(" Backend {} is pinned by {who} for {held}s: {}.", link.identity.pid, link.core.pins()))
+        });
+        shard.pool.holders.lock()[self.index] = Holders { count: pinned.len(), named: named.collect() };
+        self.shards[key].has_listed_holders = is_wanted;
+    }
+
     /// Says why no backend was free, and names those that hold one.
     pub(super) fn queue_error(&self, key: usize, limit: &Limit) -> PgError {
-        let shard_key = self.clients[key].shard as usize;
-        let shard = &self.shards[shard_key];
-        let (size, pinned) = (shard.config.size, shard.pool.share.holding());
-        let links = self.links.iter().map(|(_, link)| link).filter(|link| link.shard == shard_key);
-        let mut holders: Vec<_> = links.filter_map(|link| Some((link, &self.clients[link.client()?]))).collect();
-        holders.retain(|(link, _)| !link.core.pins().is_empty());
-        holders.sort_by_key(|(link, _)| (link.core.pins() == Pins::TRANSACTION, link.tenancy.since));
-
+        let shard = &self.shards[self.clients[key].shard as usize];
+        let (size, holders) = (shard.config.size, shard.pool.holders.lock());
+        let pinned = shard.pool.share.holding().max(holders.iter().map(|holders| holders.count).sum());
         let (why, hint) = if shard.paused {
             ("the database is paused".into(), "Run RESUME on the console.")
         } else if self.clients[key].place == Place::Parked {
             ("listeners and locks already have their share of the pool".into(), "Raise pool_size.")
-        } else if pinned.max(holders.len()) >= size {
+        } else if pinned >= size {
             (format!("all {size} backends are pinned"), "SHOW PINS lists the holders. End them, or raise pool_size.")
         } else if let Some((error, _)) = &shard.dial_failure {
             (format!("no more can be opened: {error}"), "Run pgpin doctor.")
@@ -172,12 +187,7 @@ impl Engine {
         let error =
             PgError::new(SqlState::TOO_MANY_CONNECTIONS, format_args!("no backend within queue = {limit}: {why}"));
         let mut detail = String::from("The statement was not run.");
-        for (link, client) in holders.iter().take(NAMED_HOLDERS) {
-            let (who, pins) = (name(client.id.0, &client.badge.peer(), client.session.reported()), link.core.pins());
-            let held = link.tenancy.since.map_or(0, |since| (self.now - since).as_secs());
-            write!(detail, " Backend {} is pinned by {who} for {held}s: {pins}.", link.identity.pid)
-                .expect("a string takes any write");
-        }
+        detail.extend(holders.iter().flat_map(|holders| &holders.named).take(NAMED_HOLDERS).map(String::as_str));
         error.detail(detail).hint(hint)
     }
 }

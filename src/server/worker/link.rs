@@ -234,7 +234,7 @@ impl Engine {
         link.conn.rewire(self.ready.waker(Token::Link(key as u32)));
         (link.shard, link.is_watched) = (shard, false);
         entry.insert(link);
-        self.shards[shard].links += 1;
+        self.shards[shard].links.push(key);
         self.free_link(key);
     }
 
@@ -245,7 +245,7 @@ impl Engine {
         if self.links[key].conn.stream.park().is_err() {
             return self.close_link(key, "it could not be moved to another worker");
         }
-        shard.links -= 1;
+        shard.links.retain(|&link| link != key);
         self.shared.post(worker, Letter::Adopt(Arc::clone(&shard.pool), self.links.remove(key)));
     }
 
@@ -446,7 +446,7 @@ impl Engine {
         let shard = &mut self.shards[link.shard];
         shard.pool.share.update(&mut link.claim, Claim::default());
         shard.free.retain(|&free| free != key);
-        shard.links -= 1;
+        shard.links.retain(|&link| link != key);
         info!(
             database = shard.config.database,
             user = shard.config.user,

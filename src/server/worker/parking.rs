@@ -148,7 +148,6 @@ impl Engine {
         let (client, link, shard) = (&mut self.clients[client_key], &mut *self.links[link_key], &mut self.shards[key]);
         shard.parking.put_off(group, self.now);
         if !is_probe {
-            link.core.clear();
             self.pump(client_key, &[]);
             return true;
         }

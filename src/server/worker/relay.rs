@@ -80,9 +80,10 @@ impl Engine {
         shard.look_at_catalog(self.now);
         let is_moving = !shard.free.is_empty() || self.now < shard.last_release + MOVING;
         let is_plain = shard.config.mode == PoolMode::Transaction && !shard.terms.rules.pooled;
+        let can_grow = shard.pool.backend_count() < shard.config.size && shard.dial_failure.is_none() && !shard.demands;
+        let starved = shard.free.is_empty() && !can_grow;
         let is_up = shard.pool.backend_count() > shard.dialling && !shard.paused;
-        let offer =
-            Offer { early_begin: is_moving && is_plain && !shard.paused, starved: shard.free.is_empty(), is_up };
+        let offer = Offer { early_begin: is_moving && is_plain && !shard.paused, starved, is_up };
         let env = &mut shard.env(&shard.terms, self.now, &mut self.log);
         let (consumed, served) =
             client.unread.offer(fresh, |input| counted(client.session.serve(input, client.conn.buffer(), offer, env)));
@@ -177,6 +178,15 @@ impl Engine {
             link.tenancy.awaits_look = true;
             return self.attend(link_key);
         }
+        if !link.terms.rules.pooled {
+            let client = &mut self.clients[key];
+            let want = client.session.want(client.unread.bytes(), &shard.env(&link.terms, self.now, &mut self.log));
+            if self.claim_share(link_key, want.unwrap_or_default().effects) {
+                return self.pump(key, &[]);
+            }
+        }
+        let link = &mut self.links[link_key];
+        let shard = &self.shards[link.shard];
         let has_session_url = shard.pool.twin.load().is_some();
         if needs_session && !(movable && has_session_url) {
             link.core.refuse(errors::needs_session_url(has_session_url));

@@ -34,7 +34,9 @@ pub struct Shard {
     pub parking: Parking,
     /// Most recently used last, so that a surplus goes idle and closes.
     pub free: Vec<usize>,
-    pub links: usize,
+    pub links: Vec<usize>,
+    /// How many more backends would be busy if there were no convoys.
+    pub extra_riders: usize,
     /// The backends that may need attention when no byte moves.
     pub watched: Vec<usize>,
     /// The backend that is asking about locks for all.
@@ -46,6 +48,7 @@ pub struct Shard {
     /// Until when other workers and pools are not asked for a backend again.
     pub asked_until: Instant,
     pub demands: bool,
+    pub has_listed_holders: bool,
     /// What the upstream was last told about the pool's having backends.
     pub active: bool,
 
@@ -123,7 +126,8 @@ impl Shard {
             queued: 0,
             parking: Parking::default(),
             free: Vec::new(),
-            links: 0,
+            links: Vec::new(),
+            extra_riders: 0,
             watched: Vec::new(),
             census: None,
             dialling: 0,
@@ -131,6 +135,7 @@ impl Shard {
             last_release: now,
             asked_until: now,
             demands: false,
+            has_listed_holders: false,
             active: false,
             dirty: false,
             due: None,
@@ -163,15 +168,19 @@ impl Shard {
     #[inline]
     pub fn env<'a>(&'a self, terms: &'a Terms, now: Instant, log: &'a mut Log) -> Env<'a> {
         let View { catalog, trust, .. } = &self.view;
-        Env { now, rules: &terms.rules, catalog, trust: *trust, gated: self.gated(), known: &self.pool.known, log }
+        let gated = if self.has_shares() { Effects::WAIT | Effects::LISTEN } else { Effects::empty() };
+        Env { now, rules: &terms.rules, catalog, trust: *trust, gated, known: &self.pool.known, log }
     }
 
+    /// Whether lock waiters and listeners are kept to a share of its backends.
     #[inline]
+    pub fn has_shares(&self) -> bool {
+        self.config.size >= 2 && self.config.mode != PoolMode::Session && !self.terms.rules.pooled
+    }
+
+    /// The effects whose share is full.
     pub fn gated(&self) -> Effects {
-        match self.config.mode == PoolMode::Session || self.terms.rules.pooled {
-            true => Effects::empty(),
-            false => self.pool.share.gated(self.config.size),
-        }
+        if self.has_shares() { self.pool.share.gated(self.config.size) } else { Effects::empty() }
     }
 
     /// As in PgBouncer, a pool keeps its minimum only if its role is fixed or it has a client.

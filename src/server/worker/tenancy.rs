@@ -46,6 +46,9 @@ pub struct Tenancy {
     pub awaits_look: bool,
     pub probe: Option<Probe>,
     pub counting: Counting,
+    pub extra_riders: usize,
+    /// The effects for which a place in the share has been taken, until their statement is sent.
+    pub claimed: Option<Effects>,
     /// The next statement is for the pool of `session_url`.
     pub to_session_url: bool,
 }
@@ -235,6 +238,7 @@ impl Engine {
         let link = &mut *self.links[key];
         let shard = &mut self.shards[link.shard];
         let tenancy = std::mem::take(&mut link.tenancy);
+        shard.extra_riders -= tenancy.extra_riders;
         if tenancy.probe.is_some() {
             shard.parking.is_probing = false;
         }
@@ -343,13 +347,29 @@ impl Engine {
         self.proceed(key);
     }
 
+    /// Lets a backend's next statement through the gate, if it has these effects and the share has room for them.
+    pub(super) fn claim_share(&mut self, key: usize, effects: Effects) -> bool {
+        let link = &mut *self.links[key];
+        let shard = &self.shards[link.shard];
+        let fits = effects.intersects(Effects::WAIT | Effects::LISTEN)
+            && shard.has_shares()
+            && shard.pool.share.try_claim(&mut link.claim, effects, shard.config.size);
+        if fits {
+            link.core.clear();
+        }
+        link.tenancy.claimed = fits.then_some(effects);
+        fits
+    }
+
     /// Tells the pool what a backend counts as, for the share that lock waiters and listeners may take.
     #[inline]
     pub(super) fn update_claim(&mut self, key: usize) {
         let link = &mut *self.links[key];
         let pins = link.core.possible_pins() - Pins::TRANSACTION - Pins::SETTING;
-        let waits = link.core.effects_in_flight().contains(Effects::WAIT);
-        let claim = Claim { waits, listens: pins.contains(Pins::LISTEN), holds: waits || !pins.is_empty() };
+        let claimed = link.tenancy.claimed.filter(|_| link.core.is_cleared()).unwrap_or_default();
+        let waits = (link.core.effects_in_flight() | claimed).contains(Effects::WAIT);
+        let listens = pins.contains(Pins::LISTEN) || claimed.contains(Effects::LISTEN);
+        let claim = Claim { waits, listens, holds: waits || listens || !pins.is_empty() };
         if claim != link.claim {
             let shard_key = link.shard;
             self.shards[shard_key].pool.share.update(&mut link.claim, claim);

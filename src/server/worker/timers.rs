@@ -258,7 +258,7 @@ impl Engine {
             shard.pool.upstream().set_active(shard.active);
         }
         shard.closing |= shard.pool.is_retired();
-        if shard.pool.is_retired() && shard.clients + shard.links + shard.dialling == 0 && !shard.dirty {
+        if shard.pool.is_retired() && shard.clients + shard.links.len() + shard.dialling == 0 && !shard.dirty {
             self.shard_keys.remove(&self.shards.remove(key).pool.id);
             return;
         }
@@ -268,6 +268,7 @@ impl Engine {
             // A cap or a failure is simply tried again at the next tick.
             let _ = self.dial(key, false);
         }
+        self.list_holders(key);
         if self.shards[key].queued > 0 || !self.shards[key].parking.is_empty() {
             for client in self.waiters(key) {
                 self.check_waiter(client);
