@@ -3,14 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
 use crate::auth::keys::Credential;
 use crate::config::{PoolConfig, Timeout, Timeouts};
 use crate::pool::{Counted, Counter, Market, Quota, Share};
-use crate::session::KnownStatements;
+use crate::session::{KnownStatements, show_duration};
 use crate::upstream::{Greeting, Upstream, Upstreams};
 use crate::wire::{Params, PgError};
 
@@ -174,8 +174,10 @@ impl Seat {
     }
 }
 
-/// The value of the setting that carries a timeout, unless the server's own applies.
+/// The value of the setting that carries a timeout, as `SHOW` prints it, unless the server's own applies.
 pub(super) fn session_default(timeouts: &Timeouts, timeout: Timeout) -> Option<String> {
     let millis = timeouts.get(timeout).map(|limit| limit.value.as_millis().clamp(1, i32::MAX as u128));
-    millis.or(timeouts.is_written(timeout).then_some(0)).map(|millis| millis.to_string())
+    millis
+        .or(timeouts.is_written(timeout).then_some(0))
+        .map(|millis| show_duration(Duration::from_millis(millis as u64)))
 }

@@ -8,7 +8,7 @@ use foldhash::quality::FixedState;
 use super::message::Message;
 use super::run::Intent;
 use super::statements::{Sharing, Statement};
-use super::{Backend, Env, LockKey, Session, Skip, Trust, Unsent};
+use super::{Analysis, Backend, Env, LockKey, Session, Skip, Trust, Unsent};
 use crate::sql::{Effects, Hints, Verb};
 use crate::wire::backend::{self, Status};
 use crate::wire::frontend::{self, Bind, Parse, Target};
@@ -179,8 +179,8 @@ impl Session {
     }
 
     fn head_hints(&mut self, text: &[u8], env: &Env<'_>) -> &Hints {
-        let analysis = self.analyze_head(text, env.catalog);
-        &self.head.insert(analysis).hints
+        self.head.take_if(|kept| !kept.is_current(self.dialect, env.catalog));
+        &self.head.get_or_insert_with(|| Box::new(Analysis::new(text, self.dialect, env.catalog))).hints
     }
 
     fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &Env<'_>) -> bool {
@@ -230,7 +230,7 @@ impl Session {
         let analysis = self.analyze_head(parse.text, env.catalog);
         let statement = Statement::new(message.body(), parse, analysis, self, true, env.known);
         if !env.known.vouches_for(&statement, env.now) {
-            self.head = Some(statement.analysis);
+            self.head = Some(Box::new(statement.analysis));
             return Ok(false);
         }
         env.log.client_parses += 1;

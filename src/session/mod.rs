@@ -47,6 +47,7 @@ pub use locks::KeySource;
 pub use message::has_terminate;
 pub use pins::{Hold, LockKey, Pins, STATEFUL};
 pub use receive::{Heard, Listener};
+pub use settings::show_duration;
 pub use statements::KnownStatements;
 pub use submit::Stop;
 
@@ -76,7 +77,7 @@ pub struct Session {
     /// Bytes still to come of a message that is being dropped.
     dropping: u32,
     /// The analysis of the first message that has not been consumed, so that it is made once.
-    head: Option<Analysis>,
+    head: Option<Box<Analysis>>,
 }
 
 /// A transaction that the client believes in and that no backend has heard of.
@@ -159,13 +160,17 @@ impl Session {
 
     /// The analysis of `text`, which is in the first message that has not been consumed.
     fn analyze_head(&mut self, text: &[u8], catalog: &Catalog) -> Analysis {
-        let kept = self.head.take();
-        kept.filter(|kept| kept.generation == catalog.generation() && kept.dialect == self.dialect)
+        let kept = self.head.take().map(|kept| *kept);
+        kept.filter(|kept| kept.is_current(self.dialect, catalog))
             .unwrap_or_else(|| Analysis::new(text, self.dialect, catalog))
     }
 }
 
 impl Analysis {
+    fn is_current(&self, dialect: Dialect, catalog: &Catalog) -> bool {
+        self.generation == catalog.generation() && self.dialect == dialect
+    }
+
     fn new(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Self {
         Self { hints: sql::analyze(text, dialect, catalog), generation: catalog.generation(), dialect }
     }

@@ -246,7 +246,7 @@ pub(super) fn parse_duration(value: &[u8]) -> Option<Duration> {
 }
 
 /// A setting in milliseconds, as `SHOW` prints one.
-pub(super) fn show_duration(value: Duration) -> String {
+pub fn show_duration(value: Duration) -> String {
     let micros = value.as_micros() as u64;
     match UNITS.iter().find(|(_, size)| micros.is_multiple_of(*size)) {
         Some((unit, size)) if micros > 0 => format!("{}{unit}", micros / size),

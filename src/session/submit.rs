@@ -206,7 +206,7 @@ impl Backend {
             false => self.gate(session, &intent, out.buffer(), env),
         };
         if stop.is_some() {
-            session.head = Some(analysis);
+            session.head = Some(Box::new(analysis));
             return Ok(stop);
         }
         let (mut run, splices) = self.start(session, &intent, out.buffer(), env);
