@@ -86,7 +86,7 @@ bitflags! {
         const COMMITS = 1 << 24;
         /// Anything but a read that is proven safe to run twice.
         const IMPURE = 1 << 25;
-        /// Has a literal such as `'now'` or `'today'`, whose value is fixed when it is parsed.
+        /// May have a literal such as `'now'` or `'today'`, whose value is fixed when it is parsed.
         const NOW_LITERAL = 1 << 26;
         /// Sets one of the two idle timeouts that carry the lease. Its name is in [`Details::settings`].
         const GUARDED = 1 << 27;

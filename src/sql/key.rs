@@ -22,8 +22,6 @@ impl Key {
     pub const EVENT_TRIGGERS: Self = Self(4);
     /// Every setting that some code in the database sets by name.
     pub const NAMED_SETTINGS: Self = Self(5);
-    /// Every type. A Parse can give a parameter any of them by its OID, with no name in the text.
-    pub const PARAMETERS: Self = Self(6);
 
     #[inline]
     pub fn of(name: &[u8]) -> Self {

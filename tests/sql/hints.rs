@@ -240,6 +240,52 @@ fn shapes_ignore_literals_case_and_comments() {
 }
 
 #[test]
+fn a_long_text_says_what_a_short_one_does() {
+    const PIECES: [&str; 28] = [
+        ",",
+        ",",
+        ",",
+        ", ",
+        "1",
+        "2.5",
+        "-3",
+        "--",
+        "\n",
+        "$1",
+        "$$",
+        "'",
+        "'a,b'",
+        "''",
+        "e'\\'",
+        "\\",
+        "(",
+        ")",
+        "(",
+        ")",
+        ".",
+        ";",
+        "/*",
+        "*/",
+        " SELECT ",
+        " INTO TEMP x",
+        "pg_advisory_lock",
+        "; RESET ALL",
+    ];
+    let (mut random, catalog, padding) = (fastrand::Rng::with_seed(1), Catalog::default(), " ".repeat(32 << 10));
+    for round in 0..20_000 {
+        let text: String = (0..random.usize(..24)).map(|_| PIECES[random.usize(..PIECES.len())]).collect();
+        let dialect = Dialect::new(b"UTF8", b"UTF8", round % 4 != 0);
+        let [short, long] = [format!("{text}\n--"), format!("{text}\n--{padding}")].map(|text| {
+            let hints = analyze(text.as_bytes(), dialect, &catalog);
+            let commands = hints.details.unwrap_or_default().commands;
+            (hints.effects - Effects::NOW_LITERAL, hints.lone, commands.iter().map(|it| it.index).collect::<Vec<_>>())
+        });
+        assert_eq!(short, long, "{text:?}");
+    }
+    assert_eq!(effects(&format!("VALUES (1, 'now', 2) {padding}")), Effects::NOW_LITERAL);
+}
+
+#[test]
 fn text_too_tangled_to_follow_is_suspect() {
     let calls = format!("SELECT {}'v'{}", "set_config('a.b', ".repeat(5000), ", true)".repeat(5000));
     let blocks = (0..20).fold("NULL".to_owned(), |inner, level| format!("DO $t{level}$BEGIN {inner}; END$t{level}$"));

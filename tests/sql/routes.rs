@@ -4,7 +4,6 @@ use pgpin::sql::Effects;
 
 use crate::rig::{GRAB, Rig};
 use crate::support::Cluster;
-use crate::support::message::{parse_typed, run, sync};
 
 fn rig(schema: &str) -> Rig {
     Rig::new(&format!("{GRAB}{schema}"))
@@ -135,12 +134,6 @@ fn types() {
         ],
     );
     rig.assert_ordinary(&["SELECT 'a' LIKE 'b', 1 = 1, 1::text", "TABLE d"]);
-
-    let mut client = rig.database.connect();
-    let domain = client.sql("SELECT 'checked'::regtype::oid").parse().unwrap();
-    client.ask(&[parse_typed("", "SELECT $1", &[domain]), run("", &["1"]), sync()]).ok();
-    assert_eq!(client.sql("SELECT pg_advisory_unlock_shared(7)"), "t");
-    assert_eq!(rig.hints("SELECT $1").effects, Effects::LOCK | Effects::IMPURE);
 }
 
 #[test]

@@ -250,7 +250,6 @@ impl Builder {
         let Self { mut catalog, graph, relation_names, parents, .. } = self;
         let implied = |node, runners: &mut Vec<Node>| match node {
             Node::PartitionKey(oid) => runners.push(Node::Relation(oid, Use::Read)),
-            Node::Type(_) => runners.push(Node::Name(Key::PARAMETERS, Use::Read)),
             Node::Relation(oid, how) => {
                 runners.push(Node::Name(Key::ANY, how));
                 runners.extend(relation_names.get(&oid).into_iter().flatten().map(|&key| Node::Name(key, how)));
@@ -265,14 +264,7 @@ impl Builder {
             _ => {}
         };
         let mut ids: HashMap<Reach, ReachId> = HashMap::default();
-        for (node, mut reach) in graph.spread(implied) {
-            if node == Node::Name(Key::PARAMETERS, Use::Read) {
-                // It falls on every statement with a parameter, so it may cost them a question but no more.
-                reach.effects &= Effects::DYNAMIC | Effects::SET;
-                if (Effects::IMPURE | Effects::NEXTVAL).contains(reach.effects) {
-                    continue;
-                }
-            }
+        for (node, reach) in graph.spread(implied) {
             let is_custom =
                 reach.effects.contains(Effects::SET_COMPUTED) || reach.settings.iter().any(|name| name.contains(&b'.'));
             let slot = match node {
@@ -287,8 +279,7 @@ impl Builder {
             let is_own = matches!(node, Node::Function(FIRST_USER_OID..) | Node::Name(Key::ANY | Key::UNNAMED, _));
             catalog.has_custom_setters |= is_custom && is_own;
         }
-        [catalog.unnamed, catalog.parameters] = [Key::UNNAMED, Key::PARAMETERS]
-            .map(|key| catalog.entry(key).map_or(0, |entry| entry.reaches[Use::Read as usize]));
+        catalog.unnamed = catalog.entry(Key::UNNAMED).map_or(0, |entry| entry.reaches[Use::Read as usize]);
         catalog.generation = rand::random::<u64>() | 1;
         catalog
     }

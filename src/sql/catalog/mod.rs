@@ -28,9 +28,7 @@ pub struct Catalog {
     functions: HashMap<Oid, ReachId>,
     /// The first reaches nothing.
     reaches: Vec<Reach>,
-    /// The reaches of [`Key::UNNAMED`] and [`Key::PARAMETERS`], which most statements have.
-    pub(super) unnamed: ReachId,
-    pub(super) parameters: ReachId,
+    unnamed: ReachId,
     has_custom_setters: bool,
 }
 
@@ -64,7 +62,6 @@ impl Default for Catalog {
             functions: HashMap::new(),
             reaches: vec![Reach::default()],
             unnamed: 0,
-            parameters: 0,
             has_custom_setters: false,
         };
         for &(word, keyword) in vocabulary::KEYWORDS {
@@ -137,6 +134,11 @@ impl Catalog {
     #[inline]
     pub(super) fn reach(&self, id: ReachId) -> &Reach {
         &self.reaches[id as usize]
+    }
+
+    /// The reach of [`Key::UNNAMED`], which nearly every statement has.
+    pub(super) fn unnamed(&self) -> ReachId {
+        self.unnamed
     }
 
     fn entry_mut(&mut self, name: &str) -> &mut Entry {

@@ -27,16 +27,13 @@ impl<'t> Walk<'_, '_, 't> {
         }
         let mut start = rest.within(0..arguments.inner.start);
         let is_alone = start.eat("select") && start.take_call() == Some(*name) && is_only_alias(rest.clone());
-        let catalog = self.found.catalog;
-        let has_parameter = || rest.within(arguments.inner.clone()).any(|token| token.kind == TokenKind::Param);
-        let runs_more = !Effects::IMPURE.contains(catalog.reach(catalog.unnamed).effects)
-            || (catalog.parameters != 0 && has_parameter());
+        let unnamed = self.found.catalog.reach(self.found.catalog.unnamed()).effects;
         self.found.hints.details_mut().lock = Some(LockCall {
             action,
             shared,
             key: lock_key(&arguments, &rest),
             arguments: Some(arguments.inner),
-            plain: is_alone && !runs_more,
+            plain: is_alone && Effects::IMPURE.contains(unnamed),
         });
     }
 

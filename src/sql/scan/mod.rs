@@ -1,9 +1,11 @@
 //! The single pass over a text. [`walk`] sees every token; the other files look ahead from the few that matter.
 
+mod bulk;
 mod cursor;
 mod dynamic;
 mod foreign;
 mod lock;
+mod parentheses;
 mod setting;
 mod statement;
 mod walk;

@@ -64,7 +64,7 @@ impl<'t> Walk<'_, '_, 't> {
         }
         self.found.raise(set_aside);
         if kind != Kind::Inert {
-            self.found.reach(self.found.catalog.unnamed);
+            self.found.reach(self.found.catalog.unnamed());
             self.found.touch_entry(Key::UNNAMED, None, Use::Read);
         }
     }

@@ -5,7 +5,8 @@ use crate::sql::hints::{Command, CommandKind, Effects};
 use crate::sql::key::{Key, Use, mix};
 use crate::sql::lexer::{Quoting, Token, TokenKind, Tokens, tokens};
 use crate::sql::scan::dynamic::Fragments;
-use crate::sql::scan::{Context, Findings};
+use crate::sql::scan::parentheses::Parentheses;
+use crate::sql::scan::{Context, Findings, bulk};
 use crate::sql::vocabulary::{Keyword, QUERIES, Special};
 
 /// No date or time is written with more bytes than this, blanks aside.
@@ -53,11 +54,7 @@ pub(super) struct Statement {
     pub command: Option<CommandKind>,
     pub start: usize,
     end: usize,
-    depth: u32,
-    /// One bit for each open parenthesis: an expression may follow its match, as in `DISTINCT ON (a) f(b)`.
-    prefixes: u64,
-    /// The least depth at which a `SELECT` is open.
-    pub select_depth: Option<u32>,
+    pub open: Parentheses,
     previous: Keyword,
     lead: Lead,
     follows_dot: bool,
@@ -102,10 +99,18 @@ enum Lead {
 impl<'t> Walk<'_, '_, 't> {
     fn run(&mut self) {
         let (mut next, mut shape) = (self.tokens.next(), 0);
+        let is_long = self.context.nesting == 0 && self.tokens.text.len() >= bulk::MIN_TEXT_LEN;
         while let Some(token) = next {
             next = self.tokens.next();
             let word = if token.is_name() { self.name(&token, next.as_ref()) } else { self.symbol(&token) };
             shape = mix(shape, word);
+            if is_long && token.is_punct(b',') {
+                let resumed = self.skip_literals(token.end());
+                if resumed > token.end() {
+                    self.tokens.at = resumed;
+                    next = self.tokens.next();
+                }
+            }
         }
         if self.place != Place::Start {
             self.end_statement();
@@ -191,8 +196,9 @@ impl<'t> Walk<'_, '_, 't> {
     }
 
     fn call(&mut self, token: &Token<'t>, key: Key, entry: Option<&Entry>) {
-        let Statement { kind, lead, select_depth, .. } = self.statement;
-        let may_be_call = lead == Lead::Call && (matches!(kind, Kind::Query | Kind::Prepare) || select_depth.is_some());
+        let Statement { kind, lead, open, .. } = self.statement;
+        let may_be_call =
+            lead == Lead::Call && (matches!(kind, Kind::Query | Kind::Prepare) || open.select_depth.is_some());
         let mut rest = self.tokens.after(token);
         if key == Key::ANY {
             return if may_be_call {
@@ -222,7 +228,7 @@ impl<'t> Walk<'_, '_, 't> {
     fn keyword(&mut self, token: &Token<'t>, keyword: Keyword) {
         let statement = &mut self.statement;
         match (statement.previous, keyword) {
-            (_, Keyword::Select) => _ = statement.select_depth.get_or_insert(statement.depth),
+            (_, Keyword::Select) => _ = statement.open.select_depth.get_or_insert(statement.open.depth),
             (Keyword::Insert, Keyword::Into) => self.write(Use::INSERT),
             (Keyword::Merge, Keyword::Into) => self.write(Use::MERGE),
             (Keyword::Delete, Keyword::From) => self.write(&[Use::Delete]),
@@ -232,17 +238,17 @@ impl<'t> Walk<'_, '_, 't> {
             (_, Keyword::Update) => self.write(&[Use::Update]),
             (Keyword::For | Keyword::Key, Keyword::Share) => self.found.raise(Effects::IMPURE),
             (_, Keyword::Default) => statement.updated.into_iter().for_each(|key| self.found.touch(key, Use::Defaults)),
-            (Keyword::As, Keyword::Execute) if statement.kind == Kind::Utility && statement.depth == 0 => {
+            (Keyword::As, Keyword::Execute) if statement.kind == Kind::Utility && statement.open.depth == 0 => {
                 self.execute(self.tokens.after(token));
             }
-            (_, Keyword::As) if statement.kind == Kind::TemporaryTable && statement.depth == 0 => {
+            (_, Keyword::As) if statement.kind == Kind::TemporaryTable && statement.open.depth == 0 => {
                 statement.kind = Kind::Utility;
             }
             _ => {}
         }
         if self.context.is_plpgsql {
             self.plpgsql_keyword(token, keyword);
-        } else if keyword == Keyword::Into && self.statement.select_depth.is_some() {
+        } else if keyword == Keyword::Into && self.statement.open.select_depth.is_some() {
             self.select_into(self.tokens.after(token));
         }
     }
@@ -252,7 +258,7 @@ impl<'t> Walk<'_, '_, 't> {
             (Keyword::Query | Keyword::In | Keyword::For, Keyword::Execute) => {
                 self.dynamic_statement(self.tokens.after(token));
             }
-            (_, Keyword::Begin | Keyword::Then | Keyword::Else | Keyword::Loop) if self.statement.depth == 0 => {
+            (_, Keyword::Begin | Keyword::Then | Keyword::Else | Keyword::Loop) if self.statement.open.depth == 0 => {
                 self.in_declarations &= keyword != Keyword::Begin;
                 self.place = Place::PossibleStart;
             }
@@ -270,12 +276,14 @@ impl<'t> Walk<'_, '_, 't> {
     fn follow_routine(&mut self, keyword: Keyword) {
         let statement = &mut self.statement;
         match (statement.kind, statement.previous, keyword) {
-            (Kind::Routine, Keyword::Begin, Keyword::Atomic) if statement.depth == 0 => {
+            (Kind::Routine, Keyword::Begin, Keyword::Atomic) if statement.open.depth == 0 => {
                 statement.kind = Kind::RoutineBody;
-                statement.select_depth = None;
+                statement.open.select_depth = None;
             }
-            (Kind::RoutineBody, _, Keyword::End) if statement.select_depth.is_none() => statement.kind = Kind::Inert,
-            (Kind::RoutineBody, ..) => statement.select_depth = Some(0),
+            (Kind::RoutineBody, _, Keyword::End) if statement.open.select_depth.is_none() => {
+                statement.kind = Kind::Inert
+            }
+            (Kind::RoutineBody, ..) => statement.open.select_depth = Some(0),
             _ => {}
         }
     }
@@ -283,7 +291,7 @@ impl<'t> Walk<'_, '_, 't> {
     /// Returns what the token adds to the shape.
     #[inline]
     fn symbol(&mut self, token: &Token<'t>) -> u64 {
-        if token.is_punct(b';') && self.statement.depth == 0 && self.statement.kind != Kind::RoutineBody {
+        if token.is_punct(b';') && self.statement.open.depth == 0 && self.statement.kind != Kind::RoutineBody {
             if self.place != Place::Start {
                 self.end_statement();
             }
@@ -304,19 +312,9 @@ impl<'t> Walk<'_, '_, 't> {
             statement.target = &[];
         }
         match token.kind {
-            TokenKind::Punct(b'(') => {
-                statement.depth += 1;
-                let is_prefix = matches!(previous, Keyword::On | Keyword::Operator);
-                statement.prefixes = statement.prefixes << 1 | u64::from(is_prefix);
-            }
-            TokenKind::Punct(b')') => {
-                statement.depth = statement.depth.saturating_sub(1);
-                statement.select_depth = statement.select_depth.filter(|&depth| depth <= statement.depth);
-                statement.lead = if statement.prefixes & 1 == 0 { Lead::List } else { Lead::Call };
-                statement.prefixes >>= 1;
-            }
-            TokenKind::Punct(b';') => statement.select_depth = None,
-            TokenKind::Param if self.context.nesting == 0 => self.found.reach(self.found.catalog.parameters),
+            TokenKind::Punct(b'(') => statement.open.push(matches!(previous, Keyword::On | Keyword::Operator)),
+            TokenKind::Punct(b')') => statement.lead = if statement.open.pop() { Lead::Call } else { Lead::List },
+            TokenKind::Punct(b';') => statement.open.select_depth = None,
             TokenKind::Cast => statement.lead = Lead::List,
             TokenKind::Operator => return self.operator(token),
             TokenKind::String(_) => self.string(token),
@@ -332,7 +330,7 @@ impl<'t> Walk<'_, '_, 't> {
         let key = Key::of(token.text);
         self.found.touch(key, Use::Call);
         // The end of a label.
-        if self.context.is_plpgsql && token.text == b">>" && self.statement.depth == 0 {
+        if self.context.is_plpgsql && token.text == b">>" && self.statement.open.depth == 0 {
             self.place = Place::PossibleStart;
         }
         key.0
