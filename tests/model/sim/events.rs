@@ -27,7 +27,7 @@ pub fn simulate(choices: &[u8]) {
     let mut engine = Engine {
         clients: (1..=2 + dice.below(2) as u32).map(|number| Client::new(Program::new(dice, number))).collect(),
         links: (0..=dice.below(2)).map(|_| Link::new(&rules)).collect(),
-        offer: Offer { early_begin: dice.one_in(2), starved: dice.one_in(2) },
+        offer: Offer { early_begin: dice.one_in(2), starved: dice.one_in(2), is_up: !dice.one_in(4) },
         world: World {
             now: Instant::now(),
             rules,
@@ -80,7 +80,7 @@ impl Engine {
             56 if self.links[link].role != Role::Free || dice.one_in(2) => self.heartbeat(link),
             56 => self.recheck(link),
             57 => self.world.now += Duration::from_millis(dice.pick(&[1, 10, 100])),
-            58 => self.offer = Offer { early_begin: dice.one_in(2), starved: dice.one_in(2) },
+            58 => self.offer = Offer { early_begin: dice.one_in(2), starved: dice.one_in(2), is_up: !dice.one_in(4) },
             59 => self.world.gated = dice.pick(&[Effects::empty(), Effects::WAIT | Effects::LISTEN]),
             60 => self.world.trust = dice.pick(&[Trust::Fresh, Trust::Fresh, Trust::Stale, Trust::Blind]),
             61 if dice.one_in(4) => self.world.catalog = sql::catalog(),
@@ -249,7 +249,8 @@ impl Engine {
     fn check_lease(&self) {
         for Link { core, server, has_answered, role, .. } in &self.links {
             if matches!(role, Role::Serving(_)) && *has_answered && core.is_at_rest() && server.is_waiting() {
-                let is_armed = ARMING.iter().all(|(name, armed)| server.setting(name).unwrap() == *armed);
+                // pgpin tells its own values apart by their last few milliseconds.
+                let is_armed = ARMING.iter().all(|(name, _)| server.setting(name).unwrap().starts_with("299"));
                 assert!(is_armed || server.block == Some(true), "an idle backend is disarmed");
             }
         }

@@ -49,12 +49,13 @@ const THEMES: [&[&str]; 8] = [
         "SELECT 2",
     ],
     &["LISTEN c", "UNLISTEN *", "SELECT pg_listening_channels()"],
-    &["SET idle_in_transaction_session_timeout TO '1h'", "SET LOCAL idle_in_transaction_session_timeout TO '2h'"],
+    &[
+        "SET idle_in_transaction_session_timeout TO '1h'",
+        "SET LOCAL idle_in_transaction_session_timeout TO '2h'",
+        "RESET idle_in_transaction_session_timeout",
+        "SHOW idle_in_transaction_session_timeout",
+    ],
 ];
-
-/// The theme of the timers that hold the lease. pgpin follows a client's values for them only from one ReadyForQuery
-/// to the next, so they are shown and reset only in transactions of their own.
-const TIMERS: usize = 7;
 
 /// Every program ends with a look at its session.
 const LAST: &str = "ROLLBACK; SELECT current_setting('lock_timeout'), current_setting('statement_timeout'), \
@@ -135,7 +136,7 @@ impl Program {
     }
 
     fn request(&mut self, dice: &mut Dice<'_>, server: &Server) {
-        let (choice, text, portal) = (dice.below(21), self.statement(dice), dice.pick(&["", "", "", "x"]));
+        let (choice, text, portal) = (dice.below(20), self.statement(dice), dice.pick(&["", "", "", "x"]));
         // Mostly a name that can be parsed, or one that can be used.
         let fits = |name: &&str| server.statements.contains_key(*name) == (choice > 12);
         let name = [0; 3].map(|_| dice.pick(&["", "a", "b", "c"])).into_iter().find(fits).unwrap_or("");
@@ -172,10 +173,6 @@ impl Program {
                 false => self.bind(dice, portal, name, &known),
             },
             18 => return self.copy(dice),
-            19 if server.block.is_none() && !server.has_company => {
-                let reset = dice.pick(&["RESET ALL", "RESET idle_in_transaction_session_timeout"]);
-                return frontend::put_query(&mut self.bytes, reset.as_bytes());
-            }
             _ => {}
         }
         match dice.below(6) {
@@ -186,9 +183,8 @@ impl Program {
     }
 
     fn statement(&mut self, dice: &mut Dice<'_>) -> String {
-        let theme = if dice.one_in(8) { dice.below(TIMERS) } else { dice.pick(&self.themes) };
+        let theme = if dice.one_in(8) { dice.below(THEMES.len()) } else { dice.pick(&self.themes) };
         match dice.pick(THEMES[theme]) {
-            "RESET ALL" if self.themes.contains(&TIMERS) => "RESET lock_timeout".into(),
             "INSERT" => format!("INSERT INTO t VALUES ({})", self.next_serial()),
             text => text.into(),
         }
