@@ -45,7 +45,7 @@ install_packages() {
     local as_root=(env DEBIAN_FRONTEND=noninteractive)
     if ((EUID != 0)); then
         if ! has sudo || ! { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
-            unpack_packages "$@" || die "Could not unpack them. Have root run: apt-get install $*"
+            unpack_packages "$@" || die "Have root run this, then try again: apt-get install --no-install-recommends $*"
             use_unpacked
             return
         fi
@@ -58,6 +58,8 @@ install_packages() {
 
 # Unpacks the packages, and whichever of their dependencies are not installed.
 unpack_packages() {
+    # These two work only where they are installed.
+    [[ " $* " != *" gcc "* && " $* " != *" nodejs "* ]] || return
     echo "Without root, unpacking into $unpacked: $*"
     local state=$unpacked/apt archive link target
     local apt=(apt-get -qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state/cache")
@@ -94,7 +96,6 @@ use_unpacked() {
         [[ ! -d $dir ]] || export GEM_PATH=$dir:${GEM_PATH:-}
     done
     export PYTHONPATH=$usr/lib/python3/dist-packages${PYTHONPATH:+:$PYTHONPATH}
-    export NODE_PATH=$usr/share/nodejs${NODE_PATH:+:$NODE_PATH}
 }
 
 has cargo || PATH+=:${CARGO_HOME:-$HOME/.cargo}/bin
