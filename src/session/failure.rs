@@ -12,7 +12,7 @@ use crate::wire::{PgError, SqlState, frontend};
 
 impl Backend {
     pub(super) fn hear_error(&mut self, mut error: PgError, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
-        let Some(mut owed) = self.owed.pop_front().filter(|_| !error.is_fatal()) else {
+        let Some(mut owed) = self.owed.pop_front_if(|_| !error.is_fatal()) else {
             self.spoiled = true;
             return Ok(Verdict::Stop(Heard::Fatal(error)));
         };

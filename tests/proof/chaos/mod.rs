@@ -14,6 +14,7 @@ use fastrand::Rng;
 
 use self::faults::Saboteur;
 use self::scene::{CLIENTS, KEYS, LEASE, POOL_SIZE, Scene};
+use crate::support::message::query;
 use crate::support::{Client, Cluster, Database, Link, Login, Pgpin, World, eventually, eventually_eq};
 use crate::{fencing, setting};
 
@@ -101,4 +102,17 @@ fn assert_nothing_is_left(database: &Database, instances: &[Pgpin; 2]) {
 fn occupy(login: &Login) -> Option<Client> {
     let mut client = login.try_connect().ok()?;
     client.try_query("BEGIN; SELECT 'occupant'").ok()?.error().is_none().then_some(client)
+}
+
+/// The statement is the only reply owed, so the error is all that tells the client from one that holds nothing.
+#[test]
+fn a_backend_killed_in_a_lone_query_ends_its_client() {
+    let world = World::new(1);
+    let mut client = world.connect();
+    client.sql("SELECT 1");
+    client.send(&[query("SELECT pg_sleep(600)")]);
+    world.wait_until_blocked();
+    let sleeper = "wait_event = 'PgSleep' AND datname = current_database()";
+    world.observe(&format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE {sleeper}"));
+    assert_eq!(client.wait_for_close().expect("an error").code(), "57P01");
 }
