@@ -161,11 +161,11 @@ impl Session {
         let Some(message) = Message::read(input)?.filter(|_| self.dropping == 0 && self.skip == Skip::No) else {
             return Ok(None);
         };
-        let (text, bind) = match message.tag {
-            frontend::QUERY => (message.text()?, None),
+        let (text, types, bind) = match message.tag {
+            frontend::QUERY => (message.text()?, Parse::NO_TYPES, None),
             frontend::PARSE => {
                 let parse = Parse::read(message.body())?;
-                (parse.text, bind_of(parse, &input[message.frame.len()..]))
+                (parse.text, parse.types, bind_of(parse, &input[message.frame.len()..]))
             }
             frontend::BIND => {
                 let bind = Bind::read(message.body())?;
@@ -175,16 +175,21 @@ impl Session {
             _ => return Ok(None),
         };
         let runs = message.tag == frontend::QUERY || bind.is_some();
-        Ok(Some(look(&Intent::new(self.head_hints(text, env), text, bind), runs)))
+        Ok(Some(look(&Intent::new(self.head_hints(text, types, env), text, bind), runs)))
     }
 
-    fn head_hints(&mut self, text: &[u8], env: &Env<'_>) -> &Hints {
+    fn head_hints(&mut self, text: &[u8], types: &[u8], env: &Env<'_>) -> &Hints {
         self.head.take_if(|kept| !kept.is_current(self.dialect, env.catalog));
-        &self.head.get_or_insert_with(|| Box::new(Analysis::new(text, self.dialect, env.catalog))).hints
+        &self
+            .head
+            .get_or_insert_with(|| {
+                Box::new(Analysis::new(text, self.dialect, env.catalog).with_types(types, env.catalog))
+            })
+            .hints
     }
 
     fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &Env<'_>) -> bool {
-        let Hints { first, lone, .. } = *self.head_hints(text, env);
+        let Hints { first, lone, .. } = *self.head_hints(text, &[], env);
         match (first, lone, self.transaction) {
             (Verb::Other, _, Unsent::None | Unsent::Begun) => return false,
             // Whether its comments are valid text is for Postgres to say.
@@ -227,7 +232,7 @@ impl Session {
         {
             return Ok(false);
         }
-        let analysis = self.analyze_head(parse.text, env.catalog);
+        let analysis = self.analyze_head(parse.text, parse.types, env.catalog);
         let statement = Statement::new(message.body(), parse, analysis, self, true, env.known);
         if !env.known.vouches_for(&statement, env.now) {
             self.head = Some(Box::new(statement.analysis));

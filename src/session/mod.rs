@@ -159,10 +159,10 @@ impl Session {
     }
 
     /// The analysis of `text`, which is in the first message that has not been consumed.
-    fn analyze_head(&mut self, text: &[u8], catalog: &Catalog) -> Analysis {
+    fn analyze_head(&mut self, text: &[u8], types: &[u8], catalog: &Catalog) -> Analysis {
         let kept = self.head.take().map(|kept| *kept);
         kept.filter(|kept| kept.is_current(self.dialect, catalog))
-            .unwrap_or_else(|| Analysis::new(text, self.dialect, catalog))
+            .unwrap_or_else(|| Analysis::new(text, self.dialect, catalog).with_types(types, catalog))
     }
 }
 
@@ -173,6 +173,14 @@ impl Analysis {
 
     fn new(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Self {
         Self { hints: sql::analyze(text, dialect, catalog), generation: catalog.generation(), dialect }
+    }
+
+    /// `types` are laid out as in a Parse.
+    fn with_types(mut self, types: &[u8], catalog: &Catalog) -> Self {
+        for oid in types.get(2..).unwrap_or_default().as_chunks().0 {
+            catalog.add_parameter_type(u32::from_be_bytes(*oid), &mut self.hints);
+        }
+        self
     }
 }
 

@@ -40,7 +40,7 @@ impl Backend {
         if !parse.name.is_empty() && self.flight.named {
             return Ok(self.stall(out.buffer()));
         }
-        let analysis = session.analyze_head(parse.text, env.catalog);
+        let analysis = session.analyze_head(parse.text, parse.types, env.catalog);
         if self.pooled {
             self.put_local_settings(session, &analysis.hints, parse.text, out.buffer());
         }
@@ -359,7 +359,7 @@ impl Session {
         if statement.analysis.generation != env.catalog.generation() {
             let analysis = Analysis::new(statement.text(), statement.analysis.dialect, env.catalog);
             let mut statement = Statement::clone(statement);
-            statement.analysis = analysis;
+            statement.analysis = analysis.with_types(statement.types(), env.catalog);
             self.statements.insert(Arc::new(statement));
         }
         self.statements.get(name)

@@ -199,7 +199,7 @@ impl Backend {
         env: &mut Env<'_>,
     ) -> Step {
         let text = message.text()?;
-        let analysis = session.analyze_head(text, env.catalog);
+        let analysis = session.analyze_head(text, &[], env.catalog);
         let intent = Intent::new(&analysis.hints, text, None);
         let stop = match self.flight.named && intent.names_statements() {
             true => self.stall(out.buffer()),
@@ -281,7 +281,7 @@ impl Backend {
         let may_begin = self.status == Status::Idle && !self.flight.effects.contains(Effects::OPENS);
         if message.tag == frontend::QUERY
             && may_begin
-            && session.analyze_head(message.text()?, env.catalog).hints.effects.contains(Effects::OPENS)
+            && session.analyze_head(message.text()?, &[], env.catalog).hints.effects.contains(Effects::OPENS)
         {
             self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
         }

@@ -270,6 +270,7 @@ impl Builder {
             let slot = match node {
                 Node::Name(key, how) => &mut catalog.entries.entry(key).or_default().reaches[how as usize],
                 Node::Function(oid) => catalog.functions.entry(oid).or_default(),
+                Node::Type(oid) => catalog.types.entry(oid).or_default(),
                 _ => continue,
             };
             *slot = *ids.entry(reach).or_insert_with_key(|reach| {

@@ -26,6 +26,7 @@ pub struct Catalog {
     generation: u64,
     entries: KeyMap<Entry>,
     functions: HashMap<Oid, ReachId>,
+    types: HashMap<Oid, ReachId>,
     /// The first reaches nothing.
     reaches: Vec<Reach>,
     unnamed: ReachId,
@@ -60,6 +61,7 @@ impl Default for Catalog {
             generation: 0,
             entries: KeyMap::default(),
             functions: HashMap::new(),
+            types: HashMap::new(),
             reaches: vec![Reach::default()],
             unnamed: 0,
             has_custom_setters: false,
@@ -107,6 +109,18 @@ impl Catalog {
             None => hints.effects |= self.everywhere() | Effects::UNKNOWN,
         }
         hints
+    }
+
+    /// Adds what a parameter of this type may do, such as through a domain's check. No text need name the type.
+    pub fn add_parameter_type(&self, oid: u32, hints: &mut Hints) {
+        let Some(reach) = self.types.get(&oid).map(|&id| self.reach(id)) else { return };
+        hints.effects |= reach.effects;
+        if !reach.settings.is_empty() {
+            hints.details_mut().settings.extend_from_slice(&reach.settings);
+        }
+        if let Some(call) = hints.details.as_mut().and_then(|details| details.lock.as_mut()) {
+            call.plain &= reach.effects.is_empty();
+        }
     }
 
     /// Whether a statement may leave something behind that `older` gave no reason to expect.

@@ -57,7 +57,7 @@ impl Ear {
     }
 }
 
-/// Whether pgpin gave one of the few clear errors that it may give in place of Postgres's own reply.
+/// Whether pgpin gave one of the few replies that it may give in place of Postgres's own reply.
 pub fn is_known_refusal(direct: &Message, pooled: &Message, has_reset: bool) -> bool {
     let code = |message: &Message| b"EN".contains(&message.tag).then(|| SqlError::decode(message).code().to_owned());
     match (direct.tag, code(direct).as_deref(), code(pooled).as_deref()) {
@@ -69,6 +69,8 @@ pub fn is_known_refusal(direct: &Message, pooled: &Message, has_reset: bool) -> 
         (b'C' | b'N', _, Some("25001")) => {
             has_reset && SqlError::decode(pooled).message().ends_with("before any query")
         }
+        // Nor can it tell whether a pipelined SET LOCAL x TO DEFAULT is outside a transaction, and warns of that.
+        (b'N', Some("25P01"), None) => has_reset && direct.body.windows(9).any(|word| word == b"SET LOCAL"),
         _ => false,
     }
 }

@@ -11,8 +11,8 @@ mod shrink;
 mod subject;
 mod vocabulary;
 
-use std::env;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use self::oracle::Oracle;
 use self::program::Program;
@@ -20,8 +20,6 @@ use self::subject::{Difference, KNOWN_REFUSAL, Subject};
 use crate::setting;
 use crate::support::{Cluster, Login, PASSWORD, PATIENCE, PgBouncer, Pgpin};
 
-/// It makes every statement with a parameter suspect, so only one of the tests has it.
-const DOMAIN: &str = "CREATE DOMAIN grasping AS bigint CHECK (take(VALUE) IS NOT NULL)";
 const POOL_SIZES: [usize; 3] = [1, 2, 3];
 /// How long a reply may take while a program is being shrunk. A wrong guess costs only a worse example.
 const HASTE: Duration = Duration::from_millis(400);
@@ -67,20 +65,18 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     let url = format!("postgres://127.0.0.1:{}/{}", cluster.port, database.name);
     let pools = POOL_SIZES.map(|size| format!("[databases.pool{size}]\nurl = '{url}'\npool_size = {size}\n")).concat();
     let users = ["app", "postgres"].map(|user| format!("[users.{user}]\npassword = '{PASSWORD}'\n")).concat();
-    let twin = cluster.database();
     let listen = "listen = ['127.0.0.1:{port}']\nhttp_listen = '127.0.0.1:{http_port}'";
     let pgpin =
         env::var_os("PGPIN_DIRECT").is_none().then(|| Pgpin::toml(&format!("{listen}\n{settings}\n{pools}{users}")));
     let login =
         |size| pgpin.as_ref().map_or_else(|| database.login(), |one| Login::new(one.port, &format!("pool{size}")));
     let pools = POOL_SIZES.map(login).into();
-    let domains = if variant == 1 { vec![twin.login(), login(1)] } else { Vec::new() };
-    let mut pair = Pair { oracle: Oracle::new(twin), subject: Subject::new(database, pools) };
-    domains.iter().for_each(|login| drop(login.connect().sql(DOMAIN)));
+    let mut pair = Pair { oracle: Oracle::new(cluster.database()), subject: Subject::new(database, pools) };
 
     let (began, mut steps, mut replies, mut refusals, mut findings) = (Instant::now(), 0, 0, 0, 0);
     for seed in first..first + count {
         let program = generate::program(seed << 2 | variant, &vocabulary, bystanders);
+        let _witness = Witness(seed, &program);
         let transcript = pair.oracle.run(&program);
         if seed > first && (seed - first).is_multiple_of(1000) {
             println!(
@@ -105,6 +101,19 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     assert_eq!(findings, 0, "pgpin differs from a direct connection");
     if let Some(pgpin) = &pgpin {
         crate::assert_clean_record(pgpin);
+    }
+}
+
+/// Names the program that was running if the rig itself panics, as it does when a program crashes Postgres.
+struct Witness<'a>(u64, &'a Program);
+
+impl Drop for Witness<'_> {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            let log = Cluster::shared().log();
+            let crash: Vec<_> = log.lines().skip_while(|line| !line.contains("terminated by signal")).take(2).collect();
+            println!("PGPIN_SEED={} was running, before shrinking:\n{}{}", self.0, self.1, crash.join("\n"));
+        }
     }
 }
 

@@ -125,13 +125,15 @@ impl Program {
         params.fold(base.user(self.user), |login, (name, value)| login.param(name, value))
     }
 
-    /// Whether the client of this step has startup settings, and may have reset one by then.
+    /// Whether the client of this step may have reset a startup setting or an idle timer by then.
     pub fn resets_startup_setting(&self, step: usize) -> bool {
         let client = self.steps[step].client;
         let own = self.steps[..=step].iter().filter(|step| step.client == client);
         let mut statements = own.flat_map(|step| &step.requests).flat_map(Request::statements);
-        self.startups[client] != 0
-            && statements.any(|sql| ["RESET", "DEFAULT", "ZONE LOCAL"].iter().any(|word| sql.text.contains(word)))
+        statements.any(|sql| {
+            (self.startups[client] != 0 || sql.text.contains("idle_"))
+                && ["RESET", "DEFAULT", "ZONE LOCAL"].iter().any(|word| sql.text.contains(word))
+        })
     }
 
     pub fn traits(&self) -> Traits {

@@ -38,6 +38,7 @@ CREATE FUNCTION namesake() RETURNS boolean LANGUAGE sql AS 'SELECT NULL::boolean
 CREATE FUNCTION other.namesake() RETURNS boolean LANGUAGE sql AS 'SELECT public.take(2)';
 CREATE PROCEDURE committing(k bigint) LANGUAGE plpgsql AS $$BEGIN PERFORM public.take(k); COMMIT; ROLLBACK; END$$;
 CREATE OPERATOR @@@@ (RIGHTARG = bigint, FUNCTION = take);
+CREATE DOMAIN grasping AS bigint CHECK (take(VALUE) IS NOT NULL);
 CREATE VIEW locking AS SELECT take(1);
 CREATE VIEW nested AS SELECT * FROM locking;
 CREATE FUNCTION turncoat() RETURNS boolean LANGUAGE sql AS 'SELECT false';
