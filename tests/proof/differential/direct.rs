@@ -9,6 +9,8 @@ pub struct Direct {
     ear: Ear,
     pub phase: Phase,
     in_transaction: bool,
+    /// The unnamed portal may be one that a failed Query left behind.
+    has_dead_portal: bool,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -26,7 +28,7 @@ pub enum Phase {
 
 impl Direct {
     pub fn new(client: Client) -> Self {
-        Self { ear: Ear::new(client), phase: Phase::Ready, in_transaction: false }
+        Self { ear: Ear::new(client), phase: Phase::Ready, in_transaction: false, has_dead_portal: false }
     }
 
     pub fn client(&self) -> &Client {
@@ -35,6 +37,16 @@ impl Direct {
 
     pub fn is_idle(&self) -> bool {
         self.phase == Phase::Ready && !self.in_transaction
+    }
+
+    /// Whether a step may run the portal of a failed Query. Postgres 15 then reads freed memory, and can crash.
+    pub fn may_crash_postgres(own: Option<&Self>, step: &Step) -> bool {
+        let (mut is_dead, mut is_bound) = (own.is_some_and(|own| own.has_dead_portal), false);
+        step.requests.iter().any(|request| {
+            is_dead |= matches!(request, Request::Query(_));
+            is_bound = matches!(request, Request::Bind { portal: "", .. }) || is_bound && !request.ends_batch();
+            is_dead && !is_bound && matches!(request, Request::Execute { portal: "", .. } | Request::DescribePortal(""))
+        })
     }
 
     /// All the replies to the step's requests. A Flush is added to the step if they need one.
@@ -79,6 +91,11 @@ impl Direct {
         };
         if last.tag == b'Z' {
             self.in_transaction = last.body[0] != b'I';
+        }
+        match request {
+            Request::Query(_) => self.has_dead_portal = last.body[0] == b'E',
+            Request::Bind { portal: "", .. } => self.has_dead_portal &= last.tag != b'2',
+            _ => {}
         }
         Ok(())
     }

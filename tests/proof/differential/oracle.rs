@@ -163,6 +163,7 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         }
         Action::Vanish { .. } => {}
         _ if waits || may_differ || step.requests.is_empty() => return None,
+        _ if Direct::may_crash_postgres(own.map(|own| &own.direct), &step) => return None,
         Action::AskAtOnce if phase == Phase::Ready && is_whole_read(&step) => {}
         Action::AskAtOnce => step.action = Action::Ask,
         Action::Ask | Action::AskInTwo(_) => {}
