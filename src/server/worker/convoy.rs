@@ -23,6 +23,13 @@ const HORIZON: usize = 96;
 /// With no answer for this long, beyond the link's round trip, those behind the first go elsewhere.
 const STALL: Duration = Duration::from_millis(5);
 
+/// What becomes of the head of the queue.
+pub enum Boarding {
+    Alone,
+    Later,
+    Sent,
+}
+
 pub struct Convoy {
     /// In the order of their answers.
     riders: VecDeque<Rider>,
@@ -52,20 +59,38 @@ impl Convoy {
 }
 
 impl Engine {
-    /// Sends the head of the queue, and others that can share its write, on this backend. False if none can.
-    pub(super) fn form_convoy(&mut self, key: usize, link_key: usize) -> bool {
+    /// Sends the head of the queue, and others that can share its write, on this backend, if that is worth it.
+    pub(super) fn form_convoy(&mut self, key: usize, link_key: usize) -> Boarding {
         let shard = &mut self.shards[key];
         let is_forced = self.config.convoys == Convoys::Forced;
+        let is_off =
+            self.config.convoys == Convoys::Off || self.config.ask_always || shard.config.mode == PoolMode::Session;
         // With a backend for each rider, some client would have to queue.
         let is_short = shard.queued + shard.extra_riders > shard.free.len() + 1;
-        let fewest = if is_forced { 1 } else { 2 };
-        if self.config.convoys == Convoys::Off || self.config.ask_always || shard.config.mode == PoolMode::Session {
-            return false;
-        }
-        if shard.queued < fewest || !(is_short || is_forced) {
-            return false;
+        if is_off || !(is_short || is_forced) {
+            return Boarding::Alone;
         }
         shard.look_at_catalog(self.now);
+        let (riders, is_full) = self.gather_riders(key, link_key);
+        let Some(first) = riders.front().and_then(|rider| rider.client) else { return Boarding::Alone };
+        let shard = &self.shards[key];
+        // While another convoy is out, and due back at any moment, this one can wait to fill up.
+        let may_wait = shard.extra_riders > 0 && shard.round_trip < BUDGET && riders.len() == shard.queued;
+        let due = self.clients[first].since + BUDGET;
+        if may_wait && !is_full && !is_forced && self.now < due {
+            self.touch_at(key, due);
+            return Boarding::Later;
+        }
+        if riders.len() == 1 && !is_forced {
+            return Boarding::Alone;
+        }
+        self.send_convoy(key, link_key, riders);
+        Boarding::Sent
+    }
+
+    /// Those in the queue who can ride on this backend, if its head can; and whether they fill a convoy.
+    fn gather_riders(&mut self, key: usize, link_key: usize) -> (VecDeque<Rider>, bool) {
+        let shard = &self.shards[key];
         let even_share = shard.queued.div_ceil(shard.free.len() + 1);
         let (mut riders, mut cost) = (VecDeque::new(), Duration::ZERO);
         for at in 0..shard.queue.len().min(HORIZON) {
@@ -75,17 +100,17 @@ impl Engine {
                     riders.push_back(Rider { client: Some(waiter.client as usize), ride });
                     cost += own_cost;
                 }
-                None if at == 0 => return false,
+                None if at == 0 => break,
                 None => {}
             }
             if riders.len() == MAX_RIDERS || (riders.len() >= even_share && cost >= BUDGET) {
-                break;
+                return (riders, true);
             }
         }
-        if riders.len() < fewest {
-            return false;
-        }
+        (riders, false)
+    }
 
+    fn send_convoy(&mut self, key: usize, link_key: usize, riders: VecDeque<Rider>) {
         self.links[link_key].core.start_convoy();
         for Rider { client, ride } in &riders {
             let Some(client_key) = *client else { continue };
@@ -108,7 +133,6 @@ impl Engine {
         link.tenancy.answer_len = 0;
         link.flush(self.now);
         self.check_convoy(link_key);
-        true
     }
 
     #[inline]

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::Engine;
 use super::client::Place;
 use super::conn::Token;
+use super::convoy::Boarding;
 use super::letters::Letter;
 use super::shard::Waiter;
 use crate::pool::Full;
@@ -99,13 +100,20 @@ impl Engine {
         let Some((client, want)) = first else { return false };
         self.clock.busy_with = Some(Token::Client(client as u32));
         let Some(link) = self.take_free(key, client) else { return true };
-        if !self.form_convoy(key, link) {
-            self.leave_line(client);
-            self.attach(client, link, want);
-            if let Some(want) = want.filter(|want| want.runs && !self.clients[client].session.is_in_transaction()) {
-                self.claim_share(link, want.effects);
+        match self.form_convoy(key, link) {
+            Boarding::Sent => {}
+            Boarding::Later => {
+                self.shards[key].free.push(link);
+                return false;
             }
-            self.pump(client, &[]);
+            Boarding::Alone => {
+                self.leave_line(client);
+                self.attach(client, link, want);
+                if let Some(want) = want.filter(|want| want.runs && !self.clients[client].session.is_in_transaction()) {
+                    self.claim_share(link, want.effects);
+                }
+                self.pump(client, &[]);
+            }
         }
         true
     }
@@ -148,7 +156,7 @@ impl Engine {
         let shard = &mut self.shards[key];
         let pool = &shard.pool;
         let waiting = shard.queued + usize::from(parked.is_some());
-        let Some(since) = oldest.or(parked).filter(|_| waiting > shard.dialling) else {
+        let Some(since) = oldest.or(parked).filter(|_| waiting > shard.dialling && shard.free.is_empty()) else {
             if std::mem::take(&mut shard.demands) {
                 pool.market.withdraw(self.index);
             }
