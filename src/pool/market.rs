@@ -42,8 +42,17 @@ impl Market {
     /// The worker that should get a free backend, if not this one, whose own oldest waiter came at `own`.
     pub fn sell(&self, worker: usize, own: Option<Instant>) -> Option<usize> {
         let (buyer, demand) = self.others(worker).min_by_key(|(_, demand)| demand.since.load(SeqCst))?;
-        let is_fair = own.is_none_or(|own| demand.since.load(SeqCst) + (MARGIN.as_micros() as u64) < self.micros(own));
+        let is_fair = self.goes_first(demand, own);
         (is_fair && demand.backends.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)).is_ok()).then_some(buyer)
+    }
+
+    /// Whether another worker's waiter came before this one's, which came at `own`.
+    pub fn is_behind(&self, worker: usize, own: Option<Instant>) -> bool {
+        self.others(worker).any(|(_, demand)| self.goes_first(demand, own))
+    }
+
+    fn goes_first(&self, demand: &Demand, own: Option<Instant>) -> bool {
+        own.is_none_or(|own| demand.since.load(SeqCst) + (MARGIN.as_micros() as u64) < self.micros(own))
     }
 
     fn others(&self, worker: usize) -> impl Iterator<Item = (usize, &Demand)> {

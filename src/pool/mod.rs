@@ -11,4 +11,4 @@ mod share;
 pub use market::Market;
 pub use quota::{Counted, Counter, Full, Permit, Quota};
 pub use shapes::Shapes;
-pub use share::{Claim, Share};
+pub use share::{Claim, Listed, Request, Share};

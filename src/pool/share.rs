@@ -1,7 +1,10 @@
 //! Pins never starve the pool: lock waiters and listeners each get half of it at most, and never its last backend.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
 
 use crate::sql::Effects;
 
@@ -20,6 +23,29 @@ pub struct Share {
     waiting: AtomicUsize,
     listening: AtomicUsize,
     holding: AtomicUsize,
+    requests: Arc<Mutex<Vec<Request>>>,
+}
+
+/// A request that was let through to wait for a lock in Postgres.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Request {
+    /// The same for those that wait for the same key.
+    pub group: u64,
+    /// It went past the share.
+    pub is_extra: bool,
+}
+
+/// Keeps a request on its pool's list until it is dropped.
+#[derive(Debug)]
+pub struct Listed(Request, Arc<Mutex<Vec<Request>>>);
+
+impl Drop for Listed {
+    fn drop(&mut self) {
+        let mut requests = self.1.lock();
+        if let Some(at) = requests.iter().position(|request| *request == self.0) {
+            requests.swap_remove(at);
+        }
+    }
 }
 
 impl Share {
@@ -64,10 +90,18 @@ impl Share {
         gated
     }
 
-    /// Whether a waiter whose key was seen to be free may go past the share. It can still lose the race for the key and
-    /// block, so only one does at a time.
-    pub fn admits_probe(&self, size: usize) -> bool {
-        self.waiting.load(SeqCst) <= size / 2
+    pub fn list(&self, request: Request) -> Listed {
+        self.requests.lock().push(request);
+        Listed(request, Arc::clone(&self.requests))
+    }
+
+    /// How many listed requests pass this test.
+    pub fn count(&self, test: impl Fn(&Request) -> bool) -> usize {
+        self.requests.lock().iter().filter(|request| test(request)).count()
+    }
+
+    pub fn waiting(&self) -> usize {
+        self.waiting.load(SeqCst)
     }
 
     pub fn holding(&self) -> usize {

@@ -30,6 +30,8 @@ pub struct Pool {
     pub(super) quota: Quota,
     pub(super) share: Share,
     pub(super) market: Market,
+    /// The same for places in the lock waiters' share.
+    pub(super) lock_market: Market,
     pub(super) known: KnownStatements,
     /// Each worker's pinned backends, while another is short of backends and may have to say why.
     pub(super) holders: parking_lot::Mutex<Vec<Holders>>,
@@ -71,6 +73,7 @@ impl Pool {
             quota: founding.quota,
             share: Share::default(),
             market: Market::new(founding.workers, Instant::now()),
+            lock_market: Market::new(founding.workers, Instant::now()),
             known: KnownStatements::default(),
             holders: vec![Holders::default(); founding.workers].into(),
             setter_ticket: AtomicU64::new(0),

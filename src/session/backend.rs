@@ -109,6 +109,8 @@ pub(super) struct Tenancy {
     pub cleared: bool,
     /// The next statement fails with this instead of running.
     pub refusal: Option<Box<PgError>>,
+    /// What the client is told if its statement is cancelled.
+    pub cancel_reason: Option<Box<PgError>>,
     /// Questions in a row that have failed.
     pub failed_questions: u8,
 }
@@ -210,6 +212,11 @@ impl Backend {
     /// Lets the client's next statement through the gate.
     pub fn clear(&mut self) {
         self.tenancy.cleared = true;
+    }
+
+    /// Gives the client this error in place of the server's, if the cancel that is about to be sent hits.
+    pub fn explain_cancel(&mut self, error: PgError) {
+        self.tenancy.cancel_reason = Some(Box::new(error));
     }
 
     pub fn is_cleared(&self) -> bool {

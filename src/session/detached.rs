@@ -45,6 +45,8 @@ pub struct Want {
     pub runs: bool,
     /// Its text has no other statement.
     pub lone: bool,
+    /// It is one call of a lock function, and nothing else.
+    pub plain: bool,
     pub ride: Option<Ride>,
 }
 
@@ -135,6 +137,7 @@ impl Session {
                 effects: intent.claims(),
                 runs,
                 lone: hints.lone,
+                plain: intent.lock_call().is_some_and(|call| call.plain),
                 ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
             }
         })?;

@@ -32,6 +32,9 @@ impl Backend {
             }
             _ => {}
         }
+        if let Some(reason) = self.tenancy.cancel_reason.take().filter(|_| error.code() == SqlState::QUERY_CANCELED) {
+            error = *reason;
+        }
         if let Some(watch) = owed.watch() {
             error = with_own_position(error, &watch.shifts);
         }

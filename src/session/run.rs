@@ -48,9 +48,18 @@ impl<'a> Intent<'a> {
         intent
     }
 
-    /// Its effects, less the `LISTEN` of dynamic SQL, which is mere suspicion and no reason to make it wait.
+    /// Its effects, less those that are no reason to make it wait in pgpin: the `LISTEN` of dynamic SQL, which is mere
+    /// suspicion, and a wait for which the text itself sets a limit, which only Postgres can enforce.
     pub fn claims(&self) -> Effects {
-        if self.effects.contains(Effects::SET_ANY) { self.effects - Effects::LISTEN } else { self.effects }
+        let mut claims = self.effects;
+        if claims.contains(Effects::SET_ANY) {
+            claims -= Effects::LISTEN;
+        }
+        if claims.contains(Effects::WAIT) && !self.hints.lone {
+            let mut words = self.text.split(|&byte| !byte.is_ascii_alphabetic() && byte != b'_');
+            claims.set(Effects::WAIT, !words.any(|word| is_among(word, &["lock_timeout", "statement_timeout"])));
+        }
+        claims
     }
 
     pub fn commands(&self) -> &'a [Command] {
@@ -193,6 +202,7 @@ impl Backend {
     ) -> (Run, Splices) {
         self.record_statement(intent.text);
         let tenancy = &mut self.tenancy;
+        tenancy.cancel_reason = None;
         (tenancy.cleared, tenancy.expects_bind, tenancy.bind_linger) = (false, false, None);
 
         let mut run = Run { copies_in: intent.effects.contains(Effects::COPY_IN), watch: None };

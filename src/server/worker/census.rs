@@ -35,6 +35,10 @@ impl Engine {
         let link = &self.links[key];
         let (shard_key, Role::Serving(client)) = (link.shard, &link.role) else { return };
         let due = self.clients[*client].since + GRACE;
+        if self.clients[*client].conn.is_blocked() {
+            // This backend is not being read, so nobody else may depend on its answer.
+            return self.ask(key);
+        }
         if self.shards[shard_key].census.is_some() {
             return;
         }

@@ -189,7 +189,10 @@ impl Engine {
         let client = &mut self.clients[key];
         let (link, unread) = (client.link().map(|link| &self.links[link]), client.unread.bytes());
         let carry_over = client.session.carry_over() + link.map_or(0, |link| link.core.carry_over());
-        if client.place == Place::Parked || client.phase == Phase::LoggingIn || !has_terminate(unread, carry_over) {
+        let parking = &self.shards[client.shard as usize].parking;
+        let is_moot = client.place == Place::Parked
+            && parking.iter().any(|parked| parked.client == key && parked.is_moot(unread));
+        if is_moot || client.phase == Phase::LoggingIn || !has_terminate(unread, carry_over) {
             return self.remove_client(key, Parting::Vanished(reason));
         }
         client.input = Input::Ended;

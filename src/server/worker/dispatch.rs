@@ -45,10 +45,14 @@ impl Engine {
         let shard = &mut self.shards[client.shard as usize];
         match client.place {
             Place::Queued(_) => shard.queued -= 1,
-            Place::Parked => shard.parking.remove(key),
+            Place::Parked => {
+                shard.parking.remove(key);
+                let shard = client.shard as usize;
+                self.touch(shard);
+            }
             _ => return,
         }
-        client.place = Place::Idle;
+        self.clients[key].place = Place::Idle;
     }
 
     /// What a client in the queue wants, unless the entry is dead.
@@ -78,6 +82,7 @@ impl Engine {
             self.clock.busy_with = None;
             self.grow(key);
         }
+        self.publish_parked(key);
     }
 
     /// Finds the next use for a free backend, and says whether there was one.
@@ -88,13 +93,14 @@ impl Engine {
             return false;
         }
         if shard.pool.market.is_wanted_elsewhere(self.index) {
-            let own = first.map(|(client, _)| self.clients[client].since);
-            if let Some(buyer) = shard.pool.market.sell(self.index, own) {
+            let own =
+                first.map(|(client, _)| self.clients[client].since).into_iter().chain(self.parked_need(key)).min();
+            if let Some(buyer) = self.shards[key].pool.market.sell(self.index, own) {
                 self.send_link(key, buyer);
                 return true;
             }
         }
-        if !shard.parking.is_empty() && self.unpark(key) {
+        if !self.shards[key].parking.is_empty() && self.unpark(key) {
             return true;
         }
         let Some((client, want)) = first else { return false };
@@ -108,9 +114,10 @@ impl Engine {
             }
             Boarding::Alone => {
                 self.leave_line(client);
+                let since = self.clients[client].since;
                 self.attach(client, link, want);
                 if let Some(want) = want.filter(|want| want.runs && !self.clients[client].session.is_in_transaction()) {
-                    self.claim_share(link, want.effects);
+                    self.admit_to_share(client, link, want.effects, since);
                 }
                 self.pump(client, &[]);
             }
@@ -189,12 +196,9 @@ impl Engine {
         shard.demands = true;
         shard.pool.market.demand(self.index, (waiting - shard.dialling).min(1 + shard.config.size / 4), since);
         let pool = Arc::clone(&shard.pool);
-        for worker in 0..self.shared.worker_count() {
-            match full.filter(|_| is_capped) {
-                Some(full) => self.shared.post(worker, Letter::MakeRoom(Arc::clone(&pool), full)),
-                None if worker != self.index => self.shared.post(worker, Letter::Attend(Arc::clone(&pool))),
-                None => {}
-            }
+        match full.filter(|_| is_capped) {
+            Some(full) => self.shared.post_to_all(|| Letter::MakeRoom(Arc::clone(&pool), full)),
+            None => self.post_to_others(|| Letter::Attend(Arc::clone(&pool))),
         }
         self.touch_at(key, self.now + interval);
     }

@@ -151,7 +151,7 @@ impl Engine {
     /// Tells the pool which of this worker's backends are pinned, if anybody may have to name them.
     pub(super) fn list_holders(&mut self, key: usize) {
         let shard = &self.shards[key];
-        let is_wanted = shard.is_contended(self.index) || !shard.gated().is_empty();
+        let is_wanted = shard.is_contended() || !shard.gated(None).is_empty();
         if !is_wanted && !shard.has_listed_holders {
             return;
         }

@@ -90,6 +90,11 @@ impl Engine {
         }
     }
 
+    pub(super) fn post_to_others(&self, letter: impl Fn() -> Letter) {
+        let others = (0..self.shared.worker_count()).filter(|&worker| worker != self.index);
+        others.for_each(|worker| self.shared.post(worker, letter()));
+    }
+
     fn is_in(&self, client: &super::Client, pool: &Arc<Pool>) -> bool {
         let home = &client.seat.pool;
         Arc::ptr_eq(home, pool) || home.twin.load().as_ref().is_some_and(|twin| Arc::ptr_eq(twin, pool))

@@ -1,19 +1,26 @@
 //! Lock waiters and listeners past their share of the pool wait here, with no backend.
 //!
 //! A parked lock waiter goes on when the share has room, or when a probe shows that its key is free. The probe borrows
-//! a backend for one try-lock, and answers for all who wait for the same key.
+//! a backend for one try-lock, and answers for all who wait for the same key. A waiter whose key cannot be told is let
+//! past the share on trial, one at a time, unless the same request is known to be blocked.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::client::Place;
-use crate::session::{LockKey, Want};
+use super::letters::Letter;
+use super::shard::Shard;
+use crate::pool::{Listed, Request};
+use crate::session::{LockKey, Pins, Want};
 use crate::sql::Effects;
-use crate::wire::Sink;
+use crate::wire::{Sink, frames, frontend};
 
 /// The first probe waits this long, as the share often has room again by then. Later ones thin out to the second.
 const PROBE_INTERVAL: (Duration, Duration) = (Duration::from_millis(3), Duration::from_millis(200));
+
+const TRIAL_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub struct Parking {
@@ -23,8 +30,11 @@ pub struct Parking {
     effects: Effects,
     next_probe: Option<Instant>,
     pub is_probing: bool,
+    /// When the oldest lock waiter came, as the other workers were last told.
+    published: Option<Instant>,
 }
 
+#[derive(Clone, Copy)]
 pub struct Parked {
     pub client: usize,
     pub want: Want,
@@ -32,14 +42,38 @@ pub struct Parked {
     /// The same for those who wait for the same key.
     group: u64,
     since: Instant,
-    /// `None` if its key cannot be probed.
+    can_probe: bool,
+    /// When it is next probed for, or considered for a trial. A listener has neither.
     probe_at: Option<Instant>,
+}
+
+/// What a parked client gets a backend for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Turn {
+    Share,
+    Probe,
+    Trial,
+}
+
+/// A statement that may wait for a lock in Postgres.
+pub struct Wait {
+    pub _listed: Listed,
+    /// When its client asked, if it is a plain call that has also waited in pgpin.
+    pub since: Option<Instant>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Probe {
     Sent,
     Answered(Option<bool>),
+}
+
+impl Parked {
+    /// Whether nothing would come of running its client's last requests now that the client has gone.
+    pub fn is_moot(&self, unread: &[u8]) -> bool {
+        let mut requests = frames(unread).filter(|(tag, _)| matches!(*tag, frontend::QUERY | frontend::EXECUTE));
+        (self.want.plain || (self.want.lone && self.probe_at.is_none())) && requests.nth(1).is_none()
+    }
 }
 
 impl Parking {
@@ -58,6 +92,10 @@ impl Parking {
         if self.is_empty() {
             (self.effects, self.next_probe) = (Effects::empty(), None);
         }
+    }
+
+    pub fn oldest_lock_waiter(&self) -> Option<Instant> {
+        self.waiters.iter().find(|parked| parked.probe_at.is_some()).map(|parked| parked.since)
     }
 
     /// The first for whom the share has room.
@@ -91,7 +129,7 @@ impl Engine {
     pub(super) fn must_park(&self, shard: usize, client: usize, want: Want) -> bool {
         want.effects.intersects(Effects::WAIT | Effects::LISTEN)
             && want.runs
-            && want.effects.intersects(self.shards[shard].gated())
+            && want.effects.intersects(self.shards[shard].gated(Some(self.clients[client].since)))
             && !self.clients[client].session.is_in_transaction()
     }
 
@@ -103,51 +141,104 @@ impl Engine {
         let (lock, group) =
             client.session.awaited_key(client.unread.bytes(), &shard.env(&shard.terms, self.now, &mut self.log));
         let parking = &mut shard.parking;
-        let can_probe = !want.effects.contains(Effects::LISTEN);
-        let probe_at = match parking.waiters.iter().find(|parked| parked.group == group) {
-            Some(same) => same.probe_at,
-            None => can_probe.then(|| self.now + PROBE_INTERVAL.0),
+        let (can_probe, probe_at) = match parking.waiters.iter().find(|parked| parked.group == group) {
+            Some(same) => (same.can_probe, same.probe_at),
+            None => (true, (!want.effects.contains(Effects::LISTEN)).then(|| self.now + PROBE_INTERVAL.0)),
         };
         let at = parking.waiters.partition_point(|parked| parked.since <= client.since);
-        parking.waiters.insert(at, Parked { client: key, want, key: lock, group, since: client.since, probe_at });
+        parking
+            .waiters
+            .insert(at, Parked { client: key, want, key: lock, group, since: client.since, can_probe, probe_at });
         parking.effects |= want.effects;
         parking.next_probe = parking.next_probe.into_iter().chain(probe_at).min();
     }
 
     /// Since when the first parked client that could use a backend now has waited.
     pub(super) fn parked_need(&mut self, key: usize) -> Option<Instant> {
-        let shard = &mut self.shards[key];
-        if shard.parking.is_empty() {
+        if self.shards[key].parking.is_empty() {
             return None;
         }
-        let need = self.next_parked(key).map(|(client, ..)| self.clients[client].since);
+        let need = self.next_parked(key).map(|(parked, _)| parked.since);
         if let Some(at) = self.shards[key].parking.next_probe.filter(|&at| at > self.now) {
             self.touch_at(key, at);
         }
         need
     }
 
-    /// The parked client whose turn it is, its group, and whether the turn is for a probe.
-    fn next_parked(&mut self, key: usize) -> Option<(usize, u64, bool)> {
+    /// Lock waiters take their turns across workers: each worker says how long its oldest has waited.
+    pub(super) fn publish_parked(&mut self, key: usize) {
         let shard = &mut self.shards[key];
-        if let Some(parked) = shard.parking.first_admitted(shard.gated()) {
-            return Some((parked.client, parked.group, false));
+        let oldest = shard.parking.oldest_lock_waiter();
+        if self.shared.worker_count() == 1 || std::mem::replace(&mut shard.parking.published, oldest) == oldest {
+            return;
         }
-        let may_probe = shard.pool.share.admits_probe(shard.config.size);
-        let parked = may_probe.then(|| shard.parking.first_to_probe(self.now))??;
-        Some((parked.client, parked.group, true))
+        match oldest {
+            Some(since) => shard.pool.lock_market.demand(self.index, 1, since),
+            None => shard.pool.lock_market.withdraw(self.index),
+        }
+        self.offer_share(key);
+    }
+
+    /// Wakes the other workers if the share has room and they have lock waiters.
+    pub(super) fn offer_share(&self, key: usize) {
+        let Shard { pool, config, .. } = &self.shards[key];
+        if pool.lock_market.is_wanted_elsewhere(self.index) && !pool.share.gated(config.size).contains(Effects::WAIT) {
+            self.post_to_others(|| Letter::Attend(Arc::clone(pool)));
+        }
+    }
+
+    fn next_parked(&mut self, key: usize) -> Option<(Parked, Turn)> {
+        let shard = &self.shards[key];
+        if let Some(parked) = shard.parking.first_admitted(shard.gated(shard.parking.oldest_lock_waiter())) {
+            return Some((*parked, Turn::Share));
+        }
+        loop {
+            let parked = *self.shards[key].parking.first_to_probe(self.now)?;
+            if self.may_go_past_share(key, &parked) {
+                return Some((parked, if parked.can_probe { Turn::Probe } else { Turn::Trial }));
+            }
+            self.shards[key].parking.put_off(parked.group, self.now);
+        }
+    }
+
+    fn may_go_past_share(&self, key: usize, parked: &Parked) -> bool {
+        let shard = &self.shards[key];
+        let links = || shard.links.iter().map(|&link| &*self.links[link]);
+        let share = &shard.pool.share;
+        let extras = share.count(|request| request.is_extra);
+        if parked.can_probe {
+            // The probe keeps the lock for a plain call. Any other can still lose the race for it, and block.
+            return parked.want.plain || extras < 2;
+        }
+        // A holder may need the last backend before it lets go.
+        let is_harmless =
+            || share.waiting() == 0 && links().all(|link| !link.core.possible_pins().contains(Pins::LOCK));
+        let has_room = share.holding() + 1 < shard.config.size || is_harmless();
+        extras == 0
+            && has_room
+            && share.count(|request| request.group == parked.group) == 0
+            && self.now >= parked.since + TRIAL_AFTER
     }
 
     /// Gives a free backend to a parked client if it is one's turn, and says whether it was.
     pub(super) fn unpark(&mut self, key: usize) -> bool {
-        let Some((client_key, group, is_probe)) = self.next_parked(key) else { return false };
+        let Some((Parked { client: client_key, group, since, want, .. }, turn)) = self.next_parked(key) else {
+            return false;
+        };
         let Some(link_key) = self.take_free(key, client_key) else { return true };
-        let since = self.clients[client_key].since;
+        if turn == Turn::Share && !self.claim_share(link_key, want.effects, group) {
+            // Another worker was quicker.
+            self.shards[key].free.push(link_key);
+            return false;
+        }
         self.leave_line(client_key);
         self.attach(client_key, link_key, None);
         let (client, link, shard) = (&mut self.clients[client_key], &mut *self.links[link_key], &mut self.shards[key]);
         shard.parking.put_off(group, self.now);
-        if !is_probe {
+        let _listed = shard.pool.share.list(Request { group, is_extra: turn != Turn::Share });
+        link.tenancy.wait = Some(Wait { _listed, since: want.plain.then_some(since) });
+        if turn != Turn::Probe {
+            link.core.clear();
             self.pump(client_key, &[]);
             return true;
         }
@@ -183,13 +274,13 @@ impl Engine {
         self.free_link(link_key);
         self.park(key, want);
         let parking = &mut self.shards[shard_key].parking;
-        match is_free {
-            Some(_) => parking.put_off(group, self.now),
-            None => parking
+        parking.put_off(group, self.now);
+        if is_free.is_none() {
+            parking
                 .waiters
                 .iter_mut()
                 .filter(|parked| parked.group == group)
-                .for_each(|parked| parked.probe_at = None),
+                .for_each(|parked| parked.can_probe = false);
         }
         if let Some(error) = refusal {
             self.refuse(key, error);

@@ -181,7 +181,7 @@ impl Engine {
         if !link.terms.rules.pooled {
             let client = &mut self.clients[key];
             let want = client.session.want(client.unread.bytes(), &shard.env(&link.terms, self.now, &mut self.log));
-            if self.claim_share(link_key, want.unwrap_or_default().effects) {
+            if self.admit_to_share(key, link_key, want.unwrap_or_default().effects, self.now) {
                 return self.pump(key, &[]);
             }
         }
@@ -298,7 +298,7 @@ impl Engine {
         let took = client.turn(if is_running { Phase::Running } else { Phase::Idle }, self.now);
         shard.stats.add(Count::Queries, 1);
         shard.stats.add_time(Count::QueryMicros, took);
-        link.tenancy.has_answered = true;
+        (link.tenancy.has_answered, link.tenancy.wait) = (true, None);
         link.tenancy.pins |= link.core.pins();
         if let Some(shape) = link.tenancy.shape.take() {
             shard.round_trip = shard.round_trip.min(took);

@@ -18,6 +18,7 @@ use crate::wire::PgError;
 
 pub struct Shard {
     pub pool: Arc<Pool>,
+    worker: usize,
     pub config: Arc<PoolConfig>,
     /// For clients with no backend: from the server's latest profile.
     pub terms: Arc<Terms>,
@@ -108,7 +109,7 @@ pub struct View {
 }
 
 impl Shard {
-    fn new(pool: Arc<Pool>, now: Instant) -> Self {
+    fn new(pool: Arc<Pool>, worker: usize, now: Instant) -> Self {
         Self {
             config: pool.config(),
             view: View {
@@ -117,6 +118,7 @@ impl Shard {
                 changed_at: now,
             },
             pool,
+            worker,
             terms: Arc::default(),
             paused: false,
             closing: false,
@@ -178,9 +180,13 @@ impl Shard {
         self.config.size >= 2 && self.config.mode != PoolMode::Session && !self.terms.rules.pooled
     }
 
-    /// The effects whose share is full.
-    pub fn gated(&self) -> Effects {
-        if self.has_shares() { self.pool.share.gated(self.config.size) } else { Effects::empty() }
+    /// The effects whose share has no place for a client that has waited since then.
+    pub fn gated(&self, since: Option<Instant>) -> Effects {
+        if !self.has_shares() {
+            return Effects::empty();
+        }
+        let is_behind = since.is_some() && self.pool.lock_market.is_behind(self.worker, since);
+        self.pool.share.gated(self.config.size) | if is_behind { Effects::WAIT } else { Effects::empty() }
     }
 
     /// As in PgBouncer, a pool keeps its minimum only if its role is fixed or it has a client.
@@ -191,12 +197,12 @@ impl Shard {
 
     /// Whether somebody is waiting for one of its backends to be free.
     #[inline]
-    pub fn is_contended(&self, worker: usize) -> bool {
+    pub fn is_contended(&self) -> bool {
         self.queued > 0
             || self.paused
             || self.closing
             || !self.parking.is_empty()
-            || self.pool.market.is_wanted_elsewhere(worker)
+            || self.pool.market.is_wanted_elsewhere(self.worker)
     }
 
     /// Adds what the core has counted to the statistics.
@@ -222,7 +228,7 @@ impl Engine {
         if let Some(&key) = self.shard_keys.get(&pool.id) {
             return key;
         }
-        let key = self.shards.insert(Shard::new(Arc::clone(pool), self.now));
+        let key = self.shards.insert(Shard::new(Arc::clone(pool), self.index, self.now));
         self.shard_keys.insert(pool.id, key);
         self.refresh_shard(key);
         key

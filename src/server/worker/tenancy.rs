@@ -7,9 +7,9 @@ use super::Engine;
 use super::census::Counting;
 use super::client::{Input, Phase, Place};
 use super::link::Role;
-use super::parking::Probe;
+use super::parking::{Probe, Wait};
 use crate::config::PoolMode;
-use crate::pool::Claim;
+use crate::pool::{Claim, Request};
 use crate::server::Count;
 use crate::server::pools::{SESSION_DEFAULTS, session_default};
 use crate::session::{Pins, Standing, Want};
@@ -47,6 +47,7 @@ pub struct Tenancy {
     pub probe: Option<Probe>,
     pub counting: Counting,
     pub extra_riders: usize,
+    pub wait: Option<Wait>,
     /// The effects for which a place in the share has been taken, until their statement is sent.
     pub claimed: Option<Effects>,
     /// The next statement is for the pool of `session_url`.
@@ -61,7 +62,7 @@ impl Engine {
         client.place = Place::Attached(link_key as u32);
         link.role = Role::Serving(key);
         let shape = want.and_then(|want| want.ride).map(|ride| ride.shape);
-        link.tenancy = Tenancy { since: Some(self.now), rested_at: Some(self.now), shape, ..Tenancy::default() };
+        (link.tenancy.since, link.tenancy.rested_at, link.tenancy.shape) = (Some(self.now), Some(self.now), shape);
         if client.phase == Phase::LoggingIn {
             client.badge.pid = link.identity.pid;
             client.welcome();
@@ -146,7 +147,7 @@ impl Engine {
             _ if self.clients[client].session.has_begun() => self.watch(key),
             Standing::Busy | Standing::Pinned => {}
             Standing::Free if shard.config.mode != PoolMode::Session => self.reclaim(key),
-            _ if shard.is_contended(self.index) || link.terms.rules.ask_always || link.tenancy.look.is_some() => {
+            _ if shard.is_contended() || link.terms.rules.ask_always || link.tenancy.look.is_some() => {
                 self.reclaim(key)
             }
             _ => self.watch(key),
@@ -255,7 +256,7 @@ impl Engine {
         link.tenancy.has_answered
             && link.core.is_between_batches()
             && link.core.standing(self.now) != Standing::Pinned
-            && self.shards[link.shard].is_contended(self.index)
+            && self.shards[link.shard].is_contended()
     }
 
     /// Holds back such a request if its client can do without the backend, and says whether it did.
@@ -347,18 +348,31 @@ impl Engine {
         self.proceed(key);
     }
 
-    /// Lets a backend's next statement through the gate, if it has these effects and the share has room for them.
-    pub(super) fn claim_share(&mut self, key: usize, effects: Effects) -> bool {
+    /// Lets a client's next statement through the gate, if it needs a place in the share and gets one.
+    pub(super) fn admit_to_share(&mut self, key: usize, link_key: usize, effects: Effects, since: Instant) -> bool {
+        let (client, link) = (&mut self.clients[key], &*self.links[link_key]);
+        let shard = &self.shards[link.shard];
+        if !effects.intersects(Effects::WAIT | Effects::LISTEN) || !shard.has_shares() {
+            return false;
+        }
+        let is_overtaking =
+            effects.contains(Effects::WAIT) && shard.pool.lock_market.is_behind(self.index, Some(since));
+        let env = shard.env(&link.terms, self.now, &mut self.log);
+        let (_, group) = client.session.awaited_key(client.unread.bytes(), &env);
+        !is_overtaking && self.claim_share(link_key, effects, group)
+    }
+
+    pub(super) fn claim_share(&mut self, key: usize, effects: Effects, group: u64) -> bool {
         let link = &mut *self.links[key];
         let shard = &self.shards[link.shard];
-        let fits = effects.intersects(Effects::WAIT | Effects::LISTEN)
-            && shard.has_shares()
-            && shard.pool.share.try_claim(&mut link.claim, effects, shard.config.size);
-        if fits {
-            link.core.clear();
+        if shard.has_shares() && !shard.pool.share.try_claim(&mut link.claim, effects, shard.config.size) {
+            return false;
         }
-        link.tenancy.claimed = fits.then_some(effects);
-        fits
+        link.core.clear();
+        link.tenancy.claimed = Some(effects);
+        link.tenancy.wait =
+            Some(Wait { _listed: shard.pool.share.list(Request { group, is_extra: false }), since: None });
+        true
     }
 
     /// Tells the pool what a backend counts as, for the share that lock waiters and listeners may take.
@@ -376,6 +390,7 @@ impl Engine {
             if !self.shards[shard_key].parking.is_empty() {
                 self.touch(shard_key);
             }
+            self.offer_share(shard_key);
         }
     }
 }

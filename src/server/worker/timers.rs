@@ -146,6 +146,16 @@ impl Engine {
         {
             return self.time_out(key, Timeout::Transaction, errors::timed_out(Timeout::Transaction, limit));
         }
+        let asked_at =
+            link.tenancy.wait.as_ref().and_then(|wait| wait.since).filter(|_| link.claim.waits && !link.cancelling);
+        if let Some((timeout, limit)) =
+            asked_at.and_then(|since| expired_lock_limit(client, &link.terms, self.now - since))
+        {
+            // The server's timer knows nothing of the wait in pgpin.
+            self.shards[link.shard].stats.timeouts[timeout as usize] += 1;
+            self.links[link_key].core.explain_cancel(errors::timed_out(timeout, &limit));
+            return self.cancel_link(link_key);
+        }
         if client.phase != Phase::Idle || client.conn.is_blocked() || link.tenancy.probe.is_some() {
             return;
         }
@@ -305,17 +315,8 @@ impl Engine {
             self.leave_line(key);
             return self.pump(key, &[]);
         }
-        let inherited = shard.terms.profile.as_ref().map(|profile| &profile.inherited);
-        let limit_of = |timeout, name, inherited: Option<Duration>| {
-            let own = client.session.duration(name);
-            let value = own.or(inherited).filter(|value| !value.is_zero() && waited >= *value)?;
-            let configured = client.seat.timeouts.get(timeout).filter(|limit| limit.value == value).cloned();
-            let whose = if own.is_some() { "the session's" } else { "the server's" };
-            Some((timeout, configured.unwrap_or_else(|| Limit { value, origin: format!("{whose} {name}").into() })))
-        };
         let expired = match want.runs && want.effects.contains(Effects::WAIT) && !client.session.is_in_transaction() {
-            true => limit_of(Timeout::Lock, "lock_timeout", inherited.and_then(|it| it.lock))
-                .or_else(|| limit_of(Timeout::Statement, "statement_timeout", inherited.and_then(|it| it.statement))),
+            true => expired_lock_limit(client, &shard.terms, waited),
             false => {
                 let limit = client.seat.timeouts.get(Timeout::Queue).filter(|limit| waited >= limit.value);
                 limit.map(|limit| (Timeout::Queue, limit.clone()))
@@ -357,6 +358,20 @@ impl Engine {
             }
         }
     }
+}
+
+/// The limit that Postgres would have enforced by now, had the client waited this long for a lock there.
+fn expired_lock_limit(client: &Client, terms: &Terms, waited: Duration) -> Option<(Timeout, Limit)> {
+    let inherited = terms.profile.as_ref().map(|profile| &profile.inherited);
+    let limit_of = |timeout, name, inherited: Option<Duration>| {
+        let own = client.session.duration(name);
+        let value = own.or(inherited).filter(|value| !value.is_zero() && waited >= *value)?;
+        let configured = client.seat.timeouts.get(timeout).filter(|limit| limit.value == value).cloned();
+        let whose = if own.is_some() { "the session's" } else { "the server's" };
+        Some((timeout, configured.unwrap_or_else(|| Limit { value, origin: format!("{whose} {name}").into() })))
+    };
+    limit_of(Timeout::Lock, "lock_timeout", inherited.and_then(|it| it.lock))
+        .or_else(|| limit_of(Timeout::Statement, "statement_timeout", inherited.and_then(|it| it.statement)))
 }
 
 #[inline]
