@@ -135,6 +135,8 @@ pub async fn foreign_unlock(shared: &Shared, pool: &Pool, lock: KeySource, own_p
     let is_same_server = |other: &Pool| other.config().url.hosts == pool.config().url.hosts;
     let backend = snapshot.backends.iter().find(|it| it.identity.pid == holder.pid && is_same_server(&it.pool));
     let client = snapshot.clients.iter().find(|client| Some(client.id) == backend.and_then(|it| it.client));
+    // Postgres hides another role's address, and so does pgpin.
+    let client = client.filter(|it| it.pool.config().user == pool.config().user);
     let own = |it: &ClientView| format!("{}, on backend {}", name(it.id.0, &it.peer, &it.reported), holder.pid);
     let holder = client.map_or_else(|| holder.to_string(), own);
     let lock = if key.contains('\'') { "that advisory lock".into() } else { format!("advisory lock {key}") };

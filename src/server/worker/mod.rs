@@ -11,15 +11,17 @@
 //! | `shard`, `dispatch` | this worker's part of a pool, and who gets which backend |
 //! | `parking`, `convoy` | lock waiters past their share; several clients on one backend |
 //! | `tenancy`, `census` | taking a backend back; asking about locks for several at once |
-//! | `link` | dialling, cleaning and closing a backend |
+//! | `dialling`, `link`, `cleaning` | a backend's life outside any one client's |
 //! | `timers` | timeouts and the lease |
 //! | `letters`, `views`, `errors` | what other threads ask, what they are shown, and what clients are told |
 
 mod badge;
 mod census;
+mod cleaning;
 mod client;
 mod conn;
 mod convoy;
+mod dialling;
 mod dispatch;
 mod errors;
 mod letters;

@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
+use super::cleaning::CLEANUP_LIMIT;
 use super::client::{Client, Input, Phase, Place};
 use super::conn::Token;
-use super::link::{CLEANUP_LIMIT, Link, Loss, Role};
+use super::link::{Link, Loss, Role};
 use super::shard::Terms;
 use super::{Engine, errors};
 use crate::config::{Limit, PoolMode, Timeout};
