@@ -94,6 +94,8 @@ pub(super) struct Tenancy {
     pub borrowed: Option<Box<LockArguments>>,
     /// The settings that are applied to each transaction of a pooler upstream have been, to this one.
     pub localized: bool,
+    /// Behind a pooler, other clients' sequence state has been discarded in this transaction.
+    pub own_sequences: bool,
     /// A setting that affects parsing may have been changed for this transaction alone.
     pub local_context: bool,
     /// A sequence may have been advanced in this transaction.
@@ -335,6 +337,7 @@ impl Backend {
         self.barrier |= self.flight.ends_in_barrier
             || self.tenancy.guard.touched
             || self.tenancy.lost_startup
+            || (self.tenancy.own_sequences && (self.flight.may_have_ended || self.flight.may_commit))
             || self.tenancy.borrowed.is_some();
         self.unnamed.end_batch(self.pooled);
     }

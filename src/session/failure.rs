@@ -16,7 +16,8 @@ impl Backend {
             self.spoiled = true;
             return Ok(Verdict::Stop(Heard::Fatal(error)));
         };
-        self.copying = false;
+        // The error may have come before a `DISCARD SEQUENCES`.
+        (self.copying, self.tenancy.own_sequences) = (false, false);
         // A `SET` that failed must not be taken for one that was made.
         self.tenancy.holdings.scan |= self.tenancy.holdings.doubts.contains(Pins::SETTING);
         match &mut owed.note {

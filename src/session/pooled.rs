@@ -47,12 +47,16 @@ impl Backend {
     pub(super) fn needs_session(&self, session: &Session, intent: &Intent<'_>, movable: bool) -> bool {
         let (effects, text) = (intent.effects, intent.text);
         // Any `CREATE` may make a temporary object through `search_path`, but to be refused for that, it must say so.
-        let says_temp =
-            || sql::tokens(text, session.dialect).any(|word| is_any(&word, &["temp", "temporary", "pg_temp"]));
-        let stateful = if effects.contains(Effects::DDL) && !says_temp() { STATEFUL - Effects::TEMP } else { STATEFUL };
-        // A sequence's value is another client's unless this transaction has advanced it.
+        // Strings count too, as they may be the body of a `DO`.
+        let says = |words: &[&str]| {
+            text.split(|&byte| !byte.is_ascii_alphanumeric() && byte != b'_').any(|word| is_among(word, words))
+        };
+        let is_lasting =
+            effects.contains(Effects::DDL) && says(&["create", "into"]) && !says(&["temp", "temporary", "pg_temp"]);
+        let stateful = if is_lasting { STATEFUL - Effects::TEMP } else { STATEFUL };
+        // A sequence's value may be another client's unless this transaction has discarded those.
         let reads_sequence =
-            effects.contains(Effects::LASTVAL) && !effects.contains(Effects::NEXTVAL) && !self.tenancy.advanced;
+            effects.contains(Effects::LASTVAL) && !self.tenancy.own_sequences && !self.discards_sequences(intent.hints);
         let will_read = effects.contains(Effects::NEXTVAL) && session.reads_sequences() && movable;
         let escapes_settings = || {
             let may_commit_inside = self.status == Status::Idle && starts_with(text, session.dialect, &["call", "do"]);
@@ -89,7 +93,24 @@ impl Backend {
         }
     }
 
+    /// Whether a statement gets a `DISCARD SEQUENCES` in front, as it or a later one in its transaction may read one.
+    fn discards_sequences(&self, hints: &Hints) -> bool {
+        // It takes a snapshot, so without need it does not go in front of a text that may set the isolation level.
+        let may_be_read = hints.effects.contains(Effects::LASTVAL) || (self.is_enclosed() && hints.lone);
+        hints.effects.contains(Effects::NEXTVAL) && may_be_read && self.status != Status::Failed
+    }
+
     fn local_statements(&mut self, session: &Session, hints: &Hints, text: &[u8]) -> Vec<String> {
+        let mut statements = self.set_locals(session, hints, text);
+        if !self.tenancy.own_sequences && self.discards_sequences(hints) {
+            // The next batch must know whether this one has ended the transaction.
+            (self.tenancy.own_sequences, self.flight.ends_in_barrier) = (true, true);
+            statements.push("DISCARD SEQUENCES".into());
+        }
+        statements
+    }
+
+    fn set_locals(&mut self, session: &Session, hints: &Hints, text: &[u8]) -> Vec<String> {
         if session.local_settings().next().is_none() {
             return Vec::new();
         }

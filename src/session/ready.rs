@@ -82,7 +82,7 @@ impl Backend {
         peers.env.log.events.extend(ddl.map(|ddl| Event::CatalogChanged { setters: ddl.setters }));
         if is_last {
             self.tenancy.portals = Portals::default();
-            (self.tenancy.local_context, self.tenancy.localized) = (false, false);
+            (self.tenancy.local_context, self.tenancy.localized, self.tenancy.own_sequences) = (false, false, false);
             if let Some(client) = &peers.client {
                 self.linger_for_sequences(client.session, peers.env.now);
             }

@@ -217,7 +217,7 @@ impl Backend {
             expected = self.plan_edits(session, intent, &mut run, &mut splices, out, env);
         }
         if self.pooled {
-            self.tenancy.advanced |= expected.contains(Effects::NEXTVAL);
+            session.note_pooled_sequences(expected);
         } else if !is_counted {
             self.suspect(session, intent, expected, env);
         }

@@ -37,6 +37,13 @@ impl Session {
         self.sequences.linger_ms = (self.sequences.linger_ms / 2).max(floor);
     }
 
+    /// A statement goes to a transaction pooler. If it advances a sequence, what `session_url` remembers is outdated.
+    pub(super) fn note_pooled_sequences(&mut self, effects: Effects) {
+        if effects.contains(Effects::NEXTVAL) {
+            self.sequences.token = 0;
+        }
+    }
+
     pub fn reads_sequences(&self) -> bool {
         self.sequences.reads
     }
@@ -69,7 +76,7 @@ impl Backend {
 
     /// A transaction has ended.
     pub(super) fn linger_for_sequences(&mut self, session: &Session, now: Instant) {
-        if std::mem::take(&mut self.tenancy.advanced) && !self.pooled {
+        if std::mem::take(&mut self.tenancy.advanced) {
             self.tenancy.linger = Some(now + Duration::from_millis(session.sequences.linger_ms.into()));
         }
     }

@@ -8,6 +8,7 @@ mod differential;
 mod fencing;
 mod observer;
 mod running;
+mod sequences;
 mod setback;
 mod soak;
 

@@ -99,7 +99,7 @@ impl Oracle {
                 self.dismiss(program, step.client, Some(session));
                 outcome.commons = changes_commons.then(|| self.commons.read());
             } else {
-                if session.direct.is_idle() && session.said.contains(Traits::KEEPS) {
+                if session.direct.is_idle() && session.said.contains(Traits::KEEPS) && !outcome.replies.is_empty() {
                     session.keeps = session.direct.holds_anything();
                 }
                 sessions[step.client] = Some(session);
