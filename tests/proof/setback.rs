@@ -37,9 +37,9 @@ impl Setback {
         }
     }
 
-    /// A lost connection, a timeout in a queue, or Postgres ending the session.
+    /// A lost connection, a timeout of a login or a wait, or Postgres ending the session.
     pub fn is_due_to_a_fault(&self) -> bool {
-        const CODES: &str = "closed 08001 08006 08007 25P03 53300 55P03 57P01 57P02 57P03 57P05";
+        const CODES: &str = "closed 08001 08004 08006 08007 25P03 53300 55P03 57P01 57P02 57P03 57P05";
         CODES.split(' ').any(|code| code == self.code())
     }
 
