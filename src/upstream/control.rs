@@ -25,6 +25,10 @@ use crate::wire::{Params, PgError};
 /// How long a question waits for the control connection before it takes a spare.
 const BUSY_WAIT: Duration = Duration::from_secs(2);
 
+/// The database's owner chooses the default path, and must not choose what `pg_authid` or `now()` means to a superuser.
+const DEFAULT_PATH: &str = "SELECT set_config('search_path', \
+    concat_ws(', ', 'pg_catalog', nullif(btrim(set_config('search_path', NULL, true)), '')), true)";
+
 type Slot = Arc<tokio::sync::Mutex<Option<Connection>>>;
 
 #[derive(Default)]
@@ -71,9 +75,9 @@ impl Upstream {
         self.query_after(None, sql, params).await
     }
 
-    /// The same under the role's own search path, for a query that the configuration supplies.
+    /// The same with the role's own search path behind it, for a query that the configuration supplies.
     pub async fn query_on_default_path(&self, sql: &str, params: &[&str]) -> Result<Rows, PgError> {
-        self.query_after(Some("SELECT set_config('search_path', NULL, true)"), sql, params).await
+        self.query_after(Some(DEFAULT_PATH), sql, params).await
     }
 
     pub(super) async fn query_after(

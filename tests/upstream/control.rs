@@ -208,6 +208,29 @@ fn only_the_very_process_is_ended() {
 }
 
 #[test]
+fn a_configured_query_finds_the_roles_own_objects_but_none_that_shadow_the_catalog() {
+    let (db, dialer) = scene();
+    db.admin().sql(format!(
+        "CREATE FUNCTION public.now() RETURNS text LANGUAGE sql AS $$SELECT 'planted'$$; \
+         CREATE FUNCTION public.own() RETURNS text LANGUAGE sql AS $$SELECT 'own'$$; \
+         ALTER DATABASE {} SET search_path = public, pg_catalog",
+        db.name
+    ));
+    let ask =
+        |sql| dialer.run(dialer.upstream.query_on_default_path(sql, &[])).unwrap().one().unwrap().text(0).into_owned();
+    assert_eq!(db.connect().sql("SELECT now()"), "planted");
+    assert_eq!(ask("SELECT pg_typeof(now())"), "timestamp with time zone");
+    assert_eq!(ask("SELECT own()"), "own");
+
+    db.admin().sql(format!(
+        "SELECT set_config('search_path', '', false); ALTER DATABASE {} SET search_path FROM CURRENT",
+        db.name
+    ));
+    dialer.upstream.outdate();
+    assert_eq!(ask("SHOW search_path"), "pg_catalog");
+}
+
+#[test]
 fn holders_are_found_by_any_form_of_key() {
     let (db, dialer) = scene();
     let mut owner = db.login().param("application_name", "cron").connect();
