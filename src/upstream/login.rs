@@ -112,10 +112,20 @@ impl Login<'_> {
             }
         };
         let Some(second) = second.filter(|_| may_differ) else { return Err(fault.at(self.address)) };
-        self.attempt(second, &mut was_tls).await.map_err(|again| match again {
-            Fault::Refused(error) if error.code() != SqlState::INVALID_AUTHORIZATION => error,
-            _ => fault.at(self.address),
-        })
+        let is_downgrade = second == Encryption::Off && !matches!(fault, Fault::Refused(_));
+        let error = fault.at(self.address);
+        match self.attempt(second, &mut was_tls).await {
+            Ok(logged_in) => {
+                // OpenSSL takes certificates that rustls does not, so libpq may well have encrypted this link.
+                if is_downgrade && !self.target.has_fallen_back.swap(true, Ordering::Relaxed) {
+                    let database = &self.target.url.dbname;
+                    tracing::warn!(%error, database, "connecting without encryption, as sslmode=prefer allows");
+                }
+                Ok(logged_in)
+            }
+            Err(Fault::Refused(again)) if again.code() != SqlState::INVALID_AUTHORIZATION => Err(again),
+            Err(_) => Err(error),
+        }
     }
 
     async fn attempt(&self, encryption: Encryption, was_tls: &mut bool) -> Result<LoggedIn, Fault> {

@@ -201,6 +201,24 @@ fn self_signed_certificates_verify_and_bind() {
 }
 
 #[test]
+fn a_key_that_rustls_cannot_use_is_refused_or_costs_the_encryption_with_a_warning() {
+    let authority = Authority::new();
+    let certificate = authority.server();
+    let mut openssl = Command::new("openssl");
+    openssl.args(["req", "-new", "-x509", "-days", "2", "-nodes", "-subj", "/CN=localhost"]);
+    openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-521"]);
+    output_of(openssl.arg("-out").arg(&certificate.cert_path).arg("-keyout").arg(&certificate.key_path));
+    let cluster = Cluster::builder().tls(&authority, &certificate).start();
+    let required = Dialer::new(&format!("{}?sslmode=require", url(cluster.port, "postgres")));
+    assert_error(&required.refusal(), "08001", "could not set up TLS");
+
+    let url = format!("postgres://app:{PASSWORD}@127.0.0.1:{}/postgres", cluster.port);
+    let pgpin = Pgpin::launch().arg(&url).arg("--listen").arg("127.0.0.1:{port}").start();
+    assert_eq!(pgpin.login("postgres").connect().sql("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"), "f");
+    assert_eq!(pgpin.log().matches("connecting without encryption").count(), 1);
+}
+
+#[test]
 fn a_unix_socket_needs_no_tls() {
     let (dir, port) = (Cluster::shared().socket_dir().display(), Cluster::shared().port);
     let dialer = Dialer::new(&format!("postgres:///postgres?host={dir}&port={port}&sslmode=require"));
