@@ -102,7 +102,6 @@ fn a_running_statement_is_cancelled_when_its_client_dies() {
             vec![extended(slow, &[]), sync()],
             vec![extended(slow, &[]), flush()],
             vec![query("BEGIN"), query(slow), query("COMMIT")],
-            vec![query(slow), query("SELECT count(*) FROM t")],
         ] {
             println!("{}", messages.concat().escape_ascii());
             let mut client = estate.world.connect();
@@ -115,18 +114,18 @@ fn a_running_statement_is_cancelled_when_its_client_dies() {
     }
 }
 
+/// A cancel would let the next statement run without the first, so pgpin may end the backend instead of reusing it.
 #[test]
-fn a_write_pipelined_behind_a_cancelled_statement_does_not_run_without_it() {
-    let estate = Estate::new();
-    let mut client = estate.world.connect();
-    client.send(&[
-        query("INSERT INTO t SELECT 1 FROM pg_advisory_lock(7), pg_sleep(600)"),
-        query("INSERT INTO t VALUES (2)"),
-    ]);
-    estate.world.wait_until_blocked();
-    client.crash();
-    estate.world.expect_no_locks();
-    assert_eq!(estate.world.connect().sql("SELECT count(*) FROM t"), "0");
+fn a_dead_clients_pipeline_of_autocommit_statements_commits_nothing() {
+    let world = World::builder(1).schema(TABLE).start();
+    for next in ["INSERT INTO t VALUES (2)", "SELECT count(*) FROM t"] {
+        let mut client = world.connect();
+        client.send(&[query("INSERT INTO t SELECT 1 FROM pg_advisory_lock(7), pg_sleep(600)"), query(next)]);
+        world.wait_until_blocked();
+        client.crash();
+        world.expect_no_locks();
+        assert_eq!(world.connect().sql("SELECT count(*) FROM t"), "0");
+    }
 }
 
 #[test]

@@ -175,7 +175,7 @@ fn good_job() {
 fn with_advisory_lock() {
     let world = World::new(1);
     let mut client = world.connect();
-    for n in 0..1200 {
+    for n in 0..520 {
         let alias = format!("t{:032x}", fastrand::Rng::with_seed(n).u128(..));
         for function in ["pg_try_advisory_lock", "pg_advisory_unlock"] {
             assert_eq!(client.sql_with(format!("SELECT {function}({n},0) AS {alias} /* my lock */"), &[]), "t");

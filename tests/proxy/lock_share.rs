@@ -1,10 +1,11 @@
 //! Lock waiters and listeners take only a share of the pool. The rest wait in pgpin, as they would in Postgres.
 
-use std::time::Duration;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::time::{Duration, Instant};
 
 use crate::load::{in_parallel, started};
 use crate::support::message::*;
-use crate::support::{Client, World, eventually, eventually_eq};
+use crate::support::{Client, PATIENCE, World, eventually, eventually_eq};
 
 const WAIT: &str = "SELECT pg_advisory_lock(7)";
 
@@ -205,4 +206,108 @@ fn a_pool_of_one_still_locks_and_listens() {
         client.sql(WAIT);
         assert_eq!(client.sql("SELECT pg_advisory_unlock(7)"), "t");
     });
+}
+
+#[test]
+fn a_free_key_is_granted_beside_waiters_inside_transactions() {
+    let world = World::new(10);
+    world.observe(WAIT);
+    let mut waiters: Vec<_> = (0..6).map(|_| world.connect()).collect();
+    for waiter in &mut waiters {
+        waiter.sql("BEGIN; SELECT 1");
+        waiter.send(&[query(WAIT)]);
+    }
+    eventually_eq("waiters in Postgres", 6, || world.advisory_locks(false));
+    let mut client = world.connect();
+    client.sql("SELECT pg_advisory_lock(8)");
+    assert_eq!(client.sql("SELECT pg_advisory_unlock(8)"), "t");
+}
+
+#[test]
+fn a_free_key_is_granted_inside_a_function_or_a_do_block() {
+    let take =
+        "CREATE FUNCTION take(k int) RETURNS void LANGUAGE plpgsql AS $$BEGIN PERFORM pg_advisory_lock(k); END$$";
+    for (pool_size, others) in [(2, &["LISTEN c"][..]), (4, &[WAIT, WAIT])] {
+        let world = World::builder(pool_size).schema(take).start();
+        world.observe(WAIT);
+        let mut clients: Vec<_> = others.iter().map(|sql| started(&world, sql)).collect();
+        match pool_size {
+            2 => assert_eq!(clients[0].reply().commands(), ["LISTEN"]),
+            _ => eventually_eq("waiters in Postgres", 2, || world.advisory_locks(false)),
+        }
+        let mut client = world.connect();
+        for hidden in ["SELECT take(8)", "DO $$BEGIN PERFORM pg_advisory_lock(8); END$$"] {
+            client.sql(hidden);
+            assert_eq!(client.sql("SELECT pg_advisory_unlock(8)"), "t");
+        }
+    }
+}
+
+#[test]
+fn time_spent_parked_counts_towards_lock_timeout() {
+    let world = World::new(4);
+    world.observe(WAIT);
+    let mut waiters: Vec<_> = (0..10).map(|_| world.login().param("lock_timeout", "2s").connect()).collect();
+    waiters.iter_mut().for_each(|waiter| waiter.send(&[query(WAIT)]));
+    eventually_eq("waiters in Postgres", 2, || world.advisory_locks(false));
+    // Half way through the wait that a waiter would have if its time began anew when it reached Postgres.
+    std::thread::sleep(Duration::from_secs(3));
+    world.observe("SELECT pg_advisory_unlock(7)");
+    waiters.iter_mut().for_each(|waiter| assert_eq!(waiter.reply().outcome(), "55P03"));
+}
+
+#[test]
+fn a_timeout_set_in_the_same_query_holds_past_the_share() {
+    let (world, _waiter) = share_taken(World::builder(2));
+    assert_eq!(world.connect().query(format!("SET lock_timeout = '100ms'; {WAIT}")).outcome(), "55P03");
+}
+
+#[test]
+fn a_parked_write_before_a_goodbye_still_runs() {
+    let (world, _waiter) = share_taken(World::builder(2).schema("CREATE TABLE t (id int)"));
+    world.observe("SELECT pg_advisory_lock(8)");
+    let mut parked = started(&world, "SELECT pg_advisory_xact_lock(8); INSERT INTO t VALUES (1)");
+    assert_eq!(parked.reply_within(Duration::from_millis(50)), None);
+    parked.close();
+    std::thread::sleep(Duration::from_millis(50));
+    world.observe("SELECT pg_advisory_unlock(8)");
+    eventually_eq("rows", "1", || world.observe("SELECT count(*) FROM t"));
+}
+
+#[test]
+fn on_a_hot_key_the_clients_of_every_thread_get_turns() {
+    let world = World::builder(3).top("threads = 2").start();
+    let (served, start) = (AtomicUsize::new(0), Instant::now());
+    // Those who have had their turns keep competing until all have.
+    in_parallel(&world, 8, |number, client| {
+        for turn in (1..).take_while(|_| served.load(SeqCst) < 8) {
+            assert!(start.elapsed() < PATIENCE * 3, "client {number} has had {turn} turns, and another too few");
+            client.sql(WAIT);
+            assert_eq!(client.sql("SELECT pg_advisory_unlock(7)"), "t");
+            served.fetch_add(usize::from(turn == 5), SeqCst);
+        }
+    });
+}
+
+#[test]
+fn locks_inside_functions_reach_no_other_client_under_contention() {
+    let schema = "CREATE FUNCTION take(k int) RETURNS boolean LANGUAGE sql AS 'SELECT pg_try_advisory_lock(k)';
+        CREATE FUNCTION give(k int) RETURNS boolean LANGUAGE sql AS 'SELECT pg_advisory_unlock(k)'";
+    let world = World::builder(4).schema(schema).start();
+    let (is_held, turns) = ([const { AtomicBool::new(false) }; 3], AtomicUsize::new(0));
+    let held_here = "SELECT count(*) FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid()";
+    in_parallel(&world, 10, |number, client| {
+        for key in (number..number + 25).map(|round| round % 3) {
+            if client.sql(format!("SELECT take({key})")) == "t" {
+                assert!(!is_held[key].swap(true, SeqCst), "two owners of {key}");
+                assert_eq!(client.sql(held_here), "1");
+                is_held[key].store(false, SeqCst);
+                assert_eq!(client.sql(format!("SELECT give({key})")), "t");
+                turns.fetch_add(1, SeqCst);
+            }
+            assert_eq!(client.sql(held_here), "0");
+        }
+    });
+    assert!(turns.into_inner() >= 3);
+    world.expect_no_locks();
 }

@@ -253,7 +253,11 @@ fn a_lock_excludes_under_contention() {
             match number % 3 {
                 0 => drop(client.sql("SELECT pg_advisory_lock(7)")),
                 1 => drop(client.sql_with("SELECT pg_advisory_lock($1)", &["7"])),
-                _ => while client.sql("SELECT pg_try_advisory_lock(7)") == "f" {},
+                _ => {
+                    while client.sql("SELECT pg_try_advisory_lock(7)") == "f" {
+                        std::thread::sleep(std::time::Duration::from_millis(5))
+                    }
+                }
             }
             let seen: u32 = client.sql("SELECT n FROM counter").parse().unwrap();
             client.sql(format!("UPDATE counter SET n = {}", seen + 1));
