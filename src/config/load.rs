@@ -82,6 +82,10 @@ impl Config {
 
     /// This configuration after the console's `SET key = value`. User lists and HBA files are read again.
     pub fn set(&self, key: &str, value: &str) -> Result<Self, Error> {
+        // The admin there is the application's own user, whose password must not open the files of pgpin's account.
+        if matches!(self.source, Source::Url(_)) && read::canonical(&key.to_lowercase()).ends_with("file") {
+            return Err(Error::at(key, "with a URL alone, SET cannot name a file"));
+        }
         let document = Arc::new(read::with_setting(&self.document, key, value)?);
         Ok(Self { source: self.source.clone(), ..read::assemble(document, self.overrides.clone(), &read_file)? })
     }

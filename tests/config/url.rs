@@ -89,6 +89,8 @@ fn a_bad_url_is_explained_without_its_password() {
         ("postgres://?host=a,b,c&port=1,2", "2 ports do not match 3 hosts"),
         ("postgres://db?password=a&hunter2", "no ="),
         ("postgres://db?sslmode=required", "nearest is \"require\""),
+        ("postgres://db?sslmode=require&sslmode=", "sslmode: unknown value"),
+        ("postgres://db?channel_binding=", "channel_binding: unknown value"),
         ("postgres://db?sslpassword=hunter2", "sslpassword is not supported"),
         ("postgres://db?gssencmode=require", "gssencmode is not supported"),
         ("postgres://db?sslmode=verify-ca", "sslrootcert"),
@@ -121,4 +123,33 @@ fn a_url_with_no_user_lets_postgres_decide() {
     assert_eq!(config.auth.method, AuthMethod::Postgres);
     let pool = config.route("other", "anyone").unwrap().pool;
     assert_eq!((pool.user.as_str(), pool.url.dbname.as_str()), ("anyone", "other"));
+}
+
+#[test]
+fn the_admin_of_a_bare_url_cannot_name_files() {
+    let config = serve("postgres://app:secret@db/shop");
+    for key in ["logfile", "LOG.FILE", "auth.file", "auth_hba_file", "auth.ident_file", "tls.cert", "tls.key", "tls.ca"]
+    {
+        assert_refused(config.set(key, "other"), &["cannot name a file"]);
+    }
+    assert_eq!(config.set("pool_size", "3").unwrap().pool.size(), 3);
+}
+
+#[test]
+fn a_second_url_is_protected_as_the_first_unless_it_says_otherwise() {
+    let session = |query: &str| {
+        let text = format!(
+            "[databases.app]\nurl = 'postgres://u:p@a?sslmode=verify-full&channel_binding=require'\n\
+             session_url = 'postgres://b{query}'"
+        );
+        let url = crate::toml(&text).unwrap().databases["app"].session_url.clone().unwrap();
+        (url.tls.mode, url.channel_binding)
+    };
+    assert_eq!(session(""), (SslMode::VerifyFull, ChannelBinding::Require));
+    assert_eq!(session("?sslmode=disable"), (SslMode::Disable, ChannelBinding::Prefer));
+
+    let text =
+        "[databases]\napp = url=postgres://a session_url=postgres://b\n[pgbouncer]\nserver_tls_sslmode = require";
+    let pool = crate::ini(text).unwrap().route("app", "u").unwrap().pool;
+    assert_eq!([pool.url.tls.mode, pool.session_url.unwrap().tls.mode], [SslMode::Require; 2]);
 }

@@ -197,9 +197,9 @@ impl<'a> Reader<'a> {
         Ok(Some((text.into(), entry)))
     }
 
-    fn url(&self, section: &Section, key: &str) -> Result<Option<Url>, Error> {
+    fn url(&self, section: &Section, key: &str, other: &Url) -> Result<Option<Url>, Error> {
         let Some((text, entry)) = self.secret(section, key)? else { return Ok(None) };
-        Url::parse(text.expose(), &self.document.dir).map(Some).map_err(|message| entry.error(message))
+        Url::parse_beside(text.expose(), &self.document.dir, other).map(Some).map_err(|message| entry.error(message))
     }
 
     fn database(&self, name: &str, section: &Section) -> Result<Database, Error> {
@@ -207,11 +207,12 @@ impl<'a> Reader<'a> {
         if CONSOLE_DATABASES.contains(&name) {
             return Err(refuse("this name is reserved for the console; serve that database under another"));
         }
-        let url = match self.url(section, "url")? {
+        let global = Url { tls: self.server_tls()?, ..Url::default() };
+        let url = match self.url(section, "url", &global)? {
             Some(_) if section.get("host").or(section.get("port")).is_some() && self.is_ini() => {
                 return Err(refuse("give a url, or a host and port, not both"));
             }
-            None if self.is_ini() => Some(self.ini_url(section)?),
+            None if self.is_ini() => Some(self.ini_url(section, global)?),
             url => url,
         };
         let has_url = url.is_some();
@@ -227,7 +228,7 @@ impl<'a> Reader<'a> {
         if database.url.user.is_none() && database.url.password.take().is_some() && !self.is_ini() {
             return Err(refuse("it has a password, but its url names no user"));
         }
-        database.session_url = self.url(section, "session_url")?;
+        database.session_url = self.url(section, "session_url", &database.url)?;
         if let Some(session_url) = database.session_url.as_mut() {
             if session_url.user.is_some() && database.url.user.is_none() {
                 return Err(refuse("session_url names a user, so url must name one too"));
@@ -244,7 +245,7 @@ impl<'a> Reader<'a> {
         Ok(database)
     }
 
-    fn ini_url(&self, section: &Section) -> Result<Url, Error> {
+    fn ini_url(&self, section: &Section, global: Url) -> Result<Url, Error> {
         let (hosts, ports): (String, String) = (self.get(section.get("host"))?, self.get(section.get("port"))?);
         let socket_dir: String = self.global_or_default("unix_socket_dir")?;
         if hosts.is_empty() && socket_dir.is_empty() {
@@ -252,7 +253,7 @@ impl<'a> Reader<'a> {
         }
         let hosts =
             libpq::endpoints(&hosts, &ports, &socket_dir).map_err(|message| Error::at(&section.place, message))?;
-        Ok(Url { hosts, tls: self.server_tls()?, load_balance: LoadBalance::RoundRobin, ..Url::default() })
+        Ok(Url { hosts, load_balance: LoadBalance::RoundRobin, ..global })
     }
 
     fn server_tls(&self) -> Result<ServerTls, Error> {

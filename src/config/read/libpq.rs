@@ -8,13 +8,17 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 
 use crate::config::words::unknown;
-use crate::config::{ChannelBinding, Endpoint, RootCert, SslMode, SslNegotiation, TlsVersion, Url, Word};
+use crate::config::{ChannelBinding, Endpoint, RootCert, ServerTls, SslMode, SslNegotiation, TlsVersion, Url, Word};
 
 const ESCAPE_HINT: &str = "percent-encode any @, / or % in a name or password as %40, %2F or %25";
 
 const SUPPORTED: &str = "host hostaddr port user password dbname sslmode sslrootcert sslcert sslkey sslnegotiation \
     ssl_min_protocol_version ssl_max_protocol_version channel_binding target_session_attrs load_balance_hosts options \
     application_name fallback_application_name client_encoding connect_timeout";
+
+/// An empty value here is a mistake, such as an unset variable in a template, and must not fall back on a weak default.
+const NEVER_EMPTY: [&str; 5] =
+    ["sslmode", "sslnegotiation", "channel_binding", "target_session_attrs", "load_balance_hosts"];
 
 /// Tuning that pgpin does itself, from the lease.
 const IGNORED: &str = "keepalives keepalives_idle keepalives_interval keepalives_count tcp_user_timeout sslcompression";
@@ -43,6 +47,11 @@ const UNSUPPORTED: [(&str, &[&str]); 17] = [
 impl Url {
     /// Parses `postgres://user:password@host:port,host:port/dbname?name=value`. Relative paths start from `dir`.
     pub fn parse(text: &str, dir: &Path) -> Result<Self, String> {
+        Self::parse_beside(text, dir, &Self::default())
+    }
+
+    /// As [`Url::parse`], but a URL with no `sslmode` is protected as `other` is.
+    pub(super) fn parse_beside(text: &str, dir: &Path, other: &Self) -> Result<Self, String> {
         let parameters = parameters(text.trim())?;
         let get = |key: &str| {
             let last = parameters.iter().rfind(|(name, _)| name == key);
@@ -53,8 +62,12 @@ impl Url {
             (host, address) => host.or(address).unwrap_or_default(),
         };
         let mut url = Self { hosts: endpoints(host, get("port").unwrap_or_default(), "localhost")?, ..Self::default() };
+        if get("sslmode").is_none() {
+            url.tls = ServerTls { negotiation: SslNegotiation::Postgres, ..other.tls.clone() };
+            url.channel_binding = other.channel_binding;
+        }
         for (key, _) in &parameters {
-            if let Some(value) = get(key) {
+            if let Some(value) = get(key).or(NEVER_EMPTY.contains(&key.as_str()).then_some("")) {
                 url.take(key, value, dir)?;
             }
         }

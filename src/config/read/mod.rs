@@ -19,7 +19,7 @@ mod value;
 use std::io;
 use std::path::Path;
 
-pub(super) use self::assemble::assemble;
+pub(super) use self::assemble::{assemble, canonical};
 pub(super) use self::document::Document;
 pub(super) use self::listing::{listing, with_setting};
 pub use self::userlist::parse_userlist;
