@@ -102,7 +102,7 @@ impl Backend {
 /// An error about a Bind's parameters names the statement.
 fn with_own_name(error: PgError, statement: &Statement) -> PgError {
     let message = error.field(b'M').filter(|_| error.code() == SqlState::PROTOCOL_VIOLATION).unwrap_or_default();
-    let Some(start) = memchr::memmem::find(message, b"\"pgpin_").map(|quote| quote + 1) else { return error };
+    let Some(start) = memchr::memmem::find(message, b"\"pgpin").map(|quote| quote + 1) else { return error };
     let len = memchr::memchr(b'"', &message[start..]).unwrap_or_default();
     error.with_message(&[&message[..start], &statement.name, &message[start + len..]].concat())
 }

@@ -125,7 +125,7 @@ impl Backend {
             return Vec::new();
         }
         self.tenancy.localized = true;
-        session.local_settings().map(|(name, value)| set_sql("LOCAL", name, value)).collect()
+        session.local_settings().map(|(name, value)| set_sql("LOCAL", name, value, false)).collect()
     }
 }
 

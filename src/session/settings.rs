@@ -174,15 +174,16 @@ impl Backend {
     }
 }
 
-/// A `SET` statement. Unlike `set_config` it takes no snapshot, so `SET TRANSACTION` can still follow it.
-pub(super) fn set_sql(scope: &str, name: &[u8], value: &[u8]) -> String {
+/// A `SET` statement. Unlike `set_config` it takes no snapshot, so `SET TRANSACTION` can still follow it. With
+/// `exact`, a list keeps its spelling even if that takes a snapshot.
+pub(super) fn set_sql(scope: &str, name: &[u8], value: &[u8], exact: bool) -> String {
     let is_list = is_among(name, &["search_path", "temp_tablespaces"]);
     let items = if is_list { split_names(value) } else { vec![value.into()] };
     let is_plain =
         |item: &Vec<u8>| item.iter().all(|byte| byte.is_ascii_lowercase() || matches!(byte, b'_' | b'0'..=b'9'));
     // `SET` would print such a list in its own way.
     let is_respelled = is_list && (value.is_empty() || items.join(&b", "[..]) != value || !items.iter().all(is_plain));
-    if !name.is_ascii() || (is_respelled && scope != "LOCAL") {
+    if !name.is_ascii() || (is_respelled && exact) {
         return format!(
             "SELECT pg_catalog.set_config({}, {}, {}) IS NULL",
             text_sql(name),
@@ -227,7 +228,7 @@ pub(super) fn decoded_sql(bytes: &[u8], encoding: &str) -> String {
 pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool, scope: &str) -> Vec<String> {
     let mut reset: Vec<_> = startup.iter().filter(|(name, _)| was_reset(name)).collect();
     reset.sort_by_key(|(name, _)| *name == ROLE);
-    reset.into_iter().map(|(name, value)| set_sql(scope, name, value)).collect()
+    reset.into_iter().map(|(name, value)| set_sql(scope, name, value, true)).collect()
 }
 
 const UNITS: [(&str, u64); 6] =
@@ -268,7 +269,7 @@ mod tests {
 
     #[test]
     fn a_local_setting_stays_text() {
-        assert_eq!(set_sql("LOCAL", b"a\".b", b"'"), "SET LOCAL \"a\"\".b\" TO E'\\x27'");
+        assert_eq!(set_sql("LOCAL", b"a\".b", b"'", false), "SET LOCAL \"a\"\".b\" TO E'\\x27'");
         assert_eq!(split_names(b"Foo , \"B,\"\"r\""), [&b"foo"[..], b"B,\"r"]);
     }
 }

@@ -146,7 +146,10 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         .filter(|(at, request)| matches!(request, Request::Parse { .. }) && (*at > 0 || phase != Phase::Ready));
     let is_lone = matches!(&step.requests[..], [Request::Query(statements)] if statements.len() == 1);
     let autocommits = is_lone && own.is_none_or(|own| own.direct.is_idle());
-    let may_differ = parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
+    let mut companies = step.requests.iter().map(Request::statements).filter(|statements| statements.len() > 1);
+    let may_differ = companies.any(|company| company.iter().any(|sql| sql.traits.contains(Traits::SIMPLE)))
+        || traits.contains(Traits::RESETS_ALL) && (traits | said).contains(Traits::LOCAL_DEFAULT)
+        || parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
         || traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)
         || step.traits().contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0 && !autocommits;
 

@@ -112,10 +112,13 @@ bitflags::bitflags! {
         const DDL = 1 << 7;
         /// Resets a setting by a function, which returns to a startup value only when the transaction ends.
         const RESETS_UNSEEN = 1 << 8;
-        /// Is never sent in a Parse.
+        /// Is only ever sent as a Query of its own.
         const SIMPLE = 1 << 9;
         /// Settings decide at Parse what its literals mean, and Postgres may decide again at any Bind.
         const LITERAL = 1 << 10;
+        /// Postgres's `RESET ALL` skips a setting that `SET LOCAL` has put at its default, and pgpin's repair does not.
+        const LOCAL_DEFAULT = 1 << 11;
+        const RESETS_ALL = 1 << 12;
     }
 }
 
