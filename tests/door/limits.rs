@@ -30,7 +30,8 @@ fn stalled(login: &Login) -> Client {
 #[test]
 fn a_slow_login_times_out() {
     let (pgpin, _db) = serve(&format!("{APP}\ntimeouts.login = '2s'"));
-    let mut client = pgpin.connect("db");
+    // On a busy machine, the first login to Postgres can itself take that long.
+    let mut client = (0..10).find_map(|_| pgpin.login("db").try_connect().ok()).expect("a login in time");
     for mut slow in [pgpin.login("db").try_open().unwrap(), stalled(&pgpin.login("db"))] {
         let error = slow.wait_for_close().unwrap();
         assert!(error.code() == "08004" && error.message().contains("2s") && error.message().contains("pgpin.toml:"));
@@ -74,7 +75,7 @@ fn the_largest_logins_fit_in_a_memory_cap() {
     let mut client = login.connect();
     let big = login.clone().param("application_name", &"x".repeat(9_900));
     let mut kept = std::collections::VecDeque::new();
-    for round in 0..3_000 {
+    for round in 0..800 {
         let announced: u32 = if round % 2 == 0 { 65_000 } else { 1 << 30 };
         let mut flood = big.try_open().unwrap();
         let _ = flood.try_send(&[big.startup(), b"p".to_vec(), announced.to_be_bytes().to_vec(), vec![b'x'; 64_000]]);

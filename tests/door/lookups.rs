@@ -115,3 +115,11 @@ fn the_manual_s_function_needs_no_superuser() {
     pgpin.console().query("DISABLE db").ok();
     assert_eq!(pgpin.login("pgpin").refusal().message(), "pgpin: authentication database \"db\" is disabled");
 }
+
+#[test]
+fn another_user_s_row_admits_nobody() {
+    let query = "SELECT rolname, rolpassword FROM pg_authid WHERE rolname = lower($1)";
+    let (pgpin, _db) = serve(&format!("{LOOKUP}\nauth.query = '{query}'\nauth.database = 'db'\nadmins = ['APP']"));
+    assert_eq!(current_user(&pgpin.login("db")), "app");
+    assert_eq!(pgpin.login("pgpin").user("APP").refusal().code(), "28P01");
+}

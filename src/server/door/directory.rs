@@ -117,8 +117,14 @@ impl Directory {
         if (rows.len(), row.width()) != (1, 2) {
             return Err(bad_query("it must return at most one row, of a name and a password".into()));
         }
+        // With a query that maps names, one role's password would open another's pool.
+        if row.bytes(0) != Some(user.as_bytes()) {
+            row.get(0)
+                .inspect(|name| tracing::warn!(user, %name, "the auth_query returned another user, who is ignored"));
+            return Ok(None);
+        }
         let password = row.get(1).map(|password| Secret::new(&*password));
-        Ok(row.bytes(0).map(|_| Arc::new(self.accounts.account(user, password.as_ref()))))
+        Ok(Some(Arc::new(self.accounts.account(user, password.as_ref()))))
     }
 
     pub async fn check_stored(&self, account: &Account, user: &str, password: &[u8]) -> bool {
