@@ -148,6 +148,9 @@ fn a_second_url_is_protected_as_the_first_unless_it_says_otherwise() {
     assert_eq!(session(""), (SslMode::VerifyFull, ChannelBinding::Require));
     assert_eq!(session("?sslmode=disable"), (SslMode::Disable, ChannelBinding::Prefer));
 
+    let text = "[databases.app]\nurl = 'postgres://a?sslmode=disable'\nsession_url = 'postgres://b'";
+    assert_eq!(crate::toml(text).unwrap().databases["app"].session_url.as_ref().unwrap().tls.mode, SslMode::Prefer);
+
     let text =
         "[databases]\napp = url=postgres://a session_url=postgres://b\n[pgbouncer]\nserver_tls_sslmode = require";
     let pool = crate::ini(text).unwrap().route("app", "u").unwrap().pool;

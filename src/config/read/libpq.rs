@@ -50,7 +50,7 @@ impl Url {
         Self::parse_beside(text, dir, &Self::default())
     }
 
-    /// As [`Url::parse`], but a URL with no `sslmode` is protected as `other` is.
+    /// As [`Url::parse`], but a URL with no `sslmode` is protected at least as `other` is.
     pub(super) fn parse_beside(text: &str, dir: &Path, other: &Self) -> Result<Self, String> {
         let parameters = parameters(text.trim())?;
         let get = |key: &str| {
@@ -62,7 +62,7 @@ impl Url {
             (host, address) => host.or(address).unwrap_or_default(),
         };
         let mut url = Self { hosts: endpoints(host, get("port").unwrap_or_default(), "localhost")?, ..Self::default() };
-        if get("sslmode").is_none() {
+        if get("sslmode").is_none() && other.tls.mode >= SslMode::Prefer {
             url.tls = ServerTls { negotiation: SslNegotiation::Postgres, ..other.tls.clone() };
             url.channel_binding = other.channel_binding;
         }
