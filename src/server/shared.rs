@@ -213,6 +213,20 @@ impl Shared {
         self.draining.load(SeqCst)
     }
 
+    /// Drops a pool that has never reached its server and that nobody is using.
+    pub(super) fn forget_if_stillborn(&self, pool: &Arc<Pool>) {
+        let is_stillborn = || pool.is_unused() && pool.upstream().profile().is_none();
+        let config = pool.config();
+        if config.min_size > 0 || !is_stillborn() {
+            return;
+        }
+        let _founding = self.founding.lock();
+        let key = (config.database.clone(), config.user.clone());
+        if self.pools.remove_if(&key, |_, listed| Arc::ptr_eq(listed, pool) && is_stillborn()).is_some() {
+            pool.retire();
+        }
+    }
+
     pub(super) fn worker_count(&self) -> usize {
         self.workers.len()
     }

@@ -20,6 +20,8 @@ const SWEEP: Duration = Duration::from_millis(250);
 const LAZY_LIMIT: Duration = Duration::from_secs(1);
 /// How long a login in session mode waits for the backend whose pid it would be told.
 const LOGIN_WAIT: Duration = Duration::from_secs(2);
+/// How long a pool stays for a name that `*` matched and the server does not know.
+const STILLBORN_AFTER: Duration = Duration::from_secs(5);
 /// The most that is kept for a client that has stopped reading.
 const MAX_BACKLOG: usize = 256 << 20;
 
@@ -267,6 +269,10 @@ impl Engine {
         if shard.active != (count > 0) {
             shard.active = count > 0;
             shard.pool.upstream().set_active(shard.active);
+        }
+        let is_wildcard = || !self.config.databases.contains_key(&shard.config.database);
+        if self.index == 0 && count == 0 && self.now >= shard.last_release + STILLBORN_AFTER && is_wildcard() {
+            self.shared.forget_if_stillborn(&shard.pool);
         }
         shard.closing |= shard.pool.is_retired();
         if shard.pool.is_retired() && shard.clients + shard.links.len() + shard.dialling == 0 && !shard.dirty {
