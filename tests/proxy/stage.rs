@@ -99,10 +99,10 @@ impl Stage {
         let expected = self.ask_postgres(script);
         for &manner in manners {
             // A step that ends short of a ReadyForQuery stands for a client that must see that reply to go on.
-            if manner != Manner::Pipelined || script.iter().all(|step| matches!(step.end, End::Ready(_))) {
-                if catch_unwind(AssertUnwindSafe(|| self.ask_pgpin(script, &expected, manner))).is_err() {
-                    return self.recover();
-                }
+            let is_playable =
+                manner != Manner::Pipelined || script.iter().all(|step| matches!(step.end, End::Ready(_)));
+            if is_playable && catch_unwind(AssertUnwindSafe(|| self.ask_pgpin(script, &expected, manner))).is_err() {
+                return self.recover();
             }
         }
     }
