@@ -75,6 +75,9 @@ pub struct Engine {
     scratch: Vec<u8>,
     log: Log,
     now: Instant,
+    /// When the round before this one began. What is read now may have been waiting since then.
+    last_round: Instant,
+    this_round: Instant,
     clock: timers::Clock,
 }
 
@@ -96,6 +99,8 @@ impl Engine {
             scratch: vec![0; SCRATCH_LEN],
             log: Log::default(),
             now,
+            last_round: now,
+            this_round: now,
             clock: timers::Clock::new(now),
         }
     }
@@ -110,6 +115,7 @@ impl Engine {
 
     fn round(&mut self, cx: &mut Context<'_>, mut alarm: Pin<&mut Sleep>, tokens: &mut Vec<Token>) -> Poll<()> {
         self.now = Instant::now();
+        self.last_round = std::mem::replace(&mut self.this_round, self.now);
         // First, so that after a freeze no byte moves on a link whose lease has run out.
         self.guarded(None, Self::tick);
         while let Poll::Ready(Some(letter)) = self.inbox.poll_recv(cx) {

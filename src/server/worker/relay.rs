@@ -224,7 +224,6 @@ impl Engine {
                     if turn == 0 {
                         link.conn.wake();
                     }
-                    link.confirmed_at = self.now;
                     self.hear(key, &scratch[..len]);
                 }
             }
@@ -249,6 +248,9 @@ impl Engine {
         });
         let link = &mut *self.links[key];
         link.unread = unread;
+        // The lease counts from the earliest moment at which the server may have restarted its own timer.
+        let sent_since = if link.core.is_at_rest() { link.last_sent.min(self.last_round) } else { self.last_round };
+        link.confirmed_at = link.confirmed_at.max(sent_since);
         link.flush(self.now);
         if let Some(client) = link.client() {
             self.clients[client].conn.flush();
