@@ -146,7 +146,9 @@ impl Site<'_> {
 
     fn odyssey(&self) -> String {
         let (port, Workload { threads, pool_size, .. }) = (self.port, self.workload);
-        let (Upstream { port: server, verifier, .. }, mode) = (self.upstream, self.server_tls_mode());
+        let Upstream { port: server, verifier, .. } = self.upstream;
+        // Its `allow` uses TLS where it can, and like the others' `require` checks no certificate.
+        let mode = if self.workload.tls { "allow" } else { "disable" };
         let tls = self.tls(|cert, key| format!("tls \"require\"\ntls_cert_file \"{cert}\"\ntls_key_file \"{key}\""));
         let pools = self.pools(|name| {
             format!(
