@@ -31,6 +31,11 @@ impl Commons {
         Self { observer, database, patience: PATIENCE, restored: 0 }
     }
 
+    pub fn major_version(&self) -> u32 {
+        let version = &self.observer.parameters["server_version"];
+        version.split(|c: char| !c.is_ascii_digit()).next().unwrap().parse().unwrap()
+    }
+
     pub fn read(&mut self) -> String {
         self.run("read")
     }

@@ -79,6 +79,9 @@ impl Oracle {
         let mut transcript = Transcript { program: Program { steps: Vec::new(), ..program.clone() }, outcomes: vec![] };
         for (index, step) in program.steps.iter().enumerate() {
             let Some(mut step) = admit(step, sessions, program) else { continue };
+            if self.commons.major_version() >= 18 && queries_in_a_batch(&step, sessions[step.client].as_ref()) {
+                continue;
+            }
             let mut outcome = Outcome::default();
             let mut session = sessions[step.client].take().unwrap_or_else(|| {
                 let direct = self.connect(program, step.client);
@@ -176,6 +179,15 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         step.requests.insert(0, Request::CopyDone);
     }
     Some(step)
+}
+
+/// Since Postgres 18, a Query behind an Execute with no Sync leaves a direct connection in a transaction, or wedged.
+fn queries_in_a_batch(step: &Step, own: Option<&Session>) -> bool {
+    let mut is_open = own.is_some_and(|own| own.direct.phase != Phase::Ready);
+    step.requests.iter().any(|request| {
+        let was_open = std::mem::replace(&mut is_open, !request.ends_batch());
+        was_open && matches!(request, Request::Query(_) | Request::Call { .. })
+    })
 }
 
 fn is_whole_read(step: &Step) -> bool {
