@@ -133,7 +133,7 @@ fn is_any(token: &Token<'_>, words: &[&str]) -> bool {
     words.iter().any(|word| token.is(word))
 }
 
-fn starts_with(text: &[u8], dialect: Dialect, words: &[&str]) -> bool {
+pub(super) fn starts_with(text: &[u8], dialect: Dialect, words: &[&str]) -> bool {
     sql::tokens(text, dialect).find(|token| !token.is_punct(b';')).is_some_and(|first| is_any(&first, words))
 }
 

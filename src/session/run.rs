@@ -6,6 +6,7 @@ use super::edits::{Edit, Splices};
 use super::guard::IdleKind;
 use super::locks::LockWatch;
 use super::pins::ANYTHING;
+use super::pooled::starts_with;
 use super::settings::is_among;
 use super::{Backend, Env, Pins, Session, Trust};
 use crate::sql::{BoundSetting, Command, CommandKind, Effects, Hints, Operand, Verb};
@@ -216,6 +217,12 @@ impl Backend {
             is_counted = self.watch_lock(intent, &mut run, env);
             expected = self.plan_edits(session, intent, &mut run, &mut splices, out, env);
         }
+        let is_only_ddl =
+            || intent.hints.lone && starts_with(intent.text, session.dialect, &["alter", "create", "drop"]);
+        if intent.effects.contains(Effects::DDL) && !is_only_ddl() {
+            // It may go on to run what it has just defined.
+            self.note_ddl(intent.text);
+        }
         if self.pooled {
             session.note_pooled_sequences(expected);
         } else if !is_counted {
@@ -234,9 +241,14 @@ impl Backend {
         self.tenancy.localized &= intent.hints.lone && intent.hints.first == Verb::Other;
         self.flight.ends_in_barrier |= env.rules.forbid_transactions && effects.contains(Effects::OPENS);
         if effects.contains(Effects::DDL) {
-            self.tenancy.ddl.get_or_insert_default().setters |= may_define_setter(intent.text);
+            self.note_ddl(intent.text);
         }
         (run, splices)
+    }
+
+    fn note_ddl(&mut self, text: &[u8]) {
+        let ddl = self.tenancy.ddl.get_or_insert_default();
+        ddl.setters = ddl.setters || may_define_setter(text);
     }
 
     /// Whether a transaction is open, or may be once all that has been sent has run.

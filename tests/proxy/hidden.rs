@@ -170,6 +170,19 @@ fn ddl_through_pgpin_counts_at_once_for_other_clients() {
 }
 
 #[test]
+fn ddl_counts_for_the_rest_of_its_own_text() {
+    let redefine = "CREATE OR REPLACE FUNCTION shy() RETURNS boolean LANGUAGE sql AS 'SELECT effect()'";
+    for text in [format!("{redefine}; SELECT shy()"), format!("DO $do$BEGIN {redefine}; PERFORM shy(); END$do$")] {
+        let shy = "CREATE FUNCTION shy() RETURNS boolean LANGUAGE sql AS 'SELECT false'";
+        let world = World::builder(2).schema(&effect(LOCK)).schema(shy).start();
+        let mut client = world.connect();
+        client.sql("SELECT shy()");
+        client.sql(text);
+        expect_pinned_by_lock(&world, &mut client);
+    }
+}
+
+#[test]
 fn a_function_created_elsewhere_is_suspect_at_once() {
     let world = World::new(2);
     let mut client = world.connect();
