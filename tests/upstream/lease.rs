@@ -223,17 +223,19 @@ fn a_client_sees_its_own_idle_timeouts_and_not_the_lease() {
 #[test]
 fn a_commit_whose_answer_is_lost_is_unknown_and_not_repeated() {
     let world = leased(2).schema(TABLE).start();
-    for (prelude, last, fault, code, rows) in [
-        ("BEGIN; INSERT INTO t VALUES (1)", "COMMIT", Fault::Cut, "08007", "1"),
-        ("SELECT 1", "INSERT INTO t VALUES (2)", Fault::Cut, "08007", "2"),
-        ("BEGIN", "INSERT INTO t VALUES (3)", Fault::Cut, "08006", "2"),
-        ("BEGIN; INSERT INTO t VALUES (4)", "COMMIT", Fault::Forget, "08007", "3"),
+    for (prelude, last, fault, code, value) in [
+        ("BEGIN; INSERT INTO t VALUES (1)", "COMMIT", Fault::Cut, "08007", 1),
+        ("SELECT 1", "INSERT INTO t VALUES (2)", Fault::Cut, "08007", 2),
+        ("BEGIN", "INSERT INTO t VALUES (3)", Fault::Cut, "08006", 3),
+        ("BEGIN; INSERT INTO t VALUES (4)", "COMMIT", Fault::Forget, "08007", 4),
     ] {
         let mut client = after(&world, prelude);
         let last = format!("{last} -- in flight");
         world.link().break_after(&last, fault);
         client.send(&[query(&last)]);
         expect_end(&mut client, code, "pgpin:");
-        eventually_eq("rows", rows, || world.observe("SELECT count(*) FROM t"));
+        // The lock waits for the outcome. The orphan may be ended before it reads a commit, hence "unknown".
+        let rows = world.observe(&format!("LOCK t; SELECT count(*) FROM t r WHERE r::text = '({value})'"));
+        assert!(rows == "0" || (rows == "1" && code == "08007"), "{rows} rows after {code}");
     }
 }
