@@ -245,6 +245,12 @@ impl Backend {
         self.pins() | holdings.doubts | in_flight | borrowed
     }
 
+    /// The same, less mere suspicion, which cannot be cleared while a transaction stays open.
+    pub fn likely_pins(&self) -> Pins {
+        let borrowed = if self.tenancy.borrowed.is_some() { Pins::LOCK } else { Pins::empty() };
+        self.pins() | (self.possible_pins() & self.tenancy.holdings.expected) | borrowed
+    }
+
     /// Whether a question would add to what is known, and could be asked now.
     pub fn has_doubts(&self) -> bool {
         let holdings = &self.tenancy.holdings;

@@ -89,6 +89,7 @@ impl Backend {
         let is_counted = call.plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
         if is_counted && intent.effects.contains(Effects::LOCK) {
             self.tenancy.holdings.touched |= Pins::LOCK;
+            self.tenancy.holdings.expected |= Pins::LOCK;
         }
         if is_counted || call.action == LockAction::Unlock {
             run.watch().lock = Some(LockWatch {

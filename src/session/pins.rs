@@ -141,6 +141,8 @@ pub(super) struct Holdings {
     pub lasting: Pins,
     /// May have been taken by a statement that has been sent, whether it has been answered or not.
     pub touched: Pins,
+    /// Of locks and `LISTEN`, those that a statement was seen to ask for, and not merely suspected of.
+    pub expected: Pins,
     pub holds: Vec<Hold>,
     /// `holds` is not the exact list of the locks.
     uncounted: bool,
@@ -256,6 +258,7 @@ impl Holdings {
         let gone = self.doubts - held;
         self.pins = (self.pins | held) - gone;
         self.touched -= gone;
+        self.expected -= gone;
         self.doubts = Pins::empty();
         (self.scan, self.may_have_unlocked) = (false, false);
         if gone.contains(Pins::LOCK) {

@@ -292,7 +292,11 @@ impl Backend {
             self.tenancy.lost_startup |= !session.startup.is_empty() || !env.rules.base.is_empty();
         }
         if expected.contains(Effects::LOCK) {
+            holdings.expected |= Pins::LOCK;
             holdings.note_hold(intent.lock_key(), intent.text, env.now);
+        }
+        if expected.contains(Effects::LISTEN) && intent.claims().contains(Effects::LISTEN) {
+            holdings.expected |= Pins::LISTEN;
         }
         for name in intent.settings() {
             holdings.name_setting(name, env.rules.settings_per_client);

@@ -311,3 +311,16 @@ fn locks_inside_functions_reach_no_other_client_under_contention() {
     assert!(turns.into_inner() >= 3);
     world.expect_no_locks();
 }
+
+#[test]
+fn a_transaction_that_is_merely_suspect_takes_no_share() {
+    let world = World::new(2);
+    let mut bystander = world.connect();
+    // No snapshot of the catalog can have seen this table, so what follows it may have done anything.
+    bystander.sql("BEGIN; CREATE TABLE unseen (); SELECT 1");
+    let mut client = world.connect();
+    for request in ["LISTEN c", "UNLISTEN c", "SELECT pg_advisory_lock(count(*)) FROM pg_class"] {
+        client.sql(request);
+    }
+    assert_eq!(world.advisory_locks(true), 1);
+}

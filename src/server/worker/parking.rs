@@ -211,8 +211,7 @@ impl Engine {
             return parked.want.plain || extras < 2;
         }
         // A holder may need the last backend before it lets go.
-        let is_harmless =
-            || share.waiting() == 0 && links().all(|link| !link.core.possible_pins().contains(Pins::LOCK));
+        let is_harmless = || share.waiting() == 0 && links().all(|link| !link.core.likely_pins().contains(Pins::LOCK));
         let has_room = share.holding() + 1 < shard.config.size || is_harmless();
         extras == 0
             && has_room

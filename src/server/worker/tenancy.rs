@@ -379,7 +379,7 @@ impl Engine {
     #[inline]
     pub(super) fn update_claim(&mut self, key: usize) {
         let link = &mut *self.links[key];
-        let pins = link.core.possible_pins() - Pins::TRANSACTION - Pins::SETTING;
+        let pins = link.core.likely_pins() - Pins::TRANSACTION - Pins::SETTING;
         let claimed = link.tenancy.claimed.filter(|_| link.core.is_cleared()).unwrap_or_default();
         let waits = (link.core.effects_in_flight() | claimed).contains(Effects::WAIT);
         let listens = pins.contains(Pins::LISTEN) || claimed.contains(Effects::LISTEN);
