@@ -1,6 +1,6 @@
 //! The logins to Postgres that a configuration names by itself, before any client has come.
 
-use crate::config::{Config, Route};
+use crate::config::{Config, PoolConfig, Route};
 
 /// Stands in for the databases behind `*`: nearly every server has it.
 const ANY_DATABASE: &str = "postgres";
@@ -16,5 +16,7 @@ pub fn routes<'a>(config: &'a Config, name: &'a str) -> impl Iterator<Item = Rou
         forced.is_none() && !config.users.contains_key(user) && !config.auth.passwords.contains_key(user)
     });
     let users = users.cloned().chain(lookup.map(|lookup| lookup.pool.user));
-    users.filter_map(move |user| config.route(name, &user))
+    let routes = users.filter_map(move |user| config.route(name, &user));
+    // Those who only look must not run `connect_query`, which might change something.
+    routes.map(|route| Route { pool: PoolConfig { connect_query: None, ..route.pool }, ..route })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::words::words;
-use super::{Config, PoolConfig, Secret, hba};
+use super::{Config, Database, PoolConfig, Secret, hba};
 
 const DEFAULT_AUTH_QUERY: &str = "SELECT rolname, CASE WHEN rolvaliduntil < now() THEN NULL ELSE \
     rolpassword END FROM pg_authid WHERE rolname=$1 AND rolcanlogin";
@@ -94,7 +94,7 @@ impl Config {
         };
         let user = choose(|lookup| &lookup.user)?;
         let name = choose(|lookup| &lookup.database).unwrap_or(database);
-        let mut entry = self.database(name)?.clone();
+        let mut entry = Database { connect_query: None, ..self.database(name)?.clone() };
         if entry.url.user.as_deref() != Some(user) {
             entry.url.user = Some(user.into());
             entry.url.password = None;

@@ -24,7 +24,7 @@ pub fn load_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>
     }
 }
 
-pub fn load_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
+fn load_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_file(path).map_err(|error| match error {
         rustls::pki_types::pem::Error::NoItemsFound => unreadable(path, "it holds no unencrypted PEM private key"),
         error => unreadable(path, error),

@@ -167,7 +167,6 @@ fn unarmed() -> PgError {
 
 fn erratic() -> PgError {
     PgError::new(SqlState::CONNECTION_REJECTED, "connect_query did not make the same settings on each connection")
-        .hint("If it failed, the log has its error.")
 }
 
 /// The settings that `connect_query` has made.
@@ -184,14 +183,15 @@ impl Made {
     }
 }
 
-/// As in PgBouncer, an error in it is logged and otherwise ignored.
+/// An error in it refuses the connection, which would otherwise serve clients with the wrong role or settings.
 pub(super) async fn run_connect_query(connection: &mut Connection, sql: &str, undo: bool) -> Result<Made, PgError> {
     let text = if undo { format!("BEGIN; {sql}") } else { sql.to_owned() };
-    if let Err(error) = connection.batch(&text).await {
-        tracing::warn!(%error, database = connection.identity.target.url.dbname, "connect_query failed");
-        connection.batch("ROLLBACK").await?;
-        return Ok(Made::default());
-    }
+    connection.batch(&text).await.map_err(|error| match is_unanswered(&error) {
+        true => error,
+        false => PgError::new(SqlState::CONNECTION_REJECTED, format_args!("connect_query failed: {error}"))
+            .detail(format_args!("Its SQLSTATE was {}.", error.code()))
+            .hint("No backend is used until it succeeds. Correct it, or remove it from the database's entry."),
+    })?;
     let hints = sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default());
     let is_unlisted = |name: &&[u8]| name.contains(&b'.') || matches!(*name, b"role" | b"session_authorization");
     let names = hints.details.iter().flat_map(|details| &details.settings).map(|name| &**name).filter(is_unlisted);

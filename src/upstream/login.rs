@@ -27,6 +27,9 @@ const SSL_REQUEST: u32 = 80877103;
 const MESSAGE_LIMIT: usize = 30_000;
 const MAX_MESSAGES: usize = 1_000;
 
+const NO_FALLBACK: &str = "The server's key must be RSA of 2,048 bits or more, P-256, P-384 or Ed25519. \
+    To connect without encryption, set sslmode=disable.";
+
 /// The codes of the Authentication messages.
 const OK: i32 = 0;
 const CLEARTEXT: i32 = 3;
@@ -64,7 +67,9 @@ pub(super) enum Encryption {
 pub(super) enum Fault {
     Network(io::Error),
     Handshake(io::Error),
-    /// The server's own error, or pgpin's refusal to go on.
+    /// The server's answer to the startup packet, as when `pg_hba.conf` has no line for this kind of link.
+    Rejected(PgError),
+    /// A later error of the server's, or pgpin's refusal to go on.
     Refused(PgError),
 }
 
@@ -77,7 +82,7 @@ impl From<io::Error> for Fault {
 impl Fault {
     pub fn at(self, address: &Address) -> PgError {
         let (doing, error) = match self {
-            Self::Refused(error) => return error,
+            Self::Rejected(error) | Self::Refused(error) => return error,
             Self::Network(error) => ("connect to", error),
             Self::Handshake(error) => ("set up TLS with", error),
         };
@@ -90,7 +95,8 @@ impl Fault {
 }
 
 impl Login<'_> {
-    /// As in libpq, `allow` and `prefer` try the other way when `pg_hba.conf` or the handshake refuses the first.
+    /// `allow` and `prefer` try the other way when `pg_hba.conf` rejects the first. libpq also does so after a failed
+    /// handshake or password, but rustls refuses certificates that OpenSSL takes, and that must not cost the encryption.
     pub async fn run(&self) -> Result<LoggedIn, PgError> {
         let (first, second) = match (self.address, self.target.url.tls.mode) {
             (Address::Unix(_), _) | (_, SslMode::Disable) => (Encryption::Off, None),
@@ -99,33 +105,21 @@ impl Login<'_> {
             _ => (Encryption::Required, None),
         };
         let mut was_tls = false;
-        let fault = match self.attempt(first, &mut was_tls).await {
+        let error = match self.attempt(first, &mut was_tls).await {
             Ok(logged_in) => return Ok(logged_in),
-            Err(fault) => fault,
-        };
-        let may_differ = match &fault {
-            Fault::Network(error) => was_tls && error.kind() == io::ErrorKind::InvalidData,
-            Fault::Handshake(_) => true,
-            Fault::Refused(error) => {
-                matches!(error.code(), SqlState::INVALID_AUTHORIZATION | SqlState::PROTOCOL_VIOLATION)
-                    && (was_tls || first == Encryption::Off)
+            Err(Fault::Rejected(error)) => error,
+            Err(fault @ Fault::Handshake(_)) if first == Encryption::IfOffered => {
+                return Err(fault.at(self.address).hint(NO_FALLBACK));
             }
+            Err(fault) => return Err(fault.at(self.address)),
         };
-        let Some(second) = second.filter(|_| may_differ) else { return Err(fault.at(self.address)) };
-        let is_downgrade = second == Encryption::Off && !matches!(fault, Fault::Refused(_));
-        let error = fault.at(self.address);
-        match self.attempt(second, &mut was_tls).await {
-            Ok(logged_in) => {
-                // OpenSSL takes certificates that rustls does not, so libpq may well have encrypted this link.
-                if is_downgrade && !self.target.has_fallen_back.swap(true, Ordering::Relaxed) {
-                    let database = &self.target.url.dbname;
-                    tracing::warn!(%error, database, "connecting without encryption, as sslmode=prefer allows");
-                }
-                Ok(logged_in)
-            }
-            Err(Fault::Refused(again)) if again.code() != SqlState::INVALID_AUTHORIZATION => Err(again),
-            Err(_) => Err(error),
-        }
+        let may_differ = matches!(error.code(), SqlState::INVALID_AUTHORIZATION | SqlState::PROTOCOL_VIOLATION)
+            && (was_tls || first == Encryption::Off);
+        let Some(second) = second.filter(|_| may_differ) else { return Err(error) };
+        self.attempt(second, &mut was_tls).await.map_err(|fault| match fault {
+            Fault::Rejected(again) | Fault::Refused(again) if again.code() != SqlState::INVALID_AUTHORIZATION => again,
+            _ => error,
+        })
     }
 
     async fn attempt(&self, encryption: Encryption, was_tls: &mut bool) -> Result<LoggedIn, Fault> {
@@ -176,7 +170,10 @@ impl Login<'_> {
 
     /// Up to AuthenticationOk. Returns whether the password was asked for.
     async fn authenticate(&self, talk: &mut Talk) -> Result<bool, Fault> {
-        let (request, data) = talk.request().await?;
+        let (request, data) = talk.request().await.map_err(|fault| match fault {
+            Fault::Refused(error) => Fault::Rejected(error),
+            fault => fault,
+        })?;
         self.answered.store(true, Ordering::Relaxed);
         if request != SASL && self.target.url.channel_binding == ChannelBinding::Require {
             return Err(self.without_binding("it did not ask for SCRAM"));

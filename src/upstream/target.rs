@@ -43,8 +43,6 @@ pub(super) struct Target {
     pub lease: Duration,
     pub connect: Mutex<Option<Limit>>,
     pub common: Arc<Common>,
-    /// The log has said that a failed handshake left a connection unencrypted.
-    pub has_fallen_back: AtomicBool,
     turn: AtomicUsize,
     failures: Mutex<Vec<(Address, Instant)>>,
     unfit: Mutex<Vec<ServerId>>,
@@ -95,7 +93,6 @@ impl Target {
             lease: pool.timeouts.lease(),
             connect: Mutex::new(pool.timeouts.get(Timeout::Connect).cloned()),
             common,
-            has_fallen_back: AtomicBool::new(false),
             turn: AtomicUsize::new(0),
             failures: Mutex::default(),
             unfit: Mutex::default(),

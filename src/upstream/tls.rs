@@ -8,17 +8,14 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
-use rustls::crypto::{WebPkiSupportedAlgorithms, verify_tls12_signature, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
 use crate::config::{RootCert, ServerTls, SslMode};
-use crate::net;
+use crate::net::{self, Signatures, check_dates, decode};
 
 pub(super) const ALPN: &[u8] = b"postgresql";
 
@@ -58,8 +55,8 @@ fn build(settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
         Some(RootCert::File(path)) => Some(Trust::new(net::load_certificates(path)?)?),
         Some(RootCert::System) => Some(Trust::new(rustls_native_certs::load_native_certs().certs)?),
     };
-    let algorithms = provider.signature_verification_algorithms;
-    let verifier = Verifier { trust, checks_name: settings.mode == SslMode::VerifyFull, algorithms };
+    let signatures = Signatures(provider.signature_verification_algorithms);
+    let verifier = Verifier { trust, checks_name: settings.mode == SslMode::VerifyFull, signatures };
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions);
     let builder = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
     let mut config = match (&settings.cert_file, &settings.key_file) {
@@ -95,7 +92,7 @@ struct Verifier {
     /// With none, any certificate will do, as under `sslmode=require`.
     trust: Option<Trust>,
     checks_name: bool,
-    algorithms: WebPkiSupportedAlgorithms,
+    signatures: Signatures,
 }
 
 impl ServerCertVerifier for Verifier {
@@ -111,12 +108,23 @@ impl ServerCertVerifier for Verifier {
         if trust.certificates.contains(certificate) {
             // The self-signed certificate from Postgres's manual is its own authority, which webpki refuses.
             check_dates(&decode(certificate)?, now)?;
+        } else if let Some(verdict) =
+            self.signatures.verify_version_1(certificate, intermediates, &trust.certificates, now)
+        {
+            verdict?;
         } else {
             let parsed = ParsedCertificate::try_from(certificate)?;
-            verify_server_cert_signed_by_trust_anchor(&parsed, &trust.roots, intermediates, now, self.algorithms.all)?;
+            verify_server_cert_signed_by_trust_anchor(
+                &parsed,
+                &trust.roots,
+                intermediates,
+                now,
+                self.signatures.0.all,
+            )?;
         }
         if self.checks_name && !has_common_name(certificate, name) {
-            verify_server_name(&ParsedCertificate::try_from(certificate)?, name)?;
+            let parsed = ParsedCertificate::try_from(certificate).map_err(|_| CertificateError::NotValidForName)?;
+            verify_server_name(&parsed, name)?;
         }
         Ok(ServerCertVerified::assertion())
     }
@@ -127,35 +135,20 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        verify_tls12_signature(message, certificate, signature, &self.algorithms)
+        self.signatures.verify_tls12(message, certificate, signature)
     }
 
-    /// By the bare key, because webpki cannot read the version 1 certificates that `openssl x509 -req` makes.
     fn verify_tls13_signature(
         &self,
         message: &[u8],
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
-        let key = net::public_key(certificate).ok_or(CertificateError::BadEncoding)?;
-        verify_tls13_signature_with_raw_key(message, &key, signature, &self.algorithms)
+        self.signatures.verify_tls13(message, certificate, signature)
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        self.algorithms.supported_schemes()
-    }
-}
-
-fn decode(certificate: &[u8]) -> Result<Certificate, CertificateError> {
-    Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
-}
-
-fn check_dates(certificate: &Certificate, now: UnixTime) -> Result<(), CertificateError> {
-    let validity = certificate.tbs_certificate().validity();
-    match now.as_secs() {
-        now if now < validity.not_before.to_unix_duration().as_secs() => Err(CertificateError::NotValidYet),
-        now if now > validity.not_after.to_unix_duration().as_secs() => Err(CertificateError::Expired),
-        _ => Ok(()),
+        self.signatures.0.supported_schemes()
     }
 }
 

@@ -8,7 +8,7 @@ use pgpin::upstream::{Kind, Object, WaitGraph};
 use crate::dialer::{Dialer, assert_error, pool_config, to_map, url};
 use crate::support::link::Fault;
 use crate::support::message::query;
-use crate::support::{Cluster, Database, Link, PgBouncer, eventually, eventually_eq};
+use crate::support::{Cluster, Database, Link, PgBouncer, World, eventually, eventually_eq};
 
 fn scene() -> (Database, Dialer) {
     let db = Cluster::shared().database();
@@ -148,6 +148,22 @@ fn connect_query_becomes_the_base_and_cannot_disarm() {
     assert_eq!(to_map(&backend.profile.base), to_map(&expected));
     assert_eq!(backend.profile.inherited.idle_in_transaction, Some(Duration::from_secs(3600)));
     assert_eq!(dialer.greet(&[]).unwrap().reported, backend.reported);
+}
+
+#[test]
+fn a_failed_connect_query_serves_nobody() {
+    let world = World::builder(2).schema("CREATE TABLE gate ()");
+    let world = world.database("connect_query = 'TABLE gate; SET ROLE tenant'").start();
+    let (mut first, mut second) = (world.connect(), world.connect());
+    assert_eq!(first.sql("BEGIN; SELECT current_user"), "tenant");
+    world.observe("ALTER TABLE gate RENAME TO gone");
+    let reply = second.query("SELECT current_user");
+    assert_eq!(reply.outcome(), "08004");
+    assert_eq!(reply.error().unwrap().message(), "pgpin: connect_query failed: relation \"gate\" does not exist");
+    assert_eq!(world.login().user("other").refusal().code(), "08004");
+
+    world.observe("ALTER TABLE gone RENAME TO gate");
+    eventually_eq("the role", "tenant", || second.query("SELECT current_user").outcome());
 }
 
 #[test]

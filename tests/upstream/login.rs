@@ -100,7 +100,7 @@ fn the_server_is_verified() {
     assert_error(&wrong_name.refusal(), "08001", "not valid for name");
 
     let stranger = Authority::new();
-    for mode in ["require", "verify-ca", "verify-full"] {
+    for mode in ["prefer", "require", "verify-ca", "verify-full"] {
         let query = format!("sslmode={mode}&sslrootcert={}", stranger.cert_path.display());
         assert_error(&secured("app", "localhost", &query).refusal(), "08001", "UnknownIssuer");
     }
@@ -201,7 +201,7 @@ fn self_signed_certificates_verify_and_bind() {
 }
 
 #[test]
-fn a_key_that_rustls_cannot_use_is_refused_or_costs_the_encryption_with_a_warning() {
+fn a_key_that_rustls_cannot_use_is_refused_and_never_costs_the_encryption() {
     let authority = Authority::new();
     let certificate = authority.server();
     let mut openssl = Command::new("openssl");
@@ -209,13 +209,10 @@ fn a_key_that_rustls_cannot_use_is_refused_or_costs_the_encryption_with_a_warnin
     openssl.args(["-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-521"]);
     output_of(openssl.arg("-out").arg(&certificate.cert_path).arg("-keyout").arg(&certificate.key_path));
     let cluster = Cluster::builder().tls(&authority, &certificate).start();
-    let required = Dialer::new(&format!("{}?sslmode=require", url(cluster.port, "postgres")));
-    assert_error(&required.refusal(), "08001", "could not set up TLS");
-
-    let url = format!("postgres://app:{PASSWORD}@127.0.0.1:{}/postgres", cluster.port);
-    let pgpin = Pgpin::launch().arg(&url).arg("--listen").arg("127.0.0.1:{port}").start();
-    assert_eq!(pgpin.login("postgres").connect().sql("SELECT ssl FROM pg_stat_ssl WHERE pid = pg_backend_pid()"), "f");
-    assert_eq!(pgpin.log().matches("connecting without encryption").count(), 1);
+    let under = |mode: &str| Dialer::new(&format!("{}?sslmode={mode}", url(cluster.port, "postgres")));
+    assert_error(&under("require").refusal(), "08001", "could not set up TLS");
+    assert_error(&under("prefer").refusal(), "08001", "could not set up TLS");
+    assert!(!under("disable").dial().unwrap().identity.tls);
 }
 
 #[test]

@@ -4,6 +4,7 @@
 pub mod support;
 
 mod blockers;
+mod certificates;
 mod control;
 mod dialer;
 mod failover;

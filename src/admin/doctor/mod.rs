@@ -17,7 +17,7 @@ use self::report::{Check, Finding, Server};
 use super::logins::routes;
 use crate::auth::configured_credential;
 use crate::auth::keys::Credential;
-use crate::config::{Config, Database, PoolConfig, Route, Url};
+use crate::config::{Config, Database, Route, Url};
 use crate::upstream::{Activity, Kind, Profile, Upstreams};
 use crate::wire::{Params, PgError};
 
@@ -101,13 +101,8 @@ impl Visit {
     }
 
     async fn greet(&self, upstreams: &Upstreams) -> Result<Arc<Profile>, PgError> {
-        let upstream = upstreams.open(&self.url, &self.pool(), self.credential.clone())?;
+        let upstream = upstreams.open(&self.url, &self.route.pool, self.credential.clone())?;
         Ok(upstream.greet(&Params::default()).await?.profile)
-    }
-
-    /// Without `connect_query`, which might change something.
-    fn pool(&self) -> PoolConfig {
-        PoolConfig { connect_query: None, ..self.route.pool.clone() }
     }
 
     fn profile(&self) -> Option<&Profile> {
@@ -174,7 +169,7 @@ async fn patients<'a>(upstreams: &Upstreams, visits: &'a [Visit], report: &mut R
 
 impl<'a> Patient<'a> {
     async fn see(upstreams: &Upstreams, visit: &'a Visit) -> Result<Self, PgError> {
-        let mut connection = upstreams.connect(&visit.url, &visit.pool(), visit.credential.clone()).await?;
+        let mut connection = upstreams.connect(&visit.url, &visit.route.pool, visit.credential.clone()).await?;
         let (mut activity, capacity) = (connection.activity().await?, Capacity::read(&mut connection).await?);
         activity.sessions.retain(|session| session.pid != connection.identity().pid);
         connection.close();

@@ -1,0 +1,92 @@
+//! The X.509 version 1 certificates that the recipes in Postgres's manual make. libpq is the oracle.
+
+use std::fs;
+use std::process::Command;
+
+use crate::dialer::{Dialer, password};
+use crate::support::cluster::program;
+use crate::support::{Authority, Cluster, PASSWORD, Scratch, output_of};
+
+const AUTHORITY: &str = "basicConstraints = critical, CA:true";
+
+/// Each certificate is a file of its name, beside its key.
+struct Office(Scratch);
+
+impl Office {
+    fn new() -> Self {
+        let office = Self(Scratch::new());
+        office.issue("root", "root", AUTHORITY);
+        office
+    }
+
+    /// With no extensions, it is of version 1.
+    fn issue(&self, name: &str, issuer: &str, extensions: &str) {
+        let openssl =
+            |line: String| output_of(Command::new("openssl").current_dir(self.0.path()).args(line.split(' ')));
+        let key = if name == "root" { "rsa:2048" } else { "ec -pkeyopt ec_paramgen_curve:P-256" };
+        openssl(format!("req -new -nodes -newkey {key} -subj /CN={name} -keyout {name}.key -out request"));
+        self.0.write("extensions", extensions);
+        let signer =
+            if name == issuer { format!("-signkey {name}.key") } else { format!("-CA {issuer} -CAkey {issuer}.key") };
+        let extensions = if extensions.is_empty() { "" } else { " -extfile extensions" };
+        openssl(format!("x509 -req -in request -days 2 -set_serial 7 {signer} -out {name}{extensions}"));
+    }
+
+    /// A server that shows a new certificate for `localhost`, and then these.
+    fn serve(&self, chain: &[&str], conf: &str) -> Cluster {
+        self.issue("localhost", chain[0], "");
+        let (authority, read) = (Authority::new(), |name: &str| fs::read(self.0.join(name)).unwrap());
+        let certificate = authority.server();
+        let shown: Vec<_> = ["localhost"].iter().chain(chain).flat_map(|name| read(name)).collect();
+        fs::write(&certificate.cert_path, shown).unwrap();
+        fs::write(&certificate.key_path, read("localhost.key")).unwrap();
+        Cluster::builder().tls(&authority, &certificate).conf(conf).start()
+    }
+
+    /// Whether pgpin and libpq, which must agree, get in with this root.
+    #[track_caller]
+    fn admits(&self, cluster: &Cluster, host: &str, mode: &str) -> bool {
+        let (port, root) = (cluster.port, self.0.join("root"));
+        let query = format!("sslmode={mode}&channel_binding=require&sslrootcert={}", root.display());
+        let url = format!("postgres://app:{PASSWORD}@{host}:{port}/postgres?{query}");
+        let libpq = Command::new(program("psql")).args([&url, "-Xc", ""]).output().unwrap();
+        let pgpin = Dialer::new(&url).verify(password(PASSWORD));
+        assert_eq!(pgpin.is_ok(), libpq.status.success(), "{pgpin:?} {libpq:?}");
+        pgpin.is_ok()
+    }
+}
+
+#[test]
+fn a_version_1_certificate_is_encrypted_to_and_verified_under_either_protocol() {
+    let (office, namesake) = (Office::new(), Office::new());
+    for protocol in ["TLSv1.2", "TLSv1.3"] {
+        let cluster = office.serve(&["root"], &format!("ssl_max_protocol_version = '{protocol}'"));
+        for mode in ["prefer", "require"] {
+            let dialer = Dialer::new(&format!("postgres://127.0.0.1:{}/postgres?sslmode={mode}", cluster.port));
+            assert!(dialer.dial().unwrap().identity.tls);
+        }
+        assert!(office.admits(&cluster, "localhost", "verify-full"));
+        assert!(office.admits(&cluster, "127.0.0.1", "verify-ca"));
+        assert!(!office.admits(&cluster, "127.0.0.1", "verify-full"));
+        assert!(!namesake.admits(&cluster, "localhost", "verify-ca"));
+    }
+}
+
+#[test]
+fn only_an_authority_may_stand_between_it_and_the_root() {
+    let office = Office::new();
+    office.issue("last", "root", &format!("{AUTHORITY}, pathlen:0"));
+    for (issuer, extensions, is_admitted) in [
+        ("root", AUTHORITY, true),
+        ("root", "", false),
+        ("root", "basicConstraints = CA:false", false),
+        ("root", &format!("{AUTHORITY}\nkeyUsage = digitalSignature"), false),
+        ("root", &format!("{AUTHORITY}\nextendedKeyUsage = clientAuth"), false),
+        ("root", &format!("{AUTHORITY}\n1.2.3.4 = critical, DER:05:00"), false),
+        ("last", AUTHORITY, false),
+    ] {
+        office.issue("middle", issuer, extensions);
+        let cluster = office.serve(&["middle", issuer], "");
+        assert_eq!(office.admits(&cluster, "localhost", "verify-full"), is_admitted, "{issuer}: {extensions}");
+    }
+}
