@@ -10,11 +10,13 @@ use crate::wire::{Fields, Malformed, Params, PgError, SqlState, backend, put_fra
 /// `MAX_STARTUP_PACKET_LENGTH` in Postgres, and the length word.
 pub const MAX_PACKET_LEN: usize = 10_004;
 
+/// The first byte of a ClientHello.
+pub const TLS_HANDSHAKE: u8 = 0x16;
+
 const NEWEST_MINOR: u16 = 2;
 const CANCEL_CODE: i32 = 1234 << 16 | 5678;
 const SSL_CODE: i32 = 1234 << 16 | 5679;
 const GSS_CODE: i32 = 1234 << 16 | 5680;
-const TLS_HANDSHAKE: u8 = 0x16;
 const MAX_CANCEL_SECRET_LEN: usize = 256;
 /// `NAMEDATALEN - 1`.
 const MAX_NAME_LEN: usize = 63;

@@ -4,14 +4,20 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use rustls::{ClientConnection, StreamOwned};
 
+use crate::namespace::{add_address, in_a_namespace};
 use crate::support::message::query;
-use crate::support::{Cluster, PASSWORD, PATIENCE, Pgpin, World, eventually_eq};
+use crate::support::{Authority, Certificate, Cluster, PASSWORD, PATIENCE, Pgpin, World, eventually_eq};
 
 /// The whole response to a request with these first lines.
 pub fn request(pgpin: &Pgpin, head: &str) -> String {
-    let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, pgpin.http_port)).unwrap();
+    let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, pgpin.http_port)).unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    exchange(stream, head)
+}
+
+fn exchange(mut stream: impl Read + Write, head: &str) -> String {
     stream.write_all(format!("{head}\r\n\r\n").as_bytes()).unwrap();
     let mut response = String::new();
     stream.read_to_string(&mut response).unwrap();
@@ -96,8 +102,12 @@ fn on_every_address(top: &str) -> Pgpin {
 }
 
 fn page_as(pgpin: &Pgpin, user: &str, password: &str) -> u16 {
+    status(pgpin, &page_request(user, password))
+}
+
+fn page_request(user: &str, password: &str) -> String {
     let login = BASE64_STANDARD.encode(format!("{user}:{password}"));
-    status(pgpin, &format!("GET / HTTP/1.1\r\nHost: pgpin.example\r\nAuthorization: Basic {login}"))
+    format!("GET / HTTP/1.1\r\nHost: pgpin.example\r\nAuthorization: Basic {login}")
 }
 
 #[test]
@@ -111,6 +121,26 @@ fn off_loopback_the_page_needs_an_admins_password() {
     assert_eq!(page_as(&pgpin, "app", PASSWORD), 200);
     assert_eq!(pgpin.http_get("/metrics").0, 200);
     assert!(!pgpin.log().contains("hunter2"));
+}
+
+#[test]
+fn across_a_network_the_password_is_taken_only_over_tls() {
+    in_a_namespace(|| {
+        let (authority, address) = (Authority::new(), Ipv4Addr::new(192, 0, 2, 1));
+        add_address(address);
+        let Certificate { cert_path, key_path, .. } = &authority.server();
+        let pgpin = on_every_address(&format!("tls = {{ cert = {cert_path:?}, key = {key_path:?} }}"));
+        let connect = || TcpStream::connect((address, pgpin.http_port)).unwrap();
+        let secure = || {
+            let name = "localhost".try_into().unwrap();
+            StreamOwned::new(ClientConnection::new(authority.client_config(None).into(), name).unwrap(), connect())
+        };
+        let refusal = exchange(connect(), &page_request("app", PASSWORD));
+        assert!(refusal.starts_with("HTTP/1.1 403") && !refusal.contains("www-authenticate"), "{refusal}");
+        assert!(exchange(connect(), "GET /metrics HTTP/1.0").starts_with("HTTP/1.0 200"));
+        assert!(exchange(secure(), &page_request("app", "hunter2")).starts_with("HTTP/1.1 401"));
+        assert!(exchange(secure(), &page_request("app", PASSWORD)).trim_end().ends_with("</html>"));
+    });
 }
 
 #[test]

@@ -3,6 +3,9 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+#[path = "../upstream/namespace.rs"]
+pub mod namespace;
+
 mod commands;
 mod compatibility;
 mod deploy;

@@ -1,6 +1,13 @@
 //! TLS between clients and pgpin.
 
 use std::process::Command;
+use std::sync::Arc;
+
+use rustls::crypto::ring::sign::any_supported_type;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{ClientConfig, RootCertStore};
 
 use crate::rig::{APP, config, current_user, reload, serve};
 use crate::support::cluster::program;
@@ -40,7 +47,7 @@ fn libpq_verifies_the_certificate_and_binds_the_channel() {
 }
 
 /// A client's connection after its first round trip over direct TLS.
-fn direct(port: u16, config: &std::sync::Arc<rustls::ClientConfig>) -> std::io::Result<rustls::ClientConnection> {
+fn direct(port: u16, config: &Arc<ClientConfig>) -> std::io::Result<rustls::ClientConnection> {
     use std::io::{Read, Write};
     let connection = rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
     let mut stream = rustls::StreamOwned::new(connection, std::net::TcpStream::connect(("127.0.0.1", port))?);
@@ -90,6 +97,54 @@ fn a_reload_changes_the_certificate_unless_it_is_bad() {
     assert_eq!(current_user(&trusting(&second)), "app");
     assert!(trusting(&first).try_connect().is_err());
     assert_eq!(client.sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_version_1_client_certificate_logs_in_only_under_the_root_and_with_its_key() {
+    let (dir, authority) = (Scratch::new(), Authority::new());
+    let server = authority.server();
+    let openssl = |line: &str| output_of(Command::new("openssl").current_dir(dir.path()).args(line.split(' ')));
+    let new = "req -new -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+    openssl(&format!("{new} -subj /CN=app -keyout key -out request"));
+    for root in ["root", "namesake"] {
+        openssl(&format!("{new} -x509 -subj /CN=root -keyout {root}.key -out {root}"));
+        openssl(&format!("x509 -req -in request -CA {root} -CAkey {root}.key -set_serial 7 -out by_{root}"));
+    }
+    let (pgpin, _db) =
+        serve(&format!("{}\nauth.method = 'cert'\ntls.ca = {:?}", lines(&server, "require"), dir.join("root")));
+    for protocol in ["TLSv1.2", "TLSv1.3"] {
+        let logs_in = |certificate: &str| {
+            let tls = format!("sslmode=require&ssl_max_protocol_version={protocol}&sslcert={certificate}&sslkey=key");
+            let url = format!("postgres://app@127.0.0.1:{}/db?{tls}", pgpin.port);
+            Command::new(program("psql"))
+                .current_dir(dir.path())
+                .args([&url, "-Xc", ""])
+                .output()
+                .unwrap()
+                .status
+                .success()
+        };
+        assert_eq!(["by_root", "by_namesake"].map(logs_in), [true, false]);
+    }
+
+    let read = |name: &str| std::fs::read(dir.join(name)).unwrap();
+    for version in rustls::ALL_VERSIONS {
+        let shows = |key: &str| {
+            let key = any_supported_type(&PrivateKeyDer::from_pem_slice(&read(key)).unwrap()).unwrap();
+            let shown = CertifiedKey::new(vec![CertificateDer::from_pem_slice(&read("by_root")).unwrap()], key);
+            let mut config = client(&authority, version);
+            config.client_auth_cert_resolver = Arc::new(SingleCertAndKey::from(shown));
+            pgpin.login("db").tls(config).try_connect().is_ok()
+        };
+        assert_eq!(["key", "namesake.key"].map(shows), [true, false]);
+    }
+}
+
+fn client(authority: &Authority, version: &'static rustls::SupportedProtocolVersion) -> ClientConfig {
+    let mut roots = RootCertStore::empty();
+    roots.add(CertificateDer::from_pem_file(&authority.cert_path).unwrap()).unwrap();
+    let builder = ClientConfig::builder_with_provider(pgpin::net::crypto(&Default::default()).0);
+    builder.with_protocol_versions(&[version]).unwrap().with_root_certificates(roots).with_no_client_auth()
 }
 
 /// rcgen makes neither X.509 v1 certificates nor RSA-PSS signatures.

@@ -1,6 +1,7 @@
 //! A network of its own for one test, where packets can be dropped and names changed.
 
 use std::io::Write;
+use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Command;
 use std::{env, thread};
@@ -46,6 +47,12 @@ pub fn drop_packets(port: u16) {
     for side in ["sport", "dport"] {
         output_of(Command::new("nft").arg(format!("add rule ip void input tcp {side} {port} drop")));
     }
+}
+
+/// Gives the machine an address that does not count as loopback.
+pub fn add_address(ip: Ipv4Addr) {
+    assert_inside();
+    output_of(Command::new("ip").args(["address", "add", &ip.to_string(), "dev", "lo"]));
 }
 
 /// Makes `file` the hosts file.

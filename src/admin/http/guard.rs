@@ -1,11 +1,24 @@
 //! What a request says about who sent it.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HOST};
 use hyper::http::uri::Authority;
+
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub from: SocketAddr,
+    pub tls: bool,
+}
+
+impl Caller {
+    /// Whether a password that it sends stays off the network.
+    pub fn is_private(self) -> bool {
+        self.tls || self.from.ip().to_canonical().is_loopback()
+    }
+}
 
 /// Whether the `Host` is one that no DNS server controls. Any other may be a web site that has pointed its own name at
 /// the loopback address, to read this port through its visitor's browser.

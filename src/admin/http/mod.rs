@@ -7,6 +7,7 @@ mod page;
 
 use std::collections::VecDeque;
 use std::convert::Infallible;
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,8 +27,11 @@ use tokio::task::JoinHandle;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
+use self::guard::Caller;
 use super::Admin;
 use super::survey::{Reach, Survey};
+use crate::auth::startup::TLS_HANDSHAKE;
+use crate::net::Stream;
 use crate::server::Scope;
 use crate::server::door::Door;
 
@@ -74,7 +78,11 @@ impl Admin {
                         connections.pop_front().inspect(|oldest| oldest.abort());
                     }
                     let site = site.clone();
-                    connections.push_back(tokio::spawn(async move { site.serve(stream, from).await }));
+                    connections.push_back(tokio::spawn(async move {
+                        if let Err(error) = site.serve(stream, from).await {
+                            debug!(%from, %error, "HTTP connection failed");
+                        }
+                    }));
                 }
                 Err(error) => {
                     warn!(%error, "cannot accept an HTTP connection");
@@ -86,20 +94,29 @@ impl Admin {
 }
 
 impl Site {
-    async fn serve(&self, stream: TcpStream, from: SocketAddr) {
-        let service = service_fn(|request| async move { Ok::<_, Infallible>(self.respond(request, from).await) });
+    async fn serve(&self, stream: TcpStream, from: SocketAddr) -> io::Result<()> {
+        let stream = timeout(HEAD_TIMEOUT, self.secure(stream)).await??;
+        let caller = Caller { from, tls: stream.is_tls() };
+        let service = service_fn(|request| async move { Ok::<_, Infallible>(self.respond(request, caller).await) });
         let connection = http1::Builder::new()
             .keep_alive(false)
             .timer(TokioTimer::new())
             .header_read_timeout(HEAD_TIMEOUT)
             .max_buf_size(MAX_HEAD_LEN)
             .serve_connection(TokioIo::new(stream), service);
-        if let Ok(Err(error)) = timeout(CONNECTION_TIMEOUT, connection).await {
-            debug!(%from, %error, "HTTP connection failed");
-        }
+        timeout(CONNECTION_TIMEOUT, connection).await?.map_err(io::Error::other)
     }
 
-    async fn respond(&self, request: Request<Incoming>, from: SocketAddr) -> Response {
+    /// Shakes hands if the caller begins with that, under the certificate that clients of Postgres see.
+    async fn secure(&self, stream: TcpStream) -> io::Result<Stream> {
+        let mut first = [0];
+        stream.peek(&mut first).await?;
+        let Some(mut config) = self.door.tls().filter(|_| first == [TLS_HANDSHAKE]) else { return Ok(stream.into()) };
+        Arc::make_mut(&mut config).alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
+        Stream::from(stream).accept_tls(config, &[]).await
+    }
+
+    async fn respond(&self, request: Request<Incoming>, caller: Caller) -> Response {
         if !matches!(*request.method(), Method::GET | Method::HEAD) {
             return with(plain(StatusCode::METHOD_NOT_ALLOWED, "this port is read-only"), header::ALLOW, "GET, HEAD");
         }
@@ -122,7 +139,12 @@ impl Site {
                 let text = metrics::render(&self.admin, &snapshot, &mut self.labelled.lock());
                 response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
             }
-            "/" if !self.is_on_loopback && !self.is_admin(request.headers(), from).await => {
+            // With no challenge, a browser neither asks for the password nor sends it.
+            "/" if !self.is_on_loopback && !caller.is_private() => plain(
+                StatusCode::FORBIDDEN,
+                "this page takes a password: use https://, which needs tls.cert and tls.key, or a tunnel to loopback",
+            ),
+            "/" if !self.is_on_loopback && !self.is_admin(request.headers(), caller).await => {
                 let refusal = plain(StatusCode::UNAUTHORIZED, "log in as one of pgpin's admins");
                 with(refusal, header::WWW_AUTHENTICATE, r#"Basic realm="pgpin", charset="UTF-8""#)
             }
@@ -131,12 +153,12 @@ impl Site {
         }
     }
 
-    async fn is_admin(&self, headers: &HeaderMap, from: SocketAddr) -> bool {
+    async fn is_admin(&self, headers: &HeaderMap, Caller { from, tls }: Caller) -> bool {
         let Some((user, password)) = guard::basic_login(headers) else { return false };
         let _turn = self.checking.acquire().await;
         // The password comes first, so that the time taken does not tell who is an admin.
-        let is_admin =
-            self.door.check_password(&user, &password, from).await && self.admin.shared.config().admins.contains(&user);
+        let is_admin = self.door.check_password(&user, &password, from, tls).await
+            && self.admin.shared.config().admins.contains(&user);
         if !is_admin {
             warn!(%from, ?user, "login to the status page refused");
         }

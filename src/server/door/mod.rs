@@ -4,7 +4,7 @@
 //! |---|---|
 //! | `listeners`, `takeover` | the listening sockets, and their move to a new process |
 //! | `accept`, `gate` | new connections, and the limits on those that have not logged in |
-//! | `visitor`, `tls`, `proxy_header` | the packets up to the StartupMessage |
+//! | `visitor`, `tls`, `certificates`, `proxy_header` | the packets up to the StartupMessage |
 //! | `authenticate`, `directory`, `recent` | the proof of who a client is, and where its password comes from |
 //! | `login` | one connection from start to hand-over |
 //! | `cancel`, `replication` | the connections that no worker's engine sees |
@@ -12,6 +12,7 @@
 mod accept;
 mod authenticate;
 mod cancel;
+mod certificates;
 mod directory;
 mod gate;
 mod listeners;
@@ -163,13 +164,18 @@ impl Door {
         let _ = self.predecessor.set(predecessor);
     }
 
+    /// What clients' connections are encrypted with now.
+    pub fn tls(&self) -> Option<Arc<rustls::ServerConfig>> {
+        self.state.load().tls.as_ref().map(|tls| tls.config.clone())
+    }
+
     /// Whether `user` may log in to the console from there, and this is the password. False if there is no password to
     /// compare it with.
-    pub async fn check_password(&self, user: &str, password: &[u8], from: SocketAddr) -> bool {
+    pub async fn check_password(&self, user: &str, password: &[u8], from: SocketAddr, tls: bool) -> bool {
         let state = self.state.load_full();
         let (config, directory, database) = (&*state.config, &state.directory, CONSOLE_DATABASES[0]);
         let ip = Some(from.ip().to_canonical());
-        match state.method(Applicant { user, database, replication: None, ip, tls: false }).0 {
+        match state.method(Applicant { user, database, replication: None, ip, tls }).0 {
             AuthMethod::Postgres => directory.check_on_server(config, database, user, password).await.is_ok(),
             AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Reject | AuthMethod::Hba => false,
             method => match directory.find(config, database, user, method).await {

@@ -6,13 +6,12 @@ use std::sync::Arc;
 use rustls::ServerConfig;
 use rustls::crypto::ring::Ticketer;
 use rustls::server::WebPkiClientVerifier;
-use x509_cert::Certificate;
-use x509_cert::der::Decode;
 use x509_cert::der::oid::db::rfc5912::ID_RSASSA_PSS;
 
+use super::certificates::Verifier;
 use crate::auth::Scram;
 use crate::config::{ClientTls, SslMode};
-use crate::net::{crypto, end_point_hash, load_certificates, load_identity, load_roots};
+use crate::net::{crypto, decode, end_point_hash, load_certificates, load_identity};
 
 pub const ALPN: &[u8] = b"postgresql";
 
@@ -32,11 +31,7 @@ impl Tls {
         };
         let (provider, versions) = crypto(&settings.policy);
         let clients = match &settings.ca_file {
-            Some(file) => {
-                let builder = WebPkiClientVerifier::builder_with_provider(load_roots(file)?.into(), provider.clone());
-                let builder = if settings.mode < SslMode::VerifyCa { builder.allow_unauthenticated() } else { builder };
-                builder.build().map_err(io::Error::other)?
-            }
+            Some(file) => Arc::new(Verifier::load(file, settings.mode >= SslMode::VerifyCa, &provider)?),
             None => WebPkiClientVerifier::no_client_auth(),
         };
         let chain = load_certificates(cert_file)?;
@@ -61,5 +56,5 @@ impl Tls {
 }
 
 fn is_rsa_pss(certificate: &[u8]) -> bool {
-    Certificate::from_der(certificate).is_ok_and(|certificate| certificate.signature_algorithm().oid == ID_RSASSA_PSS)
+    decode(certificate).is_ok_and(|certificate| certificate.signature_algorithm().oid == ID_RSASSA_PSS)
 }
