@@ -34,47 +34,56 @@ pub enum Evidence {
     Reachable {
         at: Instant,
     },
+    /// The same, for want of a connection slot or a file descriptor.
+    Full {
+        at: Instant,
+    },
     Silence,
 }
 
 impl Upstream {
-    /// All `backends` must be on one server, and not behind a transaction pooler.
-    pub async fn check_on(&self, backends: Vec<Arc<Identity>>) -> Evidence {
-        self.hop(|this| async move { Ok(this.gather(backends).await) }).await.unwrap_or(Evidence::Silence)
+    /// All `backends` must be on one server, and not behind a transaction pooler. If one `may_hold_locks`, an answer is
+    /// worth disturbing other work for.
+    pub async fn check_on(&self, backends: Vec<Arc<Identity>>, may_hold_locks: bool) -> Evidence {
+        let gathered = self.hop(|this| async move { Ok(this.gather(backends, may_hold_locks).await) });
+        gathered.await.unwrap_or(Evidence::Silence)
     }
 
-    async fn gather(&self, backends: Vec<Arc<Identity>>) -> Evidence {
-        let Some(first) = backends.first().cloned() else { return Evidence::Silence };
-        let (at, wait) = (Instant::now(), self.lease() / 12);
-        if self.is_evicted() {
+    async fn gather(&self, backends: Vec<Arc<Identity>>, may_hold_locks: bool) -> Evidence {
+        let Some(first) = backends.first() else { return Evidence::Silence };
+        if self.is_evicted() && !may_hold_locks {
             // A connection now would make the statement that caused the eviction fail.
-            return Evidence::Reachable { at };
+            return Evidence::Reachable { at: Instant::now() };
         }
-        if let Some(mut control) = self.main_on(first.server, wait).await {
-            let backends = backends.clone();
-            let asked = self.common.run(async move {
-                let at = Instant::now();
-                Ok(Evidence::Seen { at, at_work: at_work(&mut control, &backends).await? })
-            });
-            if let Ok(Ok(evidence)) = timeout(wait, asked).await {
-                return evidence;
-            }
+        match self.ask_control(first, &backends).await {
+            Some(evidence) => evidence,
+            None => self.ask_spare(first, &backends, may_hold_locks).await,
         }
-        self.ask_spare(&first, backends).await
+    }
+
+    async fn ask_control(&self, first: &Identity, backends: &[Arc<Identity>]) -> Option<Evidence> {
+        let (wait, backends) = (self.lease() / 12, backends.to_vec());
+        let mut control = self.main_on(first.server, wait).await?;
+        let asked = self.common.run(async move {
+            let at = Instant::now();
+            Ok(Evidence::Seen { at, at_work: at_work(&mut control, &backends).await? })
+        });
+        timeout(wait, asked).await.ok()?.ok()
     }
 
     /// The control connection is busy, silent, closed or on another server.
-    async fn ask_spare(&self, first: &Identity, mut backends: Vec<Arc<Identity>>) -> Evidence {
+    async fn ask_spare(&self, first: &Identity, backends: &[Arc<Identity>], may_hold_locks: bool) -> Evidence {
         let line = self.state.lock().line.clone().filter(|line| line.identity.server == first.server);
         let witness = line.and_then(|line| Some((line.silence.since()?, line)));
         let is_still_silent = || witness.as_ref().is_some_and(|(since, line)| line.silence.since() == Some(*since));
-        backends.extend(witness.as_ref().map(|(_, line)| line.identity.clone()));
+        let control = witness.as_ref().map(|(_, line)| &line.identity);
+        let all: Vec<_> = backends.iter().chain(control).cloned().collect();
 
         let mut at = Instant::now();
         let asked = async {
             let mut spare = self.spare(first).await?;
             at = Instant::now();
-            at_work(&mut spare, &backends).await
+            at_work(&mut spare, &all).await
         };
         match asked.await {
             Ok(mut at_work) => {
@@ -86,10 +95,23 @@ impl Upstream {
                 }
             }
             // A lock on a catalog, which the long query itself may hold, stops logins and the control connection alike.
-            Err(error) if is_stalled(&error) && !first.is_indirect() => Evidence::Reachable { at },
+            Err(error) if is_stalled(&error) && !first.is_indirect() => {
+                let freed = match control.filter(|_| may_hold_locks && is_still_silent()) {
+                    Some(control) => self.ask_past_the_lock(control, backends).await,
+                    None => None,
+                };
+                freed.unwrap_or_else(|| Evidence::Reachable { at: Instant::now() })
+            }
             Err(error) if is_unanswered(&error) || is_still_silent() => Evidence::Silence,
+            Err(error) if error.code().0.starts_with(b"53") => Evidence::Full { at },
             Err(_) => Evidence::Reachable { at },
         }
+    }
+
+    /// A cancel needs no catalog, and neither does the question once it has been [rehearsed](rehearse).
+    async fn ask_past_the_lock(&self, control: &Identity, backends: &[Arc<Identity>]) -> Option<Evidence> {
+        let cancel = timeout(self.lease() / 12, self.cancel(control));
+        tokio::join!(self.ask_control(control, backends), cancel).0
     }
 
     /// Returns once the control connection has been silent for longer than its siblings' leases, and is not at work.
@@ -110,6 +132,12 @@ impl Upstream {
             }
         }
     }
+}
+
+/// Prepares the question, and loads what it needs of the catalog into the backend's caches.
+pub(super) async fn rehearse(control: &mut Connection) -> Result<(), PgError> {
+    let own = [control.identity.clone()];
+    at_work(control, &own).await.map(drop)
 }
 
 async fn at_work(connection: &mut Connection, backends: &[Arc<Identity>]) -> Result<Vec<bool>, PgError> {

@@ -8,6 +8,7 @@ use super::arming::{Arming, IDLE_IN_TRANSACTION, IDLE_SESSION};
 use super::connection::Connection;
 use super::control::shield;
 use super::dial::{Made, run_connect_query};
+use super::liveness;
 use super::pooler::shares_backends;
 use super::server::{Identity, ServerId};
 use super::target::{Facts, Purpose, Reached, Request};
@@ -160,6 +161,7 @@ impl Survey {
             _ => {
                 let limits = [inherited.idle_session, inherited.idle_in_transaction].into_iter().flatten();
                 let lease = limits.map(|limit| limit.max(SHORTEST_INHERITED_LEASE)).fold(target.lease, Duration::min);
+                liveness::rehearse(&mut control).await?;
                 (lease, Arming::for_server(&mut control, lease).await?)
             }
         };

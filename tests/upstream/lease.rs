@@ -3,7 +3,8 @@
 use std::thread::sleep;
 use std::time::Duration;
 
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 
 use crate::scene::{CONTROL, LEASE, PAST_THE_LEASE, after, blocked, expect_end, leased, sleeping_holder};
 use crate::support::link::{Admission, Fault};
@@ -161,6 +162,43 @@ fn a_long_query_that_locks_the_catalog_is_not_cut() {
     let mut maintenance = world.login().user("postgres").connect();
     let seconds = (2 * LEASE).as_secs();
     maintenance.sql(format!("DO $$BEGIN LOCK pg_class, pg_proc; PERFORM txid_current(), pg_sleep({seconds}); END$$"));
+}
+
+/// The link of a holder is forgotten, and its query ends. `meanwhile` keeps pgpin from asking in the usual way.
+#[track_caller]
+fn expect_a_lost_link_noticed(world: &World, meanwhile: impl FnOnce(&World), mut again: impl FnMut()) {
+    let mut owner = sleeping_holder(world, 7, FOREVER);
+    let sleeper = "FROM pg_stat_activity WHERE query LIKE 'SELECT 7 %' AND datname = current_database()";
+    let (pid, port) =
+        (world.observe(&format!("SELECT pid {sleeper}")), world.observe(&format!("SELECT client_port {sleeper}")));
+    world.link().break_flow(port.parse().unwrap(), Fault::Forget);
+    meanwhile(world);
+    kill(Pid::from_raw(pid.parse().unwrap()), Signal::SIGINT).unwrap();
+    eventually("the owner's end", || {
+        again();
+        owner.is_closed()
+    });
+}
+
+#[test]
+fn a_lost_link_is_noticed_while_the_catalog_is_locked() {
+    let cluster = Cluster::start();
+    let world = leased(2).start_on(&cluster);
+    let (mut maintenance, mut writer) = (world.db.admin(), cluster.admin());
+    let lock = |_: &World| {
+        maintenance.sql("BEGIN; LOCK pg_class, pg_proc");
+        writer.sql("SELECT txid_current()");
+    };
+    expect_a_lost_link_noticed(&world, lock, || ());
+}
+
+#[test]
+fn a_lost_link_is_noticed_while_others_try_to_drop_the_database() {
+    let port = Cluster::shared().port;
+    let world = leased(2).tables(&format!("[databases.postgres]\nurl = 'postgres://127.0.0.1:{port}'")).start();
+    let mut stranger = world.login().database("postgres").user("other").connect();
+    let drop_it = || assert_eq!(stranger.query(format!("DROP DATABASE {}", world.db.name)).outcome(), "42501");
+    expect_a_lost_link_noticed(&world, |_| (), drop_it);
 }
 
 #[test]

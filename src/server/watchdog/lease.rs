@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Site;
 use crate::server::{BackendState, ClientState, Command, Shared};
+use crate::session::Pins;
 use crate::upstream::Evidence;
 use crate::wire::{PgError, SqlState};
 
@@ -12,6 +13,9 @@ pub(super) fn check(shared: &Arc<Shared>, site: &Site) -> Option<impl Future<Out
     let upstream = site.pool.upstream().clone();
     let pause = upstream.lease() / 6;
     let silent = site.known().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause);
+    let may_hold_locks = silent.clone().any(|(backend, client)| {
+        backend.may_hold_locks || client.is_some_and(|client| client.pins.contains(Pins::TRANSACTION))
+    });
     let (identities, asked): (Vec<_>, Vec<_>) = silent
         .map(|(backend, client)| {
             // An unanswered heartbeat speaks for itself.
@@ -22,9 +26,11 @@ pub(super) fn check(shared: &Arc<Shared>, site: &Site) -> Option<impl Future<Out
         .unzip();
     let shared = shared.clone();
     (!asked.is_empty()).then_some(async move {
-        let (at, renewed) = match upstream.check_on(identities).await {
+        let (at, renewed) = match upstream.check_on(identities, may_hold_locks).await {
             Evidence::Seen { at, at_work } => (at, at_work),
-            Evidence::Reachable { at } => (at, asked.iter().map(|&(_, has_work)| has_work).collect()),
+            Evidence::Reachable { at } | Evidence::Full { at } => {
+                (at, asked.iter().map(|&(_, has_work)| has_work).collect())
+            }
             Evidence::Silence => return,
         };
         let backends: Arc<[_]> =

@@ -72,7 +72,7 @@ impl<'a> Site<'a> {
     }
 
     /// Those whose process on the server is known, which behind a transaction pooler it is not.
-    fn known(&self) -> impl Iterator<Item = (&'a BackendView, Option<&'a ClientView>)> {
+    fn known(&self) -> impl Iterator<Item = (&'a BackendView, Option<&'a ClientView>)> + Clone {
         self.backends.iter().copied().filter(|(backend, _)| backend.identity.backend_start.is_some())
     }
 
