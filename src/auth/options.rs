@@ -1,5 +1,6 @@
 //! The `options` of a StartupMessage: a backend's command line, whose switches stand for settings.
 
+use crate::config::split_options;
 use crate::wire::{PgError, SqlState};
 
 type Setting = (Vec<u8>, Vec<u8>);
@@ -7,7 +8,7 @@ type Setting = (Vec<u8>, Vec<u8>);
 /// A setting or an error for each switch. Follows `process_postgres_switches` in Postgres's `postgres.c`, but for its
 /// debugging switches.
 pub fn read(options: &[u8]) -> impl Iterator<Item = Result<Setting, PgError>> {
-    let mut words = split(options);
+    let mut words = split_options(options);
     words.pop_if(|last| last == b"--");
     let mut words = words.into_iter();
     std::iter::from_fn(move || Some(switch(&words.next()?, &mut words)))
@@ -28,21 +29,6 @@ fn switch(word: &[u8], rest: &mut impl Iterator<Item = Vec<u8>>) -> Result<Setti
         b"-e" => Ok((b"datestyle".to_vec(), b"euro".to_vec())),
         _ => Err(invalid(word)),
     }
-}
-
-/// As `pg_split_opts`: blanks part the words, and a backslash makes the next byte ordinary.
-fn split(options: &[u8]) -> Vec<Vec<u8>> {
-    let (mut words, mut word) = (Vec::new(), None::<Vec<u8>>);
-    let mut bytes = options.iter().copied();
-    while let Some(byte) = bytes.next() {
-        match byte {
-            b' ' | b'\t'..=b'\r' => words.extend(word.take()),
-            b'\\' => word.get_or_insert_default().extend(bytes.next()),
-            _ => word.get_or_insert_default().push(byte),
-        }
-    }
-    words.extend(word);
-    words
 }
 
 fn assignment(text: &[u8]) -> Result<Setting, PgError> {

@@ -24,7 +24,8 @@ impl Source {
     /// What a command-line argument names: a URL, a file that ends in `.toml`, or else a pgbouncer.ini.
     pub fn named(argument: &str) -> Self {
         let path = Path::new(argument);
-        if argument.contains("://") {
+        // A mistyped URL, or libpq's `name=value` form, may hold a password, and the error for a file repeats its name.
+        if argument.contains("://") || argument.contains(['=', '@']) && !path.exists() {
             Self::Url(argument.into())
         } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
             Self::Toml(path.into())
@@ -82,9 +83,11 @@ impl Config {
 
     /// This configuration after the console's `SET key = value`. User lists and HBA files are read again.
     pub fn set(&self, key: &str, value: &str) -> Result<Self, Error> {
-        // The admin there is the application's own user, whose password must not open the files of pgpin's account.
-        if matches!(self.source, Source::Url(_)) && read::canonical(&key.to_lowercase()).ends_with("file") {
-            return Err(Error::at(key, "with a URL alone, SET cannot name a file"));
+        // The admin there is the application's own user. Its password must not open the files of pgpin's account, or the
+        // roles that Postgres trusts pgpin's host with.
+        let is_guarded = |name: &str| name.ends_with("file") || name.starts_with("auth_") || name == "peers";
+        if matches!(self.source, Source::Url(_)) && is_guarded(read::canonical(&key.to_lowercase())) {
+            return Err(Error::at(key, "with a URL alone, SET cannot name a file or a peer, or change logins"));
         }
         let document = Arc::new(read::with_setting(&self.document, key, value)?);
         Ok(Self { source: self.source.clone(), ..read::assemble(document, self.overrides.clone(), &read_file)? })

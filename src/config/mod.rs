@@ -26,7 +26,7 @@ pub use self::endpoint::Endpoint;
 pub use self::error::Error;
 pub use self::load::{Overrides, Setting, Source};
 pub use self::process::{Convoys, Limits, Listen, Log, LogFormat, LogLevel, Peer};
-pub use self::read::{Files, parse_userlist};
+pub use self::read::{Files, parse_userlist, split_options};
 pub use self::secret::Secret;
 pub use self::timeouts::{Contradiction, Limit, Timeout, TimeoutLayer, Timeouts};
 pub use self::tls::{ClientTls, RootCert, ServerTls, SslMode, SslNegotiation, TlsPolicy, TlsVersion};

@@ -32,6 +32,13 @@ fn hba_lines_read_as_in_postgres() {
 }
 
 #[test]
+fn a_continued_hba_line_gains_no_space() {
+    let joined = rules("host \"a#\\\nb\" inter\\\nns all reject").unwrap();
+    assert_eq!((&joined[0].databases, &joined[0].users), (&exact(["a#b"]), &exact(["interns"])));
+    assert_refused(rules("host all all all reject \\\n"), &["last line"]);
+}
+
+#[test]
 fn an_hba_line_that_cannot_be_obeyed_is_never_skipped() {
     for (line, part) in [
         ("host all +interns all reject", "+interns"),
@@ -49,6 +56,7 @@ fn an_hba_line_that_cannot_be_obeyed_is_never_skipped() {
         ("hostgssenc all all all reject", "hostgssenc"),
         ("host all all all", "expected"),
         ("host \"all all all reject", "closing"),
+        ("# not yet \\\nhost all all all trust", "hides the next line"),
         ("host all @missing all reject", "cannot read"),
         ("host all @loop all reject", "nested"),
     ] {

@@ -133,6 +133,7 @@ fn unsupported_protection_is_refused_by_name() {
         "client_tls13_ciphers = TLS_AES_128_CCM_SHA256",
         "resolv_conf = /etc/other.conf",
         "server_reset_query = DISCARD ALL; SELECT forget_tenant()",
+        "server_reset_query = SELECT pg_advisory_unlock_all(), forget_tenant()",
     ] {
         assert_refused(
             ini(&format!("[pgbouncer]\n{setting}")),

@@ -53,6 +53,7 @@ fn mistakes_name_the_line_and_the_cure() {
         ("listen = ['::1:6432']", &["brackets"]),
         ("listen = ['localhost:99999']", &["port"]),
         ("listen = []", &["no address"]),
+        ("[tls]\nkey = 'server.key'", &["tls.cert and tls.key"]),
         ("[tls]\nmode = 'require'", &["tls.cert and tls.key"]),
         ("[users.app]\npasword = 'hunter2'", &["pgpin.toml:2", "nearest is \"password\""]),
         ("[users.app]\npassword = \"hunter2", &["pgpin.toml:2"]),

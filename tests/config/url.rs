@@ -126,11 +126,14 @@ fn a_url_with_no_user_lets_postgres_decide() {
 }
 
 #[test]
-fn the_admin_of_a_bare_url_cannot_name_files() {
+fn the_admin_of_a_bare_url_cannot_name_files_or_change_logins() {
     let config = serve("postgres://app:secret@db/shop");
     for key in ["logfile", "LOG.FILE", "auth.file", "auth_hba_file", "auth.ident_file", "tls.cert", "tls.key", "tls.ca"]
     {
         assert_refused(config.set(key, "other"), &["cannot name a file"]);
+    }
+    for key in ["auth_user", "auth.query", "AUTH_TYPE", "peers"] {
+        assert_refused(config.set(key, "postgres"), &["with a URL alone"]);
     }
     assert_eq!(config.set("pool_size", "3").unwrap().pool.size(), 3);
 }
@@ -155,4 +158,11 @@ fn a_second_url_is_protected_as_the_first_unless_it_says_otherwise() {
         "[databases]\napp = url=postgres://a session_url=postgres://b\n[pgbouncer]\nserver_tls_sslmode = require";
     let pool = crate::ini(text).unwrap().route("app", "u").unwrap().pool;
     assert_eq!([pool.url.tls.mode, pool.session_url.unwrap().tls.mode], [SslMode::Require; 2]);
+}
+
+#[test]
+fn a_connection_string_is_not_repeated_as_a_files_name() {
+    for argument in ["host=db password=hunter2", "postgres:/app:hunter2@db", "app:hunter2@db/shop"] {
+        assert_refused(Config::load(Source::named(argument), Overrides::default()), &["no such file", "postgres://"]);
+    }
 }

@@ -87,7 +87,9 @@ impl<'a> Reader<'a> {
             }
         }
         config.timeouts = timeouts;
-        if self.global("tls.mode").is_none() && !self.is_ini() && config.tls.cert_file.is_some() {
+        let names_a_file =
+            [&config.tls.cert_file, &config.tls.key_file, &config.tls.ca_file].into_iter().any(Option::is_some);
+        if self.global("tls.mode").is_none() && !self.is_ini() && names_a_file {
             config.tls.mode = SslMode::Prefer;
         }
         if self.is_ini() {

@@ -10,7 +10,9 @@ const PLACE: &str = "the command line";
 impl Document {
     /// Serves every database on the URL's server. The URL's user, if it names one, is the only user and the admin.
     pub fn url(text: &Secret, fallback_password: Option<&str>) -> Result<Self, Error> {
-        let url = Url::parse(text.expose(), Path::new("")).map_err(|message| Error::at(PLACE, message))?;
+        let no_file = if text.expose().contains("://") { "" } else { "there is no such file, and " };
+        let url = Url::parse(text.expose(), Path::new(""));
+        let url = url.map_err(|message| Error::at(PLACE, format_args!("{no_file}{message}")))?;
         let entry = |key, text| Entry::text(key, text, PLACE, Dialect::Toml);
         let mut document = Self { name: PLACE.into(), ..Self::default() };
         let mut section = Section::at(PLACE);

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
-use super::{Files, lines, read, unquote};
+use super::{Files, lines, raw_lines, read, unquote};
 use crate::config::hba::{Mapping, Name, Rule, Transport};
 use crate::config::{AuthMethod, Error, Word};
 
@@ -46,30 +46,40 @@ enum Column {
 fn records<T>(text: &str, path: &Path, record: impl Fn(&[Field], &str) -> Result<T, String>) -> Result<Vec<T>, Error> {
     let mut all = Vec::new();
     let mut pending = String::new();
-    let mut lines = lines(text).peekable();
-    while let Some((number, line)) = lines.next() {
-        let continues = lines.peek().is_some_and(|(next, _)| *next == number + 1) && !line.contains('#');
-        if let Some(start) = line.strip_suffix('\\').filter(|_| continues) {
-            pending.extend([start, " "]);
+    for (number, line) in raw_lines(text) {
+        let origin = format!("{}:{number}", path.display());
+        if let Some(start) = line.strip_suffix('\\') {
+            pending += start;
+            if fields(&pending).is_ok_and(|(_, has_comment)| has_comment) {
+                // The line might be a `reject` that PgBouncer obeys, or a `trust` that Postgres does not.
+                return Err(Error::at(
+                    origin,
+                    "this comment ends in \\, so in Postgres it hides the next line: remove one",
+                ));
+            }
             continue;
         }
-        let origin = format!("{}:{number}", path.display());
-        let fields = fields(&(std::mem::take(&mut pending) + line)).map_err(|message| Error::at(&origin, message))?;
+        let line = std::mem::take(&mut pending) + line;
+        let (fields, _) = fields(&line).map_err(|message| Error::at(&origin, message))?;
         if !fields.is_empty() {
             all.push(record(&fields, &origin).map_err(|message| Error::at(&origin, message))?);
         }
     }
-    Ok(all)
+    match pending.trim() {
+        "" => Ok(all),
+        _ => Err(Error::at(path.display(), "its last line ends in \\")),
+    }
 }
 
-fn fields(mut line: &str) -> Result<Vec<Field>, String> {
+/// With whether a comment follows them.
+fn fields(mut line: &str) -> Result<(Vec<Field>, bool), String> {
     let ends_token = |c: char| c.is_whitespace() || c == ',' || c == '#';
     let mut fields: Vec<Field> = Vec::new();
     let mut after_comma = false;
     loop {
         line = line.trim_start();
         if line.is_empty() || line.starts_with('#') {
-            return Ok(fields);
+            return Ok((fields, !line.is_empty()));
         }
         if let Some(rest) = line.strip_prefix(',') {
             (line, after_comma) = (rest, true);
@@ -173,7 +183,7 @@ fn names(field: &Field, column: Column, path: &Path, files: Files, depth: usize)
         }
         let path = path.parent().unwrap_or(path).join(file);
         for (_, line) in lines(&read(files, &path)?) {
-            for field in fields(line)? {
+            for field in fields(line)?.0 {
                 all.extend(names(&field, column, &path, files, depth + 1)?);
             }
         }

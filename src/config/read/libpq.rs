@@ -211,22 +211,28 @@ fn decode(text: &str) -> Result<String, String> {
     Ok(decoded.into())
 }
 
-/// The settings in `options`: `-c name=value` or `--name=value`, split at spaces that no backslash escapes.
-fn settings(options: &str) -> Result<Vec<(String, String)>, String> {
-    let mut words = vec![String::new()];
-    let mut characters = options.chars();
-    while let Some(character) = characters.next() {
-        match (character, words.last_mut()) {
-            ('\\', Some(word)) => word.extend(characters.next()),
-            (character, Some(word)) if !character.is_ascii_whitespace() => word.push(character),
-            _ => words.push(String::new()),
+/// As `pg_split_opts`: blanks part the words of `options`, and a backslash makes the next byte ordinary.
+pub fn split_options(options: &[u8]) -> Vec<Vec<u8>> {
+    let (mut words, mut word) = (Vec::new(), None::<Vec<u8>>);
+    let mut bytes = options.iter().copied();
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b' ' | b'\t'..=b'\r' => words.extend(word.take()),
+            b'\\' => word.get_or_insert_default().extend(bytes.next()),
+            _ => word.get_or_insert_default().push(byte),
         }
     }
-    let mut url = Url::default();
-    let mut words = words.iter().filter(|word| !word.is_empty());
+    words.extend(word);
+    words
+}
+
+/// The settings in `options`: `-c name=value` or `--name=value`.
+fn settings(options: &str) -> Result<Vec<(String, String)>, String> {
+    let (mut url, words) = (Url::default(), split_options(options.as_bytes()));
+    let mut words = words.iter().map(|word| str::from_utf8(word).expect("only ASCII was taken out"));
     while let Some(word) = words.next() {
-        let setting = match word.as_str() {
-            "-c" => words.next().map(String::as_str),
+        let setting = match word {
+            "-c" => words.next(),
             word => word.strip_prefix("--").or(word.strip_prefix("-c")),
         };
         let setting = setting.and_then(|setting| setting.split_once('=')).filter(|(name, _)| !name.is_empty());

@@ -21,6 +21,7 @@ use std::path::Path;
 
 pub(super) use self::assemble::{assemble, canonical};
 pub(super) use self::document::Document;
+pub use self::libpq::split_options;
 pub(super) use self::listing::{listing, with_setting};
 pub use self::userlist::parse_userlist;
 
@@ -29,8 +30,11 @@ pub type Files<'a> = &'a dyn Fn(&Path) -> io::Result<String>;
 
 /// The lines of `text` that are not blank, trimmed, each with its number.
 fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let lines = without_bom(text).lines().flat_map(|line| line.split('\r'));
-    (1..).zip(lines.map(str::trim)).filter(|(_, line)| !line.is_empty())
+    raw_lines(text).map(|(number, line)| (number, line.trim())).filter(|(_, line)| !line.is_empty())
+}
+
+fn raw_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
+    (1..).zip(without_bom(text).lines().flat_map(|line| line.split('\r')))
 }
 
 fn without_bom(text: &str) -> &str {

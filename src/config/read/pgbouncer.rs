@@ -142,21 +142,13 @@ fn only_auto(value: Value) -> Result<(), String> {
 
 /// Any other statement may clear something that pgpin does not know of, which the next client would then inherit.
 fn only_resets(value: Value) -> Result<(), String> {
-    const COVERED: [&str; 10] = [
-        "abort",
-        "close ",
-        "deallocate ",
-        "discard ",
-        "reset ",
-        "rollback",
-        "select 1",
-        "select pg_advisory_unlock_all()",
-        "set session authorization default",
-        "unlisten ",
-    ];
-    let text = value.scalar()?.to_lowercase();
-    let mut statements = text.split(';').map(str::trim).filter(|statement| !statement.is_empty());
-    refuse_unless(statements.all(|statement| COVERED.iter().any(|start| statement.starts_with(start))))
+    const VERBS: [&str; 7] = ["abort", "close", "deallocate", "discard", "reset", "rollback", "unlisten"];
+    const WHOLE: [&str; 3] = ["select 1", "select pg_advisory_unlock_all()", "set session authorization default"];
+    let is_covered =
+        |words: Vec<_>| words.first().is_none_or(|verb| VERBS.contains(verb) || WHOLE.contains(&&*words.join(" ")));
+    refuse_unless(
+        value.scalar()?.to_lowercase().split(';').map(|text| text.split_whitespace().collect()).all(is_covered),
+    )
 }
 
 fn refuse_unless(harmless: bool) -> Result<(), String> {
