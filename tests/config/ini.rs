@@ -179,3 +179,25 @@ fn mistakes_name_the_line_and_the_cause() {
         &["users:2", "double quotes"],
     );
 }
+
+#[test]
+fn a_comment_after_a_value_is_not_read_as_part_of_it() {
+    for text in ["[pgbouncer]\nadmin_users = ann ; not bob", "[databases]\napp = host=db ;port=5433"] {
+        assert_refused(ini(text), &["pgbouncer.ini:2", "a comment needs a line of its own"]);
+    }
+}
+
+#[test]
+fn cipher_strings_select_what_openssl_selects() {
+    for list in
+        ["DEFAULT:!AES128", "CHACHA20:DEFAULT", "ALL:HIGH;!aRSA", "EECDH+AESGCM,-AES256 +CHACHA20", "!AES:ALL:AES"]
+    {
+        let listed = std::process::Command::new("openssl").args(["ciphers", "-V", list]).output().unwrap().stdout;
+        let listed = String::from_utf8(listed).unwrap();
+        let policy = ini(&format!("[pgbouncer]\nclient_tls_ciphers = {list}")).unwrap().tls.policy;
+        for suite in [0xc02b_u16, 0xc02c, 0xcca9, 0xc02f, 0xc030, 0xcca8] {
+            let name = format!("0x{:02X},0x{:02X}", suite >> 8, suite & 0xff);
+            assert_eq!(policy.allows(suite), listed.contains(&name), "{list}: {name}");
+        }
+    }
+}

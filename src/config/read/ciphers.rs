@@ -3,7 +3,7 @@
 use crate::config::{TlsPolicy, TlsVersion};
 
 /// What OpenSSL's ciphers(1) calls every one of [`TLS12`].
-const ALL_TLS12: &str = "ALL DEFAULT HIGH TLSv1.2 ECDH ECDHE EECDH kECDHE kEECDH";
+const ALL_TLS12: &str = "ALL HIGH TLSv1.2 ECDH ECDHE EECDH kECDHE kEECDH";
 
 /// Each suite's IANA number, and the words that select it.
 const TLS12: [(u16, &str); 6] = [
@@ -51,9 +51,11 @@ pub fn tls12(policy: &mut TlsPolicy, text: &str) -> Result<(), String> {
     if let Some(item) = items(text).find(|item| matches!(*item, "@SECLEVEL=3" | "@SECLEVEL=4" | "@SECLEVEL=5")) {
         return Err(format!("{item} is not supported"));
     }
+    // It is a keyword only at the very start.
+    let (is_default, text) = text.strip_prefix("DEFAULT").map_or((false, text), |rest| (true, rest));
     let is_allowed = |words: &str| {
         let is_named = |word: &str| words.split(' ').chain(ALL_TLS12.split(' ')).any(|own| own == word);
-        let mut allowed = false;
+        let mut allowed = is_default;
         for item in items(text).filter(|item| item.trim_start_matches(['!', '-', '+']).split('+').all(is_named)) {
             match item.chars().next() {
                 Some('!') => return false,
@@ -84,5 +86,5 @@ fn select(suites: &[(u16, &str)], is_allowed: impl Fn(&str) -> bool) -> Result<V
 }
 
 fn items(text: &str) -> impl Iterator<Item = &str> {
-    text.split([':', ',', ' ']).filter(|item| !item.is_empty())
+    text.split([':', ',', ';', ' ']).filter(|item| !item.is_empty())
 }

@@ -102,6 +102,9 @@ fn split_key(line: &str) -> Option<(String, &str)> {
 fn pairs(mut text: &str, place: &str) -> Result<Section, &'static str> {
     let mut section = Section::at(place);
     while !text.is_empty() {
+        if text.starts_with([';', '#']) {
+            return Err("a comment needs a line of its own");
+        }
         let (key, rest) = split_key(text).ok_or("expected name=value pairs; put a value with spaces in 'quotes'")?;
         let (value, rest) = match rest.strip_prefix('\'') {
             Some(quoted) => unquote(quoted, '\'').ok_or("a quoted value has no closing '")?,

@@ -207,6 +207,10 @@ impl Field for SocketAddr {
 
 impl Field for Vec<String> {
     fn read(value: Value) -> Result<Self, String> {
+        // Each word of the comment in `admin_users = ann ; not bob` would be an admin.
+        if value.is_ini() && value.items()?.iter().any(|item| item.starts_with([';', '#'])) {
+            return Err(value.expected("a list of names"));
+        }
         Ok(value.items()?.into_iter().map(Into::into).collect())
     }
 
