@@ -5,8 +5,8 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use crate::rig::{APP, config, current_user, launch, serve};
-use crate::support::message::query;
-use crate::support::{Client, Cluster, Database, Login, Pgpin, Process, Scratch, eventually, free_port};
+use crate::support::message::{parse, query, run, sync};
+use crate::support::{Client, Cluster, Database, Login, Pgpin, Process, Scratch, World, eventually, free_port};
 
 /// A pgpin that runs under `ulimit`.
 fn confined(db: &Database, ulimit: &str, lines: &str) -> (Process, Login, Scratch) {
@@ -65,6 +65,34 @@ fn clients_and_pools_are_bounded() {
     clients.remove(1).close();
     eventually("a place and a pool", || pgpin.login("three").try_connect().is_ok());
     assert!(clients.iter_mut().all(|client| client.sql("SELECT 1") == "1"));
+}
+
+#[test]
+fn a_clients_prepared_statements_are_bounded() {
+    let world = World::builder(1).top("limits.statements_per_client = 3").start();
+    let (mut client, mut other) = (world.connect(), world.connect());
+    let prepare = |client: &mut Client, name| client.ask(&[parse(name, "SELECT 7"), sync()]).error();
+    assert!(["a", "b", "c"].iter().all(|name| prepare(&mut client, name).is_none()));
+    let error = prepare(&mut client, "d").unwrap();
+    assert!(error.code() == "53400" && error.hint().contains("statements_per_client"), "{error:?}");
+    assert!(prepare(&mut other, "d").is_none());
+    assert_eq!(client.ask(&[run("c", &[]), sync()]).value(), "7");
+    client.sql("DEALLOCATE a");
+    assert!(prepare(&mut client, "d").is_none());
+}
+
+#[test]
+fn a_client_with_too_many_settings_keeps_them_by_keeping_its_backend() {
+    let world = World::builder(2).top("limits.settings_per_client = 3").start();
+    let mut client = world.connect();
+    (0..6).for_each(|index| drop(client.sql(format!("SET app.s{index} = {index}"))));
+    let pid = client.sql("SELECT pg_backend_pid()");
+    let pins = || world.pgpin().console().query("SHOW PINS").records();
+    eventually("the pin", || pins().iter().any(|pin| pin["pid"] == pid && pin["reasons"].contains("setting")));
+    let all = "SELECT string_agg(current_setting('app.s' || i, true), '') FROM generate_series(0, 5) i";
+    assert_eq!(client.sql(all), "012345");
+    client.close();
+    assert_eq!(world.crowd(&format!("SELECT coalesce(({all}), '')")).answer(), "");
 }
 
 #[test]

@@ -11,7 +11,7 @@ mod failover;
 mod impostor;
 mod lease;
 mod login;
-mod namespace;
+pub mod namespace;
 mod poolers;
 mod scene;
 mod stories;
