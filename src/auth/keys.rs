@@ -1,6 +1,5 @@
 //! What is derived from a password: SCRAM-SHA-256 keys (RFC 5802, RFC 7677) and md5 hashes.
 
-use std::borrow::Cow;
 use std::fmt;
 use std::num::{NonZeroU32, NonZeroUsize};
 use std::sync::Arc;
@@ -13,6 +12,7 @@ use ring::{digest, hmac, pbkdf2};
 use subtle::ConstantTimeEq;
 use tokio::sync::OnceCell;
 
+use super::saslprep::saslprep;
 use crate::config::Secret;
 
 /// The most iterations that pgpin computes. Postgres's default is 4,096.
@@ -87,10 +87,8 @@ pub struct ScramKeys {
 impl ScramKeys {
     /// Blocks for milliseconds.
     pub fn derive(password: &[u8], salt: &[u8], iterations: NonZeroU32) -> Self {
-        // Like `pg_saslprep`'s callers: a password that SASLprep cannot take is used as it is.
-        let prepared = str::from_utf8(password).ok().and_then(|text| stringprep::saslprep(text).ok());
-        let prepared = prepared.filter(|text| !text.is_empty());
-        let password = prepared.as_ref().map_or(password, |text: &Cow<str>| text.as_bytes());
+        let prepared = saslprep(password);
+        let password = prepared.as_ref().map_or(password, String::as_bytes);
         let mut salted = Key::default();
         pbkdf2::derive(pbkdf2::PBKDF2_HMAC_SHA256, iterations, salt, password, &mut salted);
         let (client_key, server_key) = (sign(&salted, b"Client Key"), sign(&salted, b"Server Key"));

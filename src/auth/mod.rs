@@ -4,6 +4,7 @@ mod account;
 pub mod keys;
 mod options;
 mod rules;
+mod saslprep;
 mod scram;
 pub mod startup;
 

@@ -57,6 +57,26 @@ fn each_password_method_works_and_says_that_it_checked() {
 }
 
 #[test]
+fn a_password_is_normalised_exactly_when_postgres_does_it() {
+    let mut admin = SECURED.cluster.admin();
+    admin.sql("CREATE ROLE normalised");
+    // Prohibited, unassigned or right-to-left on only one side of the normalisation; then the plain cases.
+    let odd = ["a\u{340}", "\u{1d2c}x", "\u{1f201}x", "a\u{2135}", "\u{fb1d}", "\u{5d0}\u{2122}\u{5d0}"];
+    for text in odd.into_iter().chain([
+        "a\u{200b}b\u{a0}",
+        "\u{ad}",
+        "\u{7}\u{2168}",
+        "\u{5d0}\u{ff11}",
+        "e\u{301}",
+        "😀\u{2168}",
+    ]) {
+        admin.sql(format!("ALTER ROLE normalised PASSWORD '{text}'"));
+        let stored = Verifier::parse(&SECURED.cluster.verifier("normalised")).unwrap();
+        assert_eq!(Verifier::derive(text.as_bytes(), &stored.salt, stored.iterations), stored, "{text:?}");
+    }
+}
+
+#[test]
 fn trust_is_not_a_check() {
     assert_eq!(secured("by_trust", "127.0.0.1", "").verify(password("wrong")), Ok(false));
 }
