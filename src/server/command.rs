@@ -95,6 +95,8 @@ pub enum Command {
     Retire { backends: Arc<[BackendId]>, error: PgError },
     /// Closes the backends of these pools that nobody needs, because their database is about to be dropped.
     Evict { pools: Arc<[Arc<Pool>]> },
+    /// Closes this backend once it is free, to leave room for a control connection.
+    Release { backend: BackendId },
     /// The config, a pause or the drain has changed.
     Refresh,
 }

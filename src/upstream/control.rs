@@ -164,6 +164,7 @@ impl Upstream {
             let (identity, silence) = (connection.identity.clone(), connection.silence.clone());
             state.line = Some(Line { identity, silence, is_stale: false, polled_at: Instant::now(), loaded });
             state.sweeps.note_login();
+            state.has_made_room = false;
             *slot = Some(connection);
         }
         self.nudge.notify_one();

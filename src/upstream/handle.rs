@@ -48,6 +48,8 @@ pub(super) struct State {
     /// The pool has backends.
     pub active: bool,
     pub evicted_at: Option<Instant>,
+    /// A backend has been closed to make room for the control connection, which has not opened since.
+    pub has_made_room: bool,
     /// When the control connection was last needed for more than its chores.
     pub used_at: Instant,
     /// The catalog's count of alarms when this pool last took one.
@@ -75,6 +77,7 @@ impl Upstream {
                 line: None,
                 active: false,
                 evicted_at: None,
+                has_made_room: false,
                 used_at: Instant::now(),
             }),
             control: Control::default(),

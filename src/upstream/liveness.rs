@@ -49,6 +49,11 @@ impl Upstream {
         gathered.await.unwrap_or(Evidence::Silence)
     }
 
+    /// Whether to close a free backend after [`Evidence::Full`]. Only once, as someone else may take its place.
+    pub fn should_make_room(&self) -> bool {
+        !std::mem::replace(&mut self.state.lock().has_made_room, true)
+    }
+
     async fn gather(&self, backends: Vec<Arc<Identity>>, may_hold_locks: bool) -> Evidence {
         let Some(first) = backends.first() else { return Evidence::Silence };
         if self.is_evicted() && !may_hold_locks {

@@ -202,6 +202,20 @@ fn a_lost_link_is_noticed_while_others_try_to_drop_the_database() {
 }
 
 #[test]
+fn a_lost_link_is_noticed_while_the_server_is_full() {
+    let world = leased(2).start();
+    world.crowd("SELECT 1").members.into_iter().for_each(|(_, mut client)| drop(client.sql("COMMIT")));
+    let fill = |world: &World| {
+        // The observer and the two backends.
+        Cluster::shared().admin().sql(format!("ALTER DATABASE {} CONNECTION LIMIT 3", world.db.name));
+        world.observe(&format!(
+            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND {CONTROL}"
+        ));
+    };
+    expect_a_lost_link_noticed(&world, fill, || ());
+}
+
+#[test]
 fn a_frozen_proxy_loses_its_locks_whatever_its_clients_have_reset() {
     let preludes = [
         "SELECT 1",

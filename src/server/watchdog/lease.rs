@@ -24,9 +24,16 @@ pub(super) fn check(shared: &Arc<Shared>, site: &Site) -> Option<impl Future<Out
             (backend.identity.clone(), (backend.id, has_work))
         })
         .unzip();
-    let shared = shared.clone();
+    let free = site.known().find(|(backend, _)| may_hold_locks && backend.state == BackendState::Free);
+    let (shared, free) = (shared.clone(), free.map(|(backend, _)| backend.id));
     (!asked.is_empty()).then_some(async move {
-        let (at, renewed) = match upstream.check_on(identities, may_hold_locks).await {
+        let evidence = upstream.check_on(identities, may_hold_locks).await;
+        if let (Evidence::Full { .. }, Some(backend)) = (&evidence, free)
+            && upstream.should_make_room()
+        {
+            shared.tell(Command::Release { backend });
+        }
+        let (at, renewed) = match evidence {
             Evidence::Seen { at, at_work } => (at, at_work),
             Evidence::Reachable { at } | Evidence::Full { at } => {
                 (at, asked.iter().map(|&(_, has_work)| has_work).collect())

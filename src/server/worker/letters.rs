@@ -147,6 +147,9 @@ impl Engine {
                 };
                 self.doom_links(is_meant, "its database is needed empty");
             }
+            Command::Release { backend } => {
+                self.doom_links(|_, link| link.id == backend, "the control connection needs its place");
+            }
             Command::Refresh => self.refresh(),
         }
     }
