@@ -7,7 +7,7 @@ use std::{fmt, io};
 use ring::digest;
 use rustls::RootCertStore;
 use rustls::crypto::CryptoProvider;
-use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_cert::Certificate;
@@ -18,7 +18,7 @@ use x509_cert::spki::AlgorithmIdentifierOwned;
 /// At least one. The error names the file.
 pub fn load_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
     let certificates = CertificateDer::pem_file_iter(path).and_then(Iterator::collect::<Result<Vec<_>, _>>);
-    match certificates.map_err(|error| unreadable(path, error))? {
+    match certificates.map_err(|error| unreadable_pem(path, error))? {
         certificates if certificates.is_empty() => Err(unreadable(path, "it holds no PEM certificate")),
         certificates => Ok(certificates),
     }
@@ -26,8 +26,8 @@ pub fn load_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>
 
 fn load_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
     PrivateKeyDer::from_pem_file(path).map_err(|error| match error {
-        rustls::pki_types::pem::Error::NoItemsFound => unreadable(path, "it holds no unencrypted PEM private key"),
-        error => unreadable(path, error),
+        pem::Error::NoItemsFound => unreadable(path, "it holds no unencrypted PEM private key"),
+        error => unreadable_pem(path, error),
     })
 }
 
@@ -49,6 +49,14 @@ pub fn load_roots(path: &Path) -> io::Result<RootCertStore> {
         roots.add(certificate).map_err(|error| unreadable(path, error))?;
     }
     Ok(roots)
+}
+
+/// The library's own messages quote the offending line, which may be part of a key.
+fn unreadable_pem(path: &Path, error: pem::Error) -> io::Error {
+    match error {
+        pem::Error::Io(error) => unreadable(path, error),
+        _ => unreadable(path, "it is not in PEM format, or its line breaks were lost"),
+    }
 }
 
 fn unreadable(path: &Path, cause: impl fmt::Display) -> io::Error {

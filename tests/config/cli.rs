@@ -39,6 +39,7 @@ fn a_bad_source_fails_with_its_cause() {
     let files = [
         ("latin1.ini", &b"[databases]\ncaf\xe9 = host=db"[..]),
         ("bad.toml", b"threads = 0"),
+        ("flat.pem", b"-----BEGIN PRIVATE KEY-----\\nhunter2\\n-----END PRIVATE KEY-----\\n"),
         ("tls.ini", b"[pgbouncer]\ntls.mode = require\ntls.cert = no.crt\ntls.key = no.key"),
     ];
     for (arguments, part) in [
@@ -46,6 +47,7 @@ fn a_bad_source_fails_with_its_cause() {
         (&["check", "latin1.ini"], "UTF-8"),
         (&["check", "tls.ini"], "no.crt"),
         (&["check", "postgres://db?sslmode=verify-ca&sslrootcert=no.pem"], "no.pem"),
+        (&["check", "postgres://db?sslcert=flat.pem&sslkey=flat.pem"], "flat.pem: it is not in PEM format"),
         (&["bad.toml"], "bad.toml:1: threads"),
         (&["postgre://app:hunter2@db"], "must start with postgres://"),
         (&["postgres://db", "--listen", "a:b"], "--listen"),

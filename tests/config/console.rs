@@ -40,6 +40,7 @@ fn set_is_checked_as_a_file_is() {
     let config = toml(&format!("[timeouts]\nlock = '5s'{DATABASE}")).unwrap();
     assert_refused(config.set("listen_port", "1"), &["restart"]);
     assert_refused(config.set("reuse_port", "1"), &["restart"]);
+    assert_refused(config.set("pool_size", "0"), &["from 1 to"]);
     assert_refused(config.set("pool_mod", "session"), &["nearest is \"pool_mode\""]);
     assert_refused(config.set("query_timeout", "1"), &["must be smaller than statement"]);
     assert_refused(config.set("server_tls_sslmode", "require"), &["unknown setting"]);

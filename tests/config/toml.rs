@@ -53,6 +53,8 @@ fn mistakes_name_the_line_and_the_cure() {
         ("listen = ['::1:6432']", &["brackets"]),
         ("listen = ['localhost:99999']", &["port"]),
         ("listen = []", &["no address"]),
+        ("[databases.b]\nurl_env = 'postgres://u:hunter2@db'", &["url_env", "goes in url"]),
+        ("[databases.b]\nurl_file = 'postgres://u:hunter2@db'", &["url_file", "goes in url"]),
         ("[tls]\nkey = 'server.key'", &["tls.cert and tls.key"]),
         ("[tls]\nmode = 'require'", &["tls.cert and tls.key"]),
         ("[users.app]\npasword = 'hunter2'", &["pgpin.toml:2", "nearest is \"password\""]),

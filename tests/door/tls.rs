@@ -1,5 +1,6 @@
 //! TLS between clients and pgpin.
 
+use std::io::{Read, Write};
 use std::process::Command;
 use std::sync::Arc;
 
@@ -48,7 +49,6 @@ fn libpq_verifies_the_certificate_and_binds_the_channel() {
 
 /// A client's connection after its first round trip over direct TLS.
 fn direct(port: u16, config: &Arc<ClientConfig>) -> std::io::Result<rustls::ClientConnection> {
-    use std::io::{Read, Write};
     let connection = rustls::ClientConnection::new(config.clone(), "localhost".try_into().unwrap()).unwrap();
     let mut stream = rustls::StreamOwned::new(connection, std::net::TcpStream::connect(("127.0.0.1", port))?);
     stream.write_all(&crate::support::Login::new(port, "db").startup())?;
@@ -69,6 +69,22 @@ fn direct_tls_needs_alpn_and_can_be_resumed() {
     let config = offering(&["postgresql"]);
     let kinds = [(); 3].map(|()| direct(pgpin.port, &config).unwrap().handshake_kind().unwrap());
     assert_eq!(kinds, [rustls::HandshakeKind::Full, rustls::HandshakeKind::Resumed, rustls::HandshakeKind::Resumed]);
+}
+
+#[test]
+fn a_request_for_tls_inside_direct_tls_is_declined() {
+    let authority = Authority::new();
+    let certificate = authority.server();
+    let (pgpin, _db) = serve(&lines(&certificate, "require"));
+    let mut config = authority.client_config(None);
+    config.alpn_protocols = vec![b"postgresql".into()];
+    let connection = rustls::ClientConnection::new(config.into(), "localhost".try_into().unwrap()).unwrap();
+    let mut stream =
+        rustls::StreamOwned::new(connection, std::net::TcpStream::connect(("127.0.0.1", pgpin.port)).unwrap());
+    let mut answers = [0; 2];
+    stream.write_all(&[ssl_request(), pgpin.login("db").startup()].concat()).unwrap();
+    stream.read_exact(&mut answers).unwrap();
+    assert_eq!(&answers, b"NR");
 }
 
 #[test]

@@ -121,7 +121,7 @@ fn statement(tokens: &[Token<'_>]) -> Result<Command, PgError> {
     }
     let argument = match rest {
         [] => None,
-        _ => Some(value(rest).ok_or_else(invalid)?),
+        _ => Some(value(rest).filter(|name| !name.is_empty()).ok_or_else(invalid)?),
     };
     let action = match (&verb.text.to_ascii_lowercase()[..], argument) {
         (b"show" | b"select", Some(name)) => return show(&name).ok_or_else(invalid),
@@ -231,7 +231,7 @@ mod tests {
     fn anything_else_is_refused() {
         let wrong =
             ["show", "show nothing", "pause a b", "reload x", "kill 'x", "set x", "set = 1", "set x =", "shutdown x"];
-        for text in wrong.into_iter().chain(["kill_client -1", "disable", "reload; nonsense", "'pause'"]) {
+        for text in wrong.into_iter().chain(["kill_client -1", "disable", "kill ''", "reload; nonsense", "'pause'"]) {
             assert_eq!(parse(text.as_bytes()).unwrap_err().code(), SqlState::PROTOCOL_VIOLATION, "{text}");
         }
         assert!(parse(b"pause \xff").is_err());

@@ -183,6 +183,10 @@ impl<'a> Reader<'a> {
         }
         let value = self.value(entry);
         let text: String = match end {
+            // The errors below repeat the value.
+            "_env" | "_file" if value.scalar().is_ok_and(|text| text.contains("://")) => {
+                return Err(entry.error(format_args!("this takes a name; the URL itself goes in {key}")));
+            }
             "_env" => env::var(value.get::<String>()?).map_err(|error| match error {
                 env::VarError::NotPresent => entry.error(value.expected("the name of a variable that is set")),
                 env::VarError::NotUnicode(_) => entry.error("the variable is not UTF-8"),

@@ -88,7 +88,7 @@ pub const GLOBAL: &[Key<Config>] = &[
     Key::<Config>::new("peers", "", peers).shown(|config| join(config.peers.iter().map(|peer| &peer.address))),
 
     key!(Config, "pool_mode", "pool_mode", pool.mode).shown(|config| config.pool.mode().show()),
-    key!(Config, "pool_size", "default_pool_size", pool.size, pool_size).shown(|config| config.pool.size().show()),
+    key!(Config, "pool_size", "default_pool_size", pool.size, default_pool_size).shown(|config| config.pool.size().show()),
     key!(Config, "min_pool_size", "min_pool_size", pool.min_size).shown(|config| config.pool.min_size().show()),
     key!(Config, "reserve_pool_size", "reserve_pool_size", pool.reserve_size)
         .shown(|config| config.pool.reserve_size().show()),
@@ -244,6 +244,11 @@ fn pool_size(value: Value) -> Result<Option<usize>, String> {
         "-1" if value.is_ini() => Ok(None),
         _ => value.number(1..=UNLIMITED_POOL as u64).map(Some),
     }
+}
+
+/// Under pgpin's own name, zero does not lift the cap.
+fn default_pool_size(value: Value) -> Result<Option<usize>, String> {
+    if value.entry.key == "pool_size" { value.number(1..=UNLIMITED_POOL as u64).map(Some) } else { pool_size(value) }
 }
 
 /// In PgBouncer zero turns the tracking of prepared statements off. pgpin always tracks them.

@@ -67,8 +67,9 @@ impl Visitor {
     /// Reads up to the packet that says what the client wants, with a TLS handshake on the way if it asks for one.
     /// Deals with any failure.
     pub async fn open(mut self, state: &State, deadline: &mut Deadline<'_>) -> Option<(Self, Purpose)> {
+        let mut has_asked = false;
         loop {
-            let step = deadline.bound(pin!(self.negotiate(state))).await;
+            let step = deadline.bound(pin!(self.negotiate(state, has_asked))).await;
             let (tls, is_direct) = match step.unwrap_or_else(|error| Err(error.into())) {
                 Ok(Step::Done(purpose)) => return Some((self, purpose)),
                 Ok(Step::Handshake { tls, is_direct }) => (tls, is_direct),
@@ -83,7 +84,7 @@ impl Visitor {
                 // Without ALPN, this could be some other protocol's client, misdirected by an attacker.
                 Ok(Ok(stream)) if is_direct && stream.alpn() != Some(ALPN) => "direct TLS without ALPN".to_owned(),
                 Ok(Ok(stream)) => {
-                    self.stream = stream;
+                    (self.stream, has_asked) = (stream, !is_direct);
                     continue;
                 }
                 Ok(Err(error)) => format!("the TLS handshake failed: {error}"),
@@ -94,22 +95,23 @@ impl Visitor {
         }
     }
 
-    async fn negotiate<'a>(&mut self, state: &'a State) -> Result<Step<'a>, Failure> {
+    /// `has_asked` after the handshake that followed an SSLRequest.
+    async fn negotiate<'a>(&mut self, state: &'a State, has_asked: bool) -> Result<Step<'a>, Failure> {
         let is_encrypted = self.stream.is_tls();
         let balancers = &state.config.listen.proxy_protocol_from;
         if !is_encrypted && self.address.ip().is_some_and(|ip| balancers.iter().any(|network| network.contains(&ip))) {
             return match self.read_proxy_header().await? {
                 Some(cancel) => Ok(Step::Done(Purpose::Cancel(cancel))),
-                None => self.read_requests(state).await,
+                None => self.read_requests(state, has_asked).await,
             };
         }
-        self.read_requests(state).await
+        self.read_requests(state, has_asked).await
     }
 
-    async fn read_requests<'a>(&mut self, state: &'a State) -> Result<Step<'a>, Failure> {
-        let (mut asked_tls, mut asked_gss) = (self.stream.is_tls(), self.stream.is_tls());
+    async fn read_requests<'a>(&mut self, state: &'a State, has_asked: bool) -> Result<Step<'a>, Failure> {
+        let (mut asked_tls, mut asked_gss) = (has_asked, has_asked);
         loop {
-            let tls = state.tls.as_ref().filter(|_| self.stream.is_tcp());
+            let tls = state.tls.as_ref().filter(|_| self.stream.is_tcp() && !self.stream.is_tls());
             let tls = match self.read_opening().await? {
                 Opening::Startup(startup) => return Ok(Step::Done(Purpose::Login(startup))),
                 Opening::Cancel(request) => return Ok(Step::Done(Purpose::Cancel(request))),
