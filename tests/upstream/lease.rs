@@ -208,9 +208,10 @@ fn a_lost_link_is_noticed_while_the_server_is_full() {
     let fill = |world: &World| {
         // The observer and the two backends.
         Cluster::shared().admin().sql(format!("ALTER DATABASE {} CONNECTION LIMIT 3", world.db.name));
-        world.observe(&format!(
-            "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE datname = current_database() AND {CONTROL}"
-        ));
+        let control = format!("FROM pg_stat_activity WHERE datname = current_database() AND {CONTROL}");
+        let old = world.observe(&format!("SELECT pid, pg_terminate_backend(pid) {control}"));
+        let is_back = || world.sessions(&format!("{CONTROL} AND pid <> {old} AND query <> ''")) > 0;
+        eventually("a control connection, while the query still runs", is_back);
     };
     expect_a_lost_link_noticed(&world, fill, || ());
 }
