@@ -121,9 +121,12 @@ impl Upstream {
 
     async fn chores(&self, catalog: &SharedCatalog, lease: Duration) -> Result<(), PgError> {
         let mut control = self.main().await?;
-        if self.state.lock().sweeps.is_due(lease) {
+        let now = Instant::now();
+        if self.state.lock().sweeps.is_due(lease) && self.common.pace.begin(now) {
             self.state.lock().sweeps.note_sweep();
-            if let Err(error) = strays::sweep(&mut control, lease).await {
+            let swept = strays::sweep(&mut control, lease).await;
+            self.common.pace.ended(now);
+            if let Err(error) = swept {
                 tracing::debug!(%error, "could not look for stray connections");
                 return if control.is_usable() { Ok(()) } else { Err(error) };
             }

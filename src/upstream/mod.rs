@@ -69,6 +69,7 @@ struct Common {
     keys: KeyCache,
     tls: TlsConfigs,
     alarm: Notify,
+    pace: strays::Pace,
     catalogs: Mutex<HashMap<CatalogKey, Weak<SharedCatalog>>>,
 }
 
@@ -85,8 +86,8 @@ struct SharedCatalog {
 impl Upstreams {
     /// All network work happens on `service`.
     pub fn new(service: Handle) -> Self {
-        let (keys, tls, alarm, catalogs) = Default::default();
-        Self(Arc::new(Common { service, keys, tls, alarm, catalogs }))
+        let (keys, tls, alarm, pace, catalogs) = Default::default();
+        Self(Arc::new(Common { service, keys, tls, alarm, pace, catalogs }))
     }
 
     /// Uses no network. A user or a password in `url` wins over the pool's user and `credential`.

@@ -5,6 +5,8 @@
 
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
+
 use super::connection::Connection;
 use crate::wire::PgError;
 
@@ -56,5 +58,23 @@ impl Sweeps {
 
     pub fn note_sweep(&mut self) {
         self.last_sweep = Some(Instant::now());
+    }
+}
+
+/// Keeps the sweeps of all pools to a small part of the time. A thousand pools would otherwise each read them all.
+#[derive(Default)]
+pub(super) struct Pace(Mutex<Option<Instant>>);
+
+impl Pace {
+    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+    /// Whether a sweep may begin. If so, no other does until it has [`ended`](Self::ended), or for the longest pause.
+    pub fn begin(&self, now: Instant) -> bool {
+        let mut next = self.0.lock();
+        next.is_none_or(|next| now >= next).then(|| *next = Some(now + Self::LONGEST_PAUSE)).is_some()
+    }
+
+    pub fn ended(&self, began: Instant) {
+        *self.0.lock() = Some(began + (began.elapsed() * 50).min(Self::LONGEST_PAUSE));
     }
 }

@@ -1,41 +1,56 @@
 //! Looks for session state that no client is known to own. The workers question the backends that it names.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Site;
+use rand::seq::IndexedRandom;
+use tokio::task::JoinHandle;
+
+use super::{Site, scan};
 use crate::server::{BackendId, BackendState, BackendView, Command, Shared, Snapshot};
-use crate::upstream::{Activity, Object};
+use crate::upstream::Object;
 
 /// A snapshot of the catalog is trusted for about a second after the look that confirmed it. The rest is margin.
 const MISJUDGED_FOR: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
+/// One scan of `pg_locks` audits all pools of a server, as its cost grows with their backends.
 pub(super) struct Audit {
-    last: Option<Instant>,
+    last: Instant,
+    scan: Option<JoinHandle<()>>,
 }
 
 impl Audit {
-    /// The backends, by pid, that should hold no advisory lock. None if the pool has been idle since the last audit.
-    pub fn due(&mut self, site: &Site, interval: Duration) -> Vec<(i32, BackendId)> {
-        let oldest = || site.backends.iter().map(|(backend, _)| backend.connected_at).fold(site.now, Instant::min);
-        let last = *self.last.get_or_insert_with(oldest);
-        if site.now - last < interval || !site.known().any(|(backend, _)| was_used_since(backend, last)) {
-            return Vec::new();
-        }
-        self.last = Some(site.now);
-        let backends = site.known().map(|(backend, _)| backend);
-        let innocent = backends.filter(|backend| !backend.may_hold_locks && backend.state != BackendState::Cleaning);
-        innocent.map(|backend| (backend.identity.pid, backend.id)).collect()
+    pub fn new(sites: &[&Site]) -> Self {
+        let opened = sites.iter().flat_map(|site| &site.backends).map(|(backend, _)| backend.connected_at);
+        Self { last: opened.min().unwrap_or_else(Instant::now), scan: None }
     }
-}
 
-/// A lock may have been taken honestly since the snapshot, so this only raises a question.
-pub(super) fn judge(shared: &Shared, audited: &[(i32, BackendId)], activity: &Activity) {
-    let held = activity.locks.iter().filter(|lock| lock.granted && matches!(lock.object, Object::Advisory(_)));
-    let holders: HashSet<_> = held.map(|lock| lock.pid).collect();
-    recheck(shared, audited.iter().filter(|(pid, _)| holders.contains(pid)).map(|&(_, id)| id).collect());
+    /// `sites` are those of one server. A pool that has been idle since the last audit is left out.
+    pub fn attend(&mut self, shared: &Arc<Shared>, sites: &[&Site], now: Instant) {
+        let is_scanning = self.scan.as_ref().is_some_and(|scan| !scan.is_finished());
+        if is_scanning || now.saturating_duration_since(self.last) < shared.config().audit_interval {
+            return;
+        }
+        let used = sites.iter().filter(|site| site.known().any(|(backend, _)| was_used_since(backend, self.last)));
+        let backends: Vec<_> = used.flat_map(|site| site.known()).map(|(backend, _)| backend).collect();
+        // At random, so that one pool whose control connection fails cannot stop the others' audits.
+        let Some(beside) = backends.choose(&mut rand::rng()) else { return };
+        self.last = now;
+        let innocent = backends.iter().filter(|backend| !backend.may_hold_locks);
+        let audited: HashMap<_, _> = innocent.map(|backend| (backend.identity.pid, backend.id)).collect();
+        if audited.is_empty() {
+            return;
+        }
+        let (shared, pool, beside) = (shared.clone(), beside.pool.clone(), beside.identity.clone());
+        self.scan = Some(tokio::spawn(async move {
+            let Some(activity) = scan(&pool, &beside, audited.keys().copied().collect()).await else { return };
+            // A lock may have been taken honestly since the snapshot, so this only raises a question.
+            let held = activity.locks.iter().filter(|lock| lock.granted && matches!(lock.object, Object::Advisory(_)));
+            let holders: HashSet<_> = held.filter_map(|lock| audited.get(&lock.pid).copied()).collect();
+            recheck(&shared, holders.into_iter().collect());
+        }));
+    }
 }
 
 /// DDL from elsewhere has made statements suspect that ran as harmless a moment ago.

@@ -20,7 +20,7 @@ use self::blockers::Blockers;
 use self::idle_locks::IdleLocks;
 use super::{BackendView, ClientId, ClientState, ClientView, Pool, Scope, Shared, Snapshot};
 use crate::config::Timeout;
-use crate::upstream::{Identity, ServerId, WaitGraph};
+use crate::upstream::{Activity, Identity, ServerId, WaitGraph};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(20);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
@@ -31,15 +31,22 @@ const STATEMENT_LEN: usize = 200;
 /// Runs on the service runtime, and never returns.
 pub async fn run(shared: Arc<Shared>) {
     let mut watches = HashMap::<SiteKey, Watch>::new();
+    let mut audits = HashMap::<ServerId, Audit>::new();
     loop {
         let snapshot = shared.snapshot(Scope::Active).await;
         let sites = Site::all(&snapshot);
         watches.retain(|key, _| sites.contains_key(key));
         audit::recheck_after_alarms(&shared, &snapshot);
         let mut tick = LONGEST_TICK.min(shared.config().audit_interval);
+        let mut servers = HashMap::<ServerId, Vec<&Site>>::new();
         for (key, site) in &sites {
+            servers.entry(key.1).or_default().push(site);
             watches.entry(*key).or_default().attend(&shared, &snapshot, site);
             tick = tick.min(site.tick());
+        }
+        audits.retain(|server, _| servers.contains_key(server));
+        for (server, sites) in servers {
+            audits.entry(server).or_insert_with(|| Audit::new(&sites)).attend(&shared, &sites, snapshot.taken);
         }
         let tick = snapshot.pools.iter().map(|view| view.pool.upstream().lease() / 12).fold(tick, Duration::min);
         drop(sites);
@@ -98,7 +105,6 @@ impl<'a> Site<'a> {
 struct Watch {
     check: Option<JoinHandle<()>>,
     scan: Option<JoinHandle<()>>,
-    audit: Audit,
     blockers: Arc<Mutex<Blockers>>,
     idle_locks: Arc<Mutex<IdleLocks>>,
 }
@@ -114,36 +120,37 @@ impl Watch {
         }
     }
 
-    /// One scan of `pg_locks` serves all who have a question.
+    /// One scan of `pg_locks` serves all who have a question. It is the pool's own, as what it shows depends on the role.
     fn scan(
         &mut self,
         shared: &Arc<Shared>,
         snapshot: &Snapshot,
         site: &Site,
     ) -> Option<impl Future<Output = ()> + use<>> {
-        let audited = self.audit.due(site, shared.config().audit_interval);
         let transactions = self.blockers.lock().due(site);
         let holders = self.idle_locks.lock().due(snapshot, site);
-        if audited.is_empty() && transactions.is_empty() && holders.is_empty() {
+        if transactions.is_empty() && holders.is_empty() {
             return None;
         }
-        let pids = audited.iter().map(|&(pid, _)| pid).chain(holders.iter().map(|holder| holder.idler.pid)).collect();
+        let pids = holders.iter().map(|holder| holder.idler.pid).collect();
         let beside: Arc<Identity> = site.backends[0].0.identity.clone();
         let (shared, pool) = (shared.clone(), site.pool.clone());
         let (blockers, idle_locks) = (self.blockers.clone(), self.idle_locks.clone());
         Some(async move {
-            let activity = match pool.upstream().waits_beside(&beside, pids).await {
-                Ok(activity) => activity,
-                Err(error) => {
-                    return tracing::debug!(%error, database = pool.config().database, "could not read pg_locks");
-                }
-            };
+            let Some(activity) = scan(&pool, &beside, pids).await else { return };
             let graph = WaitGraph::new(&activity);
-            audit::judge(&shared, &audited, &activity);
             blockers.lock().judge(&shared, &transactions, &activity, &graph);
             idle_locks.lock().judge(&holders, &activity, &graph);
         })
     }
+}
+
+/// The waits on the server that `beside` is on, and the advisory locks of `holders`.
+async fn scan(pool: &Pool, beside: &Identity, holders: Vec<i32>) -> Option<Activity> {
+    let scanned = pool.upstream().waits_beside(beside, holders).await;
+    scanned
+        .inspect_err(|error| tracing::debug!(%error, database = pool.config().database, "could not read pg_locks"))
+        .ok()
 }
 
 /// A client that sits idle on its backend, as it is named in the log.
