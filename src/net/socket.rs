@@ -2,6 +2,7 @@
 
 use std::io::{self, IoSlice};
 use std::mem;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::pin::Pin;
 use std::task::{Context, Poll};
@@ -93,6 +94,15 @@ impl Socket {
                 _ => self.resume()?,
             }
         }
+    }
+}
+
+/// Loopback is never congested, but BBR, where it is the default, would still pace it with timers. Reno does not, and
+/// any user may choose it. For a socket that is yet to listen on `ip` or to connect to it.
+pub fn unpace_loopback(socket: SockRef<'_>, ip: IpAddr) {
+    #[cfg(target_os = "linux")]
+    if ip.to_canonical().is_loopback() {
+        let _ = socket.set_tcp_congestion(b"reno");
     }
 }
 

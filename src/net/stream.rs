@@ -12,8 +12,9 @@ use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use socket2::{SockRef, TcpKeepalive};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpSocket;
 
-use super::socket::Socket;
+use super::socket::{Socket, unpace_loopback};
 use super::tls::Tls;
 use super::{Address, tcp_info};
 
@@ -30,7 +31,9 @@ impl Stream {
     pub async fn connect(address: &Address) -> io::Result<Self> {
         match address {
             Address::Tcp(address) => {
-                let socket = tokio::net::TcpStream::connect(address).await?;
+                let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+                unpace_loopback(SockRef::from(&socket), address.ip());
+                let socket = socket.connect(*address).await?;
                 socket.set_nodelay(true)?;
                 Ok(socket.into())
             }

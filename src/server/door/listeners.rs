@@ -13,7 +13,7 @@ use std::time::Duration;
 use socket2::{Domain, SockAddr, Socket, TcpKeepalive, Type};
 
 use crate::config::{Config, Endpoint, Listen};
-use crate::net::{Address, Stream};
+use crate::net::{Address, Stream, unpace_loopback};
 
 pub struct Listeners {
     pub postgres: Vec<Arc<Listener>>,
@@ -79,7 +79,8 @@ impl Listener {
         if let Some(path) = listener.file() {
             restrict(path, &config.listen)?;
         }
-        if let Address::Tcp(_) = address {
+        if let Address::Tcp(address) = address {
+            unpace_loopback((&listener.socket).into(), address.ip());
             let (idle, interval, probes) = Stream::keepalive(listener.lease);
             let keepalive = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(probes);
             listener.socket.set_tcp_keepalive(&keepalive)?;
