@@ -67,3 +67,15 @@ fn a_client_that_holds_something_keeps_its_database() {
     assert_eq!(owner.sql("SELECT pg_advisory_unlock(7)"), "t");
     assert_eq!(runner.pgpin.connect("occupied").sql("TABLE t"), "5");
 }
+
+#[test]
+fn a_role_that_may_not_drop_a_database_closes_none_of_its_backends() {
+    let mut runner = Runner::new(1);
+    runner.maintenance.sql("CREATE DATABASE guarded TEMPLATE template0");
+    let mut resident = runner.pgpin.connect("guarded");
+    let pid = resident.sql("SELECT pg_backend_pid()");
+    let mut stranger = runner.pgpin.login("postgres").user("other").connect();
+    assert_eq!(stranger.query("DROP DATABASE guarded").outcome(), "42501");
+    stranger.sql("SELECT pg_sleep(0.3)");
+    assert_eq!(resident.sql(format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}")), "1");
+}

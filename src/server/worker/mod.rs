@@ -12,6 +12,7 @@
 //! | `parking`, `convoy` | lock waiters past their share; several clients on one backend |
 //! | `tenancy`, `census` | taking a backend back; asking about locks for several at once |
 //! | `dialling`, `link`, `cleaning` | a backend's life outside any one client's |
+//! | `eviction` | leaving a database that is to be dropped, renamed or copied |
 //! | `timers` | timeouts and the lease |
 //! | `letters`, `views`, `errors` | what other threads ask, what they are shown, and what clients are told |
 
@@ -24,6 +25,7 @@ mod convoy;
 mod dialling;
 mod dispatch;
 mod errors;
+mod eviction;
 mod letters;
 mod link;
 mod parking;
@@ -128,6 +130,11 @@ impl Engine {
                 Token::Client(key) => engine.on_client(key as usize),
                 Token::Link(key) => engine.on_link(key as usize),
             });
+            // A pool with a backend for each client has nothing to gain from seeing the whole round.
+            let is_ample = |&mut shard: &mut usize| self.shards[shard].clients <= self.shards[shard].links.len();
+            if let Some(shard) = self.dirty.pop_if(is_ample) {
+                self.guarded(None, |engine| engine.dispatch(shard));
+            }
         }
         self.wake_timed();
         while let Some(shard) = self.dirty.pop() {

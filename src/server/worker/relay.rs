@@ -10,7 +10,7 @@ use super::conn::Read;
 use super::link::{Loss, Role};
 use super::{Engine, errors};
 use crate::config::PoolMode;
-use crate::server::{Command, Count};
+use crate::server::Count;
 use crate::session::{Event, Heard, Listener, Offer, Served, Stop};
 use crate::wire::{PgError, Sink};
 
@@ -328,13 +328,7 @@ impl Engine {
                 }
                 Event::Found(pins) => link.finding = pins,
                 Event::UnlockRefused(lock) => self.find_holder(key, lock),
-                Event::NeedsDatabaseEmpty(name) => {
-                    let pools =
-                        self.shared.pools().into_iter().filter(|pool| pool.upstream().database().as_bytes() == &*name);
-                    let pools: Arc<[_]> = pools.collect();
-                    pools.iter().for_each(|pool| pool.upstream().evict());
-                    self.shared.tell(Command::Evict { pools });
-                }
+                Event::NeedsDatabaseEmpty(name) => self.evict_for(key, &name),
                 Event::CatalogChanged { setters } => {
                     let watch = shard.pool.upstream().catalog();
                     shard.pool.known.clear();
