@@ -66,7 +66,12 @@ impl CancelKey {
     }
 
     pub fn matches(&self, other: &Self) -> bool {
-        self.pid == other.pid && bool::from(self.secret.ct_eq(&other.secret))
+        self.has_parts(other.pid, &other.secret)
+    }
+
+    /// Takes the same time whatever the secret.
+    pub(super) fn has_parts(&self, pid: i32, secret: &[u8]) -> bool {
+        self.pid == pid && bool::from(self.secret.ct_eq(secret))
     }
 }
 

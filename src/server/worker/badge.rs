@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use subtle::ConstantTimeEq;
-
 use crate::net::Address;
 use crate::server::{CancelKey, Peer};
 
@@ -51,7 +49,7 @@ impl Badge {
     }
 
     pub fn has_key(&self, key: &CancelKey) -> bool {
-        self.pid == key.pid && bool::from(self.secret().ct_eq(&key.secret))
+        key.has_parts(self.pid, self.secret())
     }
 
     pub fn peer(&self) -> Peer {
