@@ -43,6 +43,8 @@ pub struct Upstream<'a> {
     pub verifier: String,
     /// For the pooler to show to its clients, if both sides use TLS.
     pub certificate: Option<&'a Certificate>,
+    /// The file of the authority that issued Postgres's certificate.
+    pub authority: &'a Path,
 }
 
 pub struct Running {
@@ -147,9 +149,9 @@ impl Site<'_> {
     fn odyssey(&self) -> String {
         let (port, Workload { threads, pool_size, .. }) = (self.port, self.workload);
         let Upstream { port: server, verifier, .. } = self.upstream;
-        // Its `allow` uses TLS where it can, and like the others' `require` checks no certificate.
-        let mode = if self.workload.tls { "allow" } else { "disable" };
-        let tls = self.tls(|cert, key| format!("tls \"require\"\ntls_cert_file \"{cert}\"\ntls_key_file \"{key}\""));
+        // Its `require` checks the other side's certificate, so it is told the authority, and clients are only allowed.
+        let (mode, authority) = (self.server_tls_mode(), self.upstream.authority.display());
+        let tls = self.tls(|cert, key| format!("tls \"allow\"\ntls_cert_file \"{cert}\"\ntls_key_file \"{key}\""));
         let pools = self.pools(|name| {
             format!(
                 r#"database "{name}" {{
@@ -191,6 +193,7 @@ impl Site<'_> {
                 host "127.0.0.1"
                 port {server}
                 tls "{mode}"
+                tls_ca_file "{authority}"
             }}
             {pools}
             "#

@@ -27,6 +27,9 @@ impl<'a> Stage<'a> {
         let connections = 300 + workload.pools * 2 + workload.lock_holders;
         let conf = format!("max_connections = {connections}\nshared_buffers = 128MB\nmax_locks_per_transaction = 256");
         let builder = Cluster::builder().conf(&conf).conf("log_min_messages = fatal");
+        // Whether glibc gives a backend's memory back after each large message hangs on the layout of its heap. That
+        // would outweigh any difference between the poolers.
+        let builder = builder.env("MALLOC_TRIM_THRESHOLD_", "100000000").env("MALLOC_MMAP_THRESHOLD_", "30000000");
         let cluster = if workload.tls { builder.tls(&authority, &certificate) } else { builder }.start();
         let database = cluster.database_named("app", "");
         database.connect().sql(SCHEMA);
@@ -42,6 +45,7 @@ impl<'a> Stage<'a> {
             port: self.link.as_ref().map_or(self.cluster.port, |link| link.port),
             verifier: self.cluster.verifier("app"),
             certificate: workload.tls.then_some(&self.certificate),
+            authority: &self.authority.cert_path,
         };
         let pooler = contender.start(workload, &upstream);
         let login = |client| self.login(contender, pooler.port, client);

@@ -12,7 +12,11 @@ pub const SCHEMA: &str = "
     ALTER TABLE accounts ADD PRIMARY KEY (id);
     CREATE UNLOGGED TABLE lines AS SELECT repeat('x', 1023) AS line FROM generate_series(1, 1024);
     CREATE FUNCTION take(key bigint) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN pg_try_advisory_lock(key); END';
-    CREATE FUNCTION give(key bigint) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN pg_advisory_unlock(key); END'";
+    CREATE FUNCTION give(key bigint) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN pg_advisory_unlock(key); END';
+    CREATE FUNCTION claim(key bigint) RETURNS text LANGUAGE plpgsql AS
+        $$BEGIN IF key >= 0 AND pg_try_advisory_lock(key) THEN RETURN 'yours'; END IF; RETURN 'taken'; END$$;
+    CREATE FUNCTION finish(key bigint) RETURNS text LANGUAGE plpgsql AS
+        $$BEGIN IF key >= 0 THEN PERFORM pg_advisory_unlock(key); END IF; RETURN 'done'; END$$";
 
 const LOOKUP: &str = "SELECT balance FROM accounts WHERE id = $1";
 
@@ -122,6 +126,12 @@ fn width() -> Vec<Workload> {
             open_transactions: 200,
             ..steady("lock_functions", "functions that lock and unlock, with 200 transactions open", 5000, |key| {
                 vec![unnamed("SELECT take($1)", key), unnamed("SELECT give($1)", key)]
+            })
+        },
+        Workload {
+            open_transactions: 200,
+            ..steady("lock_logic", "the same with functions whose results do not tell what they did", 5000, |key| {
+                vec![unnamed("SELECT claim($1)", key), unnamed("SELECT finish($1)", key)]
             })
         },
         Workload { latency: Duration::from_millis(1), ..reads("latency", "`simple` with the database 1 ms away") },

@@ -23,6 +23,7 @@ use super::wait::eventually;
 pub struct Cluster {
     pub port: u16,
     server: Option<Process>,
+    env: Vec<(&'static str, &'static str)>,
     dir: Scratch,
 }
 
@@ -103,7 +104,7 @@ impl Cluster {
         }
         let mut postgres = unprivileged(program("postgres"));
         postgres.arg("-D").arg(self.data_dir()).arg("-k").arg(self.dir.path()).arg("-p").arg(self.port.to_string());
-        let mut server = Process::spawn(&mut postgres, &self.dir.join("log"), Signal::SIGQUIT);
+        let mut server = Process::spawn(postgres.envs(self.env.clone()), &self.dir.join("log"), Signal::SIGQUIT);
         let (pid_file, pid) = (self.data_dir().join("postmaster.pid"), format!("{}\n", server.pid()));
         server.wait_until_ready(|| {
             let state = fs::read_to_string(&pid_file).unwrap_or_default();
@@ -131,7 +132,7 @@ impl Cluster {
     }
 
     fn vacant() -> Self {
-        Self { port: free_port(), server: None, dir: Scratch::new() }
+        Self { port: free_port(), server: None, env: Vec::new(), dir: Scratch::new() }
     }
 }
 
@@ -140,6 +141,7 @@ pub struct ClusterBuilder {
     conf: String,
     hba: String,
     keys: Vec<(&'static str, Vec<u8>)>,
+    env: Vec<(&'static str, &'static str)>,
 }
 
 impl ClusterBuilder {
@@ -152,6 +154,12 @@ impl ClusterBuilder {
     /// Adds lines to pg_hba.conf, ahead of those that let anyone in with SCRAM.
     pub fn hba(mut self, lines: &str) -> Self {
         self.hba += &format!("{lines}\n");
+        self
+    }
+
+    /// Sets a variable in the server's environment.
+    pub fn env(mut self, name: &'static str, value: &'static str) -> Self {
+        self.env.push((name, value));
         self
     }
 
@@ -168,6 +176,7 @@ impl ClusterBuilder {
     pub fn start(self) -> Cluster {
         static TEMPLATE: LazyLock<Scratch> = LazyLock::new(initialise);
         let mut cluster = Cluster::vacant();
+        cluster.env = self.env;
         let data = cluster.data_dir();
         output_of(Command::new("cp").arg("-a").arg(TEMPLATE.join("data")).arg(&data));
         fs::write(data.join("postgresql.conf"), format!("{CONF}{}", self.conf)).unwrap();
