@@ -2,9 +2,9 @@
 //!
 //! 1. If no transaction has ended on the server since the last look, nothing has.
 //! 2. Otherwise a fingerprint of the rows that the snapshot was made from tells.
-//! 3. In a large catalog that fingerprint takes too long for every look. Most looks then take a quick one, which
-//!    covers all functions, views, rules and policies, but of what belongs to tables only the newest objects. That
-//!    misses a rename, or a trigger or column type replaced in place, until the next thorough one.
+//! 3. If that fingerprint takes too long for every look, some looks take a quick one, which covers all functions,
+//!    views, rules and policies, but of what belongs to tables only the newest objects. That misses a rename, or a
+//!    trigger or column type replaced in place, until the next thorough one.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,8 +15,10 @@ use crate::upstream::catalog::sources::{Columns, SOURCES};
 use crate::upstream::{Connection, Rows};
 use crate::wire::{PgError, SqlState};
 
-/// A catalog is large if it has more relations than this, indexes included.
+/// The quick fingerprint covers this many relations, indexes included.
 const RECENT_RELATIONS: usize = 1000;
+/// The next thorough fingerprint is due after this many times as long as the last one took, or after the interval.
+const THOROUGH_SPACING: u32 = 14;
 const THOROUGH_INTERVAL: Duration = Duration::from_secs(5);
 
 /// A standby's snapshot does not list the transactions in progress, so it can stay the same while one commits.
@@ -42,7 +44,7 @@ struct Loaded {
     recent: Oid,
     quick: Fingerprint,
     thorough: Fingerprint,
-    last_thorough: Instant,
+    next_thorough: Instant,
 }
 
 struct Fingerprint {
@@ -59,9 +61,10 @@ impl Loader {
         old: Arc<Catalog>,
         must_be_thorough: bool,
     ) -> Result<Option<(Catalog, bool)>, PgError> {
+        let began = Instant::now();
         let activity = connection.query_often(ACTIVITY, &[]).await?.one()?.bytes(0).map(<[u8]>::to_vec);
         if let Some(loaded) = &mut self.loaded
-            && loaded.holds(connection, &activity, must_be_thorough).await?
+            && loaded.holds(connection, &activity, began.elapsed(), must_be_thorough).await?
         {
             return Ok(None);
         }
@@ -72,7 +75,7 @@ impl Loader {
             let (quick, thorough) = (fingerprint(rows.one()?.parse(1)?), fingerprint(thorough));
             let new_suspects = old.generation() != 0 && catalog.has_suspects_beyond(&old);
             Ok::<_, PgError>((
-                Loaded { recent: survey.recent, quick, thorough, last_thorough: Instant::now() },
+                Loaded { recent: survey.recent, quick, thorough, next_thorough: Instant::now() },
                 catalog,
                 new_suspects,
             ))
@@ -89,10 +92,11 @@ impl Loaded {
         &mut self,
         connection: &mut Connection,
         activity: &Option<Vec<u8>>,
+        round_trip: Duration,
         must_be_thorough: bool,
     ) -> Result<bool, PgError> {
-        let is_thorough =
-            must_be_thorough || self.recent == FIRST_USER_OID || self.last_thorough.elapsed() >= THOROUGH_INTERVAL;
+        let began = Instant::now();
+        let is_thorough = must_be_thorough || self.recent == FIRST_USER_OID || began >= self.next_thorough;
         let (known, floor) =
             if is_thorough { (&mut self.thorough, FIRST_USER_OID) } else { (&mut self.quick, self.recent) };
         if activity.is_none() || known.activity != *activity {
@@ -104,7 +108,8 @@ impl Loaded {
         }
         if is_thorough {
             self.quick.activity.clone_from(activity);
-            self.last_thorough = Instant::now();
+            let cost = began.elapsed().saturating_sub(round_trip);
+            self.next_thorough = began + (cost * THOROUGH_SPACING).min(THOROUGH_INTERVAL);
         }
         Ok(true)
     }
