@@ -9,9 +9,12 @@ use crate::sql::scan::walk::Walk;
 /// Shorter texts are read token by token, which tells more about their strings and their shape.
 pub(super) const MIN_TEXT_LEN: usize = 32 << 10;
 
+/// They are reserved, so that only a dot before one could make it a name.
+const CONSTANTS: [&[u8]; 3] = [b"null", b"true", b"false"];
+
 impl Walk<'_, '_, '_> {
-    /// From just after a comma, goes past numbers, plain strings, parameters and parentheses. It stops after the last
-    /// comma among them, where the walk is in the same state but for the depth, and returns that place.
+    /// From just after a comma, goes past numbers, plain strings, parameters, parentheses and [`CONSTANTS`]. It stops
+    /// after the last comma among them, where the walk is in the same state but for the depth, and returns that place.
     pub(super) fn skip_literals(&mut self, mut at: usize) -> usize {
         let text = self.tokens.text;
         let (mut after_comma, mut open, mut has_strings) = (at, self.statement.open, false);
@@ -29,7 +32,10 @@ impl Walk<'_, '_, '_> {
                 }
                 b'$' if is_digit(at) => {}
                 b'-' if is_digit(at) && self.found.catalog.entry(Key::of(b"-")).is_none() => {}
-                _ => break,
+                _ => match constant_len(text, at - 1) {
+                    Some(len) => at += len - 1,
+                    None => break,
+                },
             }
         }
         if has_strings {
@@ -38,4 +44,14 @@ impl Walk<'_, '_, '_> {
         }
         after_comma
     }
+}
+
+/// The length of the constant at `start`, if it is a whole item of a list.
+#[inline]
+fn constant_len(text: &[u8], start: usize) -> Option<usize> {
+    let (before, rest) = text.split_at(start);
+    let word = CONSTANTS.iter().find(|word| rest.get(..word.len()).is_some_and(|it| it.eq_ignore_ascii_case(word)))?;
+    let is_item = matches!(before.trim_ascii_end().last(), Some(b',' | b'('))
+        && matches!(rest.get(word.len()), Some(b',' | b')'));
+    is_item.then_some(word.len())
 }
