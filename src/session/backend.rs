@@ -7,6 +7,7 @@ use super::locks::LockArguments;
 use super::owed::{Audience, Queue};
 use super::pins::{Holdings, excerpt};
 use super::run::{Ddl, Portals};
+use super::settings::{LOST, TAINT};
 use super::statements::{Copies, Unnamed};
 use super::{Hold, KeySource, Pins, Rules, Session};
 use crate::sql::Effects;
@@ -90,6 +91,12 @@ pub(super) struct Tenancy {
     pub prepared: bool,
     /// `DISCARD ALL`, or a reset inside a statement, may have taken the startup settings too.
     pub lost_startup: bool,
+    /// That may have happened since the last ReadyForQuery.
+    pub just_lost_startup: bool,
+    /// The client may have left a setting that cannot be named, so the next one starts from `RESET ALL`.
+    pub tainted: bool,
+    /// The client's statements that may be here under their own names, until the transaction ends.
+    pub aliases: Vec<Box<[u8]>>,
     /// A probe has taken this lock for the client's next statement, and gives it back after that.
     pub borrowed: Option<Box<LockArguments>>,
     /// The settings that are applied to each transaction of a pooler upstream have been, to this one.
@@ -180,6 +187,10 @@ impl Backend {
     /// Ends a tenancy whose standing is free. Returns the refusal that the client's next statement was to get.
     pub fn vacate(&mut self) -> Option<PgError> {
         self.statement.clear();
+        self.drop_aliases();
+        if self.tenancy.tainted {
+            self.settings = self.settings.with(TAINT, LOST);
+        }
         std::mem::take(&mut self.tenancy).refusal.map(|error| *error)
     }
 

@@ -8,7 +8,7 @@
 
 use super::backend::{Batch, Withheld};
 use super::owed::{Audience, Note};
-use super::settings::after_reset;
+use super::settings::{TAINT, after_reset};
 use super::{Backend, Pins, Rules};
 use crate::sql::Effects;
 use crate::wire::backend::Status;
@@ -95,7 +95,7 @@ impl Backend {
             sql.extend(RESETS.iter().filter(|(pin, _)| pins.contains(*pin)).map(|(_, reset)| *reset));
             sql.push_str("SELECT pg_catalog.pg_advisory_unlock_all()");
             if pins.contains(Pins::SETTING) {
-                self.settings = after_reset(rules);
+                self.settings = after_reset(rules).merged(&self.settings.filtered(|name| name == TAINT));
             }
         }
         self.put_private_query(out, sql.as_bytes(), Note::Vital);

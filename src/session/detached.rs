@@ -77,15 +77,15 @@ impl Session {
                     self.put_ready(out);
                     true
                 }
-                frontend::CLOSE => {
-                    if let Target::Statement(name) = Target::read(message.body())? {
+                frontend::CLOSE => Target::read(message.body()).is_ok_and(|target| {
+                    if let Target::Statement(name) = target {
                         self.statements.remove(name);
                     }
                     put_frame(out, backend::CLOSE_COMPLETE, |_| {});
                     true
-                }
-                frontend::QUERY => self.serve_query(message.text()?, out, offer, env),
-                frontend::PARSE if offer.starved => self.serve_parse(message, following, out, env)?,
+                }),
+                frontend::QUERY => message.text().is_ok_and(|text| self.serve_query(text, out, offer, env)),
+                frontend::PARSE if offer.starved => self.serve_parse(message, following, out, env),
                 _ => false,
             };
             if !is_answered {
@@ -113,10 +113,8 @@ impl Session {
             self.transaction = Unsent::Failed;
         }
         self.skip = Skip::AfterRefusal(false);
-        self.note_skipped(message, env)?;
-        if message.tag == frontend::QUERY || (message.tag == frontend::PARSE && message.body().starts_with(&[0])) {
-            self.statements.remove(b"");
-        }
+        self.note_skipped(message, env);
+        self.note_failed(message);
         if message.is_simple() {
             self.skip = Skip::No;
             self.put_ready(out);
@@ -164,14 +162,18 @@ impl Session {
         let Some(message) = Message::read(input)?.filter(|_| self.dropping == 0 && self.skip == Skip::No) else {
             return Ok(None);
         };
+        // A malformed message fails once it has a backend.
         let (text, types, bind) = match message.tag {
-            frontend::QUERY => (message.text()?, Parse::NO_TYPES, None),
+            frontend::QUERY => {
+                let Ok(text) = message.text() else { return Ok(None) };
+                (text, Parse::NO_TYPES, None)
+            }
             frontend::PARSE => {
-                let parse = Parse::read(message.body())?;
+                let Ok(parse) = Parse::read(message.body()) else { return Ok(None) };
                 (parse.text, parse.types, bind_of(parse, &input[message.frame.len()..]))
             }
             frontend::BIND => {
-                let bind = Bind::read(message.body())?;
+                let Ok(bind) = Bind::read(message.body()) else { return Ok(None) };
                 let statement = self.current_statement(bind.statement, env);
                 return Ok(statement.map(|it| look(&Intent::new(&it.analysis.hints, it.text(), Some(bind)), true)));
             }
@@ -220,31 +222,25 @@ impl Session {
 
     /// A program that drives many connections from one thread, as pgbench does, may block in a Parse on one while its
     /// others hold every backend. So a lone Parse of what Postgres has just accepted does not wait.
-    fn serve_parse(
-        &mut self,
-        message: Message<'_>,
-        following: &[u8],
-        out: &mut Vec<u8>,
-        env: &mut Env<'_>,
-    ) -> Result<bool, PgError> {
-        let parse = Parse::read(message.body())?;
+    fn serve_parse(&mut self, message: Message<'_>, following: &[u8], out: &mut Vec<u8>, env: &mut Env<'_>) -> bool {
+        let Ok(parse) = Parse::read(message.body()) else { return false };
         if parse.name.is_empty()
             || following.first() != Some(&frontend::SYNC.0)
             || self.transaction == Unsent::Failed
             || self.objection_to(parse.name, env).is_some()
         {
-            return Ok(false);
+            return false;
         }
         let analysis = self.analyze_head(parse.text, parse.types, env.catalog);
         let statement = Statement::new(message.body(), parse, analysis, self, true, env.known);
         if !env.known.vouches_for(&statement, env.now) {
             self.head = Some(Box::new(statement.analysis));
-            return Ok(false);
+            return false;
         }
         env.log.client_parses += 1;
         self.statements.insert(Arc::new(statement));
         put_frame(out, backend::PARSE_COMPLETE, |_| {});
-        Ok(true)
+        true
     }
 
     fn put_ready(&self, out: &mut Vec<u8>) {

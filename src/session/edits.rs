@@ -3,13 +3,11 @@
 use std::ops::Range;
 
 use super::guard::IdleKind;
-use super::owed::Purpose;
 use super::pins::ANYTHING;
 use super::run::{Intent, Run};
 use super::settings::{AUTHORIZATION, ROLE, restore_sql};
 use super::{Backend, Env, Event, Pins, Session};
-use crate::sql::{CommandKind, Effects};
-use crate::wire::frontend::{Parse, Target};
+use crate::sql::{CommandKind, Dialect, Effects};
 
 /// Stands in for the `DEALLOCATE` of a statement that is not on the backend under that name. Like it, this returns no
 /// rows, takes no snapshot, and fails only in a failed transaction. It is no longer than any `DEALLOCATE`.
@@ -22,8 +20,11 @@ pub(super) enum Edit {
     Swallow,
     /// Its CommandComplete waits for pgpin's statements behind it, as the last one in a Query follows the commit.
     Defer,
-    /// It stands in for the `DEALLOCATE` of this statement.
-    Deallocate(Box<[u8]>),
+    /// It is the `DEALLOCATE` of this statement's alias, or stands in for one if the statement has none.
+    Deallocate {
+        name: Box<[u8]>,
+        has_alias: bool,
+    },
     DiscardAll,
     /// It shows this idle timer.
     Unmask(IdleKind),
@@ -61,13 +62,14 @@ impl Splices {
         spliced
     }
 
-    /// For each, the middle of its place in the spliced text, and how far all that follows has moved. An error's
-    /// position counts characters, not bytes, but never lies within a splice, so the middle tells before from after.
-    pub fn shifts(&self) -> Vec<(isize, isize)> {
-        let mut shift = 0;
+    /// For each, the middle of its place in the spliced text, and how far all that follows has moved, in characters.
+    /// An error's position never lies within a splice, so the middle tells before from after.
+    pub fn shifts(&self, text: &[u8], dialect: Dialect) -> Vec<(isize, isize)> {
+        let (mut shift, mut counted, mut start) = (0, 0, 0);
         let shifts = self.texts().map(|(range, sql)| {
-            let middle = (range.start + sql.len() / 2) as isize + shift;
-            shift += sql.len() as isize - range.len() as isize;
+            start += dialect.characters(&text[std::mem::replace(&mut counted, range.start)..range.start]);
+            let middle = (start + sql.len() / 2) as isize + shift;
+            shift += sql.len() as isize - dialect.characters(&text[range.clone()]) as isize;
             (middle, shift)
         });
         shifts.collect()
@@ -98,6 +100,7 @@ impl Backend {
         let mut effects = intent.effects;
         let (mut inserted, mut resets) = (splices.0.first().map_or(0, |(_, statements)| statements.len()), false);
         let mut gone: Vec<&[u8]> = Vec::new();
+        let mut aliased: Vec<&[u8]> = Vec::new();
         let mut all_gone = false;
         for command in intent.commands() {
             let index = command.index + inserted;
@@ -140,30 +143,31 @@ impl Backend {
                 CommandKind::Deallocate(name) => {
                     if own(name).is_some() {
                         (self.flight.named, run.watch().frees_names) = (true, true);
-                        splices
-                            .0
-                            .push((command.span.clone(), vec![format!("{NO_OP:0$}", command.span.len().min(1024))]));
-                        run.watch().edits.push((index, Edit::Deallocate(name.clone())));
+                        let has_alias = self.has_alias(name);
+                        if !has_alias {
+                            let no_op = format!("{NO_OP:0$}", command.span.len().min(1024));
+                            splices.0.push((command.span.clone(), vec![no_op]));
+                        } else if !aliased.contains(&&**name) {
+                            // Its Parse may have failed.
+                            self.put_empty_alias(name, out);
+                        }
+                        run.watch().edits.push((index, Edit::Deallocate { name: name.clone(), has_alias }));
                         gone.push(name);
                     } else {
                         self.guard_own_names(name);
                     }
                 }
-                CommandKind::Prepare(name) | CommandKind::Execute(name) => {
-                    // SQL shares its names with the protocol's, so the client's statement must be there under its own.
-                    if let Some(statement) = own(name).filter(|_| !self.pooled) {
-                        self.put_close(out, Target::Statement(name), Purpose::Prefix);
-                        let parse = Parse { name, text: statement.text(), types: statement.types() };
-                        self.put_parse(out, parse, Purpose::Prefix);
-                        self.copies.garbage.push(name.clone());
-                        effects |= statement.analysis.hints.effects - Effects::OPENS;
-                        for name in statement.analysis.hints.details.iter().flat_map(|details| &details.settings) {
-                            self.tenancy.holdings.name_setting(name, env.rules.settings_per_client);
-                        }
+                CommandKind::Prepare(name) => {
+                    if own(name).is_some() && !self.pooled && !aliased.contains(&&**name) {
+                        self.put_empty_alias(name, out);
                     }
-                    if matches!(command.kind, CommandKind::Execute(_)) {
-                        effects |= ANYTHING;
+                }
+                CommandKind::Execute(name) => {
+                    if own(name).is_some() && !self.pooled && !aliased.contains(&&**name) {
+                        self.put_alias_of(session, name, out);
+                        aliased.push(name);
                     }
+                    effects |= ANYTHING;
                 }
                 CommandKind::Show(name) | CommandKind::ShowCall(name) => {
                     run.watch().edits.extend(IdleKind::named(name).map(|kind| (index, Edit::Unmask(kind))));
@@ -173,7 +177,9 @@ impl Backend {
         }
         // A session that has only its startup settings has them again after the reset and its repair.
         if resets && !session.has_own_settings() && !self.tenancy.holdings.doubts.contains(Pins::SETTING) {
-            effects.set(Effects::RESET, effects.intersects(Effects::SET | Effects::SET_ANY));
+            let does_more =
+                effects.intersects(Effects::SET | Effects::SET_ANY) || intent.resets_inside().next().is_some();
+            effects.set(Effects::RESET, does_more);
         }
         effects
     }

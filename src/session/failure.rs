@@ -60,6 +60,10 @@ impl Backend {
             session.statements.remove(&statement.name);
         }
         for owed in skipped.into_iter().rev().chain([failed]) {
+            if let (frontend::QUERY, Audience::Client, Some(session)) = (owed.message, owed.audience, peers.session()) {
+                // To the client, it is the Query that has failed.
+                session.statements.remove(b"");
+            }
             if matches!(owed.message, frontend::PARSE | frontend::QUERY | frontend::CLOSE) {
                 self.unnamed.forget();
             }
@@ -83,6 +87,7 @@ impl Backend {
         match (note, peers.session()) {
             (Note::Parsed(statement), session) if !statement.name.is_empty() => {
                 self.copies.remove(&statement);
+                self.forget_alias(&statement.name);
                 session.map(|session| session.statements.remove(&statement.name));
             }
             (
@@ -92,7 +97,14 @@ impl Backend {
             ) => {
                 self.copies.remove(&statement);
             }
-            (Note::Closed(statement), Some(session)) => session.statements.insert(statement),
+            (Note::Closed(statement), session) => {
+                if !statement.name.is_empty() && !self.pooled && !self.has_alias(&statement.name) {
+                    self.tenancy.aliases.push(statement.name.clone());
+                }
+                if let Some(session) = session {
+                    session.statements.insert(statement);
+                }
+            }
             (Note::Probe, _) => self.hear_probe(None, peers.env),
             _ => {}
         }
@@ -107,8 +119,8 @@ fn with_own_name(error: PgError, statement: &Statement) -> PgError {
     error.with_message(&[&message[..start], &statement.name, &message[start + len..]].concat())
 }
 
-/// An error's position is one in the text that the client sent.
-fn with_own_position(error: PgError, shifts: &[(isize, isize)]) -> PgError {
+/// The position in an error or a notice is one in the text that the client sent.
+pub(super) fn with_own_position(error: PgError, shifts: &[(isize, isize)]) -> PgError {
     let position = error.field(b'P').and_then(|text| std::str::from_utf8(text).ok()?.parse::<isize>().ok());
     match position.and_then(|at| Some(at - shifts.iter().rfind(|(middle, _)| at > *middle)?.1)) {
         Some(own) => error.replacing(b'P', own.to_string().as_bytes()),

@@ -91,7 +91,7 @@ impl Session {
                 // Copy data that keeps coming after the copy has failed.
                 frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => {}
                 _ if self.skip == Skip::No => return Ok(Some(message)),
-                _ => self.note_skipped(message, env)?,
+                _ => self.note_skipped(message, env),
             }
             self.drop_message(message, at);
         }
@@ -104,18 +104,19 @@ impl Session {
     }
 
     /// A `BEGIN` in a batch that pgpin refused leaves a failed transaction, so that what follows cannot autocommit.
-    pub(super) fn note_skipped(&mut self, message: Message<'_>, env: &Env<'_>) -> Result<(), Malformed> {
-        let Skip::AfterRefusal(parsed_begin) = self.skip else { return Ok(()) };
+    pub(super) fn note_skipped(&mut self, message: Message<'_>, env: &Env<'_>) {
+        let Skip::AfterRefusal(parsed_begin) = self.skip else { return };
         let opens = |analysis: &Analysis| analysis.hints.effects.contains(Effects::OPENS);
         let text_opens = |text| opens(&Analysis::new(text, self.dialect, env.catalog));
         let begins = match message.tag {
-            frontend::QUERY => text_opens(message.text()?),
+            frontend::QUERY => message.text().is_ok_and(text_opens),
             frontend::BIND => {
-                let prepared = self.statements.get(Bind::read(message.body())?.statement);
+                let prepared = Bind::read(message.body()).ok().and_then(|bind| self.statements.get(bind.statement));
                 parsed_begin || prepared.is_some_and(|statement| opens(&statement.analysis))
             }
             frontend::PARSE => {
-                self.skip = Skip::AfterRefusal(parsed_begin || text_opens(Parse::read(message.body())?.text));
+                let is_begin = Parse::read(message.body()).is_ok_and(|parse| text_opens(parse.text));
+                self.skip = Skip::AfterRefusal(parsed_begin || is_begin);
                 false
             }
             _ => false,
@@ -123,7 +124,13 @@ impl Session {
         if begins {
             self.transaction = Unsent::Failed;
         }
-        Ok(())
+    }
+
+    /// A Query and an unnamed Parse destroy the unnamed statement even if they fail.
+    pub(super) fn note_failed(&mut self, message: Message<'_>) {
+        if message.tag == frontend::QUERY || (message.tag == frontend::PARSE && message.body().starts_with(&[0])) {
+            self.statements.remove(b"");
+        }
     }
 
     /// How many bytes of the input belong to a message that has been begun.

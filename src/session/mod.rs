@@ -11,10 +11,12 @@
 //! | `run`, `edits`, `locks` | what one statement may do, and what to look for in its replies |
 //! | `pins`, `question` | why a session is pinned, and how Postgres is asked |
 //! | `settings`, `statements`, `sequences` | the state that is carried |
+//! | `aliases` | SQL's `PREPARE` and `EXECUTE` with the names of the protocol's statements |
 //! | `guard` | the server's idle timers, which hold the lease |
 //! | `pooled` | what changes behind a transaction pooler |
 //! | `cleanup` | what happens when a client vanishes |
 
+mod aliases;
 mod backend;
 mod cleanup;
 mod detached;
@@ -63,6 +65,8 @@ pub struct Session {
     startup: Params,
     /// The settings as last read back, `startup` included.
     settings: Params,
+    /// The names of the custom settings that its DDL has spelled out, with no values.
+    defined: Params,
     /// The ParameterStatus values that the client has been told.
     reported: Params,
     dialect: Dialect,
@@ -119,6 +123,7 @@ impl Session {
         let mut session = Self {
             settings: startup.clone(),
             startup,
+            defined: Params::default(),
             reported,
             dialect: Dialect::default(),
             context: 0,

@@ -54,6 +54,8 @@ pub(super) enum Note {
         types: Box<[u8]>,
     },
     Bound(Arc<Statement>),
+    /// The client's Describe of the first portal of this unnamed statement.
+    Columns(Arc<Statement>),
     Run(Run),
     /// It makes the backend the client's. If it fails, the session cannot go on.
     Preamble,

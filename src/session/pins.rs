@@ -149,6 +149,8 @@ pub(super) struct Holdings {
     pub may_have_unlocked: bool,
     /// The settings that statements have named.
     pub names: Vec<Box<[u8]>>,
+    /// The startup settings that a function or a block may have reset, and that no statement has set since.
+    pub lost: Vec<Box<[u8]>>,
     /// Reading `names` is not enough: a setting was reset, or set under no name, or a `SET` may have failed.
     pub scan: bool,
     /// Statements that the catalog could not judge when they ran.
@@ -261,6 +263,7 @@ impl Holdings {
         self.expected -= gone;
         self.doubts = Pins::empty();
         (self.scan, self.may_have_unlocked) = (false, false);
+        self.lost.clear();
         if gone.contains(Pins::LOCK) {
             self.holds.clear();
             self.uncounted = false;

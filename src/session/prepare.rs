@@ -8,6 +8,7 @@
 
 use std::sync::Arc;
 
+use super::aliases::executed_name;
 use super::backend::Batch;
 use super::message::Message;
 use super::owed::{Audience, Mismatch, Note, Purpose};
@@ -33,6 +34,7 @@ impl Backend {
         &mut self,
         session: &mut Session,
         message: Message<'_>,
+        following: &[u8],
         out: &mut dyn Sink,
         env: &mut Env<'_>,
     ) -> Step {
@@ -43,6 +45,11 @@ impl Backend {
         let analysis = session.analyze_head(parse.text, parse.types, env.catalog);
         if self.pooled {
             self.put_local_settings(session, &analysis.hints, parse.text, out.buffer());
+        } else if let Some(name) = executed_name(&analysis.hints) {
+            if self.flight.named {
+                return Ok(self.stall(out.buffer()));
+            }
+            self.put_alias_of(session, name, out.buffer());
         }
         env.log.client_parses += 1;
         env.log.server_parses += 1;
@@ -72,7 +79,13 @@ impl Backend {
             self.unnamed.on_server = Some(Arc::clone(&statement));
             self.unnamed.in_batch = Some(Arc::clone(&statement));
             self.unnamed.in_flight = true;
+            let describes = describes_next(following).filter(|_| !statement.is_described_once());
+            self.unnamed.awaits_columns = describes == Some(Target::Portal(b""));
+            let undescribed = describes.is_none().then(|| Arc::clone(&statement));
             self.owe(frontend::PARSE, Audience::Client, Note::Parsed(statement));
+            if let Some(statement) = undescribed {
+                self.put_describe(CopyName::UNNAMED, statement, Audience::Prefix, Mismatch::Ignore, out.buffer());
+            }
         } else {
             session.statements.insert(Arc::clone(&statement));
             self.flight.naming = true;
@@ -161,6 +174,9 @@ impl Backend {
             match self.look_up(session, name, env) {
                 Lookup::Unsettled => return Ok(self.stall(out)),
                 Lookup::Found(statement) => {
+                    if let Some(name) = executed_name(&statement.analysis.hints).filter(|_| !self.pooled) {
+                        self.put_alias_of(session, name, out);
+                    }
                     let Some(name) = self.ensure_copy(session, &statement, || false, out, env) else {
                         return Ok(Some(Stop::Stalled));
                     };
@@ -174,7 +190,11 @@ impl Backend {
                 }
             }
         }
-        self.send_as_is(message, Note::None, out);
+        let note = match (std::mem::take(&mut self.unnamed.awaits_columns), self.owed.back().map(|owed| &owed.note)) {
+            (true, Some(Note::Bound(statement))) => Note::Columns(Arc::clone(statement)),
+            _ => Note::None,
+        };
+        self.send_as_is(message, note, out);
         Ok(None)
     }
 
@@ -190,7 +210,10 @@ impl Backend {
             }
             Target::Statement(name) => {
                 match session.statements.remove(name) {
-                    Some(statement) => note = Note::Closed(statement),
+                    Some(statement) => {
+                        self.forget_alias(&statement.name);
+                        note = Note::Closed(statement);
+                    }
                     None => self.tenancy.holdings.suspect(Effects::DEALLOCATE),
                 }
                 self.flight.naming |= !name.is_empty();
@@ -200,7 +223,7 @@ impl Backend {
                 self.guard_own_names(name);
             }
         }
-        // The client's name means nothing to the server, unless `PREPARE` made it, so this is answered and no more.
+        // The client's name means nothing to the server, unless SQL has used it, so this is answered and no more.
         self.send_as_is(message, note, out);
         Ok(None)
     }
@@ -291,22 +314,17 @@ impl Backend {
         let is_alone = self.status == Status::Idle
             && self.batch != Batch::Open
             && self.owed.iter().all(|owed| owed.audience != Audience::Client);
-        let mismatch = match statement.shape.get().and_then(|shape| shape.columns) {
+        let mismatch = match statement.columns() {
             None => Mismatch::Ignore,
             Some(_) if is_alone && is_lone_read() => Mismatch::DropAnswer,
             Some(_) => Mismatch::FailNext,
         };
-        let detour = self.context_detour(session, statement);
-        if let Some((there, _)) = &detour {
-            self.put_once(out, there.as_bytes(), Purpose::Prefix);
-        }
         let name = self.name_copy(statement, env);
-        Parse { name: name.as_bytes(), text: statement.text(), types: statement.types() }.put(out);
-        self.owe(frontend::PARSE, Audience::Prefix, Note::Copied(Arc::clone(statement)));
-        self.put_describe(name, Arc::clone(statement), Audience::Prefix, mismatch, out);
-        if let Some((_, back)) = &detour {
-            self.put_once(out, back.as_bytes(), Purpose::Prefix);
-        }
+        self.in_context_of(session, statement, out, |backend, out| {
+            Parse { name: name.as_bytes(), text: statement.text(), types: statement.types() }.put(out);
+            backend.owe(frontend::PARSE, Audience::Prefix, Note::Copied(Arc::clone(statement)));
+            backend.put_describe(name, Arc::clone(statement), Audience::Prefix, mismatch, out);
+        });
         env.log.server_parses += 1;
         self.flight.naming = true;
         if mismatch == Mismatch::FailNext {
@@ -314,6 +332,20 @@ impl Backend {
             return None;
         }
         Some(name)
+    }
+
+    /// Lets `parse` send a statement's text again, to be read as it was the first time.
+    pub(super) fn in_context_of(
+        &mut self,
+        session: &Session,
+        statement: &Statement,
+        out: &mut Vec<u8>,
+        parse: impl FnOnce(&mut Self, &mut Vec<u8>),
+    ) {
+        let Some((there, back)) = self.context_detour(session, statement) else { return parse(self, out) };
+        self.put_once(out, there.as_bytes(), Purpose::Prefix);
+        parse(self, out);
+        self.put_once(out, back.as_bytes(), Purpose::Prefix);
     }
 
     /// If the session's settings have changed since the Parse, the statements that put the old ones in force for a
@@ -388,6 +420,20 @@ impl Session {
 fn ends_with_this_statement(following: &[u8]) -> bool {
     let mut tags = frames(following).map(|(tag, _)| tag).skip_while(|&tag| tag == frontend::DESCRIBE);
     (tags.next(), tags.next()) == (Some(frontend::EXECUTE), Some(frontend::SYNC))
+}
+
+/// The Describe, among the messages after an unnamed Parse, by which the client asks for its columns, as drivers do.
+fn describes_next(following: &[u8]) -> Option<Target<'static>> {
+    let mut messages = frames(following);
+    let (mut next, mut is_bound) = (messages.next()?, false);
+    if let (frontend::BIND, [0, 0, ..]) = next {
+        (next, is_bound) = (messages.next()?, true);
+    }
+    match next {
+        (frontend::DESCRIBE, b"S\0") => Some(Target::Statement(b"")),
+        (frontend::DESCRIBE, b"P\0") if is_bound => Some(Target::Portal(b"")),
+        _ => None,
+    }
 }
 
 fn no_such_statement(name: &[u8]) -> PgError {

@@ -8,6 +8,7 @@ use std::fmt::Write;
 use super::backend::Batch;
 use super::guard::IdleKind;
 use super::owed::{Audience, Note};
+use super::run::Intent;
 use super::settings::{AUTHORIZATION, ROLE, after_reset, decoded_sql, is_among, text_sql};
 use super::{Analysis, Backend, Env, Event, Pins, Session};
 use crate::wire::backend::read_row;
@@ -131,9 +132,12 @@ impl Backend {
         for text in self.tenancy.holdings.take_unresolved() {
             let hints = Analysis::new(&text, session.dialect, env.catalog).hints;
             self.tenancy.holdings.suspect(hints.effects);
-            for name in hints.details.iter().flat_map(|details| &details.settings) {
-                self.tenancy.holdings.name_setting(name, env.rules.settings_per_client);
-            }
+            self.note_settings(session, &Intent::new(&hints, &text, None), env);
+        }
+        // The code that they ran may have been dropped or replaced by now.
+        self.tenancy.tainted = true;
+        for (name, _) in session.defined.iter() {
+            self.tenancy.holdings.name_setting(name, env.rules.settings_per_client);
         }
     }
 
@@ -186,9 +190,8 @@ impl Backend {
         let mut found = answers.named;
         found.retain(|(name, _)| !answers.untouched.iter().any(|untouched| untouched.eq_ignore_ascii_case(name)));
         // A custom setting that has been reset reads as empty.
-        found.retain(|(name, value)| {
-            !(self.tenancy.lost_startup && value.is_empty() && session.startup.get(name).is_some())
-        });
+        let lost = &self.tenancy.holdings.lost;
+        found.retain(|(name, value)| !(value.is_empty() && lost.iter().any(|lost| lost.eq_ignore_ascii_case(name))));
         found.extend(answers.scanned);
         // A timer that is armed by `SET` is lost to a `RESET ALL` inside a function.
         let is_missing = |name: &[u8]| found.iter().all(|(found, _)| found != name);

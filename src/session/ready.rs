@@ -82,6 +82,7 @@ impl Backend {
         peers.env.log.events.extend(ddl.map(|ddl| Event::CatalogChanged { setters: ddl.setters }));
         if is_last {
             self.tenancy.portals = Portals::default();
+            self.drop_aliases();
             (self.tenancy.local_context, self.tenancy.localized, self.tenancy.own_sequences) = (false, false, false);
             if let Some(client) = &peers.client {
                 self.linger_for_sequences(client.session, peers.env.now);
@@ -100,6 +101,8 @@ impl Backend {
             self.put_guard_check(out, env.rules);
         } else if let Some(lock) = self.tenancy.borrowed.take() {
             self.put_lock_call(&lock, "advisory_unlock", Note::Vital, out);
+        } else if std::mem::take(&mut self.tenancy.just_lost_startup) && self.status == Status::InTransaction {
+            self.put_lost_settings(session, out, env.rules);
         } else if self.status == Status::Idle && self.tenancy.lost_startup {
             if self.tenancy.holdings.doubts.contains(Pins::SETTING) {
                 self.ask(session, out, env);

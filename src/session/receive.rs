@@ -7,6 +7,7 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 
 use super::edits::Edit;
+use super::failure::with_own_position;
 use super::locks::read_verdict;
 use super::message::violation;
 use super::owed::{Audience, Mismatch, Note, Owed};
@@ -173,9 +174,20 @@ impl Backend {
                 false
             }
             (backend::ROW_DESCRIPTION | backend::NO_DATA, frontend::DESCRIBE) => {
-                if let Note::Shape { statement, mismatch, types } = std::mem::replace(&mut owed.note, Note::None) {
-                    let columns = (tag == backend::ROW_DESCRIPTION).then(|| hash_columns(body)).transpose()?;
-                    self.hear_shape(&statement, Shape { types, columns }, mismatch, peers);
+                let columns = || (tag == backend::ROW_DESCRIPTION).then(|| hash_columns(body)).transpose();
+                match std::mem::replace(&mut owed.note, Note::None) {
+                    Note::Shape { statement, types, .. } if statement.is_described_once() => {
+                        let first = || Shape { types, columns: None, kept: Some((tag, body.into())) };
+                        let kept = statement.shape.get_or_init(first).kept.as_ref();
+                        if let Some((tag, body)) = kept.filter(|_| std::mem::take(&mut forward)) {
+                            peers.tell(|out| put_frame(out, *tag, |out| out.extend_from_slice(body)));
+                        }
+                    }
+                    Note::Shape { statement, mismatch, types } => {
+                        self.hear_shape(&statement, Shape { types, columns: columns()?, kept: None }, mismatch, peers);
+                    }
+                    Note::Columns(statement) => _ = columns()?.map(|columns| statement.portal_columns.set(columns)),
+                    _ => {}
                 }
                 true
             }
@@ -197,6 +209,10 @@ impl Backend {
                     && PgError::read(body).field(b'R') == Some(b"LockRelease")
                 {
                     self.note_refused_unlock(lock);
+                }
+                if let Some(watch) = owed.watch().filter(|watch| forward && !watch.shifts.is_empty()) {
+                    peers.tell(|out| put_notice(out, &with_own_position(PgError::read(body), &watch.shifts)));
+                    forward = false;
                 }
                 false
             }
@@ -224,8 +240,11 @@ impl Backend {
     }
 
     fn hear_shape(&mut self, statement: &Statement, shape: Shape, mismatch: Mismatch, peers: &mut Peers<'_, '_>) {
-        let columns = shape.columns;
-        if statement.shape.get_or_init(|| shape).columns == columns || mismatch == Mismatch::Ignore {
+        if statement.columns().is_none_or(|expected| shape.columns == Some(expected)) {
+            statement.shape.get_or_init(|| shape);
+            return;
+        }
+        if mismatch == Mismatch::Ignore {
             return;
         }
         self.copies.remove(statement);
@@ -272,6 +291,7 @@ impl Backend {
     fn hear_complete(&mut self, owed: &mut Owed, tag: &[u8], peers: &mut Peers<'_, '_>) -> bool {
         if matches!(tag, b"DEALLOCATE ALL" | b"DISCARD ALL") {
             self.copies.clear();
+            self.tenancy.aliases.clear();
             if let Some(session) = peers.session() {
                 session.statements.clear_named();
             }
@@ -301,7 +321,10 @@ impl Backend {
                 session.settings = session.startup.clone();
                 session.refresh_context();
             }
-            Some(Edit::Deallocate(name)) => {
+            Some(Edit::Deallocate { name, has_alias }) => {
+                if has_alias {
+                    self.forget_alias(&name);
+                }
                 session.statements.remove(&name);
                 peers.tell(|out| backend::put_command_complete(out, b"DEALLOCATE"));
                 return false;
@@ -328,6 +351,13 @@ fn hash_columns(description: &[u8]) -> Result<u64, Malformed> {
         fields.take(18)?[6..16].hash(&mut hasher);
     }
     Ok(hasher.finish())
+}
+
+/// A notice is laid out as an error is, under another tag.
+fn put_notice(out: &mut Vec<u8>, notice: &PgError) {
+    let at = out.len();
+    notice.put_as_is(out);
+    out[at] = backend::NOTICE.0;
 }
 
 pub(super) fn unexpected(tag: Tag) -> PgError {

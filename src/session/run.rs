@@ -7,14 +7,20 @@ use super::guard::IdleKind;
 use super::locks::LockWatch;
 use super::pins::ANYTHING;
 use super::pooled::starts_with;
-use super::settings::is_among;
+use super::settings::{AUTHORIZATION, ROLE, is_among};
 use super::{Backend, Env, Pins, Session, Trust};
-use crate::sql::{BoundSetting, Command, CommandKind, Effects, Hints, Operand, Verb};
+use crate::sql::{
+    ALL_SETTINGS, BoundSetting, Command, CommandKind, Effects, Hints, NewValue, Operand, Verb, mentioned_settings,
+};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{Argument, Bind};
 
 pub(super) const CHANGES_SETTINGS: Effects =
     Effects::SET.union(Effects::SET_LOCAL).union(Effects::SET_ANY).union(Effects::SET_COMPUTED).union(Effects::RESET);
+
+/// How many names of settings a session remembers from its DDL, the latest first, and the length of each.
+const MAX_DEFINED: usize = 64;
+const MAX_DEFINED_LEN: usize = 256;
 
 /// A statement together with its arguments.
 pub(super) struct Intent<'a> {
@@ -44,6 +50,9 @@ impl<'a> Intent<'a> {
             };
             if name.is_some_and(|name| IdleKind::named(name).is_some()) {
                 intent.effects |= Effects::GUARDED;
+            }
+            if intent.reset_by(setting).is_some() {
+                intent.effects |= Effects::RESET;
             }
         }
         intent
@@ -100,8 +109,30 @@ impl<'a> Intent<'a> {
         (name, is_local)
     }
 
+    /// The setting that a call of `set_config` may reset for the session.
+    fn reset_by(&self, setting: &'a BoundSetting) -> Option<&'a [u8]> {
+        let value = match setting.value {
+            NewValue::Param(number) => match self.argument(number) {
+                Some(Argument::Null) => NewValue::Null,
+                Some(_) => NewValue::Text,
+                None => NewValue::Computed,
+            },
+            value => value,
+        };
+        let (name, is_local) = self.resolve(setting);
+        name.filter(|name| !is_local && value.may_reset(name))
+    }
+
+    /// The settings that it may reset where no statement can be put behind the reset.
+    pub fn resets_inside(&self) -> impl Iterator<Item = &'a [u8]> {
+        self.hints.details.iter().flat_map(|details| {
+            let bound = details.bound_settings.iter().filter_map(|setting| self.reset_by(setting));
+            details.resets.iter().map(|name| &**name).chain(bound)
+        })
+    }
+
     /// The names of the settings that it may change for the session.
-    fn settings(&self) -> impl Iterator<Item = &'a [u8]> {
+    pub fn settings(&self) -> impl Iterator<Item = &'a [u8]> {
         self.hints.details.iter().flat_map(|details| {
             let bound = details.bound_settings.iter().map(|setting| self.resolve(setting));
             let bound = bound.filter_map(|(name, is_local)| name.filter(|_| !is_local));
@@ -174,6 +205,8 @@ impl Portals {
             self.unnamed = run;
         } else if run.copies_in || run.watch.is_some() {
             self.named.get_or_insert_default().insert(name.into(), run);
+        } else {
+            self.take(name);
         }
     }
 
@@ -201,6 +234,9 @@ impl Backend {
         out: &mut Vec<u8>,
         env: &mut Env<'_>,
     ) -> (Run, Splices) {
+        let executed = session.through_execute(intent, env);
+        let widened = executed.as_ref().map(|hints| Intent::new(hints, intent.text, intent.bind));
+        let intent = widened.as_ref().unwrap_or(intent);
         self.record_statement(intent.text);
         let tenancy = &mut self.tenancy;
         tenancy.cancel_reason = None;
@@ -221,7 +257,7 @@ impl Backend {
             || intent.hints.lone && starts_with(intent.text, session.dialect, &["alter", "create", "drop"]);
         if intent.effects.contains(Effects::DDL) && !is_only_ddl() {
             // It may go on to run what it has just defined.
-            self.note_ddl(intent.text);
+            self.note_ddl(session, intent.text, env);
         }
         if self.pooled {
             session.note_pooled_sequences(expected);
@@ -241,14 +277,20 @@ impl Backend {
         self.tenancy.localized &= intent.hints.lone && intent.hints.first == Verb::Other;
         self.flight.ends_in_barrier |= env.rules.forbid_transactions && effects.contains(Effects::OPENS);
         if effects.contains(Effects::DDL) {
-            self.note_ddl(intent.text);
+            self.note_ddl(session, intent.text, env);
         }
         (run, splices)
     }
 
-    fn note_ddl(&mut self, text: &[u8]) {
+    fn note_ddl(&mut self, session: &mut Session, text: &[u8], env: &Env<'_>) {
         let ddl = self.tenancy.ddl.get_or_insert_default();
-        ddl.setters = ddl.setters || may_define_setter(text);
+        if may_define_setter(text) {
+            ddl.setters = true;
+            let older = session.defined.iter().map(|(name, _)| name.to_vec());
+            let names = mentioned_settings(text).filter(|name| name.len() <= MAX_DEFINED_LEN).chain(older);
+            let limit = MAX_DEFINED.min(env.rules.settings_per_client / 2);
+            session.defined = names.take(limit).map(|name| (name, "")).collect();
+        }
     }
 
     /// Whether a transaction is open, or may be once all that has been sent has run.
@@ -256,14 +298,17 @@ impl Backend {
         self.status != Status::Idle || self.flight.effects.contains(Effects::OPENS)
     }
 
+    /// Whether a statement that has not been answered may have changed where this text's strings end.
+    pub(super) fn may_misread(&self, text: &[u8]) -> bool {
+        self.flight.effects.intersects(CHANGES_SETTINGS) && text.contains(&b'\\')
+    }
+
     fn suspect(&mut self, session: &mut Session, intent: &Intent<'_>, mut expected: Effects, env: &Env<'_>) {
-        let hints = intent.hints;
+        let (hints, is_misread) = (intent.hints, self.may_misread(intent.text));
         let holdings = &mut self.tenancy.holdings;
         let mut effects = expected;
         if !hints.lone || hints.first == Verb::Other {
             let ddl = self.tenancy.ddl;
-            // The client may have changed how strings are read, in a statement that has not been answered.
-            let is_misread = self.flight.effects.intersects(CHANGES_SETTINGS) && intent.text.contains(&b'\\');
             let is_unknown = effects.contains(Effects::UNKNOWN) || is_misread;
             let is_unseen = env.trust != Trust::Fresh || ddl.is_some() || holdings.touched.contains(Pins::TEMP);
             if is_unknown || is_unseen || env.rules.ask_always {
@@ -285,12 +330,6 @@ impl Backend {
             effects |= Effects::PREPARE;
         }
         holdings.suspect(effects);
-        let is_reset =
-            |it: &Command| matches!(it.kind, CommandKind::Reset(_) | CommandKind::ResetAll | CommandKind::DiscardAll);
-        if expected.contains(Effects::RESET) && !intent.commands().iter().any(is_reset) {
-            // It resets where no statement can be put behind it, so the repair comes when its transaction ends.
-            self.tenancy.lost_startup |= !session.startup.is_empty() || !env.rules.base.is_empty();
-        }
         if expected.contains(Effects::LOCK) {
             holdings.expected |= Pins::LOCK;
             holdings.note_hold(intent.lock_key(), intent.text, env.now);
@@ -298,9 +337,7 @@ impl Backend {
         if expected.contains(Effects::LISTEN) && intent.claims().contains(Effects::LISTEN) {
             holdings.expected |= Pins::LISTEN;
         }
-        for name in intent.settings() {
-            holdings.name_setting(name, env.rules.settings_per_client);
-        }
+        self.note_settings(session, intent, env);
         if !env.rules.arming.is_empty() {
             let guard = &mut self.tenancy.guard;
             let disarms = effects.intersects(Effects::GUARDED | Effects::SET_COMPUTED);
@@ -309,6 +346,34 @@ impl Backend {
             guard.due |= disarms || (guard.touched && (!hints.lone || hints.first == Verb::OtherTransaction));
         }
         self.note_sequences(session, effects, expected, env.now);
+    }
+
+    /// Records which settings a statement may change.
+    pub(super) fn note_settings(&mut self, session: &Session, intent: &Intent<'_>, env: &Env<'_>) {
+        let (tenancy, limit) = (&mut self.tenancy, env.rules.settings_per_client);
+        let is_dynamic = intent.effects.contains(Effects::SET_ANY);
+        for name in intent.settings() {
+            tenancy.holdings.name_setting(name, limit);
+            tenancy.holdings.lost.retain(|lost| is_dynamic || !lost.eq_ignore_ascii_case(name));
+        }
+        if is_dynamic {
+            // What the client passes in may be spliced into dynamic SQL.
+            let arguments = intent.bind.map(|bind| bind.arguments).unwrap_or_default();
+            for name in [intent.text, arguments].into_iter().flat_map(mentioned_settings) {
+                tenancy.holdings.name_setting(&name, limit);
+            }
+        }
+        tenancy.tainted |= is_dynamic || (intent.effects.contains(Effects::SET) && env.catalog.has_settings_in_plans());
+        for reset in intent.resets_inside() {
+            let is_reset = |name: &[u8]| {
+                reset == ALL_SETTINGS || reset.eq_ignore_ascii_case(name) || (reset == AUTHORIZATION && name == ROLE)
+            };
+            for (name, _) in session.startup.iter().chain(env.rules.base.iter()).filter(|(name, _)| is_reset(name)) {
+                (tenancy.lost_startup, tenancy.just_lost_startup) = (true, true);
+                tenancy.holdings.lost.retain(|lost| **lost != *name);
+                tenancy.holdings.lost.push(name.into());
+            }
+        }
     }
 }
 

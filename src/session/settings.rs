@@ -6,8 +6,10 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 
 use super::backend::Batch;
+use super::guard::IdleKind;
 use super::owed::{Audience, Internal, Note, Purpose};
 use super::pooled::{is_tracked, tracked};
+use super::statements::NAME_LEN;
 use super::{Backend, Env, Rules, Session, Unsent};
 use crate::sql::Dialect;
 use crate::wire::Params;
@@ -31,6 +33,9 @@ pub(super) fn is_among(name: &[u8], names: &[&str]) -> bool {
 
 /// Stands for a value that must be set again, as it equals no session's.
 pub(super) const LOST: &[u8] = b"\xff";
+
+/// Stands, in a backend's settings, for those whose names are not known.
+pub(super) const TAINT: &[u8] = b"*";
 
 /// What a backend's settings are after `RESET ALL`.
 pub(super) fn after_reset(rules: &Rules) -> Params {
@@ -126,6 +131,16 @@ impl Backend {
             had = had.with(STATEMENT_TIMEOUT, LOST);
         }
 
+        let is_tainted = had.get(TAINT).is_some();
+        let custom = |settings: &Params| settings.filtered(|name| name.contains(&b'.'));
+        if env.catalog.has_settings_in_plans() && (is_tainted || custom(&had) != custom(&wanted)) {
+            self.put_once(out, b"DISCARD PLANS", why);
+        }
+        if is_tainted {
+            self.put_once(out, b"RESET ALL", why);
+            had = after_reset(env.rules).merged(&had.filtered(|name| name == ROLE || name == AUTHORIZATION));
+        }
+
         let mut set = |name: &[u8], value: Option<&[u8]>| {
             let value = value.or(env.rules.base.get(name));
             match value {
@@ -158,6 +173,27 @@ impl Backend {
         }
     }
 
+    /// Restores the startup settings that a function has reset, in a transaction that goes on. No question can be asked
+    /// there, as it would take values that are local to the transaction for the session's.
+    pub(super) fn put_lost_settings(&mut self, session: &Session, out: &mut Vec<u8>, rules: &Rules) {
+        let is_lost = |name: &[u8]| self.tenancy.holdings.lost.iter().any(|lost| lost.eq_ignore_ascii_case(name));
+        let lost =
+            rules.base.merged(&session.startup).filtered(|name| is_lost(name) && IdleKind::named(name).is_none());
+        for (name, value) in role_last(&lost) {
+            let sql = format!(
+                "SELECT pg_catalog.set_config(n, {}, false) IS NULL FROM {} n WHERE coalesce(\
+                 (SELECT s.source OPERATOR(pg_catalog.<>) 'session' FROM pg_catalog.pg_show_all_settings() s \
+                 WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)), \
+                 pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) '{}')",
+                text_sql(value),
+                text_sql(name),
+                if name == ROLE { "none" } else { "" }
+            );
+            self.put_once(out, sql.as_bytes(), Purpose::Vital);
+        }
+        self.put_sync(out, Audience::Private);
+    }
+
     /// Tells the client of each parameter whose value here is not the one that it last heard.
     pub(super) fn reconcile(&self, session: &mut Session, client: &mut Vec<u8>) {
         if self.reported == session.reported || (self.pooled && self.status != Status::Idle) {
@@ -183,7 +219,8 @@ pub(super) fn set_sql(scope: &str, name: &[u8], value: &[u8], exact: bool) -> St
         |item: &Vec<u8>| item.iter().all(|byte| byte.is_ascii_lowercase() || matches!(byte, b'_' | b'0'..=b'9'));
     // `SET` would print such a list in its own way.
     let is_respelled = is_list && (value.is_empty() || items.join(&b", "[..]) != value || !items.iter().all(is_plain));
-    if !name.is_ascii() || (is_respelled && exact) {
+    // An identifier would be cut.
+    if !name.is_ascii() || name.len() > NAME_LEN || (is_respelled && exact) {
         return format!(
             "SELECT pg_catalog.set_config({}, {}, {}) IS NULL",
             text_sql(name),
@@ -226,9 +263,13 @@ pub(super) fn decoded_sql(bytes: &[u8], encoding: &str) -> String {
 
 /// The statements that follow a `RESET` of the settings that pass `was_reset`, to give them their startup values.
 pub(super) fn restore_sql(startup: &Params, was_reset: impl Fn(&[u8]) -> bool, scope: &str) -> Vec<String> {
-    let mut reset: Vec<_> = startup.iter().filter(|(name, _)| was_reset(name)).collect();
-    reset.sort_by_key(|(name, _)| *name == ROLE);
-    reset.into_iter().map(|(name, value)| set_sql(scope, name, value, true)).collect()
+    let reset = role_last(startup).filter(|(name, _)| was_reset(name));
+    reset.map(|(name, value)| set_sql(scope, name, value, true)).collect()
+}
+
+/// The role may lack the right to make the other settings.
+fn role_last(settings: &Params) -> impl Iterator<Item = (&[u8], &[u8])> {
+    settings.iter().filter(|(name, _)| *name != ROLE).chain(settings.get(ROLE).map(|role| (ROLE, role)))
 }
 
 const UNITS: [(&str, u64); 6] =

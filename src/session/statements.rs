@@ -10,13 +10,14 @@ use lru::LruCache;
 use parking_lot::Mutex;
 
 use super::owed::Internal;
+use super::pooled::starts_with;
 use super::{Analysis, Session};
 use crate::sql::Effects;
-use crate::wire::Params;
 use crate::wire::frontend::Parse;
+use crate::wire::{Params, Tag};
 
 /// Postgres compares this much of a statement's name (`NAMEDATALEN` less one).
-const NAME_LEN: usize = 63;
+pub(super) const NAME_LEN: usize = 63;
 
 /// One Parse by one client.
 #[derive(Clone, Debug)]
@@ -33,6 +34,8 @@ pub(super) struct Statement {
     pub key: u64,
     pub sharing: Sharing,
     pub shape: OnceLock<Shape>,
+    /// As in a [`Shape`], for an unnamed statement of which only a portal has been described.
+    pub portal_columns: OnceLock<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +53,8 @@ pub(super) struct Shape {
     pub types: Box<[u8]>,
     /// A hash of the columns' names and types, if it returns rows.
     pub columns: Option<u64>,
+    /// In place of that, the whole answer if the statement [`is_described_once`](Statement::is_described_once).
+    pub kept: Option<(Tag, Box<[u8]>)>,
 }
 
 impl Statement {
@@ -72,6 +77,7 @@ impl Statement {
             key: 0,
             sharing: Sharing::Never,
             shape: OnceLock::new(),
+            portal_columns: OnceLock::new(),
         };
         if parse.name.is_empty() {
             return statement;
@@ -99,6 +105,17 @@ impl Statement {
     /// The parameter types: as Postgres resolved them, once that is known.
     pub fn types(&self) -> &[u8] {
         self.shape.get().map_or(&self.definition[self.text_len + 1..], |shape| &shape.types)
+    }
+
+    /// The hash of the columns that its client expects.
+    pub fn columns(&self) -> Option<u64> {
+        self.shape.get().map_or(self.portal_columns.get().copied(), |shape| shape.columns)
+    }
+
+    /// Postgres describes a `FETCH` or an `EXECUTE` as it was at the Parse, and never checks a portal against that.
+    pub fn is_described_once(&self) -> bool {
+        self.analysis.hints.effects.contains(Effects::EXECUTE)
+            && starts_with(self.text(), self.analysis.dialect, &["execute", "fetch"])
     }
 
     fn can_stand_for(self: &Arc<Self>, other: &Arc<Self>) -> bool {
@@ -256,6 +273,8 @@ pub(super) struct Unnamed {
     pub in_batch: Option<Arc<Statement>>,
     /// A message that replaces or destroys the client's has yet to be answered.
     pub in_flight: bool,
+    /// The client's next Describe is of its first portal.
+    pub awaits_columns: bool,
 }
 
 impl Unnamed {
@@ -264,7 +283,7 @@ impl Unnamed {
     }
 
     pub fn end_batch(&mut self, pooled: bool) {
-        self.in_batch = None;
+        (self.in_batch, self.awaits_columns) = (None, false);
         if pooled {
             self.forget();
         }

@@ -8,7 +8,7 @@ use super::{Backend, Env, Session, Skip, Trust};
 use crate::sql::{Effects, Verb};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Target};
-use crate::wire::{Fields, PgError, Sink};
+use crate::wire::{Fields, Malformed, PgError, Sink};
 
 /// Why no more of a client's input was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +27,7 @@ pub enum Stop {
 }
 
 /// Whether a message was dealt with, or must be offered again later.
-pub(super) type Step = Result<Option<Stop>, PgError>;
+pub(super) type Step = Result<Option<Stop>, Malformed>;
 
 impl Backend {
     /// Sends on as much of `input` as can go now, and says how much that was. An error ends the client.
@@ -52,8 +52,11 @@ impl Backend {
                 return Ok((at, if leaves { Stop::Terminate } else { Stop::Stalled }));
             }
             let Some(message) = session.next_message(input, &mut at, env)? else { return Ok((at, Stop::NeedsInput)) };
-            if let Some(stop) = self.submit_message(session, message, &input[at + message.frame.len()..], out, env)? {
-                return Ok((at, stop));
+            match self.submit_message(session, message, &input[at + message.frame.len()..], out, env) {
+                Ok(Some(stop)) => return Ok((at, stop)),
+                Ok(None) => {}
+                // Its length was sound, so the stream can go on, as it does in Postgres.
+                Err(malformed) => self.fail_message(session, message, malformed.into(), out.buffer()),
             }
             at += message.frame.len();
         }
@@ -131,7 +134,7 @@ impl Backend {
         }
         match message.tag {
             frontend::QUERY => self.submit_query(session, message, out, env),
-            frontend::PARSE => self.submit_parse(session, message, out, env),
+            frontend::PARSE => self.submit_parse(session, message, following, out, env),
             frontend::BIND => self.submit_bind(session, message, following, out, env),
             frontend::DESCRIBE => self.submit_describe(session, message, out.buffer(), env),
             frontend::CLOSE => self.submit_close(session, message, out.buffer()),
@@ -201,7 +204,9 @@ impl Backend {
         let text = message.text()?;
         let analysis = session.analyze_head(text, &[], env.catalog);
         let intent = Intent::new(&analysis.hints, text, None);
-        let stop = match self.flight.named && intent.names_statements() {
+        let is_unsettled =
+            (self.flight.named && intent.names_statements()) || (self.may_misread(text) && !self.owed.is_empty());
+        let stop = match is_unsettled {
             true => self.stall(out.buffer()),
             false => self.gate(session, &intent, out.buffer(), env),
         };
@@ -215,7 +220,7 @@ impl Backend {
             true => out.relay(message.frame),
             false => {
                 frontend::put_query(out.buffer(), &splices.apply(text));
-                run.watch().shifts = splices.shifts();
+                run.watch().shifts = splices.shifts(text, session.dialect);
             }
         }
         self.unnamed.forget();
@@ -285,10 +290,11 @@ impl Backend {
         {
             self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
         }
+        session.note_failed(message);
         self.fail_message(session, message, error, out);
         if may_begin && !message.is_simple() {
             session.skip = Skip::AfterRefusal(false);
-            session.note_skipped(message, env)?;
+            session.note_skipped(message, env);
         }
         Ok(None)
     }

@@ -24,6 +24,15 @@ impl Dialect {
             !(is_utf8(server_encoding) && (is_utf8(client_encoding) || client_encoding == b"SQL_ASCII"));
         Self { multibyte, foreign_names, backslashes: !standard_conforming_strings }
     }
+
+    /// The length of `text` in the characters that a position in an error counts; too high in the EUC encodings.
+    pub fn characters(self, text: &[u8]) -> usize {
+        if !self.foreign_names {
+            return text.iter().filter(|&&byte| byte & 0xc0 != 0x80).count();
+        }
+        let next = |&at: &usize| Some(at + self.multibyte.width(*text.get(at)?));
+        std::iter::successors(Some(0), next).count() - 1
+    }
 }
 
 /// Whether the later bytes of a character can look like ASCII. Postgres converts such text before it scans it.

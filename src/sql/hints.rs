@@ -118,20 +118,43 @@ impl Hints {
     }
 }
 
+/// Stands for every setting in [`Details::resets`].
+pub const ALL_SETTINGS: &[u8] = b"all";
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Details {
     /// Names in lower case.
     pub settings: Vec<Box<[u8]>>,
+    /// Those that a function or a block may reset, where no [`Command`] shows it. May hold [`ALL_SETTINGS`].
+    pub resets: Vec<Box<[u8]>>,
     pub bound_settings: Vec<BoundSetting>,
     pub commands: Vec<Command>,
     pub lock: Option<LockCall>,
 }
 
-/// A call of `set_config` whose name or `is_local` is a parameter, so that its effect is decided at Bind.
+/// A call of `set_config` that has a parameter for an argument, so that its effect is decided at Bind.
 #[derive(Clone, Debug, PartialEq)]
 pub struct BoundSetting {
     pub name: Operand<Box<[u8]>>,
+    pub value: NewValue,
     pub local: Operand<bool>,
+}
+
+/// The second argument of `set_config`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NewValue {
+    Text,
+    Null,
+    Param(u16),
+    Computed,
+}
+
+impl NewValue {
+    /// Whether to reckon with a NULL, which resets the setting. Postgres can say afterwards whether a built-in setting
+    /// was reset. A custom one just reads as empty, and is taken to have been set so.
+    pub fn may_reset(self, name: &[u8]) -> bool {
+        self == Self::Null || (self == Self::Computed && !name.contains(&b'.'))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

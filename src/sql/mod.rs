@@ -6,6 +6,7 @@ mod dialect;
 mod hints;
 mod key;
 mod lexer;
+mod mentions;
 mod redact;
 mod scan;
 mod vocabulary;
@@ -13,8 +14,10 @@ mod vocabulary;
 pub use catalog::Catalog;
 pub use dialect::Dialect;
 pub use hints::{
-    BoundSetting, Command, CommandKind, Details, Effects, Hints, KeyExpr, LockAction, LockCall, Operand, Verb,
+    ALL_SETTINGS, BoundSetting, Command, CommandKind, Details, Effects, Hints, KeyExpr, LockAction, LockCall, NewValue,
+    Operand, Verb,
 };
 pub use lexer::{Quoting, Token, TokenKind, Tokens, tokens};
+pub use mentions::mentioned_settings;
 pub use redact::redact;
 pub use scan::analyze;

@@ -58,9 +58,35 @@ fn a_setting_made_by_a_function_that_is_gone_does_not_leak() {
         let steps =
             [format!("CREATE FUNCTION {name} {body}"), format!("SELECT {name}"), format!("DROP FUNCTION {name}")];
         let read = || undisturbed(q("SHOW app.tenant").gives("42"));
-        stage.play_hopping(script![undisturbed(steps.join(";")), read()]);
-        stage.play_hopping(&[&steps.map(undisturbed)[..], &[read()]].concat());
+        stage.play(script![steps.join(";"), read()]);
+        stage.play(&[&steps.map(undisturbed)[..], &[q("SELECT"), read()]].concat());
     }
+    // The name is not to be had here, so the value is only kept from others.
+    let computed = body.replace("'app.tenant'", "'app.' || 'tenant'");
+    stage.play(script![format!("CREATE FUNCTION brief() {computed}; SELECT brief(); DROP FUNCTION brief()"), "SELECT"]);
+}
+
+#[test]
+fn a_setting_that_is_spliced_into_dynamic_sql_does_not_leak() {
+    let mut stage = Stage::new(
+        "CREATE FUNCTION search(filter text) RETURNS void LANGUAGE plpgsql
+            AS $$BEGIN EXECUTE 'SELECT FROM t WHERE ' || filter; END$$;
+        CREATE TABLE filters AS SELECT 'true; SET app.tenant = 42' AS filter",
+    );
+    for filter in [
+        "true; SET app.tenant = 42",
+        r#"true; SET SESSION "app"."tenant" TO 42"#,
+        "true; SELECT set_config('app.tenant', '42', false)",
+    ] {
+        for call in [q(format!("SELECT search($${filter}$$)")), x("SELECT search($1)", &[filter])] {
+            stage.play(script![call, q("SHOW app.tenant").gives("42")]);
+        }
+    }
+    stage.play(script![
+        "SET app.other = kept",
+        "SELECT search(filter) FROM filters",
+        q("SHOW app.other").gives("kept")
+    ]);
 }
 
 #[test]

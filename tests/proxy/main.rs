@@ -10,6 +10,7 @@ mod load;
 mod roads;
 mod stage;
 
+mod aliases;
 mod audit;
 mod begin;
 mod cancel;

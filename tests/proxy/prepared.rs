@@ -6,11 +6,11 @@ use crate::stage::Stage;
 use crate::support::message::*;
 use crate::support::{Client, World};
 
-fn prepare(name: &str, sql: &str) -> Step {
+pub fn prepare(name: &str, sql: &str) -> Step {
     raw(&[parse(name, sql), sync()])
 }
 
-fn call(name: &str, params: &[&str]) -> Step {
+pub fn call(name: &str, params: &[&str]) -> Step {
     raw(&[run(name, params), sync()])
 }
 
@@ -181,29 +181,6 @@ fn a_deallocate_that_does_not_run_drops_nothing() {
 }
 
 #[test]
-fn sql_and_the_protocol_share_one_set_of_names() {
-    let mut stage = Stage::new("");
-    stage.play(script![
-        prepare("s", "SELECT $1::int + 1"),
-        q("EXECUTE s (1)").gives("2"),
-        x("EXECUTE s (2)", &[]).gives("3")
-    ]);
-    stage.play(script![prepare("s", "SELECT 1"), q("PREPARE s AS SELECT 2").gives("42P05"), call("s", &[]).gives("1")]);
-    stage.play(script![
-        pin("PREPARE s AS SELECT 2"),
-        pin(call("s", &[]).gives("2")),
-        pin(prepare("s", "SELECT 1").gives("42P05")),
-        raw(&[close_statement("s"), sync()]),
-        q("EXECUTE s").gives("26000"),
-    ]);
-    stage.play(script![
-        prepare("s", "SELECT pg_advisory_lock(7)"),
-        pin("EXECUTE s"),
-        q("SELECT pg_advisory_unlock(7)").gives("t")
-    ]);
-}
-
-#[test]
 fn the_unnamed_statement_lasts_as_long_as_on_a_direct_connection() {
     let mut stage = Stage::new("");
     let unnamed = || prepare("", "SELECT 1");
@@ -220,6 +197,83 @@ fn the_unnamed_statement_lasts_as_long_as_on_a_direct_connection() {
         pin(call("", &[])),
         "DISCARD ALL"
     ]);
+}
+
+#[test]
+fn the_unnamed_statement_keeps_its_columns_however_it_was_described() {
+    let mut stage = Stage::new("CREATE TABLE other.t AS SELECT 'x' AS a, 'y' AS b");
+    let bound = |describe| vec![bind("", "", &[]), describe, execute("", 0)];
+    for rest in [vec![], bound(vec![]), bound(describe_portal("")), bound(describe_statement(""))] {
+        stage.play(script![
+            raw(&[parse("", "TABLE t"), rest.concat(), sync()]),
+            raw(&[run("", &[]), sync()]),
+            raw(&[parse("s", "SET search_path = other"), run("s", &[]), sync()]),
+            raw(&[run("", &[]), sync()]).gives("0A000"),
+            raw(&[run("", &[]), sync()]).gives("0A000"),
+        ]);
+    }
+}
+
+#[test]
+fn a_fetch_is_described_as_at_its_parse_and_runs_on_any_cursor() {
+    let mut stage = Stage::new("");
+    let declare = |columns| {
+        raw(&[
+            parse("d", format!("DECLARE c CURSOR FOR SELECT {columns}")),
+            run("d", &[]),
+            close_statement("d"),
+            sync(),
+        ])
+    };
+    let describe = |name| raw(&[describe_statement(name), sync()]);
+    stage.play(script![
+        prepare("", "FETCH c"),
+        raw(&[parse("b", "BEGIN"), run("b", &[]), sync()]),
+        declare("1"),
+        describe(""),
+        "COMMIT"
+    ]);
+    stage.play(script![
+        "BEGIN",
+        declare("1"),
+        prepare("s", "FETCH c"),
+        "COMMIT",
+        "BEGIN",
+        declare("'two'"),
+        call("s", &[]).gives("two"),
+        "COMMIT",
+    ]);
+}
+
+#[test]
+fn a_setting_that_a_function_changes_in_a_batch_fixes_no_other_clients_literal() {
+    let travel = "CREATE FUNCTION travel() RETURNS text RETURN set_config('TimeZone', 'Asia/Tokyo', true)";
+    let world = World::builder(1).schema(travel).start();
+    let statement = parse("s", "SELECT extract(epoch FROM timestamptz '2001-02-03 04:05')::int");
+    let (mut first, mut second) = (world.connect(), world.connect());
+    second.ask(&[statement.clone(), sync()]).ok();
+    first.ask(&[extended("SELECT travel()", &[]), statement, sync()]).ok();
+    assert_eq!([outcome(&mut first, "s"), outcome(&mut second, "s")], ["981140700", "981173100"]);
+}
+
+#[test]
+fn a_setting_that_is_folded_into_a_plan_reaches_no_other_client() {
+    let schema = "CREATE FUNCTION tenant() RETURNS text IMMUTABLE LANGUAGE plpgsql
+            AS $$BEGIN RETURN current_setting('app.tenant'); END$$;
+        CREATE FUNCTION whose() RETURNS text LANGUAGE plpgsql AS $$BEGIN RETURN (SELECT tenant()); END$$";
+    let world = World::builder(1).schema(schema).start();
+    let mut clients = ["a", "b"].map(|tenant| (world.login().param("app.tenant", tenant).connect(), tenant));
+    for (client, _) in &mut clients {
+        client.ask(&[parse("s", "SELECT tenant() || whose()"), sync()]).ok();
+    }
+    for _ in 0..2 {
+        for (client, tenant) in &mut clients {
+            assert_eq!(outcome(client, "s"), tenant.repeat(2));
+        }
+    }
+    for tenant in ["c", "d"] {
+        assert_eq!(world.connect().sql(format!("SET app.tenant = {tenant}; SELECT whose()")), tenant);
+    }
 }
 
 #[test]

@@ -219,8 +219,8 @@ fn half_a_message_holds_no_backend() {
 }
 
 #[test]
-fn a_malformed_message_gets_a_protocol_error_and_harms_nobody_else() {
-    let world = World::new(1);
+fn a_malformed_message_fails_and_the_session_goes_on() {
+    let mut stage = Stage::new("");
     let batched = [
         (b'P', &b"s"[..]),
         (b'P', b"s\0SELECT 1\0"),
@@ -233,9 +233,8 @@ fn a_malformed_message_gets_a_protocol_error_and_harms_nobody_else() {
     let simple =
         [frame(b'Q', b"SELECT 1"), frame(b'Q', b"\0junk\0"), frame(b'Q', b"BEGIN --\0junk\0"), frame(b'F', b"\0")];
     for message in batched.map(|(tag, body)| [frame(tag, body), sync()].concat()).into_iter().chain(simple) {
-        println!("{}", message.escape_ascii());
-        assert_eq!(world.connect().refusal(&[message]).code(), "08P01");
-        assert_eq!(world.connect().sql("SELECT 1"), "1");
+        let fails = || raw(std::slice::from_ref(&message)).gives("08P01");
+        stage.play(script![fails(), "BEGIN", "INSERT INTO t VALUES (1)", fails(), "COMMIT", "TABLE t"]);
     }
 }
 

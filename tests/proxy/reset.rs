@@ -81,8 +81,49 @@ fn a_reset_inside_a_statement_returns_to_the_startup_value() {
     let mut stage = stage_with_startup_values();
     for reset in ["SELECT 1 FROM set_config('work_mem', NULL, false)", "SELECT forget()", "DO $$BEGIN RESET ALL; END$$"]
     {
-        stage.play(script!["SET work_mem = '9MB'", undisturbed(reset), q(WORK_MEM).gives("7MB")]);
+        let (set, is) = ("SET work_mem = '9MB'", |value| q(WORK_MEM).gives(value));
+        stage.play(script![set, undisturbed(reset), is("7MB")]);
+        stage.play(script![set, "BEGIN", reset, is("7MB"), q(TENANT).gives("home"), "COMMIT", is("7MB")]);
+        stage.play(script![set, "BEGIN", reset, "ROLLBACK", is("9MB")]);
     }
+}
+
+#[test]
+fn a_reset_inside_a_statement_touches_only_what_it_names() {
+    let mut stage = stage_with_startup_values();
+    let (empty, is_empty) = ("SELECT set_config('App.Tenant', '', false)", || q(TENANT).gives(""));
+    stage.play(script![empty, "SELECT forget()", is_empty()]);
+    stage.play(script![format!("{empty}, forget()"), is_empty()]);
+    stage.play(script!["BEGIN", "DO $$BEGIN RESET ALL; END$$", empty, "COMMIT", is_empty()]);
+    stage.play(script![raw(&[extended("DISCARD ALL", &[]), extended(empty, &[]), sync()]), is_empty()]);
+    stage.play(script![empty, "DO $$BEGIN RESET app.tenant; END$$", q(TENANT).gives("home")]);
+    stage.play(script!["RESET TIME ZONE; SELECT forget()", q(WORK_MEM).gives("7MB")]);
+}
+
+#[test]
+fn a_null_that_is_bound_or_computed_resets_too() {
+    let mut stage = stage_with_startup_values();
+    let all = "SELECT current_setting('work_mem') || current_setting('app.tenant')";
+    let with_null = |sql, first: &str| {
+        let bind = bind_formats("", "", &[], &[Some(first.as_bytes()), None], &[]);
+        raw(&[parse("", sql), bind, execute("", 0), sync()])
+    };
+    for reset in [
+        with_null("SELECT FROM set_config($1, $2, false)", "work_mem"),
+        with_null("SELECT FROM set_config($1, $2, false)", "app.tenant"),
+        with_null("SELECT $1 FROM set_config('app.tenant', $2, false)", ""),
+        x("SELECT FROM set_config($1, NULL, false)", &["app.tenant"]),
+        q("SELECT FROM set_config('work_mem', nullif('a', 'a'), false)"),
+    ] {
+        stage.play(script![reset, q(all).gives("7MBhome")]);
+    }
+}
+
+#[test]
+fn a_startup_setting_with_a_long_name_comes_back() {
+    let name = format!("app.{}", "x".repeat(70));
+    let read = q(format!("RESET ALL; SELECT current_setting('{name}')"));
+    Stage::new("").param(&name, "long").play(script![read.gives("long")]);
 }
 
 #[test]
@@ -106,6 +147,15 @@ fn a_reset_counts_for_the_rest_of_its_query_or_batch() {
 fn an_error_after_a_reset_points_at_the_clients_own_text() {
     let mut stage = stage_with_startup_values();
     stage.play(script![q("RESET ALL; SELECT 'é', nothing").gives("42703"), q("RESET work_mem; SELEC").gives("42601")]);
+    stage.play(script![q(format!("SELECT '{}'; RESET work_mem; SELEC", "語".repeat(200))).gives("42601")]);
+    stage.play(script!["SET standard_conforming_strings = off", r"RESET ALL; SELECT 'a warning: \n'"]);
+}
+
+#[test]
+fn a_reset_in_a_string_is_left_alone_behind_a_change_in_how_strings_end() {
+    let text = r"SELECT 'a\'; RESET ALL; --'";
+    let read = q(text).gives("a'; RESET ALL; --");
+    stage_with_startup_values().play(script!["SELECT", "SET standard_conforming_strings = off", read]);
 }
 
 #[test]

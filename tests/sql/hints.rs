@@ -2,7 +2,7 @@
 
 use pgpin::sql::Operand::{Param, Value};
 use pgpin::sql::{
-    BoundSetting, Catalog, CommandKind, Details, Dialect, Effects, Hints, KeyExpr, LockAction, Verb, analyze,
+    BoundSetting, Catalog, CommandKind, Details, Dialect, Effects, Hints, KeyExpr, LockAction, NewValue, Verb, analyze,
 };
 
 fn hints(text: &str) -> Hints {
@@ -152,8 +152,8 @@ fn bound_settings_wait_for_their_parameters() {
     assert_eq!(
         details(text).bound_settings,
         [
-            BoundSetting { name: Param(1), local: Value(false) },
-            BoundSetting { name: Value(name("a.b")), local: Param(3) }
+            BoundSetting { name: Param(1), value: NewValue::Param(2), local: Value(false) },
+            BoundSetting { name: Value(name("a.b")), value: NewValue::Text, local: Param(3) }
         ]
     );
 }
@@ -241,7 +241,7 @@ fn shapes_ignore_literals_case_and_comments() {
 
 #[test]
 fn a_long_text_says_what_a_short_one_does() {
-    const PIECES: [&str; 28] = [
+    const PIECES: [&str; 30] = [
         ",",
         ",",
         ",",
@@ -270,6 +270,8 @@ fn a_long_text_says_what_a_short_one_does() {
         " INTO TEMP x",
         "pg_advisory_lock",
         "; RESET ALL",
+        "NULL",
+        ",true,",
     ];
     let (mut random, catalog, padding) = (fastrand::Rng::with_seed(1), Catalog::default(), " ".repeat(32 << 10));
     for round in 0..20_000 {

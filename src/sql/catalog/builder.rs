@@ -85,7 +85,7 @@ impl Builder {
     /// Names and bodies are to be in the server's own encoding.
     pub fn new(server_encoding: &[u8]) -> Self {
         let mut graph = Graph::default();
-        graph.mark(Node::Name(Key::of(b"pg_settings"), Use::Update), Effects::SET_ANY, &[]);
+        graph.mark(Node::Name(Key::of(b"pg_settings"), Use::Update), Effects::SET_ANY);
         Self {
             catalog: Catalog::default(),
             builtins: Rc::default(),
@@ -113,7 +113,7 @@ impl Builder {
             keys.iter().for_each(|&key| _ = self.catalog.entries.entry(key).or_default());
         }
         if row.name == b"pg_settings" {
-            self.graph.mark(Node::Relation(row.relation, Use::Update), Effects::SET_ANY, &[]);
+            self.graph.mark(Node::Relation(row.relation, Use::Update), Effects::SET_ANY);
         }
         if row.oid < FIRST_USER_OID {
             return;
@@ -162,7 +162,7 @@ impl Builder {
     pub fn column(&mut self, relation: Oid, data_type: Oid, is_identity: bool) {
         let defaults = Node::Relation(relation, Use::Defaults);
         if is_identity {
-            self.graph.mark(defaults, Effects::NEXTVAL | Effects::IMPURE, &[]);
+            self.graph.mark(defaults, Effects::NEXTVAL | Effects::IMPURE);
         }
         if data_type >= FIRST_USER_OID {
             self.graph.link(Node::Columns(relation), Node::Type(data_type));
@@ -243,7 +243,7 @@ impl Builder {
     }
 
     pub fn foreign_table(&mut self, relation: Oid) {
-        self.graph.mark(Node::Relation(relation, Use::Read), Effects::IMPURE, &[]);
+        self.graph.mark(Node::Relation(relation, Use::Read), Effects::IMPURE);
     }
 
     pub fn finish(self) -> Catalog {

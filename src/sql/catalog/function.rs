@@ -1,8 +1,10 @@
 //! Adds functions, procedures and aggregates to a snapshot.
 
+use crate::sql::catalog::Reach;
 use crate::sql::catalog::builder::{Builder, FIRST_USER_OID, Oid};
 use crate::sql::catalog::graph::Node;
 use crate::sql::catalog::native::{Behaviour, behaviour};
+use crate::sql::catalog::tree::calls_current_setting;
 use crate::sql::hints::Effects;
 use crate::sql::key::{Key, Use};
 use crate::sql::scan::{Findings, examine};
@@ -27,6 +29,13 @@ pub struct Function<'a> {
     pub trees: [&'a [u8]; 2],
     /// Of its arguments and its result.
     pub types: Vec<Oid>,
+}
+
+impl Function<'_> {
+    fn reads_settings(&self) -> bool {
+        memchr::memmem::find(&self.source.to_ascii_lowercase(), b"current_setting").is_some()
+            || self.trees.into_iter().any(calls_current_setting)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,7 +72,7 @@ impl Builder {
         let is_built_in = function.oid < FIRST_USER_OID;
         let is_special = if is_built_in { self.built_in(function) } else { self.user_defined(function) };
         if function.volatility == Volatility::Volatile || (is_built_in && function.is_backend_bound) {
-            self.graph.mark(node, Effects::IMPURE, &[]);
+            self.graph.mark(node, Effects::IMPURE);
         }
         if function.language == Language::Internal {
             // A user's alias runs whichever built-in function has the same symbol.
@@ -93,8 +102,11 @@ impl Builder {
     }
 
     pub(super) fn record(&mut self, node: Node, findings: &Findings<'_>) {
-        let settings = findings.hints.details.as_ref().map_or(&[][..], |details| &details.settings);
-        self.graph.mark(node, findings.hints.effects, settings);
+        self.graph.mark(node, findings.hints.effects);
+        if let Some(details) = &findings.hints.details {
+            let (settings, resets) = (details.settings.clone(), details.resets.clone());
+            self.graph.mark_settings(node, &Reach { effects: findings.hints.effects, settings, resets });
+        }
         for &(key, how) in findings.links.iter().flatten() {
             self.graph.link(node, Node::Name(key, how));
         }
@@ -108,7 +120,7 @@ impl Builder {
         }
         let Some(entry) = self.builtins.entry(Key::of(function.name)) else { return false };
         let called = self.builtins.reach(entry.reaches[Use::Call as usize]).effects;
-        self.graph.mark(node, entry.special.map_or(called, Special::effects), &[]);
+        self.graph.mark(node, entry.special.map_or(called, Special::effects));
         entry.special.is_some()
     }
 
@@ -116,6 +128,7 @@ impl Builder {
     fn user_defined(&mut self, function: &Function<'_>) -> bool {
         let node = Node::Function(function.oid);
         self.graph.link(Node::Name(Key::ANY, Use::Call), node);
+        self.catalog.has_settings_in_plans |= function.volatility == Volatility::Immutable && function.reads_settings();
         function.types.iter().for_each(|&oid| self.uses_type(node, oid));
         function.trees.iter().for_each(|tree| drop(self.tree(&[node], tree)));
         let (builtins, dialect) = (self.builtins.clone(), self.dialect);

@@ -53,15 +53,21 @@ impl Graph {
     }
 
     /// Records what `node` does by itself.
-    pub fn mark(&mut self, node: Node, effects: Effects, settings: &[Box<[u8]>]) {
-        if effects.is_empty() {
-            return;
+    pub fn mark(&mut self, node: Node, effects: Effects) {
+        if !effects.is_empty() {
+            let place = self.place(node);
+            self.vertices[place].reach.effects |= effects;
         }
+    }
+
+    /// Records the settings that `node` names.
+    pub fn mark_settings(&mut self, node: Node, own: &Reach) {
         let place = self.place(node);
-        self.vertices[place].reach.absorb(effects, settings);
-        if !settings.is_empty() {
+        self.vertices[place].reach.absorb(own);
+        if !own.settings.is_empty() {
             let place = self.place(Node::Name(Key::NAMED_SETTINGS, Use::Read));
-            self.vertices[place].reach.absorb(effects & (Effects::SET | Effects::GUARDED), settings);
+            let effects = own.effects & (Effects::SET | Effects::GUARDED);
+            self.vertices[place].reach.absorb(&Reach { effects, settings: own.settings.clone(), resets: Vec::new() });
         }
     }
 
@@ -84,7 +90,7 @@ impl Graph {
             runners.extend(nodes.drain(..).map(|node| self.place(node)));
             for place in runners.drain(..) {
                 let runner = &mut self.vertices[place];
-                if runner.reach.absorb(reach.effects, &reach.settings) && !runner.is_queued {
+                if runner.reach.absorb(&reach) && !runner.is_queued {
                     runner.is_queued = true;
                     queue.push_back(place);
                 }
@@ -104,16 +110,18 @@ impl Graph {
 
 impl Reach {
     /// Returns whether anything was new.
-    fn absorb(&mut self, effects: Effects, settings: &[Box<[u8]>]) -> bool {
-        let before = (self.effects, self.settings.len());
-        self.effects |= effects;
-        for name in settings {
-            match self.settings.binary_search(name) {
-                Ok(_) => {}
-                Err(_) if self.settings.len() == MAX_SETTINGS => self.effects |= Effects::SET_COMPUTED,
-                Err(at) => self.settings.insert(at, name.clone()),
+    fn absorb(&mut self, other: &Self) -> bool {
+        let before = (self.effects, self.settings.len(), self.resets.len());
+        self.effects |= other.effects;
+        for (names, more) in [(&mut self.settings, &other.settings), (&mut self.resets, &other.resets)] {
+            for name in more {
+                match names.binary_search(name) {
+                    Ok(_) => {}
+                    Err(_) if names.len() == MAX_SETTINGS => self.effects |= Effects::SET_COMPUTED,
+                    Err(at) => names.insert(at, name.clone()),
+                }
             }
         }
-        before != (self.effects, self.settings.len())
+        before != (self.effects, self.settings.len(), self.resets.len())
     }
 }

@@ -31,6 +31,7 @@ pub struct Catalog {
     reaches: Vec<Reach>,
     unnamed: ReachId,
     has_custom_setters: bool,
+    has_settings_in_plans: bool,
 }
 
 /// All that is known of one name.
@@ -51,8 +52,19 @@ pub(super) type ReachId = u32;
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct Reach {
     pub effects: Effects,
-    /// Sorted.
+    /// Both as in [`Details`](super::Details), and sorted.
     pub settings: Vec<Box<[u8]>>,
+    pub resets: Vec<Box<[u8]>>,
+}
+
+impl Reach {
+    fn add_to(&self, hints: &mut Hints) {
+        hints.effects |= self.effects;
+        if !self.settings.is_empty() || !self.resets.is_empty() {
+            hints.details_mut().settings.extend_from_slice(&self.settings);
+            hints.details_mut().resets.extend_from_slice(&self.resets);
+        }
+    }
 }
 
 impl Default for Catalog {
@@ -65,6 +77,7 @@ impl Default for Catalog {
             reaches: vec![Reach::default()],
             unnamed: 0,
             has_custom_setters: false,
+            has_settings_in_plans: false,
         };
         for &(word, keyword) in vocabulary::KEYWORDS {
             catalog.entry_mut(word).keyword = keyword;
@@ -91,6 +104,11 @@ impl Catalog {
         self.has_custom_setters
     }
 
+    /// Whether a function that is declared immutable reads a setting, whose value Postgres then keeps in cached plans.
+    pub fn has_settings_in_plans(&self) -> bool {
+        self.has_settings_in_plans
+    }
+
     /// What a call may do if nothing tells which function it calls.
     pub fn everywhere(&self) -> Effects {
         if self.has_custom_setters { Effects::DYNAMIC | Effects::SET_COMPUTED } else { Effects::DYNAMIC }
@@ -100,11 +118,7 @@ impl Catalog {
     pub fn function_by_oid(&self, oid: u32) -> Hints {
         let mut hints = Hints { effects: Effects::IMPURE, first: Verb::Other, lone: true, ..Hints::default() };
         match self.functions.get(&oid).map(|&id| self.reach(id)) {
-            Some(reach) if reach.settings.is_empty() => hints.effects |= reach.effects,
-            Some(reach) => {
-                hints.effects |= reach.effects;
-                hints.details_mut().settings.clone_from(&reach.settings);
-            }
+            Some(reach) => reach.add_to(&mut hints),
             None if oid == tree::SET_CONFIG => hints.effects |= Special::SetConfig.effects(),
             None => hints.effects |= self.everywhere() | Effects::UNKNOWN,
         }
@@ -114,10 +128,7 @@ impl Catalog {
     /// Adds what a parameter of this type may do, such as through a domain's check. No text need name the type.
     pub fn add_parameter_type(&self, oid: u32, hints: &mut Hints) {
         let Some(reach) = self.types.get(&oid).map(|&id| self.reach(id)) else { return };
-        hints.effects |= reach.effects;
-        if !reach.settings.is_empty() {
-            hints.details_mut().settings.extend_from_slice(&reach.settings);
-        }
+        reach.add_to(hints);
         if let Some(call) = hints.details.as_mut().and_then(|details| details.lock.as_mut()) {
             call.plain &= reach.effects.is_empty();
         }
@@ -161,7 +172,7 @@ impl Catalog {
 
     fn assume(&mut self, name: &str, uses: &[Use], effects: Effects) {
         let id = self.reaches.len() as ReachId;
-        self.reaches.push(Reach { effects: effects | Effects::IMPURE, settings: Vec::new() });
+        self.reaches.push(Reach { effects: effects | Effects::IMPURE, ..Reach::default() });
         for &how in uses {
             self.entry_mut(name).reaches[how as usize] = id;
         }

@@ -6,11 +6,12 @@ use memchr::{memchr, memchr_iter, memmem};
 
 use crate::sql::catalog::builder::{Builder, FIRST_USER_OID, Oid};
 use crate::sql::catalog::graph::Node;
-use crate::sql::hints::{Effects, Operand};
+use crate::sql::hints::{Effects, NewValue, Operand};
 use crate::sql::key::Use;
 use crate::sql::scan::{SetConfig, examine};
 
 pub(super) const SET_CONFIG: Oid = 2078;
+const CURRENT_SETTING: [Oid; 2] = [2077, 3294];
 const ROW_SHARE_LOCK: u32 = 2;
 const ROW_EXCLUSIVE_LOCK: u32 = 3;
 
@@ -34,7 +35,7 @@ impl Builder {
                 }
                 b"rellockmode" if value == ROW_EXCLUSIVE_LOCK => written.push(relation),
                 b"rellockmode" if value == ROW_SHARE_LOCK => {
-                    runners.iter().for_each(|&runner| self.graph.mark(runner, Effects::IMPURE, &[]));
+                    runners.iter().for_each(|&runner| self.graph.mark(runner, Effects::IMPURE));
                 }
                 b"commandType" => writes.extend_from_slice(match value {
                     1 => &[],
@@ -65,6 +66,10 @@ impl Builder {
     }
 }
 
+pub(super) fn calls_current_setting(tree: &[u8]) -> bool {
+    numeric_fields(tree).any(|(field, value, _)| field == b"funcid" && CURRENT_SETTING.contains(&value))
+}
+
 /// Each `:name 123` of a tree, with the text after it. Blanks inside names are escaped, so none can pass for one.
 fn numeric_fields(tree: &[u8]) -> impl Iterator<Item = (&[u8], u32, &[u8])> {
     memchr_iter(b':', tree).filter_map(|colon| {
@@ -83,7 +88,7 @@ fn set_config(rest: &[u8]) -> SetConfig {
     SetConfig {
         // A text value starts with its length, in four bytes.
         name: name.and_then(|bytes| Some(Operand::Value(bytes.get(4..)?.into()))),
-        is_null: value.is_some_and(|bytes| bytes.is_empty()),
+        value: value.map_or(NewValue::Computed, |bytes| if bytes.is_empty() { NewValue::Null } else { NewValue::Text }),
         local: local.map(|bytes| Operand::Value(bytes.iter().any(|&byte| byte != 0))),
     }
 }

@@ -132,6 +132,7 @@ impl Findings<'_> {
             let reach = self.catalog.reach(id);
             self.raise(reach.effects);
             reach.settings.iter().for_each(|name| self.name_setting(name));
+            reach.resets.iter().for_each(|name| self.reset_inside(name));
         }
     }
 }

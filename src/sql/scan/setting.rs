@@ -1,7 +1,7 @@
 //! `SET`, `RESET`, `SHOW` and `set_config`.
 
-use crate::sql::hints::{BoundSetting, CommandKind, Effects, Operand};
-use crate::sql::lexer::{Token, Tokens};
+use crate::sql::hints::{ALL_SETTINGS, BoundSetting, CommandKind, Details, Effects, NewValue, Operand};
+use crate::sql::lexer::{Token, TokenKind, Tokens};
 use crate::sql::scan::Findings;
 use crate::sql::scan::walk::{Kind, Walk};
 
@@ -44,7 +44,7 @@ const MAX_NAMES: usize = 1024;
 /// The arguments of `set_config`, each `None` if it is computed.
 pub(in crate::sql) struct SetConfig {
     pub name: Option<Operand<Box<[u8]>>>,
-    pub is_null: bool,
+    pub value: NewValue,
     pub local: Option<Operand<bool>>,
 }
 
@@ -61,15 +61,22 @@ impl Findings<'_> {
     pub(in crate::sql) fn set_config(&mut self, call: SetConfig, is_own: bool) {
         self.raise(Effects::IMPURE);
         let own = |effects| if is_own { effects } else { Effects::empty() };
+        let value = call.value;
         match (call.name, call.local.unwrap_or(Operand::Value(false))) {
             (Some(Operand::Value(name)), Operand::Value(true)) => self.change(&name, Change::Local, is_own),
             (Some(Operand::Value(name)), Operand::Value(false)) => {
-                self.change(&name, if call.is_null { Change::Reset } else { Change::Set }, is_own);
+                self.change(&name, if value == NewValue::Null { Change::Reset } else { Change::Set }, is_own);
+                if value.may_reset(&name) {
+                    self.reset_inside(&name);
+                } else if matches!(value, NewValue::Param(_)) {
+                    let (name, local) = (Operand::Value(canonical(&name)), Operand::Value(false));
+                    self.hints.details_mut().bound_settings.push(BoundSetting { name, value, local });
+                }
             }
             (Some(name), local) => {
                 self.raise(Effects::SET_LOCAL);
                 let name = if let Operand::Value(name) = name { Operand::Value(canonical(&name)) } else { name };
-                self.hints.details_mut().bound_settings.push(BoundSetting { name, local });
+                self.hints.details_mut().bound_settings.push(BoundSetting { name, value, local });
             }
             (None, Operand::Value(true)) => self.raise(own(Effects::SET_LOCAL)),
             (None, _) => self.raise(Effects::SET_COMPUTED | Effects::SET_ANY),
@@ -81,11 +88,22 @@ impl Findings<'_> {
     }
 
     pub(super) fn name_setting(&mut self, name: &[u8]) {
-        let settings = &mut self.hints.details_mut().settings;
-        if settings.len() == MAX_NAMES {
+        self.list(|details| &mut details.settings, name);
+    }
+
+    pub(super) fn reset_inside(&mut self, name: &[u8]) {
+        if !is_among(name, &TRANSACTIONAL) {
+            self.raise(Effects::RESET);
+            self.list(|details| &mut details.resets, &canonical(if name.is_ascii() { name } else { ALL_SETTINGS }));
+        }
+    }
+
+    fn list(&mut self, list: fn(&mut Details) -> &mut Vec<Box<[u8]>>, name: &[u8]) {
+        let names = list(self.hints.details_mut());
+        if names.len() == MAX_NAMES {
             self.raise(Effects::SET_COMPUTED | Effects::SET_ANY);
-        } else if !settings.iter().any(|known| **known == *name) {
-            settings.push(name.into());
+        } else if !names.iter().any(|known| **known == *name) {
+            names.push(name.into());
         }
     }
 
@@ -97,7 +115,9 @@ impl Findings<'_> {
         match change {
             // It takes effect at once, for good, and cannot be read.
             Change::Set | Change::Local if name.eq_ignore_ascii_case(b"seed") => self.raise(Effects::OPAQUE),
-            Change::Local if is_own && is_among(name, &AFFECT_PARSING) => self.raise(Effects::SET_LOCAL),
+            // Many functions set it, and Postgres analyses a statement again under another path anyway.
+            Change::Local if !is_own && name.eq_ignore_ascii_case(b"search_path") => {}
+            Change::Local if is_among(name, &AFFECT_PARSING) => self.raise(Effects::SET_LOCAL),
             Change::Local => {}
             _ if is_among(name, &TRANSACTIONAL) => {}
             // A name outside ASCII has no one spelling to be read back by. A hole of dynamic SQL ends here too.
@@ -136,6 +156,9 @@ impl<'t> Walk<'_, '_, 't> {
             if is_default && !is_among(&name, &TRANSACTIONAL) {
                 let kind = if is_local { CommandKind::ResetLocal } else { CommandKind::Reset };
                 self.statement.command = Some(kind(canonical(&name)));
+                if !is_own && !is_local {
+                    self.found.reset_inside(&name);
+                }
             }
         } else if is_local {
         } else if rest.eat_phrase("session characteristics") {
@@ -153,16 +176,20 @@ impl<'t> Walk<'_, '_, 't> {
 
     pub(super) fn reset_statement(&mut self, mut rest: Tokens<'t>) {
         self.statement.kind = Kind::Inert;
+        let is_inside = self.context.nesting > 0;
         if rest.eat("all") {
-            self.found.raise(if self.context.nesting == 0 {
-                Effects::RESET
-            } else {
-                Effects::RESET | Effects::SET_ANY
-            });
+            self.found.raise(Effects::RESET);
             self.statement.command = Some(CommandKind::ResetAll);
+            if is_inside {
+                self.found.raise(Effects::SET_ANY);
+                self.found.reset_inside(ALL_SETTINGS);
+            }
         } else if let Some(name) = lone_name(rest).filter(|name| !is_among(name, &TRANSACTIONAL)) {
             self.found.named(&name, Effects::RESET);
             self.statement.command = Some(CommandKind::Reset(canonical(&name)));
+            if is_inside {
+                self.found.reset_inside(&name);
+            }
         }
     }
 
@@ -197,8 +224,14 @@ impl<'t> Walk<'_, '_, 't> {
             let is_true = text.map_or(local.token.is("true"), |text| is_among(&text, &["t", "true", "on", "yes", "1"]));
             local.param().filter(|_| is_bindable).or(is_true.then_some(Operand::Value(true)))
         });
-        let is_null = value.lone_value(&["text", "varchar"]).is_some_and(|value| value.token.is("null"));
-        self.found.set_config(SetConfig { name, is_null, local }, self.context.nesting == 0);
+        let value =
+            value.lone_value(&["text", "varchar"]).map_or(NewValue::Computed, |value| match value.param::<()>() {
+                Some(Operand::Param(number)) if is_bindable => NewValue::Param(number),
+                _ if value.token.is("null") => NewValue::Null,
+                _ if matches!(value.token.kind, TokenKind::String(_)) => NewValue::Text,
+                _ => NewValue::Computed,
+            });
+        self.found.set_config(SetConfig { name, value, local }, self.context.nesting == 0);
     }
 }
 

@@ -108,6 +108,10 @@ impl<'a> Generator<'a> {
                     let early_sync = self.random.bool().then_some(Request::Sync);
                     return [self.whole("", sql), early_sync.into_iter().collect(), self.copy_data()].concat();
                 }
+                // How Postgres describes an `EXECUTE` depends on what existed at its Parse, so none is kept for long.
+                if sql.traits.contains(Traits::EXECUTES) {
+                    return [self.whole("once", sql), vec![Request::CloseStatement("once")]].concat();
+                }
                 let reused = self.plan().arguments.contains_key(name) && !name.is_empty() && self.chance(70);
                 let close = reused.then_some(Request::CloseStatement(name));
                 close.into_iter().chain([self.parse(name, sql)]).chain(self.run(portal, name)).collect()
@@ -115,7 +119,7 @@ impl<'a> Generator<'a> {
             45..55 => {
                 let sql = self.statement(true);
                 let describe = self.random.bool().then_some(Request::DescribeStatement(name));
-                let name = if sql.traits.contains(Traits::COPY_IN) { "never_run" } else { name };
+                let name = if sql.traits.intersects(Traits::COPY_IN | Traits::EXECUTES) { "never_run" } else { name };
                 [self.parse(name, sql)].into_iter().chain(describe).collect()
             }
             55..83 => self.run(portal, known),

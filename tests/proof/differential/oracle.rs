@@ -135,12 +135,14 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
     let others: Vec<_> = others.filter_map(|(_, other)| other.as_ref()).collect();
 
     let holders = others.iter().filter(|other| other.may_hold_a_backend()).count();
-    let runs_earlier_text = step.traits().contains(Traits::SIMPLE)
+    let runs_earlier_text = step.traits().contains(Traits::EXECUTES)
         || step.requests.iter().any(|request| matches!(request, Request::Bind { .. } | Request::Execute { .. }));
     let traits = if runs_earlier_text { step.traits() | said } else { step.traits() };
     let waits = holders >= pool_size
         || traits.contains(Traits::WAITS) && holders >= (pool_size / 2).max(1)
-        || others.iter().any(|other| !other.direct.is_idle() && (traits | other.said).contains(Traits::DDL));
+        || others.iter().filter(|other| !other.direct.is_idle()).any(|other| {
+            (traits | other.said).contains(Traits::DDL) || (traits & other.said).contains(Traits::VACUUMS)
+        });
     // Behind an unanswered statement, pgpin cannot know the settings that a literal is read under.
     let mut parses = step
         .requests
@@ -148,13 +150,13 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         .enumerate()
         .filter(|(at, request)| matches!(request, Request::Parse { .. }) && (*at > 0 || phase != Phase::Ready));
     let is_lone = matches!(&step.requests[..], [Request::Query(statements)] if statements.len() == 1);
-    let autocommits = is_lone && own.is_none_or(|own| own.direct.is_idle());
     let mut companies = step.requests.iter().map(Request::statements).filter(|statements| statements.len() > 1);
-    let may_differ = companies.any(|company| company.iter().any(|sql| sql.traits.contains(Traits::SIMPLE)))
+    let may_differ = companies.any(|company| company.iter().any(|sql| sql.text == "EXECUTE s1"))
+        || traits.contains(Traits::EXECUTES | Traits::CONTROLS)
         || traits.contains(Traits::RESETS_ALL) && (traits | said).contains(Traits::LOCAL_DEFAULT)
         || parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
         || traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)
-        || step.traits().contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0 && !autocommits;
+        || step.traits().contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0 && !is_lone;
 
     match step.action {
         Action::Cancel => return (own.is_some() && phase == Phase::Ready).then_some(step),

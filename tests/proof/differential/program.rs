@@ -110,15 +110,19 @@ bitflags::bitflags! {
         const COPY_IN = 1 << 6;
         /// Waits for other clients' transactions, and makes them wait.
         const DDL = 1 << 7;
-        /// Resets a setting by a function, which returns to a startup value only when the transaction ends.
+        /// Resets a setting by a function, which returns to a startup value only when its request has been answered.
         const RESETS_UNSEEN = 1 << 8;
-        /// Is only ever sent as a Query of its own.
-        const SIMPLE = 1 << 9;
+        /// Runs a prepared statement by SQL.
+        const EXECUTES = 1 << 9;
         /// Settings decide at Parse what its literals mean, and Postgres may decide again at any Bind.
         const LITERAL = 1 << 10;
         /// Postgres's `RESET ALL` skips a setting that `SET LOCAL` has put at its default, and pgpin's repair does not.
         const LOCAL_DEFAULT = 1 << 11;
         const RESETS_ALL = 1 << 12;
+        /// Its last step locks out other `VACUUM`s until the transaction ends, which in an open batch it has not.
+        const VACUUMS = 1 << 13;
+        /// Transaction control in a Parse. If `EXECUTE` runs that, Postgres 15 can lose the connection.
+        const CONTROLS = 1 << 14;
     }
 }
 

@@ -34,13 +34,13 @@ impl Theme {
     /// A statement for this client, with parameters only if `bound`.
     pub fn statement(&self, random: &mut Rng, client: usize, bound: bool) -> Sql {
         let (mut traits, template) = self.lines[random.usize(..self.lines.len())];
-        if bound && traits.contains(Traits::SIMPLE) {
-            return self.statement(random, client, bound);
-        }
         let mut writer = Writer { random, client, bound, arguments: Vec::new() };
         let text = writer.expand(template);
         traits.set(Traits::LOCAL_DEFAULT, text.starts_with("SET LOCAL") && text.ends_with("DEFAULT"));
         traits.set(Traits::RESETS_ALL, text.contains("RESET ALL"));
+        let controls = ["BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE"];
+        traits
+            .set(Traits::CONTROLS, bound && text.to_uppercase().split([' ', ';']).any(|word| controls.contains(&word)));
         Sql { text, arguments: writer.arguments, traits }
     }
 }
