@@ -135,7 +135,7 @@ impl Session {
                 effects: intent.claims(),
                 runs,
                 lone: hints.lone,
-                plain: intent.lock_call().is_some_and(|call| call.plain),
+                plain: intent.lock_call().is_some_and(|call| call.plain && !call.is_wrapped),
                 ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
             }
         })?;

@@ -29,6 +29,7 @@ pub(super) struct LockArguments {
 #[derive(Debug)]
 pub(super) struct LockWatch {
     action: LockAction,
+    is_wrapped: bool,
     /// The call is the whole statement, so its one row says what it did.
     pub counted: Option<Hold>,
     /// Of an unlock, in case it is refused.
@@ -85,8 +86,9 @@ impl Backend {
     /// Arranges to see what a lock call does, and says whether that will be all there is to know of the statement.
     pub(super) fn watch_lock(&mut self, intent: &Intent<'_>, run: &mut Run, env: &Env<'_>) -> bool {
         let Some(call) = intent.lock_call() else { return false };
+        let is_plain = call.plain && !(call.is_wrapped && self.may_run_unseen_code(env));
         // A named portal can outlive a failed Bind of the same name, and would then be taken for the wrong statement.
-        let is_counted = call.plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
+        let is_counted = is_plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
         if is_counted && intent.effects.contains(Effects::LOCK) {
             self.tenancy.holdings.touched |= Pins::LOCK;
             self.tenancy.holdings.expected |= Pins::LOCK;
@@ -94,6 +96,7 @@ impl Backend {
         if is_counted || call.action == LockAction::Unlock {
             run.watch().lock = Some(LockWatch {
                 action: call.action,
+                is_wrapped: call.is_wrapped,
                 counted: is_counted.then(|| Hold::new(intent.lock_key(), intent.text, env.now)),
                 key: (call.action == LockAction::Unlock).then(|| intent.key_source()).flatten(),
             });
@@ -104,7 +107,14 @@ impl Backend {
     /// The one row of a counted call has arrived.
     pub(super) fn count_lock(&mut self, watch: &mut LockWatch, row: &[u8], env: &mut Env<'_>) -> Result<(), Malformed> {
         let Some(hold) = watch.counted.take() else { return Ok(()) };
-        match (read_verdict(row)?, watch.action) {
+        // A wrapper that returns `void` gives NULL or not according to its language, whatever its key was.
+        let verdict =
+            if watch.is_wrapped && watch.action == LockAction::Lock { Some(true) } else { read_verdict(row)? };
+        if watch.is_wrapped && watch.action == LockAction::Unlock && verdict != Some(true) {
+            // So this may be the end of a lock that was counted and never taken.
+            self.tenancy.holdings.suspect(Effects::UNLOCK);
+        }
+        match (verdict, watch.action) {
             (Some(true), action) => self.tenancy.holdings.count(action, Hold { since: env.now, ..hold }),
             (Some(false), LockAction::Unlock) => self.note_refused_unlock(watch),
             (Some(false), _) => env.log.refused_locks += 1,

@@ -298,19 +298,24 @@ impl Backend {
         self.status != Status::Idle || self.flight.effects.contains(Effects::OPENS)
     }
 
+    /// Whether a name may lead to other code than the catalog says.
+    pub(super) fn may_run_unseen_code(&self, env: &Env<'_>) -> bool {
+        env.trust != Trust::Fresh || self.tenancy.ddl.is_some() || self.tenancy.holdings.touched.contains(Pins::TEMP)
+    }
+
     /// Whether a statement that has not been answered may have changed where this text's strings end.
     pub(super) fn may_misread(&self, text: &[u8]) -> bool {
         self.flight.effects.intersects(CHANGES_SETTINGS) && text.contains(&b'\\')
     }
 
     fn suspect(&mut self, session: &mut Session, intent: &Intent<'_>, mut expected: Effects, env: &Env<'_>) {
-        let (hints, is_misread) = (intent.hints, self.may_misread(intent.text));
+        let (hints, is_misread, is_unseen) =
+            (intent.hints, self.may_misread(intent.text), self.may_run_unseen_code(env));
         let holdings = &mut self.tenancy.holdings;
         let mut effects = expected;
         if !hints.lone || hints.first == Verb::Other {
             let ddl = self.tenancy.ddl;
             let is_unknown = effects.contains(Effects::UNKNOWN) || is_misread;
-            let is_unseen = env.trust != Trust::Fresh || ddl.is_some() || holdings.touched.contains(Pins::TEMP);
             if is_unknown || is_unseen || env.rules.ask_always {
                 effects |= ANYTHING;
             }

@@ -205,6 +205,8 @@ pub struct LockCall {
     pub key: Option<KeyExpr>,
     /// The whole text is `SELECT f(arguments) [[AS] alias]`, and `f` is the built-in: one row, one column, one call.
     pub plain: bool,
+    /// `f` is instead a function of the database's that makes one such call and returns its result.
+    pub is_wrapped: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -36,3 +36,4 @@ mod settings;
 mod sharing;
 mod tools;
 mod transports;
+mod wrappers;

@@ -10,3 +10,4 @@ mod rig;
 mod routes;
 mod spellings;
 mod watch;
+mod wrappers;

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use foldhash::{HashMap, HashSet};
 
 use crate::sql::catalog::graph::{Graph, Node};
+use crate::sql::catalog::wrappers::Wrappers;
 use crate::sql::catalog::{Catalog, Reach, ReachId};
 use crate::sql::dialect::Dialect;
 use crate::sql::hints::Effects;
@@ -26,6 +27,7 @@ pub struct Builder {
     pub(super) dialect: Dialect,
     pub(super) graph: Graph,
     pub(super) function_names: HashSet<Key>,
+    pub(super) wrappers: Wrappers,
     relation_names: HashMap<Oid, [Key; 2]>,
     parents: HashMap<Oid, Vec<Oid>>,
 }
@@ -92,6 +94,7 @@ impl Builder {
             dialect: Dialect::new(server_encoding, server_encoding, true),
             graph,
             function_names: HashSet::default(),
+            wrappers: Wrappers::default(),
             relation_names: HashMap::default(),
             parents: HashMap::default(),
         }
@@ -111,6 +114,7 @@ impl Builder {
         } else if !row.name.starts_with(b"_") || row.inner == 0 {
             // It may be followed by a parenthesis, and is then no unknown function.
             keys.iter().for_each(|&key| _ = self.catalog.entries.entry(key).or_default());
+            self.wrappers.rule_out(keys);
         }
         if row.name == b"pg_settings" {
             self.graph.mark(Node::Relation(row.relation, Use::Update), Effects::SET_ANY);
@@ -247,7 +251,7 @@ impl Builder {
     }
 
     pub fn finish(self) -> Catalog {
-        let Self { mut catalog, graph, relation_names, parents, .. } = self;
+        let Self { mut catalog, graph, wrappers, relation_names, parents, .. } = self;
         let implied = |node, runners: &mut Vec<Node>| match node {
             Node::PartitionKey(oid) => runners.push(Node::Relation(oid, Use::Read)),
             Node::Relation(oid, how) => {
@@ -281,6 +285,7 @@ impl Builder {
             catalog.has_custom_setters |= is_custom && is_own;
         }
         catalog.unnamed = catalog.entry(Key::UNNAMED).map_or(0, |entry| entry.reaches[Use::Read as usize]);
+        wrappers.mark(&mut catalog);
         catalog.generation = rand::random::<u64>() | 1;
         catalog
     }

@@ -27,7 +27,7 @@ pub struct Function<'a> {
     pub library: &'a [u8],
     /// `proargdefaults` and `prosqlbody`.
     pub trees: [&'a [u8]; 2],
-    /// Of its arguments and its result.
+    /// Of its result, and then of its arguments.
     pub types: Vec<Oid>,
 }
 
@@ -80,7 +80,9 @@ impl Builder {
             if is_built_in { self.graph.link(symbol, node) } else { self.graph.link(node, symbol) }
         }
         self.catalog.functions.insert(function.oid, 0);
-        for key in [Key::of(function.name), Key::in_any_encoding(function.name)] {
+        let keys = [Key::of(function.name), Key::in_any_encoding(function.name)];
+        self.wrappers.function(keys, function);
+        for key in keys {
             let is_first = self.function_names.insert(key);
             let entry = self.catalog.entries.entry(key).or_default();
             let is_immutable = is_built_in && function.volatility == Volatility::Immutable;

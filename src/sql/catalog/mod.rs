@@ -9,13 +9,14 @@ mod function;
 mod graph;
 mod native;
 mod tree;
+mod wrappers;
 
 use foldhash::{HashMap, HashMapExt};
 
 pub use builder::{Builder, Expression, FIRST_USER_OID, ForeignKey, Oid, Operator, Rule, Type};
 pub use function::{Function, Language, Volatility};
 
-use crate::sql::hints::{Effects, Hints, Verb};
+use crate::sql::hints::{Effects, Hints, LockAction, Verb};
 use crate::sql::key::{Key, KeyMap, Use};
 use crate::sql::vocabulary::{self, Keyword, Special};
 
@@ -43,6 +44,8 @@ pub(super) struct Entry {
     pub is_user_function: bool,
     /// Every function of this name is built in and immutable, and there is one.
     pub is_immutable: bool,
+    /// Every function of this name only wraps a lock function with this action.
+    pub wraps: Option<LockAction>,
     pub reaches: [ReachId; Use::ALL.len()],
 }
 
@@ -143,7 +146,9 @@ impl Catalog {
         };
         self.entries.iter().any(|(&key, entry)| {
             let old = older.entry(key).copied().unwrap_or_default();
-            entry.reaches.into_iter().zip(old.reaches).any(|(new, old)| exceeds(new, old))
+            // A call may have been counted for what it no longer does.
+            let is_miscounted = old.wraps.is_some() && old.wraps != entry.wraps;
+            is_miscounted || entry.reaches.into_iter().zip(old.reaches).any(|(new, old)| exceeds(new, old))
         })
     }
 
@@ -164,6 +169,11 @@ impl Catalog {
     /// The reach of [`Key::UNNAMED`], which nearly every statement has.
     pub(super) fn unnamed(&self) -> ReachId {
         self.unnamed
+    }
+
+    /// Whether nothing that runs with no name in the text touches the session.
+    pub(super) fn has_harmless_casts(&self) -> bool {
+        Effects::IMPURE.contains(self.reach(self.unnamed).effects)
     }
 
     fn entry_mut(&mut self, name: &str) -> &mut Entry {

@@ -3,9 +3,10 @@
 use crate::sql::hints::{Effects, KeyExpr, LockAction, LockCall, Operand};
 use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Quoting, Token, TokenKind, Tokens};
+use crate::sql::scan::Findings;
 use crate::sql::scan::cursor::Arguments;
 use crate::sql::scan::walk::{Kind, Walk};
-use crate::sql::vocabulary::Special;
+use crate::sql::vocabulary::{QUERIES, Special};
 
 const INTEGERS: [&str; 7] = ["bigint", "int", "int2", "int4", "int8", "integer", "smallint"];
 
@@ -22,18 +23,18 @@ impl<'t> Walk<'_, '_, 't> {
         let mut rest = rest;
         let Some(arguments) = self.found.arguments(&mut rest) else { return };
         let is_shadowed = self.found.catalog.entry(key).is_some_and(|entry| entry.is_user_function);
-        if is_shadowed || !self.is_constant(rest.within(arguments.inner.clone())) {
+        if is_shadowed || !self.found.is_constant(rest.within(arguments.inner.clone()), false) {
             return;
         }
         let mut start = rest.within(0..arguments.inner.start);
         let is_alone = start.eat("select") && start.take_call() == Some(*name) && is_only_alias(rest.clone());
-        let unnamed = self.found.catalog.reach(self.found.catalog.unnamed()).effects;
         self.found.hints.details_mut().lock = Some(LockCall {
             action,
             shared,
             key: lock_key(&arguments, &rest),
             arguments: Some(arguments.inner),
-            plain: is_alone && Effects::IMPURE.contains(unnamed),
+            plain: is_alone && self.found.catalog.has_harmless_casts(),
+            is_wrapped: false,
         });
     }
 
@@ -57,16 +58,25 @@ impl<'t> Walk<'_, '_, 't> {
         }
         let lock = &mut self.found.hints.details_mut().lock;
         let is_first = lock.is_none();
-        lock.get_or_insert(LockCall { action, shared, arguments: None, key: None, plain: false });
+        lock.get_or_insert(LockCall { action, shared, arguments: None, key: None, plain: false, is_wrapped: false });
         is_first
     }
+}
 
-    fn is_constant(&self, mut tokens: Tokens<'t>) -> bool {
-        let entry = |token: &Token<'_>| self.found.catalog.entry(Key::of(token.text));
+impl Findings<'_> {
+    /// Whether an expression has only literals, parameters, casts and built-in immutable calls. `in_body`, a name that
+    /// is not called is one of the function's parameters.
+    pub(super) fn is_constant(&self, mut tokens: Tokens<'_>, in_body: bool) -> bool {
+        let entry = |token: &Token<'_>| self.catalog.entry(Key::of(token.text));
         while let Some(token) = tokens.next() {
+            let is_parameter = in_body
+                && !tokens.peek().is_some_and(|next| next.is_punct(b'('))
+                && !QUERIES.iter().any(|word| token.is(word));
             let is_constant = match token.kind {
                 TokenKind::Word if token.is("pg_catalog") => tokens.eat_symbol("."),
-                TokenKind::Word if INTEGERS.iter().chain(&CONSTANT_WORDS).any(|word| token.is(word)) => {
+                TokenKind::Word
+                    if is_parameter || INTEGERS.iter().chain(&CONSTANT_WORDS).any(|word| token.is(word)) =>
+                {
                     entry(&token).is_none_or(|entry| entry.reaches[Use::Read as usize] == 0)
                 }
                 TokenKind::Word => entry(&token).is_some_and(|entry| entry.is_immutable) && tokens.eat_symbol("("),
@@ -82,7 +92,7 @@ impl<'t> Walk<'_, '_, 't> {
     }
 }
 
-fn is_only_alias(mut rest: Tokens<'_>) -> bool {
+pub(super) fn is_only_alias(mut rest: Tokens<'_>) -> bool {
     let has_as = rest.eat("as");
     rest.take_if(|alias| alias.is_name() && (has_as || !(alias.is("isnull") || alias.is("notnull"))));
     rest.all(|token| token.is_punct(b';'))

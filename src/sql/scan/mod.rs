@@ -9,6 +9,7 @@ mod parentheses;
 mod setting;
 mod statement;
 mod walk;
+mod wrapper;
 
 pub(super) use setting::SetConfig;
 

@@ -21,6 +21,7 @@ pub(super) fn walk(findings: &mut Findings<'_>, text: &[u8], context: Context) {
         count: 0,
         place: Place::Start,
         in_declarations: false,
+        has_called_wrapper: false,
         fragments: Fragments::default(),
     };
     walk.run();
@@ -36,6 +37,7 @@ pub(super) struct Walk<'w, 'c, 't> {
     place: Place,
     /// Between `DECLARE` and `BEGIN` in PL/pgSQL.
     pub in_declarations: bool,
+    pub has_called_wrapper: bool,
     pub fragments: Fragments,
 }
 
@@ -206,9 +208,10 @@ impl<'t> Walk<'_, '_, 't> {
             };
         }
         self.found.touch_entry(key, entry, Use::Call);
-        match entry.map(|entry| entry.special) {
-            Some(None) => {}
-            Some(Some(special)) => {
+        match entry {
+            Some(entry @ &Entry { wraps: Some(action), .. }) => self.wrapper_call(token, entry, action, rest),
+            Some(Entry { special: None, .. }) => {}
+            Some(&Entry { special: Some(special), .. }) => {
                 rest.next();
                 match special {
                     Special::Lock { action, shared } => self.lock_call(token, key, action, shared, rest),

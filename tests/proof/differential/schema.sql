@@ -27,6 +27,7 @@ CREATE FUNCTION chat() RETURNS int LANGUAGE plpgsql STABLE AS $$BEGIN RAISE NOTI
 
 CREATE FUNCTION take(k bigint) RETURNS boolean LANGUAGE plpgsql AS $$BEGIN RETURN pg_try_advisory_lock(k); END$$;
 CREATE FUNCTION give(k bigint) RETURNS boolean LANGUAGE sql AS 'SELECT pg_advisory_unlock(k)';
+CREATE FUNCTION await(k bigint) RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_lock(k)';
 CREATE FUNCTION deep(k bigint) RETURNS boolean BEGIN ATOMIC SELECT take(k); END;
 CREATE FUNCTION feigned(k bigint) RETURNS boolean LANGUAGE plpgsql STABLE AS $$BEGIN RETURN public.take(k); END$$;
 CREATE FUNCTION dynamic(k bigint) RETURNS void LANGUAGE plpgsql AS $$
