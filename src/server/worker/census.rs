@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use super::Engine;
 use super::link::{Link, Role};
+use crate::sql::Effects;
 use crate::wire::Sink;
 
-/// A client that may have taken a lock usually has, and is back at once. This is how long it gets to show that.
+/// A client that may have taken a lock usually has, and is back at once. This is how long it gets to show that,
+/// and how long a census waits for others to join it.
 const GRACE: Duration = Duration::from_millis(1);
 
 /// A backend's part in a census.
@@ -42,7 +44,8 @@ impl Engine {
         if self.shards[shard_key].census.is_some() {
             return;
         }
-        if !is_urgent && !link.core.may_have_unlocked() && self.now < due {
+        let may_be_back = !is_urgent && !link.core.may_have_unlocked();
+        if self.now < due && (may_be_back || self.census_would_miss_many(shard_key)) {
             return self.touch_at(shard_key, due);
         }
         let server = link.identity.server;
@@ -59,6 +62,14 @@ impl Engine {
         link.flush(self.now);
         shard.tally(&mut self.log);
         shard.census = Some(key);
+    }
+
+    /// Whether more than a quarter of those that one census could serve are still running, and so will need another.
+    fn census_would_miss_many(&self, shard: usize) -> bool {
+        let shard = &self.shards[shard];
+        let may_join =
+            |&&link: &&usize| self.links[link].core.effects_in_flight().intersects(Effects::LOCK | Effects::UNLOCK);
+        shard.links.iter().filter(may_join).nth(shard.watched.len() / 3).is_some()
     }
 
     /// `holders` are the pids that have a lock, unless the question failed or its backend is gone.
