@@ -18,6 +18,8 @@ mod cleanup;
 mod convoys;
 mod copy;
 mod databases;
+#[cfg(debug_assertions)]
+mod faults;
 mod flow;
 mod frameworks;
 mod hidden;

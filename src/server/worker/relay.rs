@@ -49,6 +49,7 @@ impl Engine {
                     }
                     self.shards[client.shard as usize].stats.add(Count::BytesFromClients, len as u64);
                     self.pump(key, &scratch[..len]);
+                    fail_on_request(&scratch[..len]);
                 }
             }
         }
@@ -224,6 +225,7 @@ impl Engine {
                     if turn == 0 {
                         link.conn.wake();
                     }
+                    fail_on_request(&scratch[..len]);
                     self.hear(key, &scratch[..len]);
                 }
             }
@@ -345,6 +347,11 @@ impl Engine {
             }
         }
     }
+}
+
+/// Lets a test of a debug build see that a panic ends one connection only.
+fn fail_on_request(bytes: &[u8]) {
+    debug_assert!(bytes.len() > 128 || memchr::memmem::find(bytes, b"pgpin_fail_here").is_none(), "a requested fault");
 }
 
 /// The core's result, with the count of bytes in front. After an error it no longer matters.
