@@ -27,11 +27,6 @@ impl Params {
         self.0.is_empty()
     }
 
-    /// The memory that the names and values take.
-    pub fn byte_len(&self) -> usize {
-        self.0.len()
-    }
-
     pub fn with(&self, name: &[u8], value: &[u8]) -> Self {
         self.iter().chain([(name, value)]).collect()
     }

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Read, Write};
-use std::net::Shutdown;
 use std::time::Duration;
 use std::{fmt, mem};
 
@@ -236,11 +235,6 @@ impl Client {
     /// For its addresses and options, or to write from a second thread.
     pub fn socket(&self) -> &Socket {
         &self.socket
-    }
-
-    /// Closes the sending half only.
-    pub fn shut_down_writes(&self) {
-        self.socket.shutdown(Shutdown::Write).unwrap();
     }
 
     /// Leaves as a driver does.

@@ -75,11 +75,6 @@ impl Link {
         Self { port, shared }
     }
 
-    /// Where new flows go.
-    pub fn retarget(&self, target: u16) {
-        self.shared.lock().target = target;
-    }
-
     pub fn set_admission(&self, admission: Admission) {
         self.shared.lock().admission = admission;
     }
