@@ -4,7 +4,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use pgpin::sql::catalog::Builder;
-use pgpin::sql::{Catalog, Dialect, Effects, analyze, redact, tokens};
+use pgpin::sql::{Catalog, Dialect, Effects, analyze, mentioned_settings, redact, tokens};
 
 thread_local! {
     static CATALOG: Catalog = Builder::new(b"UTF8").finish();
@@ -39,6 +39,8 @@ fuzz_target!(|data: &[u8]| {
         assert!(!call.plain || (hints.lone && call.arguments.is_some()));
         assert!(call.arguments.is_none_or(|span| text[span.start - 1] == b'(' && text[span.end] == b')'));
     }
+
+    assert!(dialect.characters(text) <= text.len() && mentioned_settings(text).all(|name| name.contains(&b'.')));
 
     let line = redact(text, usize::from(choice));
     assert!(line.len() <= usize::from(choice) && !line.contains(char::is_control));

@@ -9,7 +9,7 @@ use pgpin::sql::{Dialect, Effects, analyze};
 fuzz_target!(|data: &[u8]| {
     let mut builder = Builder::new(b"UTF8");
     for (oid, language) in (FIRST_USER_OID..).zip([Language::Sql, Language::Plpgsql, Language::Other]) {
-        builder.function(&Function {
+        let function = Function {
             oid,
             name: b"f",
             language,
@@ -20,11 +20,21 @@ fuzz_target!(|data: &[u8]| {
             library: b"",
             trees: [data, b""],
             types: Vec::new(),
-        });
+        };
+        builder.function(&function);
+        // This one may be a wrapper of a lock function.
+        let (name, volatility) = (&[b'g' + (oid % 3) as u8], Volatility::Volatile);
+        builder.function(&Function { oid: oid + 3, name, volatility, trees: [b""; 2], types: vec![16], ..function });
     }
     let catalog = builder.finish();
     let by_name = analyze(b"SELECT f()", Dialect::default(), &catalog).effects;
     assert!(!by_name.intersects(Effects::UNKNOWN | Effects::OPENS | Effects::COMMITS | Effects::COPY_IN));
     assert!((by_name | Effects::IMPURE).contains(catalog.function_by_oid(FIRST_USER_OID + 1).effects));
+    for text in ["SELECT g(1)", "SELECT h(1)", "SELECT i(1)"] {
+        let hints = analyze(text.as_bytes(), Dialect::default(), &catalog);
+        if hints.details.is_some_and(|details| details.lock.is_some_and(|call| call.plain)) {
+            assert!(hints.effects.intersects(Effects::LOCK | Effects::UNLOCK));
+        }
+    }
     assert!(!catalog.has_suspects_beyond(&catalog));
 });

@@ -18,9 +18,8 @@ use crate::wire::frontend::{Argument, Bind};
 pub(super) const CHANGES_SETTINGS: Effects =
     Effects::SET.union(Effects::SET_LOCAL).union(Effects::SET_ANY).union(Effects::SET_COMPUTED).union(Effects::RESET);
 
-/// How many names of settings a session remembers from its DDL, the latest first, and the length of each.
+/// How many names of settings a session remembers from its DDL, the latest first.
 const MAX_DEFINED: usize = 64;
-const MAX_DEFINED_LEN: usize = 256;
 
 /// A statement together with its arguments.
 pub(super) struct Intent<'a> {
@@ -287,7 +286,7 @@ impl Backend {
         if may_define_setter(text) {
             ddl.setters = true;
             let older = session.defined.iter().map(|(name, _)| name.to_vec());
-            let names = mentioned_settings(text).filter(|name| name.len() <= MAX_DEFINED_LEN).chain(older);
+            let names = mentioned_settings(text).chain(older);
             let limit = MAX_DEFINED.min(env.rules.settings_per_client / 2);
             session.defined = names.take(limit).map(|name| (name, "")).collect();
         }
@@ -362,9 +361,10 @@ impl Backend {
             tenancy.holdings.lost.retain(|lost| is_dynamic || !lost.eq_ignore_ascii_case(name));
         }
         if is_dynamic {
-            // What the client passes in may be spliced into dynamic SQL.
+            // What the client passes in may be spliced into dynamic SQL. It may be mere data too, so it must not pin.
+            let room = (limit / 2).saturating_sub(tenancy.holdings.names.len());
             let arguments = intent.bind.map(|bind| bind.arguments).unwrap_or_default();
-            for name in [intent.text, arguments].into_iter().flat_map(mentioned_settings) {
+            for name in [intent.text, arguments].into_iter().flat_map(mentioned_settings).take(room) {
                 tenancy.holdings.name_setting(&name, limit);
             }
         }

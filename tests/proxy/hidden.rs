@@ -82,6 +82,8 @@ fn a_setting_that_is_spliced_into_dynamic_sql_does_not_leak() {
             stage.play(script![call, q("SHOW app.tenant").gives("42")]);
         }
     }
+    let prose: String = (0..3000).map(|n| format!("set a.b{n} ")).collect();
+    stage.play(script![x("SELECT search('true'), length($1)", &[&prose])]);
     stage.play(script![
         "SET app.other = kept",
         "SELECT search(filter) FROM filters",
