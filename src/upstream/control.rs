@@ -48,6 +48,8 @@ pub(super) struct Line {
     /// It must be replaced before its next use.
     pub is_stale: bool,
     pub polled_at: Instant,
+    /// False if the role seems to have been locked out since.
+    pub may_log_in: bool,
     /// When its backend last read postgresql.conf.
     pub loaded: String,
 }
@@ -162,7 +164,8 @@ impl Upstream {
                 }
             }
             let (identity, silence) = (connection.identity.clone(), connection.silence.clone());
-            state.line = Some(Line { identity, silence, is_stale: false, polled_at: Instant::now(), loaded });
+            state.line =
+                Some(Line { identity, silence, is_stale: false, polled_at: Instant::now(), may_log_in: true, loaded });
             state.sweeps.note_login();
             state.has_made_room = false;
             *slot = Some(connection);

@@ -10,6 +10,7 @@ use super::connection::Connection;
 use super::handle::Upstream;
 use super::profile::{Profile, Survey};
 use super::rows::array;
+use super::target::Purpose;
 use crate::wire::{Params, PgError};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(512).unwrap();
@@ -95,11 +96,23 @@ impl Upstream {
             let poll = self.hop(|this| async move { this.poll(this.main().await?).await });
             let _ = Box::pin(tokio::time::timeout(POLL_WAIT, poll)).await;
         }
+        if self.state.lock().line.as_ref().is_some_and(|line| !line.may_log_in) {
+            Box::pin(self.hop(|this| async move { this.try_login().await })).await?;
+        }
         if let Some(greeting) = self.known_greeting(startup) {
             return Ok(greeting);
         }
         let startup = startup.clone();
         Box::pin(self.hop(|this| async move { this.find_greeting(&startup).await })).await
+    }
+
+    /// The backends that are open must not let in a client that Postgres would now refuse.
+    async fn try_login(&self) -> Result<(), PgError> {
+        self.reach(&self.target(), Purpose::Bare, &Params::default()).await?.connection.close();
+        if let Some(line) = &mut self.state.lock().line {
+            line.may_log_in = true;
+        }
+        Ok(())
     }
 
     fn defaults_are_due(&self) -> bool {

@@ -170,7 +170,7 @@ impl Upstream {
         {
             let state = &mut *self.state.lock();
             let (Some(line), Some(survey)) = (&mut state.line, &state.survey) else { return Ok(()) };
-            line.polled_at = Instant::now();
+            (line.polled_at, line.may_log_in) = (Instant::now(), poll.may_log_in);
             let keeps_backend = poll.pid == identity.pid || survey.profile.kind == Kind::Pooled;
             // A pooler's backends each read the file at their own moment.
             let is_reloaded = poll.loaded != line.loaded && survey.profile.kind != Kind::Pooled;

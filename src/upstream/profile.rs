@@ -23,12 +23,14 @@ const SHORTEST_INHERITED_LEASE: Duration = Duration::from_secs(3);
 const SETTINGS: &str = "SELECT name, reset_val, context FROM pg_settings \
     WHERE context <> 'user' OR name LIKE '%timeout'";
 
-/// Whatever a new backend would start with and an old one has not.
+/// Whatever a new backend would start with and an old one has not, and whether there could be a new one.
 const POLL: &str = "SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('default_transaction_read_only'), \
         extract(epoch FROM pg_conf_load_time())::int8, r.rolsuper, \
         ARRAY(SELECT setdatabase || ' ' || setrole || setconfig::text FROM pg_db_role_setting \
             WHERE setrole IN (0, r.oid) AND setdatabase IN (0, d.oid) ORDER BY 1), \
-        d.oid \
+        d.oid, \
+        r.rolcanlogin AND coalesce(r.rolvaliduntil > now(), true) AND d.datallowconn \
+            AND has_database_privilege(r.oid, d.oid, 'CONNECT') \
     FROM pg_roles r, pg_database d WHERE r.rolname = session_user AND d.datname = current_database()";
 
 /// `role` is not in `pg_settings`. Resetting it shows its default, for the length of this statement.
@@ -99,6 +101,7 @@ pub(super) struct Poll {
     pub facts: Facts,
     pub loaded: String,
     pub defaults: String,
+    pub may_log_in: bool,
     superuser: bool,
 }
 
@@ -111,6 +114,7 @@ impl Poll {
             facts: Facts { is_standby: row.is_true(1), is_read_only: row.is_true(2), ..Facts::default() },
             loaded: row.text(3).into_owned(),
             defaults: [1, 4, 5, 6].map(|column| row.text(column)).join(" "),
+            may_log_in: row.is_true(7),
             superuser: row.is_true(4),
         })
     }

@@ -35,6 +35,35 @@ fn a_changed_or_revoked_password_soon_stops_working() {
 }
 
 #[test]
+fn a_role_that_postgres_locks_out_gets_no_new_client_onto_its_open_backends() {
+    let db = Cluster::shared().database();
+    let (role, name) = (new_role(&db), &db.name);
+    let pgpin = launch(&db, &format!("users.{role}.password = 'secret'")).start();
+    let (login, mut admin) = (pgpin.login("db").user(&role), Cluster::shared().admin());
+    let mut holder = login.connect();
+    holder.sql("SELECT pg_advisory_lock(1)");
+    for (lock, unlock) in [
+        (format!("ALTER ROLE {role} NOLOGIN"), format!("ALTER ROLE {role} LOGIN")),
+        (format!("ALTER ROLE {role} VALID UNTIL '2000-01-01'"), format!("ALTER ROLE {role} VALID UNTIL 'infinity'")),
+        (
+            format!("REVOKE CONNECT ON DATABASE {name} FROM PUBLIC"),
+            format!("GRANT CONNECT ON DATABASE {name} TO PUBLIC"),
+        ),
+        (
+            format!("ALTER DATABASE {name} ALLOW_CONNECTIONS false"),
+            format!("ALTER DATABASE {name} ALLOW_CONNECTIONS true"),
+        ),
+    ] {
+        admin.sql(&lock);
+        eventually(&lock, || login.try_connect().is_err());
+        assert_eq!(login.refusal().message(), db.login().user(&role).refusal().message());
+        admin.sql(&unlock);
+        eventually(&unlock, || login.try_connect().is_ok());
+    }
+    assert_eq!(holder.sql("SELECT pg_advisory_unlock(1)"), "t");
+}
+
+#[test]
 fn an_unknown_user_is_like_any_other() {
     for lines in [LOOKUP, ""] {
         let (pgpin, _db) = serve(lines);
