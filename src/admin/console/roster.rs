@@ -49,6 +49,8 @@ impl Admin {
 
     /// As in PgBouncer, admins are exempt from the limits on clients: they must get in when it matters.
     pub(super) async fn enrol(self: Arc<Self>, member: Member) -> Result<Membership, PgError> {
+        // A turn of the reactor, so that a connection that closed just before this one came is not counted.
+        tokio::task::yield_now().await;
         let config = self.shared.config();
         let user_cap = config.caps_of_user(&member.peer.user).clients.filter(|_| !member.is_admin);
         let database_cap = config.database_caps.clients.filter(|&cap| cap > 0 && !member.is_admin);
