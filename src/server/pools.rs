@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
 use crate::auth::keys::Credential;
 use crate::config::{PoolConfig, Timeout, Timeouts};
-use crate::pool::{Counted, Counter, Market, Quota, Share};
+use crate::pool::{Counted, Market, Quota, Share};
 use crate::session::{KnownStatements, show_duration};
 use crate::upstream::{Greeting, Upstream, Upstreams};
 use crate::wire::{Params, PgError};
@@ -41,7 +41,7 @@ pub struct Pool {
     timeouts: ArcSwap<Timeouts>,
     /// It is no longer in the config, or has made room for another.
     retired: AtomicBool,
-    pub(super) seats: Arc<Counter>,
+    seats: AtomicUsize,
 }
 
 #[derive(Clone, Default)]
@@ -78,7 +78,7 @@ impl Pool {
             holders: vec![Holders::default(); founding.workers].into(),
             setter_ticket: AtomicU64::new(0),
             retired: AtomicBool::new(false),
-            seats: Arc::default(),
+            seats: AtomicUsize::new(0),
         })
     }
 
@@ -138,8 +138,12 @@ impl Pool {
         self.retired.load(SeqCst)
     }
 
+    pub(super) fn has_clients(&self) -> bool {
+        self.seats.load(SeqCst) > 0
+    }
+
     pub(super) fn is_unused(&self) -> bool {
-        self.seats.get() == 0
+        !self.has_clients()
             && self.backend_count() == 0
             && self.twin.load().as_ref().is_none_or(|twin| twin.is_unused())
     }
@@ -149,11 +153,22 @@ impl Pool {
 pub struct Seat {
     pub(super) pool: Arc<Pool>,
     pub(super) timeouts: Arc<Timeouts>,
-    /// In the process, the pool, the database and the user.
-    pub(super) _counted: [Counted; 4],
+    /// In the process, the database and the user.
+    _counted: [Counted; 3],
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        self.pool.seats.fetch_sub(1, SeqCst);
+    }
 }
 
 impl Seat {
+    pub(super) fn new(pool: Arc<Pool>, timeouts: Timeouts, counted: [Counted; 3]) -> Self {
+        pool.seats.fetch_add(1, SeqCst);
+        Self { timeouts: pool.share_timeouts(timeouts), pool, _counted: counted }
+    }
+
     pub fn pool(&self) -> &Arc<Pool> {
         &self.pool
     }

@@ -136,9 +136,7 @@ impl Shared {
         let by_user = self.counter(Tally::UserClients, user);
         let by_user = take(&by_user, route.pool.max_user_clients, "max_user_client_connections")?;
         let pool = self.pool(&route, credential)?;
-        let in_pool = take(&pool.seats, None, "")?;
-        let timeouts = pool.share_timeouts(route.timeouts);
-        Ok(Seat { pool, timeouts, _counted: [in_process, in_pool, by_database, by_user] })
+        Ok(Seat::new(pool, route.timeouts, [in_process, by_database, by_user]))
     }
 
     /// The pool of a route, which is made if need be. New backends will log in with `credential`.

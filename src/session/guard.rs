@@ -7,6 +7,7 @@
 //! The armed value, less a few milliseconds, serves as a *mark* that stands for one of the client's values. Postgres
 //! keeps marks through savepoints and rollbacks like any setting, so pgpin need not follow those itself.
 
+use std::num::NonZeroU32;
 use std::time::Duration;
 
 use super::owed::{Audience, Note, Purpose};
@@ -48,15 +49,19 @@ impl IdleKind {
 
 /// A value, in milliseconds, for each timer that has been set. Zero means no limit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct IdleLimits([Option<u32>; 2]);
+pub struct IdleLimits(
+    /// Milliseconds plus one, which takes half the room. Every client has two of these.
+    [Option<NonZeroU32>; 2],
+);
 
 impl IdleLimits {
     pub fn new(session: Option<Duration>, in_transaction: Option<Duration>) -> Self {
-        Self([session, in_transaction].map(|limit| limit.map(|limit| limit.as_millis().min(i32::MAX as u128) as u32)))
+        let pack = |limit: Duration| NonZeroU32::MIN.saturating_add(limit.as_millis().min(i32::MAX as u128) as u32);
+        Self([session, in_transaction].map(|limit| limit.map(pack)))
     }
 
     pub fn get(self, kind: IdleKind) -> Option<Duration> {
-        self.0[kind as usize].map(|millis| Duration::from_millis(millis.into()))
+        self.0[kind as usize].map(|packed| Duration::from_millis(u64::from(packed.get()) - 1))
     }
 
     pub(super) fn read(settings: &Params) -> Self {

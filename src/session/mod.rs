@@ -66,7 +66,7 @@ pub struct Session {
     /// The settings as last read back, `startup` included.
     settings: Params,
     /// The names of the custom settings that its DDL has spelled out, with no values.
-    defined: Params,
+    defined: Option<Box<Params>>,
     /// The ParameterStatus values that the client has been told.
     reported: Params,
     dialect: Dialect,
@@ -123,7 +123,7 @@ impl Session {
         let mut session = Self {
             settings: startup.clone(),
             startup,
-            defined: Params::default(),
+            defined: None,
             reported,
             dialect: Dialect::default(),
             context: 0,

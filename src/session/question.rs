@@ -136,7 +136,7 @@ impl Backend {
         }
         // The code that they ran may have been dropped or replaced by now.
         self.tenancy.tainted = true;
-        for (name, _) in session.defined.iter() {
+        for (name, _) in session.defined.iter().flat_map(|names| names.iter()) {
             self.tenancy.holdings.name_setting(name, env.rules.settings_per_client);
         }
     }

@@ -285,10 +285,10 @@ impl Backend {
         let ddl = self.tenancy.ddl.get_or_insert_default();
         if may_define_setter(text) {
             ddl.setters = true;
-            let older = session.defined.iter().map(|(name, _)| name.to_vec());
+            let older = session.defined.iter().flat_map(|names| names.iter()).map(|(name, _)| name.to_vec());
             let names = mentioned_settings(text).chain(older);
             let limit = MAX_DEFINED.min(env.rules.settings_per_client / 2);
-            session.defined = names.take(limit).map(|name| (name, "")).collect();
+            session.defined = Some(Box::new(names.take(limit).map(|name| (name, "")).collect()));
         }
     }
 

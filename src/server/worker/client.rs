@@ -15,6 +15,7 @@ use crate::session::{Session, Want, has_terminate};
 use crate::wire::backend::{self, Status};
 use crate::wire::{PgError, Severity, Sink, put_frame};
 
+/// More than half of what an idle client costs, so what few clients have goes behind a pointer.
 pub struct Client {
     pub id: ClientId,
     pub conn: Conn,

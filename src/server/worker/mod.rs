@@ -130,9 +130,8 @@ impl Engine {
                 Token::Client(key) => engine.on_client(key as usize),
                 Token::Link(key) => engine.on_link(key as usize),
             });
-            // A pool with a backend for each client has nothing to gain from seeing the whole round.
-            let is_ample = |&mut shard: &mut usize| self.shards[shard].clients <= self.shards[shard].links.len();
-            if let Some(shard) = self.dirty.pop_if(is_ample) {
+            // Only a pool that is short of backends gains from seeing the whole round.
+            if let Some(shard) = self.dirty.pop_if(|shard| self.shards[*shard].is_ample()) {
                 self.guarded(None, |engine| engine.dispatch(shard));
             }
         }

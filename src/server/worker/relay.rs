@@ -304,7 +304,7 @@ impl Engine {
         shard.stats.add_time(Count::QueryMicros, took);
         (link.tenancy.has_answered, link.tenancy.wait) = (true, None);
         link.tenancy.pins |= link.core.pins();
-        if let Some(shape) = link.tenancy.shape.take() {
+        if let Some(shape) = link.tenancy.shape.take().filter(|_| !shard.is_ample()) {
             shard.round_trip = shard.round_trip.min(took);
             shard.shapes.record(shape, took - shard.round_trip, link.tenancy.answer_len);
         }

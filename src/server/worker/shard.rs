@@ -191,8 +191,14 @@ impl Shard {
 
     /// As in PgBouncer, a pool keeps its minimum only if its role is fixed or it has a client.
     pub fn min_size(&self) -> usize {
-        let is_wanted = self.config.url.user.is_some() || self.pool.seats.get() > 0;
+        let is_wanted = self.config.url.user.is_some() || self.pool.has_clients();
         if is_wanted && !self.closing { self.config.min_size } else { 0 }
+    }
+
+    /// Whether it has a backend for each client, so that nobody queues and no convoy forms.
+    #[inline]
+    pub fn is_ample(&self) -> bool {
+        self.clients <= self.links.len()
     }
 
     /// Whether somebody is waiting for one of its backends to be free.
