@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use ring::digest;
-use rustls::RootCertStore;
+use rustls::CertificateError;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer};
@@ -43,14 +43,6 @@ pub fn load_identity(certificate: &Path, key: &Path, provider: &CryptoProvider) 
     Ok(Arc::new(CertifiedKey::new(chain, signer).into()))
 }
 
-pub fn load_roots(path: &Path) -> io::Result<RootCertStore> {
-    let mut roots = RootCertStore::empty();
-    for certificate in load_certificates(path)? {
-        roots.add(certificate).map_err(|error| unreadable(path, error))?;
-    }
-    Ok(roots)
-}
-
 /// The library's own messages quote the offending line, which may be part of a key.
 fn unreadable_pem(path: &Path, error: pem::Error) -> io::Error {
     match error {
@@ -59,8 +51,12 @@ fn unreadable_pem(path: &Path, error: pem::Error) -> io::Error {
     }
 }
 
-fn unreadable(path: &Path, cause: impl fmt::Display) -> io::Error {
+pub(super) fn unreadable(path: &Path, cause: impl fmt::Display) -> io::Error {
     io::Error::other(format!("cannot read {}: {cause}", path.display()))
+}
+
+pub fn decode(certificate: &[u8]) -> Result<Certificate, CertificateError> {
+    Certificate::from_der(certificate).map_err(|_| CertificateError::BadEncoding)
 }
 
 pub fn public_key(certificate: &[u8]) -> Option<SubjectPublicKeyInfoDer<'static>> {

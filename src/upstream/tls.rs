@@ -10,12 +10,13 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::client::{Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
-use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, SignatureScheme};
+use x509_cert::der::oid::db::rfc5280::ID_KP_SERVER_AUTH;
 use x509_cert::ext::pkix::SubjectAltName;
 use x509_cert::ext::pkix::name::GeneralName;
 
 use crate::config::{RootCert, ServerTls, SslMode};
-use crate::net::{self, Signatures, check_dates, decode};
+use crate::net::{self, Signatures, Trust, decode};
 
 pub(super) const ALPN: &[u8] = b"postgresql";
 
@@ -49,13 +50,16 @@ impl TlsConfigs {
 
 fn build(settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
     let (provider, versions) = net::crypto(&settings.policy);
+    let signatures = Signatures(provider.signature_verification_algorithms);
     let trust = match &settings.root_cert {
         None if settings.mode >= SslMode::VerifyCa => return Err(io::Error::other("sslrootcert is not set")),
         None => None,
-        Some(RootCert::File(path)) => Some(Trust::new(net::load_certificates(path)?)?),
-        Some(RootCert::System) => Some(Trust::new(rustls_native_certs::load_native_certs().certs)?),
+        Some(RootCert::File(path)) => Some(Trust::load(path, ID_KP_SERVER_AUTH, signatures)?),
+        Some(RootCert::System) => Some(
+            Trust::new(&rustls_native_certs::load_native_certs().certs, ID_KP_SERVER_AUTH, signatures)
+                .map_err(|error| io::Error::other(format!("sslrootcert=system: {error}")))?,
+        ),
     };
-    let signatures = Signatures(provider.signature_verification_algorithms);
     let verifier = Verifier { trust, checks_name: settings.mode == SslMode::VerifyFull, signatures };
     let builder = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions);
     let builder = builder.map_err(io::Error::other)?.dangerous().with_custom_certificate_verifier(Arc::new(verifier));
@@ -69,22 +73,6 @@ fn build(settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
     // Postgres resumes no sessions.
     config.resumption = Resumption::disabled();
     Ok(Arc::new(config))
-}
-
-#[derive(Debug)]
-struct Trust {
-    certificates: Vec<CertificateDer<'static>>,
-    roots: RootCertStore,
-}
-
-impl Trust {
-    fn new(certificates: Vec<CertificateDer<'static>>) -> io::Result<Self> {
-        let mut roots = RootCertStore::empty();
-        match roots.add_parsable_certificates(certificates.iter().cloned()) {
-            (0, _) => Err(io::Error::other("sslrootcert has no usable certificate")),
-            _ => Ok(Self { certificates, roots }),
-        }
-    }
 }
 
 #[derive(Debug)]
@@ -105,24 +93,12 @@ impl ServerCertVerifier for Verifier {
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
         let Some(trust) = &self.trust else { return Ok(ServerCertVerified::assertion()) };
-        if trust.certificates.contains(certificate) {
-            // The self-signed certificate from Postgres's manual is its own authority, which webpki refuses.
-            check_dates(&decode(certificate)?, now)?;
-        } else if let Some(verdict) =
-            self.signatures.verify_version_1(certificate, intermediates, &trust.certificates, now)
-        {
-            verdict?;
-        } else {
+        trust.verify(certificate, intermediates, now, |roots, intermediates| {
             let parsed = ParsedCertificate::try_from(certificate)?;
-            verify_server_cert_signed_by_trust_anchor(
-                &parsed,
-                &trust.roots,
-                intermediates,
-                now,
-                self.signatures.0.all,
-            )?;
-        }
-        if self.checks_name && !has_common_name(certificate, name) {
+            verify_server_cert_signed_by_trust_anchor(&parsed, &roots, intermediates, now, self.signatures.0.all)
+        })?;
+        let is_unlimited = || decode(certificate).is_ok_and(|leaf| !trust.may_limit_names(&leaf, intermediates));
+        if self.checks_name && !(has_common_name(certificate, name) && is_unlimited()) {
             let parsed = ParsedCertificate::try_from(certificate).map_err(|_| CertificateError::NotValidForName)?;
             verify_server_name(&parsed, name)?;
         }

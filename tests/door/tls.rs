@@ -126,8 +126,15 @@ fn a_version_1_client_certificate_logs_in_only_under_the_root_and_with_its_key()
         openssl(&format!("{new} -x509 -subj /CN=root -keyout {root}.key -out {root}"));
         openssl(&format!("x509 -req -in request -CA {root} -CAkey {root}.key -set_serial 7 -out by_{root}"));
     }
-    let (pgpin, _db) =
-        serve(&format!("{}\nauth.method = 'cert'\ntls.ca = {:?}", lines(&server, "require"), dir.join("root")));
+    // A peer's own certificate among the trusted ones makes it no authority, for either version.
+    openssl(&format!("{new} -subj /CN=peer -keyout peer.key -out peer_request"));
+    openssl("x509 -req -in peer_request -CA root -CAkey root.key -set_serial 8 -out peer");
+    dir.write("extensions", "basicConstraints = CA:false");
+    openssl("x509 -req -in request -CA peer -CAkey peer.key -set_serial 9 -out by_peer");
+    openssl("x509 -req -in request -CA peer -CAkey peer.key -set_serial 9 -out v3_by_peer -extfile extensions");
+    let read = |name: &str| std::fs::read(dir.join(name)).unwrap();
+    let trusted = dir.write("trusted", [read("root"), read("peer")].concat());
+    let (pgpin, _db) = serve(&format!("{}\nauth.method = 'cert'\ntls.ca = {trusted:?}", lines(&server, "require")));
     for protocol in ["TLSv1.2", "TLSv1.3"] {
         let logs_in = |certificate: &str| {
             let tls = format!("sslmode=require&ssl_max_protocol_version={protocol}&sslcert={certificate}&sslkey=key");
@@ -140,10 +147,9 @@ fn a_version_1_client_certificate_logs_in_only_under_the_root_and_with_its_key()
                 .status
                 .success()
         };
-        assert_eq!(["by_root", "by_namesake"].map(logs_in), [true, false]);
+        assert_eq!(["by_root", "by_namesake", "by_peer", "v3_by_peer"].map(logs_in), [true, false, false, false]);
     }
 
-    let read = |name: &str| std::fs::read(dir.join(name)).unwrap();
     for version in rustls::ALL_VERSIONS {
         let shows = |key: &str| {
             let key = any_supported_type(&PrivateKeyDer::from_pem_slice(&read(key)).unwrap()).unwrap();

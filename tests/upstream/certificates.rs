@@ -1,4 +1,4 @@
-//! The X.509 version 1 certificates that the recipes in Postgres's manual make. libpq is the oracle.
+//! Chains of certificates, also of the X.509 version 1 that the recipes in Postgres's manual make. libpq is the oracle.
 
 use std::fs;
 use std::process::Command;
@@ -8,6 +8,7 @@ use crate::support::cluster::program;
 use crate::support::{Authority, Cluster, PASSWORD, Scratch, output_of};
 
 const AUTHORITY: &str = "basicConstraints = critical, CA:true";
+const LEAF: &str = "basicConstraints = CA:false";
 
 /// Each certificate is a file of its name, beside its key.
 struct Office(Scratch);
@@ -21,6 +22,10 @@ impl Office {
 
     /// With no extensions, it is of version 1.
     fn issue(&self, name: &str, issuer: &str, extensions: &str) {
+        self.issue_for(2, name, issuer, extensions);
+    }
+
+    fn issue_for(&self, days: i32, name: &str, issuer: &str, extensions: &str) {
         let openssl =
             |line: String| output_of(Command::new("openssl").current_dir(self.0.path()).args(line.split(' ')));
         let key = if name == "root" { "rsa:2048" } else { "ec -pkeyopt ec_paramgen_curve:P-256" };
@@ -29,30 +34,41 @@ impl Office {
         let signer =
             if name == issuer { format!("-signkey {name}.key") } else { format!("-CA {issuer} -CAkey {issuer}.key") };
         let extensions = if extensions.is_empty() { "" } else { " -extfile extensions" };
-        openssl(format!("x509 -req -in request -days 2 -set_serial 7 {signer} -out {name}{extensions}"));
+        openssl(format!("x509 -req -in request -days {days} -set_serial 7 {signer} -out {name}{extensions}"));
     }
 
     /// A server that shows a new certificate for `localhost`, and then these.
     fn serve(&self, chain: &[&str], conf: &str) -> Cluster {
-        self.issue("localhost", chain[0], "");
+        self.serve_as("localhost", "", chain, conf)
+    }
+
+    fn serve_as(&self, name: &str, extensions: &str, chain: &[&str], conf: &str) -> Cluster {
+        self.issue(name, chain[0], extensions);
         let (authority, read) = (Authority::new(), |name: &str| fs::read(self.0.join(name)).unwrap());
         let certificate = authority.server();
-        let shown: Vec<_> = ["localhost"].iter().chain(chain).flat_map(|name| read(name)).collect();
+        let shown: Vec<_> = [name].iter().chain(chain).flat_map(|name| read(name)).collect();
         fs::write(&certificate.cert_path, shown).unwrap();
-        fs::write(&certificate.key_path, read("localhost.key")).unwrap();
+        fs::write(&certificate.key_path, read(&format!("{name}.key"))).unwrap();
         Cluster::builder().tls(&authority, &certificate).conf(conf).start()
     }
 
     /// Whether pgpin and libpq, which must agree, get in with this root.
     #[track_caller]
     fn admits(&self, cluster: &Cluster, host: &str, mode: &str) -> bool {
-        let (port, root) = (cluster.port, self.0.join("root"));
+        let (pgpin, libpq) = self.verdicts(&["root"], cluster, host, mode);
+        assert_eq!(pgpin, libpq);
+        pgpin
+    }
+
+    /// Whether pgpin gets in with these in its `sslrootcert`, and whether libpq does.
+    fn verdicts(&self, trusted: &[&str], cluster: &Cluster, host: &str, mode: &str) -> (bool, bool) {
+        let trusted: Vec<_> = trusted.iter().flat_map(|name| fs::read(self.0.join(name)).unwrap()).collect();
+        let (port, root) = (cluster.port, self.0.write("trusted", trusted));
         let query = format!("sslmode={mode}&channel_binding=require&sslrootcert={}", root.display());
         let url = format!("postgres://app:{PASSWORD}@{host}:{port}/postgres?{query}");
         let libpq = Command::new(program("psql")).args([&url, "-Xc", ""]).output().unwrap();
         let pgpin = Dialer::new(&url).verify(password(PASSWORD));
-        assert_eq!(pgpin.is_ok(), libpq.status.success(), "{pgpin:?} {libpq:?}");
-        pgpin.is_ok()
+        (pgpin.is_ok(), libpq.status.success())
     }
 }
 
@@ -88,5 +104,57 @@ fn only_an_authority_may_stand_between_it_and_the_root() {
         office.issue("middle", issuer, extensions);
         let cluster = office.serve(&["middle", issuer], "");
         assert_eq!(office.admits(&cluster, "localhost", "verify-full"), is_admitted, "{issuer}: {extensions}");
+    }
+}
+
+#[test]
+fn a_trusted_certificate_vouches_only_for_what_it_may_issue() {
+    let office = Office::new();
+    let elsewhere = format!("{AUTHORITY}\nnameConstraints = permitted;DNS:example.com");
+    let named = "subjectAltName = DNS:localhost";
+    office.issue("middle", "root", AUTHORITY);
+    office.issue("old_root", "old_root", "");
+    office.issue("old_peer", "root", "");
+    office.issue("peer", "root", LEAF);
+    office.issue("loner", "loner", LEAF);
+    office.issue("no_signer", "root", &format!("{AUTHORITY}\nkeyUsage = digitalSignature"));
+    office.issue("for_clients", "for_clients", &format!("{AUTHORITY}\nextendedKeyUsage = clientAuth"));
+    office.issue("for_servers", "for_servers", &format!("{AUTHORITY}\nextendedKeyUsage = serverAuth"));
+    office.issue("limited", "limited", &elsewhere);
+    office.issue("under_limited", "limited", AUTHORITY);
+    office.issue_for(-1, "expired", "expired", AUTHORITY);
+    let mut wrong = Vec::new();
+    for (issuer, trusted, leaves, is_admitted) in [
+        ("middle", &["middle", "root"][..], &["", named][..], true),
+        ("middle", &["middle", "old_root"], &[named], false),
+        ("old_root", &["old_root"], &["", named], true),
+        ("old_peer", &["old_peer", "root"], &["", named], false),
+        ("peer", &["peer", "root"], &[named], false),
+        ("loner", &["loner"], &[named], false),
+        ("no_signer", &["root"], &[named], false),
+        ("for_clients", &["for_clients"], &[named], false),
+        ("for_servers", &["for_servers"], &[""], true),
+        ("under_limited", &["under_limited", "limited"], &[named], false),
+        ("expired", &["expired"], &[named], false),
+    ] {
+        for leaf in leaves {
+            let cluster = office.serve_as("localhost", leaf, &[issuer], "");
+            let verdicts = office.verdicts(trusted, &cluster, "localhost", "verify-full");
+            if verdicts != (is_admitted, is_admitted) {
+                wrong.push(format!("{leaf:?} by {issuer} under {trusted:?}: {verdicts:?}"));
+            }
+        }
+    }
+    assert!(wrong.is_empty(), "{wrong:#?}");
+}
+
+#[test]
+fn a_common_name_does_not_escape_an_authority_that_limits_names() {
+    let office = Office::new();
+    for (limit, is_admitted) in [("", true), ("nameConstraints = permitted;DNS:example.com", false)] {
+        office.issue("middle", "root", &format!("{AUTHORITY}\n{limit}"));
+        // OpenSSL holds a common name against the limit only if it has a dot.
+        let cluster = office.serve_as("127.0.0.1", LEAF, &["middle"], "");
+        assert_eq!(office.admits(&cluster, "127.0.0.1", "verify-full"), is_admitted);
     }
 }

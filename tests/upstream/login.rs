@@ -176,6 +176,8 @@ fn an_unreadable_certificate_is_named_before_any_login() {
     let root = dir.write("root.crt", "not a certificate");
     let pool = pool_config(&format!("postgres://localhost/db?sslmode=verify-ca&sslrootcert={}", root.display()), "");
     assert_error(&dialer.upstreams.check(&pool.url).unwrap_err(), "F0000", "root.crt");
+    dir.write("root.crt", std::fs::read(&Authority::new().server().cert_path).unwrap());
+    assert_error(&dialer.upstreams.check(&pool.url).unwrap_err(), "F0000", "no root certificate");
 }
 
 #[test]

@@ -10,25 +10,26 @@ use rustls::pki_types::{CertificateDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::{DigitallySignedStruct, DistinguishedName, Error, SignatureScheme};
+use x509_cert::der::oid::db::rfc5280::ID_KP_CLIENT_AUTH;
 
-use crate::net::{Signatures, load_certificates, load_roots};
+use crate::net::{Signatures, Trust};
 
 #[derive(Debug)]
 pub struct Verifier {
+    /// Says what to ask a client for. It verifies nothing, as which roots are fit depends on the time.
     usual: Arc<dyn ClientCertVerifier>,
-    roots: Vec<CertificateDer<'static>>,
+    trust: Trust,
+    provider: Arc<CryptoProvider>,
     signatures: Signatures,
 }
 
 impl Verifier {
     pub fn load(roots: &Path, is_mandatory: bool, provider: &Arc<CryptoProvider>) -> io::Result<Self> {
-        let builder = WebPkiClientVerifier::builder_with_provider(load_roots(roots)?.into(), provider.clone());
+        let signatures = Signatures(provider.signature_verification_algorithms);
+        let trust = Trust::load(roots, ID_KP_CLIENT_AUTH, signatures)?;
+        let builder = WebPkiClientVerifier::builder_with_provider(trust.roots().into(), provider.clone());
         let builder = if is_mandatory { builder } else { builder.allow_unauthenticated() };
-        Ok(Self {
-            usual: builder.build().map_err(io::Error::other)?,
-            roots: load_certificates(roots)?,
-            signatures: Signatures(provider.signature_verification_algorithms),
-        })
+        Ok(Self { usual: builder.build().map_err(io::Error::other)?, trust, provider: provider.clone(), signatures })
     }
 }
 
@@ -47,10 +48,12 @@ impl ClientCertVerifier for Verifier {
         intermediates: &[CertificateDer<'_>],
         now: UnixTime,
     ) -> Result<ClientCertVerified, Error> {
-        match self.signatures.verify_version_1(certificate, intermediates, &self.roots, now) {
-            Some(verdict) => verdict.map(|()| ClientCertVerified::assertion()).map_err(Error::from),
-            None => self.usual.verify_client_cert(certificate, intermediates, now),
-        }
+        self.trust.verify(certificate, intermediates, now, |roots, intermediates| {
+            let usual = WebPkiClientVerifier::builder_with_provider(roots.into(), self.provider.clone()).build();
+            let usual = usual.map_err(|error| Error::General(error.to_string()))?;
+            usual.verify_client_cert(certificate, intermediates, now).map(drop)
+        })?;
+        Ok(ClientCertVerified::assertion())
     }
 
     fn verify_tls12_signature(
