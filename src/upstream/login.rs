@@ -229,6 +229,10 @@ impl Login<'_> {
         let offers = |name: &str| mechanisms.split(|&byte| byte == 0).any(|offer| offer == name.as_bytes());
         let wish = self.target.url.channel_binding;
         let (binding, why_not) = match stream.peer_certificate() {
+            // Postgres never does, so something on the way has taken the encryption off.
+            None if offers(scram::PLUS) => {
+                return Err(self.refuse("it offers channel binding on a connection that is not encrypted").into());
+            }
             _ if wish == ChannelBinding::Disable => (Binding::NotWanted, ""),
             None => (Binding::NotWanted, "the connection is not encrypted"),
             Some(_) if !offers(scram::PLUS) => (Binding::NotOffered, "it does not offer it"),

@@ -145,3 +145,10 @@ fn a_server_that_is_down_is_not_hammered() {
     link.set_admission(Admission::Relay);
     eventually("a backend", || dialer.dial().is_ok());
 }
+
+#[test]
+fn an_offer_of_channel_binding_without_tls_is_refused() {
+    let offer = request(10, "SCRAM-SHA-256-PLUS\0SCRAM-SHA-256\0\0");
+    let error = login_against("sslmode=disable", move |socket| socket.write_all(&offer).unwrap());
+    assert_error(&error, "28000", "not encrypted");
+}
