@@ -3,6 +3,7 @@
 #[path = "../support/mod.rs"]
 pub mod support;
 
+mod audit;
 mod blockers;
 mod certificates;
 mod control;

@@ -4,6 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::FutureExt;
 use rand::seq::IndexedRandom;
 use tokio::task::JoinHandle;
 
@@ -17,22 +18,28 @@ const MISJUDGED_FOR: Duration = Duration::from_secs(5);
 /// One scan of `pg_locks` audits all pools of a server, as its cost grows with their backends.
 pub(super) struct Audit {
     last: Instant,
-    scan: Option<JoinHandle<()>>,
+    /// When the last one that got an answer began.
+    answered: Instant,
+    scan: Option<JoinHandle<bool>>,
 }
 
 impl Audit {
     pub fn new(sites: &[&Site]) -> Self {
         let opened = sites.iter().flat_map(|site| &site.backends).map(|(backend, _)| backend.connected_at);
-        Self { last: opened.min().unwrap_or_else(Instant::now), scan: None }
+        let last = opened.min().unwrap_or_else(Instant::now);
+        Self { last, answered: last, scan: None }
     }
 
-    /// `sites` are those of one server. A pool that has been idle since the last audit is left out.
+    /// `sites` are those of one server. A pool that has been idle since the last answer is left out.
     pub fn attend(&mut self, shared: &Arc<Shared>, sites: &[&Site], now: Instant) {
         let is_scanning = self.scan.as_ref().is_some_and(|scan| !scan.is_finished());
         if is_scanning || now.saturating_duration_since(self.last) < shared.config().audit_interval {
             return;
         }
-        let used = sites.iter().filter(|site| site.known().any(|(backend, _)| was_used_since(backend, self.last)));
+        if let Some(Ok(true)) = self.scan.take().and_then(FutureExt::now_or_never) {
+            self.answered = self.last;
+        }
+        let used = sites.iter().filter(|site| site.known().any(|(backend, _)| was_used_since(backend, self.answered)));
         let backends: Vec<_> = used.flat_map(|site| site.known()).map(|(backend, _)| backend).collect();
         // At random, so that one pool whose control connection fails cannot stop the others' audits.
         let Some(beside) = backends.choose(&mut rand::rng()) else { return };
@@ -40,15 +47,19 @@ impl Audit {
         let innocent = backends.iter().filter(|backend| !backend.may_hold_locks);
         let audited: HashMap<_, _> = innocent.map(|backend| (backend.identity.pid, backend.id)).collect();
         if audited.is_empty() {
+            self.answered = now;
             return;
         }
         let (shared, pool, beside) = (shared.clone(), beside.pool.clone(), beside.identity.clone());
         self.scan = Some(tokio::spawn(async move {
-            let Some(activity) = scan(&pool, &beside, audited.keys().copied().collect()).await else { return };
+            let scanned = scan(&pool, &beside, audited.keys().copied().collect()).await;
+            // An evicted pool asks no server.
+            let Some(activity) = scanned.filter(|activity| activity.server == beside.server) else { return false };
             // A lock may have been taken honestly since the snapshot, so this only raises a question.
             let held = activity.locks.iter().filter(|lock| lock.granted && matches!(lock.object, Object::Advisory(_)));
             let holders: HashSet<_> = held.filter_map(|lock| audited.get(&lock.pid).copied()).collect();
             recheck(&shared, holders.into_iter().collect());
+            true
         }));
     }
 }
