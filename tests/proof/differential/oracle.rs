@@ -134,6 +134,13 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
     let others = sessions.iter().enumerate().filter(|(client, _)| *client != step.client);
     let others: Vec<_> = others.filter_map(|(_, other)| other.as_ref()).collect();
 
+    // Copy data has no reply, so nothing tells when a trigger has taken its locks.
+    if others
+        .iter()
+        .any(|other| matches!(other.direct.phase, Phase::Copying { .. }) && other.said.contains(Traits::KEEPS))
+    {
+        return None;
+    }
     let holders = others.iter().filter(|other| other.may_hold_a_backend()).count();
     let runs_earlier_text = step.traits().contains(Traits::EXECUTES)
         || step.requests.iter().any(|request| matches!(request, Request::Bind { .. } | Request::Execute { .. }));
