@@ -2,6 +2,7 @@
 //!
 //! So a statement that SQL refers to is also parsed under its own name, as an *alias*, until the transaction ends.
 
+use super::backend::Batch;
 use super::owed::Purpose;
 use super::pooled::starts_with;
 use super::run::Intent;
@@ -59,6 +60,14 @@ impl Backend {
             let parse = Parse { name: &statement.name, text: statement.text(), types: statement.types() };
             backend.replace_alias(parse, out);
         });
+    }
+
+    /// Ends the transaction that making aliases has begun. Since Postgres 18, a Query behind them would leave it open.
+    pub(super) fn commit_aliases(&mut self, out: &mut Vec<u8>) {
+        if !self.is_enclosed() && self.batch != Batch::Open {
+            self.put_once(out, b"BEGIN", Purpose::Prefix);
+            self.put_once(out, b"COMMIT", Purpose::Prefix);
+        }
     }
 
     /// Takes the name, and no more. That works in a failed transaction too, and takes no snapshot.

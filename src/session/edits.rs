@@ -175,6 +175,9 @@ impl Backend {
                 CommandKind::NeedsDatabaseEmpty(name) => env.log.events.push(Event::NeedsDatabaseEmpty(name.clone())),
             }
         }
+        if !aliased.is_empty() && intent.bind.is_none() {
+            self.commit_aliases(out);
+        }
         // A session that has only its startup settings has them again after the reset and its repair.
         if resets && !session.has_own_settings() && !self.tenancy.holdings.doubts.contains(Pins::SETTING) {
             let does_more =

@@ -92,7 +92,11 @@ impl Backend {
             }
             (
                 Note::Copied(statement)
-                | Note::Shape { statement, mismatch: Mismatch::FailNext | Mismatch::DropAnswer, .. },
+                | Note::Shape {
+                    statement,
+                    mismatch: Mismatch::FailNext | Mismatch::FailDescribe | Mismatch::DropAnswer,
+                    ..
+                },
                 _,
             ) => {
                 self.copies.remove(&statement);

@@ -76,6 +76,8 @@ pub(super) enum Mismatch {
     Ignore,
     /// The Bind is waiting for the answer, and is made to fail.
     FailNext,
+    /// The same for a Describe, which gets its parameter types before the error.
+    FailDescribe,
     /// The statement, a read in a transaction of its own, has been sent. Its answer is dropped.
     DropAnswer,
 }

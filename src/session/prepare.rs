@@ -119,8 +119,12 @@ impl Backend {
         if stop.is_some() {
             return Ok(stop);
         }
-        let is_lone_read = || intent.effects.is_empty() && ends_with_this_statement(following);
-        let Some(name) = self.ensure_copy(session, &statement, is_lone_read, out.buffer(), env) else {
+        let on_mismatch = |is_alone| match is_alone && intent.effects.is_empty() && ends_with_this_statement(following)
+        {
+            true => Mismatch::DropAnswer,
+            false => Mismatch::FailNext,
+        };
+        let Some(name) = self.ensure_copy(session, &statement, on_mismatch, out.buffer(), env) else {
             return Ok(Some(Stop::Stalled));
         };
         let (mut run, splices) = self.start(session, &intent, out.buffer(), env);
@@ -177,7 +181,7 @@ impl Backend {
                     if let Some(name) = executed_name(&statement.analysis.hints).filter(|_| !self.pooled) {
                         self.put_alias_of(session, name, out);
                     }
-                    let Some(name) = self.ensure_copy(session, &statement, || false, out, env) else {
+                    let Some(name) = self.ensure_copy(session, &statement, |_| Mismatch::FailDescribe, out, env) else {
                         return Ok(Some(Stop::Stalled));
                     };
                     self.put_describe(name, statement, Audience::Client, Mismatch::Ignore, out);
@@ -297,11 +301,12 @@ impl Backend {
     }
 
     /// The name of a copy of the statement, which is made if need be; `None` if its shape must be checked first.
+    /// `on_mismatch` is told whether the statement would be the first of its transaction.
     fn ensure_copy(
         &mut self,
         session: &Session,
         statement: &Arc<Statement>,
-        is_lone_read: impl FnOnce() -> bool,
+        on_mismatch: impl FnOnce(bool) -> Mismatch,
         out: &mut Vec<u8>,
         env: &mut Env<'_>,
     ) -> Option<CopyName> {
@@ -314,11 +319,7 @@ impl Backend {
         let is_alone = self.status == Status::Idle
             && self.batch != Batch::Open
             && self.owed.iter().all(|owed| owed.audience != Audience::Client);
-        let mismatch = match statement.columns() {
-            None => Mismatch::Ignore,
-            Some(_) if is_alone && is_lone_read() => Mismatch::DropAnswer,
-            Some(_) => Mismatch::FailNext,
-        };
+        let mismatch = statement.columns().map_or(Mismatch::Ignore, |_| on_mismatch(is_alone));
         let name = self.name_copy(statement, env);
         self.in_context_of(session, statement, out, |backend, out| {
             Parse { name: name.as_bytes(), text: statement.text(), types: statement.types() }.put(out);
@@ -327,7 +328,7 @@ impl Backend {
         });
         env.log.server_parses += 1;
         self.flight.naming = true;
-        if mismatch == Mismatch::FailNext {
+        if matches!(mismatch, Mismatch::FailNext | Mismatch::FailDescribe) {
             self.raise_barrier(out);
             return None;
         }

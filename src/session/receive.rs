@@ -249,7 +249,11 @@ impl Backend {
         }
         self.copies.remove(statement);
         self.unnamed.forget();
-        if mismatch == Mismatch::FailNext {
+        if mismatch == Mismatch::FailDescribe {
+            let types = &statement.shape.get().unwrap_or(&shape).types;
+            peers.tell(|out| put_frame(out, backend::PARAMETER_DESCRIPTION, |body| body.extend_from_slice(types)));
+        }
+        if mismatch != Mismatch::DropAnswer {
             return self.refuse(changed_result_type());
         }
         peers.tell(|out| changed_result_type().put(out, Severity::Error));

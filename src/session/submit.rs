@@ -204,8 +204,10 @@ impl Backend {
         let text = message.text()?;
         let analysis = session.analyze_head(text, &[], env.catalog);
         let intent = Intent::new(&analysis.hints, text, None);
-        let is_unsettled =
-            (self.flight.named && intent.names_statements()) || (self.may_misread(text) && !self.owed.is_empty());
+        // Aliases are made otherwise inside a transaction than outside one.
+        let may_alias = intent.effects.contains(Effects::EXECUTE) && session.statement_count() > 0;
+        let is_unsettled = (intent.names_statements() && (self.flight.named || (may_alias && self.is_running())))
+            || (self.may_misread(text) && !self.owed.is_empty());
         let stop = match is_unsettled {
             true => self.stall(out.buffer()),
             false => self.gate(session, &intent, out.buffer(), env),

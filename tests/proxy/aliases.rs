@@ -65,11 +65,12 @@ fn execute_does_all_that_its_statement_does() {
     stage.play(&after("SELECT current_setting('idle_in_transaction_session_timeout')", x("EXECUTE s", &[]).gives("0")));
     stage.play(script![prepare("a", "SELECT 1"), prepare("s", "DEALLOCATE a"), "EXPLAIN EXECUTE s", call("a", &[])]);
     stage.play(script![prepare("a", "SELECT 1"), prepare("s", "DEALLOCATE a"), "EXECUTE s", prepare("a", "SELECT 2")]);
-    stage.play(script![
-        prepare("s", "SELECT extract(epoch FROM timestamptz '2001-02-03 04:05')"),
-        "SET TIME ZONE 'Asia/Tokyo'",
-        q("EXECUTE s").gives("981173100.000000"),
-    ]);
+    let epoch = || prepare("s", "SELECT extract(epoch FROM timestamptz '2001-02-03 04:05')::int");
+    let (travel, is_as_parsed) = ("SET TIME ZONE 'Asia/Tokyo'", || q("EXECUTE s").gives("981173100"));
+    stage.play(script![epoch(), travel, is_as_parsed()]);
+    stage.play(script![epoch(), travel, "BEGIN", is_as_parsed(), "COMMIT", is_as_parsed()]);
+    stage.play(script![epoch(), "BEGIN", "INSERT INTO t VALUES (1)", is_as_parsed(), "ROLLBACK", "TABLE t"]);
+    stage.play(script![epoch(), "BEGIN ISOLATION LEVEL SERIALIZABLE; EXECUTE s; COMMIT"]);
 }
 
 #[test]

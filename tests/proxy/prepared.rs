@@ -209,7 +209,7 @@ fn the_unnamed_statement_keeps_its_columns_however_it_was_described() {
             raw(&[run("", &[]), sync()]),
             raw(&[parse("s", "SET search_path = other"), run("s", &[]), sync()]),
             raw(&[run("", &[]), sync()]).gives("0A000"),
-            raw(&[run("", &[]), sync()]).gives("0A000"),
+            raw(&[describe_statement(""), sync()]).gives("0A000"),
         ]);
     }
 }

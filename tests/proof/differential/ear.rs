@@ -58,16 +58,17 @@ impl Ear {
 }
 
 /// Whether pgpin gave one of the few replies that it may give in place of Postgres's own reply.
-pub fn is_known_refusal(direct: &Message, pooled: &Message, has_reset: bool) -> bool {
+pub fn is_known_refusal(direct: &Message, pooled: &Message, has_reset: bool, describes: bool) -> bool {
     let code = |message: &Message| b"EN".contains(&message.tag).then(|| SqlError::decode(message).code().to_owned());
     match (direct.tag, code(direct).as_deref(), code(pooled).as_deref()) {
         // In a failed transaction, a statement that is not on this backend cannot be prepared again.
         (b't', _, Some("25P02")) | (b'E', Some("08P01"), Some("25P02")) => true,
         // The warning about a Parse's text is lost if its name is taken.
         (b'N', Some("22P06"), Some("42P05")) => true,
-        // The repair after the RESET of a startup setting is a query, which SET TRANSACTION may not follow.
+        // The repair after the RESET of a startup setting is a query, which SET TRANSACTION may not follow. So is the
+        // Parse of a copy that a Describe needs.
         (b'C' | b'N', _, Some("25001")) => {
-            has_reset && SqlError::decode(pooled).message().ends_with("before any query")
+            (has_reset || describes) && SqlError::decode(pooled).message().ends_with("before any query")
         }
         // Nor can it tell whether a pipelined SET LOCAL x TO DEFAULT is outside a transaction, and warns of that.
         (b'N', Some("25P01"), None) => has_reset && direct.body.windows(9).any(|word| word == b"SET LOCAL"),

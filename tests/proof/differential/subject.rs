@@ -8,7 +8,7 @@ use super::bystanders::Bystanders;
 use super::commons::Commons;
 use super::ear::{self, Ear};
 use super::oracle::{Outcome, Transcript};
-use super::program::{Action, Program, Step};
+use super::program::{Action, Program, Request, Step};
 use crate::support::message::terminate;
 use crate::support::{Client, Database, Failure, Login, Message, SqlError};
 
@@ -150,7 +150,10 @@ impl Run<'_> {
             let found = ear.next();
             if found.as_ref() != Ok(wanted) {
                 let has_reset = self.transcript.program.resets_startup_setting(index);
-                let is_known = found.as_ref().is_ok_and(|found| ear::is_known_refusal(wanted, found, has_reset));
+                let requests = &self.transcript.program.steps[index].requests;
+                let describes = requests.iter().any(|request| matches!(request, Request::DescribeStatement(_)));
+                let is_known =
+                    found.as_ref().is_ok_and(|found| ear::is_known_refusal(wanted, found, has_reset, describes));
                 // What was pipelined behind must not commit during the next program.
                 while ear.client.within(Duration::from_millis(100), Client::try_read).is_ok() {}
                 if is_known {
