@@ -131,7 +131,7 @@ impl Engine {
         let slot = entry.key();
         let mut conn = Conn::new(stream, self.ready.waker(Token::Client(slot as u32)));
         conn.buffer().extend_from_slice(&unsent);
-        entry.insert(Box::new(Client {
+        entry.insert(Client {
             id: ClientId(self.shared.next_id()),
             conn,
             unread: Backlog::default(),
@@ -148,7 +148,7 @@ impl Engine {
             idle_micros: 0,
             used: [0; 2],
             old_timeouts: None,
-        }));
+        });
         self.shards[home].clients += 1;
         self.shards[home].stats.add(Count::Logins, 1);
 

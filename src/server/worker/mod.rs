@@ -65,7 +65,8 @@ pub struct Engine {
     config: Arc<Config>,
     index: usize,
     inbox: mpsc::UnboundedReceiver<Letter>,
-    clients: Slab<Box<Client>>,
+    /// Not boxed: among the reactor's aligned entries on the heap, each would leave a gap.
+    clients: Slab<Client>,
     links: Slab<Box<Link>>,
     shards: Slab<Shard>,
     /// By the pool's id.
