@@ -14,7 +14,7 @@ use super::greeting::Greetings;
 use super::profile::{Profile, Survey};
 use super::strays::Sweeps;
 use super::target::{Purpose, Reached, Request, Target, is_passing};
-use super::{CatalogWatch, Common, Identity, SharedCatalog, keeper};
+use super::{CatalogWatch, Common, Identity, ServerId, SharedCatalog, keeper};
 use crate::auth::keys::{Credential, Md5Hash};
 use crate::config::{PoolConfig, Url};
 use crate::wire::{Params, PgError};
@@ -132,6 +132,11 @@ impl Upstream {
     /// Its name on the server.
     pub fn database(&self) -> String {
         self.target().url.dbname.clone()
+    }
+
+    /// False if its control connection is open on another server.
+    pub fn may_be_on(&self, server: ServerId) -> bool {
+        self.state.lock().line.as_ref().is_none_or(|line| line.identity.server == server)
     }
 
     pub fn profile(&self) -> Option<Arc<Profile>> {

@@ -79,3 +79,21 @@ fn a_role_that_may_not_drop_a_database_closes_none_of_its_backends() {
     stranger.sql("SELECT pg_sleep(0.3)");
     assert_eq!(resident.sql(format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}")), "1");
 }
+
+#[test]
+fn a_namesake_on_another_server_keeps_its_backends() {
+    let clusters = [Cluster::start(), Cluster::start()];
+    let [here, there] = clusters.each_ref().map(|cluster| format!("postgres://127.0.0.1:{}", cluster.port));
+    let pgpin = Pgpin::toml(&format!(
+        "listen = ['127.0.0.1:{{port}}']\n[users.app]\npassword = '{PASSWORD}'\n[databases.twin]\nurl = '{here}/twin'\n\
+         [databases.there]\nurl = '{there}/postgres'"
+    ));
+    clusters.iter().for_each(|cluster| drop(cluster.admin().sql("CREATE DATABASE twin OWNER app")));
+    let mut resident = pgpin.connect("twin");
+    let pid = resident.sql("SELECT pg_backend_pid()");
+    let mut owner = pgpin.connect("there");
+    // In a transaction it fails, so the database is still there when pgpin asks who owns it.
+    assert_eq!(owner.query("SELECT 1; DROP DATABASE twin").outcome(), "25001");
+    owner.sql("SELECT pg_sleep(0.3)");
+    assert_eq!(resident.sql(format!("SELECT count(*) FROM pg_stat_activity WHERE pid = {pid}")), "1");
+}

@@ -16,7 +16,8 @@ impl Engine {
     /// Closes the free backends and the control connections of a database, as a statement on this backend needs.
     pub(super) fn evict_for(&self, key: usize, database: &[u8]) {
         let mut pools = self.shared.pools();
-        pools.retain(|pool| pool.upstream().database().as_bytes() == database);
+        let server = self.links[key].identity.server;
+        pools.retain(|pool| pool.upstream().database().as_bytes() == database && pool.upstream().may_be_on(server));
         let Some(database) = pools.first().map(|pool| pool.upstream().database()) else { return };
         let (shared, asker) = (Arc::clone(&self.shared), Arc::clone(&self.shards[self.links[key].shard].pool));
         self.shared.service().spawn(async move {
