@@ -60,6 +60,9 @@ use crate::session::Log;
 /// One read takes this much, which is what makes large results cheap. The worker has one such buffer, not each socket.
 const SCRATCH_LEN: usize = 256 << 10;
 
+/// Room that is reserved takes no memory until it is used, while a table that grows leaves its old copies on the heap.
+const RESERVED_CLIENTS: usize = 16 << 10;
+
 pub struct Engine {
     shared: Arc<Shared>,
     config: Arc<Config>,
@@ -92,7 +95,7 @@ impl Engine {
             shared,
             index,
             inbox,
-            clients: Slab::new(),
+            clients: Slab::with_capacity(RESERVED_CLIENTS),
             links: Slab::new(),
             shards: Slab::new(),
             shard_keys: HashMap::default(),
