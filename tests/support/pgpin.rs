@@ -108,7 +108,7 @@ impl Pgpin {
     pub fn restart(&mut self) {
         self.process.end();
         self.process = self.launch.run_in(&self.dir);
-        self.process.wait_for_port(self.port);
+        self.process.wait_until_serving(self.port);
     }
 
     /// The status and body of a GET to `http_port`.
@@ -162,7 +162,7 @@ impl Launch {
     #[track_caller]
     pub fn start(self) -> Pgpin {
         let mut pgpin = self.spawn();
-        pgpin.process.wait_for_port(pgpin.port);
+        pgpin.process.wait_until_serving(pgpin.port);
         pgpin
     }
 

@@ -74,8 +74,12 @@ impl Process {
     /// Waits until it accepts connections on `port`.
     #[track_caller]
     pub fn wait_for_port(&mut self, port: u16) {
-        // A port takes connections as soon as it is bound, which may be before the others are. Its owner closes one only
-        // once it serves.
+        self.wait_until_ready(|| TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok());
+    }
+
+    /// For pgpin. Its first port takes connections before the others are bound, but it closes one only once it serves.
+    #[track_caller]
+    pub fn wait_until_serving(&mut self, port: u16) {
         let knock = || {
             let mut stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port))?;
             stream.set_read_timeout(Some(Duration::from_secs(1)))?;
