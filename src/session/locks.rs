@@ -4,7 +4,7 @@ use super::message::Message;
 use super::owed::{Audience, Note, Purpose, SCRATCH};
 use super::run::{Intent, Run};
 use super::{Analysis, Backend, Env, Event, Hold, LockKey, Pins, Session};
-use crate::sql::{Effects, KeyExpr, LockAction, LockCall, Operand};
+use crate::sql::{self, Dialect, Effects, KeyExpr, LockAction, LockCall, Operand, TokenKind};
 use crate::wire::frontend::{self, Argument, Bind, Format, Parse};
 use crate::wire::{Fields, Malformed, PgError};
 
@@ -58,6 +58,17 @@ impl<'a> Intent<'a> {
         self.text.get(self.lock_call()?.arguments.clone()?)
     }
 
+    /// Whether the text has a NULL, or a parameter that may be one.
+    fn has_null(&self) -> bool {
+        sql::tokens(self.text, Dialect::default()).any(|token| match token.kind {
+            TokenKind::Param => {
+                let number = str::from_utf8(&token.text[1..]).ok().and_then(|digits| digits.parse().ok());
+                number.and_then(|number| self.argument(number)).is_none_or(|value| value == Argument::Null)
+            }
+            _ => token.is("null"),
+        })
+    }
+
     fn key_source(&self) -> Option<KeySource> {
         self.lock_key().map(KeySource::Key).or_else(|| {
             let arguments = std::str::from_utf8(self.lock_arguments()?).ok()?;
@@ -86,7 +97,9 @@ impl Backend {
     /// Arranges to see what a lock call does, and says whether that will be all there is to know of the statement.
     pub(super) fn watch_lock(&mut self, intent: &Intent<'_>, run: &mut Run, env: &Env<'_>) -> bool {
         let Some(call) = intent.lock_call() else { return false };
-        let is_plain = call.plain && !(call.is_wrapped && self.may_run_unseen_code(env));
+        // The `void` of a wrapper does not tell that its key was NULL, and that it took nothing.
+        let is_unsure = || self.may_run_unseen_code(env) || (call.action == LockAction::Lock && intent.has_null());
+        let is_plain = call.plain && !(call.is_wrapped && is_unsure());
         // A named portal can outlive a failed Bind of the same name, and would then be taken for the wrong statement.
         let is_counted = is_plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
         if is_counted && intent.effects.contains(Effects::LOCK) {
@@ -111,7 +124,7 @@ impl Backend {
         let verdict =
             if watch.is_wrapped && watch.action == LockAction::Lock { Some(true) } else { read_verdict(row)? };
         if watch.is_wrapped && watch.action == LockAction::Unlock && verdict != Some(true) {
-            // So this may be the end of a lock that was counted and never taken.
+            // So this may be the end of a lock whose key it computed as NULL.
             self.tenancy.holdings.suspect(Effects::UNLOCK);
         }
         match (verdict, watch.action) {

@@ -1,7 +1,8 @@
 //! Calls of functions that only wrap a lock function are counted like calls of the built-in ones.
 
-use crate::script::{pin, q, undisturbed, x};
+use crate::script::{pin, q, raw, x};
 use crate::stage::Stage;
+use crate::support::message::*;
 use crate::support::{World, eventually};
 
 const WRAPPERS: &str = "
@@ -21,8 +22,12 @@ fn they_pin_until_the_last_lock_is_given_back() {
     }
     stage.play(script![q("SELECT take(NULL)").gives("NULL"), "SELECT 1"]);
     stage.play(script![pin("SELECT take(7) FROM generate_series(1, 2)"), pin(give()), give()]);
-    // Nothing tells that the key was NULL, until the unlock fails.
-    stage.play(script![undisturbed("SELECT block(NULL)"), q("SELECT give(NULL)").gives("NULL")]);
+    let bind_null = bind_formats("", "", &[], &[None], &[]);
+    for takes_nothing in
+        [q("SELECT block(NULL)"), raw(&[parse("", "SELECT await($1)"), bind_null, execute("", 0), sync()])]
+    {
+        stage.play(script![takes_nothing, pin("SELECT block(7)"), give()]);
+    }
 }
 
 #[test]
