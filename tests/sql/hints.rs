@@ -241,7 +241,12 @@ fn shapes_ignore_literals_case_and_comments() {
 
 #[test]
 fn a_long_text_says_what_a_short_one_does() {
-    const PIECES: [&str; 30] = [
+    const PIECES: [&str; 35] = [
+        "(1, 'a'), (NULL, $2), (-3.5, ')'),",
+        "(1, 'a'), (NULL, $2), (-3.5, ')'),",
+        "1234567,1234567,1234567,1234567",
+        ",'a string that fills a block, pg_advisory_lock(1); RESET ALL, and goes on for long enough to fill the next'",
+        "                                                  ",
         ",",
         ",",
         ",",

@@ -1,5 +1,7 @@
-//! Skips the lists of literals that long statements are mostly made of, without making tokens of them.
+//! Skips the lists of literals that long statements are mostly made of, 64 bytes at a time and without making tokens.
 
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, u8x64};
 use memchr::memchr;
 
 use crate::sql::hints::Effects;
@@ -9,34 +11,47 @@ use crate::sql::scan::walk::Walk;
 /// Shorter texts are read token by token, which tells more about their strings and their shape.
 pub(super) const MIN_TEXT_LEN: usize = 32 << 10;
 
+const BLOCK_LEN: usize = u64::BITS as usize;
+
 /// They are reserved, so that only a dot before one could make it a name.
 const CONSTANTS: [&[u8]; 3] = [b"null", b"true", b"false"];
 
 impl Walk<'_, '_, '_> {
-    /// From just after a comma, goes past numbers, plain strings, parameters, parentheses and [`CONSTANTS`]. It stops
+    /// From just after a comma, goes past numbers, plain strings, parameters, [`CONSTANTS`] and rows of those. It stops
     /// after the last comma among them, where the walk is in the same state but for the depth, and returns that place.
-    pub(super) fn skip_literals(&mut self, mut at: usize) -> usize {
+    pub(super) fn skip_literals(&mut self, at: usize) -> usize {
+        dispatch!(Level::new(), simd => self.skip_blocks(simd, at))
+    }
+
+    /// Whatever takes `simd` must be inlined, to be compiled for the instructions that it stands for.
+    #[inline(always)]
+    fn skip_blocks(&mut self, simd: impl Simd, mut at: usize) -> usize {
         let text = self.tokens.text;
-        let (mut after_comma, mut open, mut has_strings) = (at, self.statement.open, false);
-        let is_digit = |at: usize| text.get(at).is_some_and(u8::is_ascii_digit);
-        while let Some(&byte) = text.get(at) {
-            at += 1;
-            match byte {
-                b'0'..=b'9' | b' ' | b'\n' | b'\t' | b'.' => {}
-                b',' => (after_comma, self.statement.open) = (at, open),
-                b'(' => open.push(false),
-                b')' => _ = open.pop(),
-                b'\'' if !self.context.dialect.backslashes => {
-                    let Some(len) = memchr(b'\'', &text[at..]) else { break };
-                    (at, has_strings) = (at + len + 1, true);
-                }
-                b'$' if is_digit(at) => {}
-                b'-' if is_digit(at) && self.found.catalog.entry(Key::of(b"-")).is_none() => {}
-                _ => match constant_len(text, at - 1) {
-                    Some(len) => at += len - 1,
-                    None => break,
-                },
+        let signs_are_plain = self.found.catalog.entry(Key::of(b"-")).is_none();
+        let (mut after_comma, mut comma_is_in_row, mut has_strings) = (at, false, false);
+        let (mut quoted, mut in_row) = (0, 0);
+        while let Some(bytes) = text[at..].first_chunk() {
+            let block = Block::read(simd, bytes, !self.context.dialect.backslashes, signs_are_plain);
+            quoted = enclosed(block.quotes, quoted);
+            if quoted == !0 && block.quotes == 0 {
+                let Some(len) = memchr(b'\'', &text[at..]) else { break };
+                at += len;
+                continue;
             }
+            in_row = enclosed((block.openings | block.closings) & !quoted, in_row);
+            let unpaired = block.openings & !in_row | block.closings & in_row;
+            let passed = below(first_obstacle(text, at, (block.others | unpaired) & !quoted));
+            has_strings |= block.quotes & passed != 0;
+            if let Some(comma) = (block.commas & passed & !quoted).checked_ilog2() {
+                (after_comma, comma_is_in_row) = (at + comma as usize + 1, in_row >> comma & 1 == 1);
+            }
+            if passed != !0 {
+                break;
+            }
+            at += BLOCK_LEN;
+        }
+        if comma_is_in_row {
+            self.statement.open.push(false);
         }
         if has_strings {
             // Searching them would cost more than the caution does.
@@ -44,6 +59,43 @@ impl Walk<'_, '_, '_> {
         }
         after_comma
     }
+}
+
+/// Which bytes are of which kind, whether or not they are in a string. The lowest bit stands for the first byte.
+struct Block {
+    quotes: u64,
+    commas: u64,
+    openings: u64,
+    closings: u64,
+    /// None of those, nor a blank, nor part of a number or a parameter.
+    others: u64,
+}
+
+impl Block {
+    #[inline(always)]
+    fn read(simd: impl Simd, bytes: &[u8; BLOCK_LEN], quotes_are_plain: bool, signs_are_plain: bool) -> Self {
+        let bytes = u8x64::from_slice(simd, bytes);
+        let quotes = if quotes_are_plain { bytes.simd_eq(b'\'').to_bitmask() } else { 0 };
+        let signs = if signs_are_plain { bytes.simd_eq(b'-').to_bitmask() } else { 0 };
+        let commas = bytes.simd_eq(b',').to_bitmask();
+        let (openings, closings) = (bytes.simd_eq(b'(').to_bitmask(), bytes.simd_eq(b')').to_bitmask());
+        let digits = (bytes - b'0').simd_le(9).to_bitmask();
+        let prefixes = (signs | bytes.simd_eq(b'$').to_bitmask()) & digits >> 1;
+        let inert = bytes.simd_eq(b' ') | bytes.simd_eq(b'\n') | bytes.simd_eq(b'\t') | bytes.simd_eq(b'.');
+        let others = !(quotes | commas | openings | closings | digits | prefixes | inert.to_bitmask());
+        Self { quotes, commas, openings, closings, others }
+    }
+}
+
+/// The first of `others`, in the block at `start`, that does not belong to a constant. 64 if there is none.
+#[inline(always)]
+fn first_obstacle(text: &[u8], start: usize, mut others: u64) -> u32 {
+    while others != 0 {
+        let first = others.trailing_zeros();
+        let Some(len) = constant_len(text, start + first as usize) else { return first };
+        others &= !below(first + len as u32);
+    }
+    u64::BITS
 }
 
 /// The length of the constant at `start`, if it is a whole item of a list.
@@ -54,4 +106,17 @@ fn constant_len(text: &[u8], start: usize) -> Option<usize> {
     let is_item = matches!(before.trim_ascii_end().last(), Some(b',' | b'('))
         && matches!(rest.get(word.len()), Some(b',' | b')'));
     is_item.then_some(word.len())
+}
+
+/// The bytes from every other mark up to the next. `before` is the result for the block before this one.
+#[inline(always)]
+fn enclosed(marks: u64, before: u64) -> u64 {
+    let carried = 0_u64.wrapping_sub(before >> (BLOCK_LEN - 1));
+    carried ^ [1, 2, 4, 8, 16, 32].iter().fold(marks, |bits, distance| bits ^ bits << distance)
+}
+
+/// The bits that are lower than this one.
+#[inline(always)]
+fn below(bit: u32) -> u64 {
+    !u64::MAX.unbounded_shl(bit)
 }
