@@ -39,6 +39,7 @@ mod statements;
 mod submit;
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Instant;
 
 pub use backend::{Backend, Standing};
@@ -208,7 +209,7 @@ pub struct Rules {
     /// The idle limits that a session would have on a direct connection.
     pub inherited_idle: IdleLimits,
     /// Lower-case names of the settings that may fail to replay.
-    pub unmovable: HashSet<Box<[u8]>>,
+    pub unmovable: Arc<HashSet<Box<[u8]>>>,
     pub statements_per_client: usize,
     pub statements_per_backend: usize,
     pub settings_per_client: usize,

@@ -195,8 +195,8 @@ impl Backend {
     }
 
     /// Tells the client of each parameter whose value here is not the one that it last heard.
-    pub(super) fn reconcile(&self, session: &mut Session, client: &mut Vec<u8>) {
-        if self.reported == session.reported || (self.pooled && self.status != Status::Idle) {
+    pub(super) fn reconcile(&mut self, session: &mut Session, client: &mut Vec<u8>) {
+        if self.reported.unite(&session.reported) || (self.pooled && self.status != Status::Idle) {
             return;
         }
         let is_news = |&(name, value): &(&[u8], &[u8])| {

@@ -70,6 +70,7 @@ struct Common {
     tls: TlsConfigs,
     alarm: Notify,
     pace: strays::Pace,
+    names: profile::NameSets,
     catalogs: Mutex<HashMap<CatalogKey, Weak<SharedCatalog>>>,
 }
 
@@ -86,8 +87,8 @@ struct SharedCatalog {
 impl Upstreams {
     /// All network work happens on `service`.
     pub fn new(service: Handle) -> Self {
-        let (keys, tls, alarm, pace, catalogs) = Default::default();
-        Self(Arc::new(Common { service, keys, tls, alarm, pace, catalogs }))
+        let (keys, tls, alarm, pace, names, catalogs) = Default::default();
+        Self(Arc::new(Common { service, keys, tls, alarm, pace, names, catalogs }))
     }
 
     /// Uses no network. A user or a password in `url` wins over the pool's user and `credential`.

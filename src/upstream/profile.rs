@@ -4,6 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
 use super::arming::{Arming, IDLE_IN_TRANSACTION, IDLE_SESSION};
 use super::connection::Connection;
 use super::control::shield;
@@ -57,9 +59,23 @@ pub struct Profile {
     pub base: Params,
     pub inherited: Inherited,
     /// Lower-case names of the settings that this role may be unable to replay.
-    pub unmovable: HashSet<Box<[u8]>>,
+    pub unmovable: Arc<Names>,
     /// The configured one, or less to stay inside the server's own idle timeouts.
     pub lease: Duration,
+}
+
+type Names = HashSet<Box<[u8]>>;
+
+/// The sets of names in use. Each would be most of a pool's memory, and few differ.
+#[derive(Default)]
+pub(super) struct NameSets(Mutex<Vec<Arc<Names>>>);
+
+impl NameSets {
+    fn share(&self, names: Names) -> Arc<Names> {
+        let mut sets = self.0.lock();
+        sets.retain(|set| Arc::strong_count(set) > 1);
+        sets.iter().find(|set| ***set == names).cloned().unwrap_or_else(|| Arc::clone(sets.push_mut(Arc::new(names))))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -158,7 +174,7 @@ impl Survey {
         });
         let restricted = restricted.map(|row| row.text(0).to_ascii_lowercase().into_bytes().into());
         // It cannot be changed once a session has touched a temporary table.
-        let unmovable = restricted.chain([Box::from(*b"temp_buffers")]).collect();
+        let unmovable = target.common.names.share(restricted.chain([Box::from(*b"temp_buffers")]).collect());
 
         let (lease, arming) = match kind {
             Kind::Pooled => (target.lease, Arming::default()),

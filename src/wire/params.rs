@@ -40,6 +40,15 @@ impl Params {
         }
     }
 
+    /// Whether the two are equal. If so, they share their bytes from now on, and the next comparison reads none.
+    #[inline]
+    pub fn unite(&mut self, other: &Self) -> bool {
+        if !Arc::ptr_eq(&self.0, &other.0) && self.0 == other.0 {
+            *self = other.clone();
+        }
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     /// Those whose name passes `keep`.
     pub fn filtered(&self, keep: impl Fn(&[u8]) -> bool) -> Self {
         match self.iter().all(|(name, _)| keep(name)) {
