@@ -84,18 +84,19 @@ fn run(options: &Options) -> Result<(), String> {
         }
         for (index, contender, runs) in turns {
             print!("{:16} {:11} ", workload.name, contender.kind.name());
-            match runs.into_iter().collect::<Result<Vec<_>, _>>() {
-                Ok(runs) => {
-                    let median = Figures::median(&runs);
-                    let smaller = workload.ten_times.and_then(|name| medians.get(&(name, index)));
-                    println!("{}", row(workload, contender, &median, smaller));
-                    medians.insert((workload.name, index), median);
-                }
-                Err(reason) => {
-                    println!("failed: {reason}");
-                    pgpin_failed |= contender.kind == Kind::Pgpin;
-                }
+            let failures: Vec<_> = runs.iter().filter_map(|run| run.as_ref().err().cloned()).collect();
+            let runs: Vec<_> = runs.into_iter().flatten().collect();
+            if !runs.is_empty() {
+                let median = Figures::median(&runs);
+                let smaller = workload.ten_times.and_then(|name| medians.get(&(name, index)));
+                print!("{}", row(workload, contender, &median, smaller));
+                medians.insert((workload.name, index), median);
             }
+            if let Some(reason) = failures.first() {
+                print!("   {} of {} runs failed: {reason}", failures.len(), options.rounds);
+                pgpin_failed |= contender.kind == Kind::Pgpin;
+            }
+            println!();
         }
     }
     if pgpin_failed { Err("pgpin failed a workload".to_owned()) } else { Ok(()) }

@@ -57,7 +57,11 @@ impl<'a> Stage<'a> {
             load::arrive(&login(n), &[query(format!("SELECT pg_advisory_lock({n}, n) FROM generate_series(1, 10) n"))])
         })?;
         let setup = [vec![query("SELECT 1")], (workload.setup)()].concat();
-        let clients = |count| gather(count, |client| load::arrive(&login(client), &setup));
+        // Some peers fail one login to Postgres in a few hundred, and so would never get a thousand pools open.
+        let retries = if contender.kind == Kind::Pgpin { 0 } else { 2 };
+        let arrive = |client| load::arrive(&login(client), &setup);
+        let persist = |client| (0..retries).fold(arrive(client), |tried, _| tried.or_else(|_| arrive(client)));
+        let clients = |count| gather(count, persist);
 
         match workload.traffic {
             Traffic::Steady { variants, unit } => {
