@@ -158,8 +158,11 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         .filter(|(at, request)| matches!(request, Request::Parse { .. }) && (*at > 0 || phase != Phase::Ready));
     let is_lone = matches!(&step.requests[..], [Request::Query(statements)] if statements.len() == 1);
     let mut companies = step.requests.iter().map(Request::statements).filter(|statements| statements.len() > 1);
+    let is_repeatable = (traits | said).contains(Traits::REPEATABLE) || program.starts_repeatable(step.client);
     let may_differ = companies.any(|company| company.iter().any(|sql| sql.text == "EXECUTE s1"))
         || traits.contains(Traits::EXECUTES | Traits::CONTROLS)
+        || runs_earlier_text && traits.contains(Traits::SHADOWS)
+        || is_repeatable && traits.contains(Traits::DEALLOCATES)
         || traits.contains(Traits::RESETS_ALL) && (traits | said).contains(Traits::LOCAL_DEFAULT)
         || parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
         || traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)

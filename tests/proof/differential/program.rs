@@ -95,7 +95,7 @@ pub struct Sql {
 bitflags::bitflags! {
     /// What the oracle must know about a statement to tell whether a tiny pool can run it now.
     #[derive(Clone, Copy, Default, PartialEq)]
-    pub struct Traits: u16 {
+    pub struct Traits: u32 {
         /// Changes nothing.
         const READS = 1;
         /// May leave something that pins for as long as it lasts.
@@ -123,6 +123,11 @@ bitflags::bitflags! {
         const VACUUMS = 1 << 13;
         /// Transaction control in a Parse. If `EXECUTE` runs that, Postgres 15 can lose the connection.
         const CONTROLS = 1 << 14;
+        /// Hides a table, which a direct connection's cached plan may go on reading.
+        const SHADOWS = 1 << 15;
+        /// May take no snapshot through pgpin, which shows only in a transaction that keeps its snapshot.
+        const DEALLOCATES = 1 << 16;
+        const REPEATABLE = 1 << 17;
     }
 }
 
@@ -130,6 +135,10 @@ impl Program {
     pub fn login(&self, client: usize, base: Login) -> Login {
         let params = STARTUPS[self.startups[client]].iter();
         params.fold(base.user(self.user), |login, (name, value)| login.param(name, value))
+    }
+
+    pub fn starts_repeatable(&self, client: usize) -> bool {
+        STARTUPS[self.startups[client]].iter().any(|(_, value)| value.contains("repeatable"))
     }
 
     /// Whether the client of this step may have reset a startup setting or an idle timer by then.

@@ -37,7 +37,14 @@ impl Theme {
         let mut writer = Writer { random, client, bound, arguments: Vec::new() };
         let text = writer.expand(template);
         traits.set(Traits::LOCAL_DEFAULT, text.starts_with("SET LOCAL") && text.ends_with("DEFAULT"));
-        traits.set(Traits::RESETS_ALL, text.contains("RESET ALL"));
+        for (mark, words) in [
+            (Traits::RESETS_ALL, "RESET ALL"),
+            (Traits::SHADOWS, "TEMP VIEW twin"),
+            (Traits::DEALLOCATES, "DEALLOCATE"),
+            (Traits::REPEATABLE, "REPEATABLE"),
+        ] {
+            traits.set(mark, text.contains(words));
+        }
         let controls = ["BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE"];
         traits
             .set(Traits::CONTROLS, bound && text.to_uppercase().split([' ', ';']).any(|word| controls.contains(&word)));
