@@ -46,7 +46,7 @@ fuzz_target!(|data: &[u8]| {
         let hints = CATALOG.with(|catalog| analyze(&padded, dialect, catalog));
         (hints.effects - Effects::NOW_LITERAL, hints.lone)
     });
-    assert!(short == long || short.0.contains(Effects::ARBITRARY));
+    assert!(short == long || short.0.contains(Effects::SET_COMPUTED | Effects::DDL));
 
     assert!(dialect.characters(text) <= text.len() && mentioned_settings(text).all(|name| name.contains(&b'.')));
 

@@ -16,6 +16,8 @@ fuzz_target!(|data: &[u8]| {
             volatility: Volatility::Stable,
             is_backend_bound: false,
             takes_one: true,
+            returns_set: false,
+            config: b"",
             source: data,
             library: b"",
             trees: [data, b""],

@@ -75,11 +75,12 @@ impl Backend {
         if self.tenancy.guard.touched {
             pins |= Pins::SETTING;
         }
+        let undefer = self.undefer_sql(rules);
         self.vacate();
         if pins.is_empty() {
             return Cleanup::Done;
         }
-        self.put_reset(pins, out, rules);
+        self.put_reset(pins, undefer, out, rules);
         Cleanup::Waiting
     }
 
@@ -89,9 +90,10 @@ impl Backend {
         self.flight.may_commit && ends.nth(1).is_some()
     }
 
-    fn put_reset(&mut self, pins: Pins, out: &mut Vec<u8>, rules: &Rules) {
+    fn put_reset(&mut self, pins: Pins, undefer: &str, out: &mut Vec<u8>, rules: &Rules) {
         let mut sql = String::from(if self.status == Status::Idle { "" } else { "ROLLBACK;" });
         if !self.pooled {
+            sql.push_str(undefer);
             sql.extend(RESETS.iter().filter(|(pin, _)| pins.contains(*pin)).map(|(_, reset)| *reset));
             sql.push_str("SELECT pg_catalog.pg_advisory_unlock_all()");
             if pins.contains(Pins::SETTING) {

@@ -10,7 +10,7 @@ use super::{Backend, Env, Event, Pins, Session};
 use crate::sql::{CommandKind, Dialect, Effects};
 
 /// Stands in for the `DEALLOCATE` of a statement that is not on the backend under that name. Like it, this returns no
-/// rows, takes no snapshot, and fails only in a failed transaction. It is no longer than any `DEALLOCATE`.
+/// rows and fails only in a failed transaction. It is no longer than any `DEALLOCATE`.
 const NO_OP: &str = "UNLISTEN pgp";
 
 /// What to do with the replies to one statement of a text.
@@ -172,7 +172,9 @@ impl Backend {
                 CommandKind::Show(name) | CommandKind::ShowCall(name) => {
                     run.watch().edits.extend(IdleKind::named(name).map(|kind| (index, Edit::Unmask(kind))));
                 }
-                CommandKind::NeedsDatabaseEmpty(name) => env.log.events.push(Event::NeedsDatabaseEmpty(name.clone())),
+                CommandKind::NeedsDatabasesEmpty(names) => {
+                    env.log.events.extend(names.iter().cloned().map(Event::NeedsDatabaseEmpty));
+                }
             }
         }
         if !aliased.is_empty() && intent.bind.is_none() {

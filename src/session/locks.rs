@@ -102,6 +102,7 @@ impl Backend {
         let is_plain = call.plain && !(call.is_wrapped && is_unsure());
         // A named portal can outlive a failed Bind of the same name, and would then be taken for the wrong statement.
         let is_counted = is_plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
+        self.tenancy.holdings.is_hearsay |= is_counted && call.is_wrapped;
         if is_counted && intent.effects.contains(Effects::LOCK) {
             self.tenancy.holdings.touched |= Pins::LOCK;
             self.tenancy.holdings.expected |= Pins::LOCK;
@@ -121,8 +122,9 @@ impl Backend {
     pub(super) fn count_lock(&mut self, watch: &mut LockWatch, row: &[u8], env: &mut Env<'_>) -> Result<(), Malformed> {
         let Some(hold) = watch.counted.take() else { return Ok(()) };
         // A wrapper that returns `void` gives NULL or not according to its language, whatever its key was.
-        let verdict =
-            if watch.is_wrapped && watch.action == LockAction::Lock { Some(true) } else { read_verdict(row)? };
+        let is_void = watch.is_wrapped && watch.action == LockAction::Lock;
+        let verdict = if is_void { Some(true) } else { read_verdict(row)? };
+        self.tenancy.holdings.is_unconfirmed |= is_void;
         if watch.is_wrapped && watch.action == LockAction::Unlock && verdict != Some(true) {
             // So this may be the end of a lock whose key it computed as NULL.
             self.tenancy.holdings.suspect(Effects::UNLOCK);
@@ -134,6 +136,18 @@ impl Backend {
             (None, _) => {}
         }
         Ok(())
+    }
+
+    /// The catalog has changed, perhaps before the calls that were counted.
+    pub fn distrust_wrappers(&mut self) {
+        self.tenancy.holdings.distrust_wrappers();
+    }
+
+    /// Has the next question cover the locks that were counted without proof.
+    pub fn doubt_unconfirmed(&mut self) {
+        if self.is_at_rest() && std::mem::take(&mut self.tenancy.holdings.is_unconfirmed) {
+            self.tenancy.holdings.suspect(Effects::UNLOCK);
+        }
     }
 
     pub(super) fn note_refused_unlock(&mut self, watch: &mut LockWatch) {

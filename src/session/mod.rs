@@ -197,6 +197,8 @@ pub struct Rules {
     pub user: Box<str>,
     /// That role starts with a `role` setting of its own, so `SET ROLE NONE` is a change.
     pub default_role: bool,
+    /// Its transactions are deferrable unless the session says otherwise.
+    pub deferrable: bool,
     /// The server is a transaction pooler: nothing on a backend outlasts a transaction.
     pub pooled: bool,
     /// Statement pooling.

@@ -146,6 +146,10 @@ pub(super) struct Holdings {
     pub holds: Vec<Hold>,
     /// `holds` is not the exact list of the locks.
     uncounted: bool,
+    /// Some of `holds` rest on what the catalog said of a wrapper.
+    pub is_hearsay: bool,
+    /// Some of `holds` may be no locks at all. Postgres is asked once the client is idle.
+    pub is_unconfirmed: bool,
     pub may_have_unlocked: bool,
     /// The settings that statements have named.
     pub names: Vec<Box<[u8]>>,
@@ -255,9 +259,18 @@ impl Holdings {
         }
     }
 
+    /// The catalog may have been wrong about a wrapper. It raises no doubt yet, as a question about others may be out.
+    pub fn distrust_wrappers(&mut self) {
+        self.uncounted |= self.is_hearsay;
+        self.is_unconfirmed |= self.is_hearsay;
+    }
+
     /// Postgres has said that of the pins in doubt, these are held.
     pub fn settle(&mut self, held: Pins) {
         let gone = self.doubts - held;
+        if self.doubts.contains(Pins::LOCK) {
+            (self.is_hearsay, self.is_unconfirmed) = (false, false);
+        }
         self.pins = (self.pins | held) - gone;
         self.touched -= gone;
         self.expected -= gone;

@@ -10,7 +10,7 @@ use super::guard::IdleKind;
 use super::owed::{Audience, Note};
 use super::run::Intent;
 use super::settings::{AUTHORIZATION, ROLE, after_reset, decoded_sql, is_among, text_sql};
-use super::{Analysis, Backend, Env, Event, Pins, Session};
+use super::{Analysis, Backend, Env, Event, Pins, Rules, Session};
 use crate::wire::backend::read_row;
 use crate::wire::{Malformed, Params};
 
@@ -89,7 +89,7 @@ impl Backend {
                 settings_sql(&mut sql, &holdings.names, &env.rules.base.merged(&session.settings), holdings.scan);
             }
             let answers = Answers { scan: holdings.scan, ..Answers::default() };
-            self.put_private_query(out, sql.as_bytes(), Note::Question(Box::new(answers)));
+            self.put_question(out, &sql, answers, env.rules);
         }
         self.barrier = true;
     }
@@ -111,7 +111,7 @@ impl Backend {
         let sql =
             format!("SELECT DISTINCT 'holder', l.pid FROM {ADVISORY_LOCKS} ANY ('{{{pids}}}'::pg_catalog.int4[])");
         let answers = Answers { census: Some(Vec::new()), ..Answers::default() };
-        self.put_private_query(out, sql.as_bytes(), Note::Question(Box::new(answers)));
+        self.put_question(out, &sql, answers, env.rules);
         self.barrier = true;
     }
 
@@ -121,10 +121,14 @@ impl Backend {
     }
 
     /// Asks a backend that no client has whether it holds anything. Its settings are reset by the cleanup to follow.
-    pub fn recheck(&mut self, out: &mut Vec<u8>) {
-        let answers = Answers { recheck: true, ..Answers::default() };
-        self.put_private_query(out, pins_sql(Pins::all()).as_bytes(), Note::Question(Box::new(answers)));
+    pub fn recheck(&mut self, out: &mut Vec<u8>, rules: &Rules) {
         self.tenancy.holdings.doubts |= Pins::SETTING;
+        self.put_question(out, &pins_sql(Pins::all()), Answers { recheck: true, ..Answers::default() }, rules);
+    }
+
+    fn put_question(&mut self, out: &mut Vec<u8>, sql: &str, answers: Answers, rules: &Rules) {
+        let sql = [self.undefer_sql(rules), sql].concat();
+        self.put_private_query(out, sql.as_bytes(), Note::Question(Box::new(answers)));
     }
 
     /// Analyses again, with a catalog that is newer than they are, the statements that the old one could not judge.

@@ -58,13 +58,15 @@ impl<'a> Intent<'a> {
     }
 
     /// Its effects, less those that are no reason to make it wait in pgpin: the `LISTEN` of dynamic SQL, which is mere
-    /// suspicion, and a wait for which the text itself sets a limit, which only Postgres can enforce.
+    /// suspicion, and a wait for which the text or a function sets a limit, which only Postgres can enforce.
     pub fn claims(&self) -> Effects {
         let mut claims = self.effects;
         if claims.contains(Effects::SET_ANY) {
             claims -= Effects::LISTEN;
         }
-        if claims.contains(Effects::WAIT) && !self.hints.lone {
+        if claims.contains(Effects::LIMITS_WAIT) {
+            claims -= Effects::WAIT;
+        } else if claims.contains(Effects::WAIT) && !self.lock_call().is_some_and(|call| call.plain) {
             let mut words = self.text.split(|&byte| !byte.is_ascii_alphabetic() && byte != b'_');
             claims.set(Effects::WAIT, !words.any(|word| is_among(word, &["lock_timeout", "statement_timeout"])));
         }

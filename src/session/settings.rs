@@ -10,7 +10,7 @@ use super::guard::IdleKind;
 use super::owed::{Audience, Internal, Note, Purpose};
 use super::pooled::{is_tracked, tracked};
 use super::statements::NAME_LEN;
-use super::{Backend, Env, Rules, Session, Unsent};
+use super::{Backend, Env, Pins, Rules, Session, Unsent};
 use crate::sql::Dialect;
 use crate::wire::Params;
 use crate::wire::backend::{self, Status};
@@ -18,6 +18,7 @@ use crate::wire::backend::{self, Status};
 pub(super) const ROLE: &[u8] = b"role";
 pub(super) const AUTHORIZATION: &[u8] = b"session_authorization";
 const STATEMENT_TIMEOUT: &[u8] = b"statement_timeout";
+const DEFERRABLE: &str = "default_transaction_deferrable";
 
 /// The settings that fix the meaning of a literal at Parse, and that the server reports.
 pub(super) const REPORTED_CONTEXT: [&str; 5] =
@@ -118,9 +119,18 @@ impl Backend {
         }
     }
 
+    /// What a transaction of pgpin's own must begin with. One that is deferrable would wait for every serializable writer.
+    pub(super) fn undefer_sql(&self, rules: &Rules) -> &'static str {
+        let may_be_deferrable = rules.deferrable
+            || self.possible_pins().contains(Pins::SETTING)
+            || [DEFERRABLE.as_bytes(), TAINT].iter().any(|name| self.settings.get(name).is_some());
+        if may_be_deferrable { "SET transaction_deferrable TO off;" } else { "" }
+    }
+
     /// Sends the difference between the backend's settings and the session's.
     pub(super) fn put_replay(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>, why: Purpose) {
         env.log.replays += 1;
+        let undefer = self.undefer_sql(env.rules);
         let wanted = if self.pooled { tracked(&session.settings) } else { session.settings.clone() };
         let mut had = std::mem::replace(&mut self.settings, wanted.clone());
 
@@ -129,6 +139,10 @@ impl Backend {
         if !timeout.is_zero() && timeout < Duration::from_secs(1) && self.batch == Batch::Closed {
             self.put_private_query(out, b"RESET statement_timeout", Note::None);
             had = had.with(STATEMENT_TIMEOUT, LOST);
+        }
+
+        if !undefer.is_empty() && self.batch == Batch::Closed {
+            self.put_once(out, undefer.as_bytes(), why);
         }
 
         let is_tainted = had.get(TAINT).is_some();

@@ -90,6 +90,8 @@ bitflags! {
         const NOW_LITERAL = 1 << 26;
         /// Sets one of the two idle timeouts that carry the lease. Its name is in [`Details::settings`].
         const GUARDED = 1 << 27;
+        /// Call a function that sets a `lock_timeout` of its own.
+        const LIMITS_WAIT = 1 << 28;
     }
 }
 
@@ -191,8 +193,8 @@ pub enum CommandKind {
     Show(Box<[u8]>),
     /// Exactly `SELECT current_setting('x')`, for the two guarded settings only.
     ShowCall(Box<[u8]>),
-    /// Fails while anyone is connected to the database of this name.
-    NeedsDatabaseEmpty(Box<[u8]>),
+    /// Fails while anyone is connected to a database of these names. A `DO` block may have several.
+    NeedsDatabasesEmpty(Vec<Box<[u8]>>),
 }
 
 /// The first call of an advisory lock function in a text, transaction-level try-locks aside.

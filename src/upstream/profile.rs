@@ -21,9 +21,11 @@ use crate::wire::{Params, PgError};
 /// A server's idle timeouts shorten the lease down to this. Below it, an ordinary stall would pass for a lost link.
 const SHORTEST_INHERITED_LEASE: Duration = Duration::from_secs(3);
 
+const DEFERRABLE: &str = "default_transaction_deferrable";
+
 /// `reset_val` is what the session began with, whatever has been set since.
 const SETTINGS: &str = "SELECT name, reset_val, context FROM pg_settings \
-    WHERE context <> 'user' OR name LIKE '%timeout'";
+    WHERE context <> 'user' OR name LIKE '%timeout' OR name = 'default_transaction_deferrable'";
 
 /// Whatever a new backend would start with and an old one has not, and whether there could be a new one.
 const POLL: &str = "SELECT pg_backend_pid(), pg_is_in_recovery(), current_setting('default_transaction_read_only'), \
@@ -52,6 +54,8 @@ pub struct Profile {
     pub superuser: bool,
     /// A new session starts with a `role` other than `none`.
     pub default_role: bool,
+    /// It may start with `default_transaction_deferrable` on.
+    pub deferrable: bool,
     /// The settings that arm the lease, as `SHOW` prints them. Empty behind a transaction pooler.
     pub arming: Params,
     /// What every session must start from and `RESET` would lose: `arming` behind a proxy, and what `connect_query`
@@ -167,6 +171,8 @@ impl Survey {
             statement: timeout("statement_timeout"),
             transaction: timeout("transaction_timeout"),
         };
+        let deferrable = made.shown.get(DEFERRABLE).is_some()
+            || settings.iter().any(|row| row.text(0) == DEFERRABLE && row.text(1) == "on");
         let restricted = settings.iter().filter(|row| match &*row.text(2) {
             "user" => false,
             "superuser" => !poll.superuser,
@@ -191,6 +197,7 @@ impl Survey {
             kind,
             superuser: poll.superuser,
             default_role,
+            deferrable,
             arming: arming.shown.clone(),
             base: if kind == Kind::Proxied { made.merged(&arming.shown) } else { made.clone() },
             inherited,

@@ -54,6 +54,12 @@ fn a_database_is_renamed_and_used_as_a_template() {
     runner.maintenance.sql("ALTER DATABASE original RENAME TO renamed");
     assert_eq!(runner.pgpin.connect("renamed").sql("TABLE t"), "5");
     assert_eq!(runner.pgpin.login("original").refusal().code(), "3D000");
+    runner.maintenance.sql(
+        "DO $$BEGIN ALTER DATABASE copied RENAME TO old; IF true THEN EXECUTE 'ALTER DATABASE renamed RENAME TO new'; END IF; END$$",
+    );
+    for name in ["old", "new"] {
+        assert_eq!(runner.pgpin.connect(name).sql("TABLE t"), "5");
+    }
 }
 
 #[test]

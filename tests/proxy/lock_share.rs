@@ -257,9 +257,27 @@ fn time_spent_parked_counts_towards_lock_timeout() {
 }
 
 #[test]
-fn a_timeout_set_in_the_same_query_holds_past_the_share() {
-    let (world, _waiter) = share_taken(World::builder(2));
-    assert_eq!(world.connect().query(format!("SET lock_timeout = '100ms'; {WAIT}")).outcome(), "55P03");
+fn a_timeout_set_by_the_query_or_its_function_holds_past_the_share() {
+    let body = "$$BEGIN SET LOCAL lock_timeout = 100; PERFORM pg_advisory_lock(7); END$$";
+    let schema = format!(
+        "CREATE FUNCTION by_clause() RETURNS void LANGUAGE sql SET lock_timeout = 100 AS '{WAIT}';
+        CREATE FUNCTION by_body() RETURNS void LANGUAGE plpgsql AS {body};
+        CREATE FUNCTION indirectly() RETURNS void LANGUAGE sql AS 'SELECT by_clause()'"
+    );
+    let world = World::builder(2).schema(&schema).start();
+    // With a holder in the pool, no call is let past the share on trial.
+    let mut holder = world.connect();
+    holder.sql("SELECT pg_advisory_lock(7)");
+    for sql in [
+        &format!("SET lock_timeout = '100ms'; {WAIT}"),
+        &format!("DO {body}"),
+        "SELECT set_config('lock_timeout', '100', true), pg_advisory_lock(7)",
+        "SELECT by_clause()",
+        "SELECT by_body()",
+        "SELECT indirectly()",
+    ] {
+        assert_eq!(world.connect().query(sql).outcome(), "55P03", "{sql}");
+    }
 }
 
 #[test]

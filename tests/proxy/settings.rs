@@ -399,3 +399,23 @@ fn a_setting_that_was_named_and_not_made_is_not_replayed() {
         stage.play_hopping(script![format!("SELECT set_config('{name}', '1', false) WHERE false"), "SELECT 1"]);
     }
 }
+
+#[test]
+fn a_deferrable_default_makes_nothing_of_pgpins_wait_for_a_serializable_writer() {
+    let reporter = "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL SERIALIZABLE, READ ONLY, DEFERRABLE";
+    let world = World::builder(1).schema("CREATE TABLE t (id int)").start();
+    let pid = world.connect().sql("SELECT pg_backend_pid()");
+    world.observe("BEGIN ISOLATION LEVEL SERIALIZABLE; INSERT INTO t VALUES (1)");
+    let expect_a_turn = || assert_eq!(world.connect().sql("SELECT pg_backend_pid()"), pid);
+
+    let mut client = world.connect();
+    client.sql(reporter);
+    expect_a_turn();
+    client.sql("BEGIN READ WRITE; SELECT pg_try_advisory_lock(7) WHERE false; COMMIT");
+    expect_a_turn();
+    assert_eq!(client.sql("SHOW transaction_deferrable"), "on");
+    client.sql("BEGIN READ WRITE; SELECT pg_advisory_lock(7); COMMIT");
+    client.crash();
+    expect_a_turn();
+    world.expect_no_locks();
+}

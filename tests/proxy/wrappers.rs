@@ -58,3 +58,46 @@ fn they_cost_no_question() {
         world.counter("questions") == before
     });
 }
+
+#[test]
+fn a_key_that_is_a_set_takes_a_lock_for_each_of_its_values() {
+    let mut stage = Stage::new(
+        "CREATE FUNCTION block_all(keys bigint[]) RETURNS void LANGUAGE plpgsql
+            AS 'BEGIN PERFORM pg_advisory_lock(unnest(keys)); END';
+        CREATE FUNCTION take_all(keys bigint[]) RETURNS SETOF boolean LANGUAGE sql
+            AS 'SELECT pg_try_advisory_lock(unnest(keys))';
+        CREATE FUNCTION uuid(a int, b int) RETURNS SETOF int LANGUAGE sql IMMUTABLE AS 'VALUES (a), (b)';
+        CREATE OPERATOR ### (LEFTARG = int, RIGHTARG = int, FUNCTION = uuid)",
+    );
+    let give = |key| q(format!("SELECT pg_advisory_unlock({key})")).gives("t");
+    for take in [
+        "SELECT block_all('{7,8}')",
+        "SELECT take_all('{NULL,7,8}')",
+        "SELECT pg_try_advisory_lock(unnest(string_to_array('7,8', ','))::bigint)",
+        "SELECT pg_advisory_lock(regexp_split_to_table('7,8', ',')::bigint)",
+        "SELECT pg_advisory_lock(uuid(7, 8))",
+        "SELECT pg_advisory_lock(7 ### 8)",
+    ] {
+        stage.play(script![pin(take), pin(give(7)), give(8)]);
+        stage.play(script![pin(take), "SELECT pg_advisory_unlock(unnest(string_to_array('7,8', ','))::bigint)"]);
+    }
+    stage.play(script!["SELECT block_all('{}')", "SELECT 1"]);
+}
+
+#[test]
+fn a_lock_that_was_counted_and_never_taken_frees_its_backend() {
+    let by_id = "CREATE FUNCTION by_id(job jsonb) RETURNS void LANGUAGE sql AS $$SELECT pg_advisory_lock(hashtext(job->>'id'))$$";
+    let world = World::builder(1).schema(by_id).start();
+    let mut client = world.connect();
+    client.sql("SELECT by_id('{}')");
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}
+
+#[test]
+fn calls_of_one_that_was_replaced_elsewhere_are_asked_about() {
+    let world = World::builder(1).schema(WRAPPERS).start();
+    let mut client = world.connect();
+    world.observe("CREATE OR REPLACE FUNCTION take(k bigint) RETURNS boolean LANGUAGE sql AS 'SELECT true'");
+    assert_eq!(client.sql("SELECT take(7)"), "t");
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}

@@ -69,7 +69,7 @@ fn statements_are_counted_as_postgres_counts_them() {
 
 #[test]
 fn commands() {
-    let empty = |database| Some(CommandKind::NeedsDatabaseEmpty(name(database)));
+    let empty = |database| Some(CommandKind::NeedsDatabasesEmpty(vec![name(database)]));
     for (text, expected) in [
         ("RESET Work_Mem", Some(CommandKind::Reset(name("work_mem")))),
         ("RESET \"App\".x", Some(CommandKind::Reset(name("app.x")))),

@@ -39,7 +39,7 @@ impl Engine {
     pub(super) fn recheck(&mut self, key: usize) {
         let link = &mut *self.links[key];
         link.needs_recheck = false;
-        link.core.recheck(link.conn.buffer());
+        link.core.recheck(link.conn.buffer(), &link.terms.rules);
         link.flush(self.now);
         self.shards[link.shard].free.retain(|&free| free != key);
         link.role = Role::Cleaning(Cleaning { since: self.now, is_polite: false, cancel_at: self.now });

@@ -130,6 +130,7 @@ impl Engine {
             }
             Command::Recheck { backends } => {
                 for key in self.find_links(&backends) {
+                    self.links[key].core.distrust_wrappers();
                     self.links[key].needs_recheck = !self.links[key].terms.rules.pooled;
                     if self.links[key].needs_recheck && matches!(self.links[key].role, Role::Free) {
                         self.recheck(key);

@@ -92,6 +92,7 @@ impl Terms {
             };
             rules.inherited_idle = IdleLimits::new(profile.inherited.idle_session, in_transaction);
             rules.default_role = profile.default_role;
+            rules.deferrable = profile.deferrable;
             rules.pooled = profile.kind == Kind::Pooled;
             rules.arming = profile.arming.clone();
             rules.base = profile.base.filtered(|_| !rules.pooled);

@@ -167,6 +167,8 @@ impl Engine {
         }
         if self.now >= client.since + LAZY_LIMIT {
             let is_session = self.shards[link.shard].config.mode == PoolMode::Session;
+            let link = &mut *self.links[link_key];
+            link.core.doubt_unconfirmed();
             if link.core.has_doubts() && !link.cancelling {
                 self.ask(link_key);
             } else if !is_session {

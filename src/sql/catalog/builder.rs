@@ -67,6 +67,7 @@ pub struct Operator<'a> {
     pub oid: Oid,
     pub name: &'a [u8],
     pub function: Oid,
+    pub returns_set: bool,
     pub operands: [Oid; 2],
     /// Its commutator and its negator, which the planner may put in its place.
     pub stand_ins: [Oid; 2],
@@ -155,6 +156,10 @@ impl Builder {
     pub fn operator(&mut self, row: &Operator<'_>) {
         let node = Node::Operator(row.oid);
         self.graph.link(node, Node::Function(row.function));
+        if row.returns_set {
+            // An operator that has an entry is no part of a constant.
+            self.catalog.entries.entry(Key::of(row.name)).or_default();
+        }
         row.stand_ins.iter().for_each(|&other| self.graph.link(node, Node::Operator(other)));
         if IMPLIED_OPERATORS.iter().any(|name| name.as_bytes() == row.name) {
             self.implied(row.operands, node);

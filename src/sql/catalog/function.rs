@@ -21,6 +21,9 @@ pub struct Function<'a> {
     pub is_backend_bound: bool,
     /// It can be called with exactly one argument.
     pub takes_one: bool,
+    pub returns_set: bool,
+    /// `proconfig`
+    pub config: &'a [u8],
     /// `prosrc`: the body, or the symbol of a compiled function.
     pub source: &'a [u8],
     /// `probin`
@@ -33,9 +36,16 @@ pub struct Function<'a> {
 
 impl Function<'_> {
     fn reads_settings(&self) -> bool {
-        memchr::memmem::find(&self.source.to_ascii_lowercase(), b"current_setting").is_some()
-            || self.trees.into_iter().any(calls_current_setting)
+        mentions(self.source, "current_setting") || self.trees.into_iter().any(calls_current_setting)
     }
+
+    fn limits_waits(&self) -> bool {
+        [self.config, self.source].into_iter().any(|text| mentions(text, "lock_timeout"))
+    }
+}
+
+fn mentions(text: &[u8], word: &str) -> bool {
+    memchr::memmem::find(&text.to_ascii_lowercase(), word.as_bytes()).is_some()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,8 +95,8 @@ impl Builder {
         for key in keys {
             let is_first = self.function_names.insert(key);
             let entry = self.catalog.entries.entry(key).or_default();
-            let is_immutable = is_built_in && function.volatility == Volatility::Immutable;
-            entry.is_immutable = is_immutable && (is_first || entry.is_immutable);
+            let is_constant = is_built_in && function.volatility == Volatility::Immutable && !function.returns_set;
+            entry.is_constant = is_constant && (is_first || entry.is_constant);
             entry.is_user_function |= !is_built_in;
             if !is_special {
                 self.graph.link(Node::Name(key, Use::Call), node);
@@ -131,6 +141,9 @@ impl Builder {
         let node = Node::Function(function.oid);
         self.graph.link(Node::Name(Key::ANY, Use::Call), node);
         self.catalog.has_settings_in_plans |= function.volatility == Volatility::Immutable && function.reads_settings();
+        if function.limits_waits() {
+            self.graph.mark(node, Effects::LIMITS_WAIT);
+        }
         function.types.iter().for_each(|&oid| self.uses_type(node, oid));
         function.trees.iter().for_each(|tree| drop(self.tree(&[node], tree)));
         let (builtins, dialect) = (self.builtins.clone(), self.dialect);

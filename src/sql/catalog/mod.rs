@@ -42,8 +42,8 @@ pub(super) struct Entry {
     pub special: Option<Special>,
     /// Some function of this name is not built in.
     pub is_user_function: bool,
-    /// Every function of this name is built in and immutable, and there is one.
-    pub is_immutable: bool,
+    /// Every function of this name is built in, immutable and returns one value, and there is one.
+    pub is_constant: bool,
     /// Every function of this name only wraps a lock function with this action.
     pub wraps: Option<LockAction>,
     pub reaches: [ReachId; Use::ALL.len()],

@@ -28,6 +28,7 @@ impl Wrappers {
         // The planner may call any other kind once, and keep its result. A default or a user's type may run more code.
         let is_candidate = function.oid >= FIRST_USER_OID
             && function.volatility == Volatility::Volatile
+            && !function.returns_set
             && matches!(function.types[..], [BOOLEAN | VOID, ..])
             && function.types.iter().all(|&oid| oid < FIRST_USER_OID)
             && function.trees.iter().all(|tree| tree.is_empty());

@@ -64,22 +64,23 @@ impl<'t> Walk<'_, '_, 't> {
 }
 
 impl Findings<'_> {
-    /// Whether an expression has only literals, parameters, casts and built-in immutable calls. `in_body`, a name that
-    /// is not called is one of the function's parameters.
+    /// Whether an expression has only literals, parameters, casts and built-in immutable calls, and has one value: a set
+    /// would repeat the call around it. `in_body`, a name that is not called is one of the function's parameters.
     pub(super) fn is_constant(&self, mut tokens: Tokens<'_>, in_body: bool) -> bool {
         let entry = |token: &Token<'_>| self.catalog.entry(Key::of(token.text));
         while let Some(token) = tokens.next() {
-            let is_parameter = in_body
-                && !tokens.peek().is_some_and(|next| next.is_punct(b'('))
-                && !QUERIES.iter().any(|word| token.is(word));
+            let is_called = tokens.peek().is_some_and(|next| next.is_punct(b'('));
+            let is_parameter = in_body && !is_called && !QUERIES.iter().any(|word| token.is(word));
             let is_constant = match token.kind {
                 TokenKind::Word if token.is("pg_catalog") => tokens.eat_symbol("."),
                 TokenKind::Word
                     if is_parameter || INTEGERS.iter().chain(&CONSTANT_WORDS).any(|word| token.is(word)) =>
                 {
-                    entry(&token).is_none_or(|entry| entry.reaches[Use::Read as usize] == 0)
+                    entry(&token).is_none_or(|entry| {
+                        entry.reaches[Use::Read as usize] == 0 && !(is_called && entry.is_user_function)
+                    })
                 }
-                TokenKind::Word => entry(&token).is_some_and(|entry| entry.is_immutable) && tokens.eat_symbol("("),
+                TokenKind::Word => entry(&token).is_some_and(|entry| entry.is_constant) && tokens.eat_symbol("("),
                 TokenKind::Operator => entry(&token).is_none(),
                 TokenKind::String(_) | TokenKind::Number | TokenKind::Param | TokenKind::Cast => true,
                 kind => matches!(kind, TokenKind::Punct(b'(' | b')' | b',')),

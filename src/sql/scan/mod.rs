@@ -24,7 +24,7 @@ const MAX_NESTING: u8 = 4;
 
 /// What `text` may do. It may hold several statements. Allocates nothing for ordinary ones.
 pub fn analyze(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Hints {
-    let mut findings = Findings { catalog, hints: Hints { lone: true, ..Hints::default() }, links: None, fuel: 0 };
+    let mut findings = Findings::new(catalog, Hints { lone: true, ..Hints::default() }, None);
     findings.allow_for(text);
     walk::walk(&mut findings, text, Context { dialect, is_plpgsql: false, nesting: 0, has_holes: false });
     if dialect.multibyte.converts_to_ascii(text) {
@@ -35,7 +35,7 @@ pub fn analyze(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Hints {
 
 /// Analyses code that is stored in the catalog, whose names cannot be looked up yet.
 pub(super) fn examine<'c>(builtins: &'c Catalog, code: impl FnOnce(&mut Findings<'c>)) -> Findings<'c> {
-    let mut findings = Findings { catalog: builtins, hints: Hints::default(), links: Some(Vec::new()), fuel: 0 };
+    let mut findings = Findings::new(builtins, Hints::default(), Some(Vec::new()));
     code(&mut findings);
     findings
 }
@@ -45,6 +45,8 @@ pub(super) struct Findings<'c> {
     pub hints: Hints,
     /// The names that stored code uses. `None` for a client's text.
     pub links: Option<Vec<(Key, Use)>>,
+    /// The databases that the statement needs empty.
+    emptied: Vec<Box<[u8]>>,
     /// How many more bytes may be read ahead. It keeps the work linear however calls are nested.
     fuel: usize,
 }
@@ -60,7 +62,11 @@ struct Context {
     has_holes: bool,
 }
 
-impl Findings<'_> {
+impl<'c> Findings<'c> {
+    fn new(catalog: &'c Catalog, hints: Hints, links: Option<Vec<(Key, Use)>>) -> Self {
+        Self { catalog, hints, links, emptied: Vec::new(), fuel: 0 }
+    }
+
     #[inline]
     pub fn raise(&mut self, effects: Effects) {
         self.hints.effects |= effects;

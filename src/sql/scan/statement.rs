@@ -214,6 +214,15 @@ impl<'t> Walk<'_, '_, 't> {
             Some(body) => self.found.body(&body, language, self.context),
             None => self.found.raise(Effects::ARBITRARY),
         }
+        self.needs_empty(None);
+    }
+
+    /// Inside a block, the name waits for the client's own statement that runs the block.
+    fn needs_empty(&mut self, database: Option<Box<[u8]>>) {
+        self.found.emptied.extend(database);
+        if self.context.nesting == 0 && !self.found.emptied.is_empty() {
+            self.statement.command = Some(CommandKind::NeedsDatabasesEmpty(std::mem::take(&mut self.found.emptied)));
+        }
     }
 
     fn copy(&mut self, mut rest: Tokens<'t>) {
@@ -250,7 +259,7 @@ impl<'t> Walk<'_, '_, 't> {
         } else if rest.eat("database") {
             self.is(Kind::Inert, Effects::empty());
             let template = option(rest, "template").unwrap_or_else(|| b"template1"[..].into());
-            self.statement.command = Some(CommandKind::NeedsDatabaseEmpty(template));
+            self.needs_empty(Some(template));
         } else if rest.eat("extension") {
             self.define(Kind::Inert, Effects::DDL | Effects::DYNAMIC);
         } else {
@@ -268,7 +277,7 @@ impl<'t> Walk<'_, '_, 't> {
                 rest.eat("with");
                 rest.eat("tablespace")
             };
-            self.statement.command = name.filter(|_| moves).map(CommandKind::NeedsDatabaseEmpty);
+            self.needs_empty(name.filter(|_| moves));
         } else if rest.eat("extension") {
             self.define(Kind::Inert, Effects::DDL | Effects::DYNAMIC);
         } else if rest.eat_any(&["function", "procedure", "routine", "aggregate", "view", "role", "user", "system"]) {
@@ -283,7 +292,7 @@ impl<'t> Walk<'_, '_, 't> {
         if rest.eat("database") {
             self.is(Kind::Inert, Effects::empty());
             rest.eat_phrase("if exists");
-            self.statement.command = rest.take_name().map(CommandKind::NeedsDatabaseEmpty);
+            self.needs_empty(rest.take_name());
         } else if self.found.links.is_some() {
             // It adds no suspects, and a function that drops its scratch table must not keep the snapshot in doubt.
             self.define(Kind::Inert, Effects::DROP);

@@ -91,7 +91,7 @@ pub(super) const SOURCES: &[Source] = &[
         filter: "true",
         columns: "oid, proname, (SELECT lanname FROM pg_language l WHERE l.oid = prolang), provolatile, \
             proparallel <> 's', pronargs >= 1 AND pronargs - pronargdefaults <= 1, prosrc, probin, \
-            concat_ws(' ', prorettype, proargtypes, proallargtypes), proargdefaults, {14:prosqlbody}",
+            concat_ws(' ', prorettype, proargtypes, proallargtypes), proretset, proconfig, proargdefaults, {14:prosqlbody}",
         add: |catalog, row| {
             catalog.function(&Function {
                 oid: row.oid(0),
@@ -107,7 +107,9 @@ pub(super) const SOURCES: &[Source] = &[
                 source: row.bytes(6),
                 library: row.bytes(7),
                 types: row.oids(8).collect(),
-                trees: [row.bytes(9), row.bytes(10)],
+                returns_set: row.is_true(9),
+                config: row.bytes(10),
+                trees: [row.bytes(11), row.bytes(12)],
             });
         },
     },
@@ -152,13 +154,15 @@ pub(super) const SOURCES: &[Source] = &[
         key: "oid",
         rows: Rows::Few,
         filter: "true",
-        columns: "oid, oprname, oprcode::oid, oprleft, oprright, oprcom, oprnegate",
+        columns: "oid, oprname, oprcode::oid, oprleft, oprright, oprcom, oprnegate, \
+            (SELECT proretset FROM pg_proc p WHERE p.oid = oprcode)",
         add: |catalog, row| {
             let (operands, stand_ins) = ([row.oid(3), row.oid(4)], [row.oid(5), row.oid(6)]);
             catalog.operator(&Operator {
                 oid: row.oid(0),
                 name: row.bytes(1),
                 function: row.oid(2),
+                returns_set: row.is_true(7),
                 operands,
                 stand_ins,
             });

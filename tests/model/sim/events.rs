@@ -205,8 +205,8 @@ impl Engine {
 
     /// As when the catalog has turned out to have new suspects.
     fn recheck(&mut self, key: usize) {
-        self.with_link(key, |link, _, _| {
-            link.core.recheck(&mut link.server.input);
+        self.with_link(key, |link, _, world| {
+            link.core.recheck(&mut link.server.input, &world.rules);
             link.role = Role::Cleaning(false);
         });
     }

@@ -46,6 +46,8 @@ pub fn catalog() -> Catalog {
             volatility: Volatility::Stable,
             is_backend_bound: false,
             takes_one: false,
+            returns_set: false,
+            config: b"",
             source: body.as_bytes(),
             library: b"",
             trees: [b"", b""],
@@ -149,6 +151,7 @@ impl Server {
                 "INSERT 0 1"
             }
             ["BEGIN" | "COMMIT" | "ROLLBACK" | "SAVEPOINT", ..] => self.control(text)?,
+            ["SET", "transaction_deferrable", ..] => "SET",
             ["SET", .., name, "TO", value] => {
                 let decoded = |word: &str| {
                     let token = tokens(word.as_bytes(), Dialect::default()).next()?;
