@@ -40,13 +40,14 @@ fuzz_target!(|data: &[u8]| {
         assert!(call.arguments.is_none_or(|span| text[span.start - 1] == b'(' && text[span.end] == b')'));
     }
 
-    // A long text is read another way, and is allowed more work before it counts as too tangled.
+    // A long text is read another way, and has another allowance of work before it counts as too tangled.
     let [short, long] = [0, 32 << 10].map(|padding| {
         let padded = [text, b"\n--", &vec![b' '; padding]].concat();
         let hints = CATALOG.with(|catalog| analyze(&padded, dialect, catalog));
         (hints.effects - Effects::NOW_LITERAL, hints.lone)
     });
-    assert!(short == long || short.0.contains(Effects::SET_COMPUTED | Effects::DDL));
+    let is_tangled = |(effects, _): (Effects, bool)| effects.contains(Effects::SET_COMPUTED | Effects::DDL);
+    assert!(short == long || is_tangled(short) || is_tangled(long));
 
     assert!(dialect.characters(text) <= text.len() && mentioned_settings(text).all(|name| name.contains(&b'.')));
 

@@ -6,6 +6,7 @@ use super::guard::Guard;
 use super::locks::LockArguments;
 use super::owed::{Audience, Queue};
 use super::pins::{Holdings, excerpt};
+use super::residue::Residue;
 use super::run::{Ddl, Portals};
 use super::settings::{LOST, TAINT};
 use super::statements::{Copies, Unnamed};
@@ -40,6 +41,7 @@ pub struct Backend {
     pub(super) unnamed: Unnamed,
     /// Names the sequence state that is here; zero for none.
     pub(super) sequences: u64,
+    pub(super) residue: Residue,
     /// Something has gone wrong that makes it unfit for another client.
     pub(super) spoiled: bool,
 
@@ -159,6 +161,7 @@ impl Backend {
             copies: Copies::default(),
             unnamed: Unnamed::default(),
             sequences: 0,
+            residue: Residue::default(),
             spoiled: false,
             tenancy: Tenancy::default(),
             statement: Vec::new(),

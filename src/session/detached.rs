@@ -9,7 +9,7 @@ use super::message::Message;
 use super::run::Intent;
 use super::statements::{Sharing, Statement};
 use super::{Analysis, Backend, Env, LockKey, Session, Skip, Trust, Unsent};
-use crate::sql::{Effects, Hints, Verb};
+use crate::sql::{Catalog, Effects, Hints, Verb};
 use crate::wire::backend::{self, Status};
 use crate::wire::frontend::{self, Bind, Parse, Target};
 use crate::wire::{PgError, Severity, SqlState, frames, put_frame};
@@ -256,7 +256,7 @@ impl Session {
 impl Backend {
     /// Whether a request that may ride can go to this backend with nothing in front of it, and will change nothing
     /// in its session until it is answered.
-    pub fn can_carry(&mut self, session: &Session, request: &[u8]) -> bool {
+    pub fn can_carry(&mut self, session: &Session, request: &[u8], catalog: &Catalog) -> bool {
         let is_prepared = match frames(request).next() {
             Some((frontend::BIND, body)) => {
                 let statement = Bind::read(body).ok().and_then(|bind| session.statements.get(bind.statement));
@@ -267,7 +267,7 @@ impl Backend {
             }
             _ => true,
         };
-        is_prepared && !self.pooled && self.suits(session)
+        is_prepared && !self.pooled && self.suits(session) && !self.has_foreign_plans(session, catalog)
     }
 
     /// Makes it ready for riders. As they read no sequences, whatever sequence state it has can stay.

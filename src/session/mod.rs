@@ -11,6 +11,7 @@
 //! | `run`, `edits`, `locks` | what one statement may do, and what to look for in its replies |
 //! | `pins`, `question` | why a session is pinned, and how Postgres is asked |
 //! | `settings`, `statements`, `sequences` | the state that is carried |
+//! | `residue` | what settings leave behind after their reset |
 //! | `aliases` | SQL's `PREPARE` and `EXECUTE` with the names of the protocol's statements |
 //! | `guard` | the server's idle timers, which hold the lease |
 //! | `pooled` | what changes behind a transaction pooler |
@@ -32,6 +33,7 @@ mod prepare;
 mod question;
 mod ready;
 mod receive;
+mod residue;
 mod run;
 mod sequences;
 mod settings;
@@ -255,8 +257,9 @@ pub struct Log {
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Event {
-    /// DDL may have been committed. With `setters`, it may have defined code that changes settings.
-    CatalogChanged { setters: bool },
+    /// DDL may have been committed. With `setters`, it may have defined code that changes settings; with
+    /// `defaults`, it may have altered a role or a database.
+    CatalogChanged { setters: bool, defaults: bool },
     /// A statement needs every other connection to this database gone.
     NeedsDatabaseEmpty(Box<[u8]>),
     /// The client tried to release a lock that it does not hold. Its ReadyForQuery may be held back until

@@ -90,6 +90,7 @@ pub(super) enum Internal {
     SetConfig,
     SetEmpty,
     DiscardSequences,
+    DiscardPlans,
 }
 
 impl Internal {
@@ -115,6 +116,7 @@ impl Internal {
                   FROM pg_catalog.convert_from($1, pg_catalog.getdatabaseencoding()) n",
             ),
             Self::DiscardSequences => (b"pgpin_sequences", b"DISCARD SEQUENCES"),
+            Self::DiscardPlans => (b"pgpin_plans", b"DISCARD PLANS"),
         }
     }
 }

@@ -179,7 +179,11 @@ impl Backend {
         if doubts.contains(Pins::SETTING) {
             self.adopt_settings(session, answers, env);
             let is_stuck = |(name, value): (&[u8], &[u8])| {
-                session.startup.get(name) != Some(value) && env.rules.unmovable.contains(&*name.to_ascii_lowercase())
+                // Its value names an object, which the role that logged in may be unable to see.
+                let needs_role =
+                    is_among(name, &["default_text_search_config"]) && session.settings.get(ROLE).is_some();
+                session.startup.get(name) != Some(value)
+                    && (needs_role || env.rules.unmovable.contains(&*name.to_ascii_lowercase()))
             };
             let too_many = session.settings.iter().count() > env.rules.settings_per_client;
             held.set(Pins::SETTING, too_many || session.settings.iter().any(is_stuck));
@@ -221,7 +225,7 @@ impl Backend {
         });
         // A startup setting that is missing here was reset where pgpin could not see it. The next preamble restores it.
         session.settings = session.startup.merged(&self.settings);
-        session.refresh_context();
+        self.refresh_context(session);
         if answers.scan {
             let lost =
                 after_reset(rules).filtered(|name| actual.get(name).is_none() && IdleKind::named(name).is_none());

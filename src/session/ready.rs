@@ -79,7 +79,11 @@ impl Backend {
 
     fn end_transaction(&mut self, is_last: bool, peers: &mut Peers<'_, '_>) {
         let ddl = if is_last { self.tenancy.ddl.take() } else { self.tenancy.ddl };
-        peers.env.log.events.extend(ddl.map(|ddl| Event::CatalogChanged { setters: ddl.setters }));
+        peers
+            .env
+            .log
+            .events
+            .extend(ddl.map(|ddl| Event::CatalogChanged { setters: ddl.setters, defaults: ddl.defaults }));
         if is_last {
             self.tenancy.portals = Portals::default();
             self.drop_aliases();

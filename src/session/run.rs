@@ -47,6 +47,7 @@ impl<'a> Intent<'a> {
                 Some(_) => Effects::SET,
                 None => Effects::SET_COMPUTED,
             };
+            intent.effects |= name.map_or(Effects::empty(), Effects::of_setting);
             if name.is_some_and(|name| IdleKind::named(name).is_some()) {
                 intent.effects |= Effects::GUARDED;
             }
@@ -66,9 +67,6 @@ impl<'a> Intent<'a> {
         }
         if claims.contains(Effects::LIMITS_WAIT) {
             claims -= Effects::WAIT;
-        } else if claims.contains(Effects::WAIT) && !self.lock_call().is_some_and(|call| call.plain) {
-            let mut words = self.text.split(|&byte| !byte.is_ascii_alphabetic() && byte != b'_');
-            claims.set(Effects::WAIT, !words.any(|word| is_among(word, &["lock_timeout", "statement_timeout"])));
         }
         claims
     }
@@ -224,6 +222,8 @@ impl Portals {
 pub(super) struct Ddl {
     /// It may have defined code that changes settings.
     pub setters: bool,
+    /// It may have changed what a new session starts with, or whether there can be one.
+    pub defaults: bool,
 }
 
 impl Backend {
@@ -285,7 +285,14 @@ impl Backend {
 
     fn note_ddl(&mut self, session: &mut Session, text: &[u8], env: &Env<'_>) {
         let ddl = self.tenancy.ddl.get_or_insert_default();
-        if may_define_setter(text) {
+        // Rough tests, whose false alarms each cost one question on a control connection.
+        let folded = text.to_ascii_lowercase();
+        let has = |word: &str| memchr::memmem::find(&folded, word.as_bytes()).is_some();
+        ddl.defaults |= has("alter") && (has("database") || has("role") || has("user"));
+        if has("set_config")
+            || has("extension")
+            || ((has("function") || has("procedure")) && (has("set") || has("execute")))
+        {
             ddl.setters = true;
             let older = session.defined.iter().flat_map(|names| names.iter()).map(|(name, _)| name.to_vec());
             let names = mentioned_settings(text).chain(older);
@@ -344,6 +351,7 @@ impl Backend {
             holdings.expected |= Pins::LISTEN;
         }
         self.note_settings(session, intent, env);
+        self.note_residue(session, expected, env.catalog);
         if !env.rules.arming.is_empty() {
             let guard = &mut self.tenancy.guard;
             let disarms = effects.intersects(Effects::GUARDED | Effects::SET_COMPUTED);
@@ -370,7 +378,7 @@ impl Backend {
                 tenancy.holdings.name_setting(&name, limit);
             }
         }
-        tenancy.tainted |= is_dynamic || (intent.effects.contains(Effects::SET) && env.catalog.has_settings_in_plans());
+        tenancy.tainted |= is_dynamic;
         for reset in intent.resets_inside() {
             let is_reset = |name: &[u8]| {
                 reset == ALL_SETTINGS || reset.eq_ignore_ascii_case(name) || (reset == AUTHORIZATION && name == ROLE)
@@ -382,11 +390,4 @@ impl Backend {
             }
         }
     }
-}
-
-/// A rough test, for DDL only, whose false alarms cost one look at the catalog.
-fn may_define_setter(text: &[u8]) -> bool {
-    let text = text.to_ascii_lowercase();
-    let has = |word: &str| memchr::memmem::find(&text, word.as_bytes()).is_some();
-    has("set_config") || has("extension") || ((has("function") || has("procedure")) && (has("set") || has("execute")))
 }

@@ -83,16 +83,20 @@ impl Backend {
     pub(super) fn put_preamble(&mut self, session: &mut Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
         let before = self.owed.len();
         let replay = self.needs_replay(session);
+        let replan = self.must_discard_plans(session, env.catalog);
         let discard = !self.tenancy.prepared && !self.pooled && self.has_foreign_sequences(session);
         self.tenancy.prepared = true;
         if replay {
             self.put_replay(session, out, env, Purpose::Preamble);
         }
+        if replan {
+            self.put_internal(out, Internal::DiscardPlans, &[], Purpose::Preamble);
+        }
         if discard {
             self.sequences = 0;
             self.put_internal(out, Internal::DiscardSequences, &[], Purpose::Preamble);
         }
-        if replay || discard {
+        if replay || replan || discard {
             self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
             self.put_internal(out, Internal::Commit, &[], Purpose::Preamble);
         }
@@ -145,12 +149,7 @@ impl Backend {
             self.put_once(out, undefer.as_bytes(), why);
         }
 
-        let is_tainted = had.get(TAINT).is_some();
-        let custom = |settings: &Params| settings.filtered(|name| name.contains(&b'.'));
-        if env.catalog.has_settings_in_plans() && (is_tainted || custom(&had) != custom(&wanted)) {
-            self.put_once(out, b"DISCARD PLANS", why);
-        }
-        if is_tainted {
+        if had.get(TAINT).is_some() {
             self.put_once(out, b"RESET ALL", why);
             had = after_reset(env.rules).merged(&had.filtered(|name| name == ROLE || name == AUTHORIZATION));
         }
@@ -220,7 +219,7 @@ impl Backend {
             backend::put_parameter_status(client, name, value);
         }
         session.reported = self.reported.clone();
-        session.refresh_context();
+        self.refresh_context(session);
     }
 }
 

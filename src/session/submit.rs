@@ -182,7 +182,8 @@ impl Backend {
                 effects.contains(Effects::UNKNOWN) || (env.trust != Trust::Fresh && intent.hints.first == Verb::Other);
             needs_session || (is_unsure && !self.tenancy.cleared)
         } else {
-            effects.intersects(env.gated)
+            (effects.intersects(env.gated)
+                || (effects.contains(Effects::SIZES_BUFFERS) && self.refuses_buffers(session, effects)))
                 && movable
                 && !self.tenancy.cleared
                 && self.tenancy.holdings.certain().is_empty()

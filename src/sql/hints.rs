@@ -90,8 +90,14 @@ bitflags! {
         const NOW_LITERAL = 1 << 26;
         /// Sets one of the two idle timeouts that carry the lease. Its name is in [`Details::settings`].
         const GUARDED = 1 << 27;
-        /// Call a function that sets a `lock_timeout` of its own.
+        /// Set a limit of its own on a wait for a lock.
         const LIMITS_WAIT = 1 << 28;
+        /// Change any setting for the transaction.
+        const SET_BRIEFLY = 1 << 29;
+        /// Change, for however long, a setting that decides what a literal means.
+        const SET_CONTEXT = 1 << 30;
+        /// Set `temp_buffers`, which a backend allows only until it has used a temporary table.
+        const SIZES_BUFFERS = 1 << 31;
     }
 }
 

@@ -169,3 +169,7 @@ pub(super) const READERS: &[&str] = &[
     "database_to_xml",
     "database_to_xml_and_xmlschema",
 ];
+
+/// The built-in functions that make a value of a type which their arguments choose, and so run its checks.
+pub(super) const VALUE_MAKERS: &[&str] =
+    &["pg_input_is_valid", "pg_input_error_info", "domain_in", "array_in", "record_in", "range_in", "multirange_in"];

@@ -2,6 +2,7 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use lru::LruCache;
@@ -22,7 +23,7 @@ const TRIALS_PER_CONNECTION: usize = 10_000;
 const DEFAULTS_AGE: Duration = Duration::from_secs(1);
 const DEFAULTS_AGE_AFTER_DDL: Duration = Duration::from_millis(20);
 
-/// How long a login waits for that look, and for the catalog's first load.
+/// How long a login waits for that look; and for the catalog's first load, or a look that is likely to find a change.
 const POLL_WAIT: Duration = Duration::from_millis(250);
 const CATALOG_WAIT: Duration = Duration::from_secs(3);
 
@@ -91,10 +92,17 @@ impl Upstream {
     /// What a direct login with these startup settings would be told, or the error that it would get. It takes no
     /// backend: settings that have not been seen before are tried on the control connection.
     pub async fn greet(&self, startup: &Params) -> Result<Greeting, PgError> {
-        if self.defaults_are_due() {
+        let announcements = self.common.announcements.load(SeqCst);
+        let has_news = self.state.lock().announcements < announcements;
+        if has_news || self.defaults_are_due() {
+            let poll = self.hop(|this| async move {
+                let polled = async { this.poll(this.main().await?).await }.await;
+                let seen = &mut this.state.lock().announcements;
+                *seen = announcements.max(*seen);
+                polled
+            });
             // Boxed, like the miss below, so that the usual login's future is small.
-            let poll = self.hop(|this| async move { this.poll(this.main().await?).await });
-            let _ = Box::pin(tokio::time::timeout(POLL_WAIT, poll)).await;
+            let _ = Box::pin(tokio::time::timeout(if has_news { CATALOG_WAIT } else { POLL_WAIT }, poll)).await;
         }
         if self.state.lock().line.as_ref().is_some_and(|line| !line.may_log_in) {
             Box::pin(self.hop(|this| async move { this.try_login().await })).await?;

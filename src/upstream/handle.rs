@@ -52,6 +52,8 @@ pub(super) struct State {
     pub has_made_room: bool,
     /// When the control connection was last needed for more than its chores.
     pub used_at: Instant,
+    /// The count of announcements of new defaults when the last look that was made for one began.
+    pub announcements: u64,
     /// The catalog's count of alarms when this pool last took one.
     alarms: u64,
 }
@@ -60,12 +62,14 @@ impl Upstream {
     pub(super) fn start(url: &Url, target: Arc<Target>, credential: Credential) -> Arc<Self> {
         let common = target.common.clone();
         let catalog = common.catalog(&target);
+        let announcements = common.announcements.load(Ordering::SeqCst);
         let upstream = Arc::new_cyclic(|this| Self {
             this: this.clone(),
             common,
             catalog: ArcSwap::new(catalog.watch.clone()),
             state: Mutex::new(State {
                 alarms: catalog.watch.alarms(),
+                announcements,
                 target,
                 catalog,
                 given: credential,

@@ -37,6 +37,7 @@ mod target;
 mod tls;
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -71,6 +72,8 @@ struct Common {
     alarm: Notify,
     pace: strays::Pace,
     names: profile::NameSets,
+    /// How often a client may have changed the defaults of a role or a database.
+    announcements: AtomicU64,
     catalogs: Mutex<HashMap<CatalogKey, Weak<SharedCatalog>>>,
 }
 
@@ -87,8 +90,8 @@ struct SharedCatalog {
 impl Upstreams {
     /// All network work happens on `service`.
     pub fn new(service: Handle) -> Self {
-        let (keys, tls, alarm, pace, names, catalogs) = Default::default();
-        Self(Arc::new(Common { service, keys, tls, alarm, pace, names, catalogs }))
+        let (keys, tls, alarm, pace, names, announcements, catalogs) = Default::default();
+        Self(Arc::new(Common { service, keys, tls, alarm, pace, names, announcements, catalogs }))
     }
 
     /// Uses no network. A user or a password in `url` wins over the pool's user and `credential`.
@@ -127,6 +130,11 @@ impl Upstreams {
             Ok(reached.was_checked)
         };
         self.0.run(login).await
+    }
+
+    /// Makes each pool look at its role's defaults before it lets another client in.
+    pub fn announce_new_defaults(&self) {
+        self.0.announcements.fetch_add(1, SeqCst);
     }
 
     /// Returns once a catalog has gained suspects, or a pool with a short lease its first backend. For one caller.

@@ -40,7 +40,8 @@ fn the_share_holds_across_threads() {
 }
 
 fn expect_waiters_leave_room(threads: &str) {
-    let take = "CREATE FUNCTION take() RETURNS void LANGUAGE plpgsql AS $$BEGIN PERFORM pg_advisory_lock(7); END$$";
+    let take = "CREATE FUNCTION take() RETURNS void LANGUAGE plpgsql SET lock_timeout = 0
+        AS $$BEGIN PERFORM pg_advisory_lock(7); /* with no lock_timeout */ END$$";
     let world = World::builder(4).top(threads).schema(take).start();
     for wait in [
         query(WAIT),

@@ -32,6 +32,7 @@ mod protocol;
 mod questions;
 mod queue;
 mod reset;
+mod residue;
 mod rig;
 mod sequences;
 mod settings;

@@ -257,26 +257,6 @@ fn a_setting_that_a_function_changes_in_a_batch_fixes_no_other_clients_literal()
 }
 
 #[test]
-fn a_setting_that_is_folded_into_a_plan_reaches_no_other_client() {
-    let schema = "CREATE FUNCTION tenant() RETURNS text IMMUTABLE LANGUAGE plpgsql
-            AS $$BEGIN RETURN current_setting('app.tenant'); END$$;
-        CREATE FUNCTION whose() RETURNS text LANGUAGE plpgsql AS $$BEGIN RETURN (SELECT tenant()); END$$";
-    let world = World::builder(1).schema(schema).start();
-    let mut clients = ["a", "b"].map(|tenant| (world.login().param("app.tenant", tenant).connect(), tenant));
-    for (client, _) in &mut clients {
-        client.ask(&[parse("s", "SELECT tenant() || whose()"), sync()]).ok();
-    }
-    for _ in 0..2 {
-        for (client, tenant) in &mut clients {
-            assert_eq!(outcome(client, "s"), tenant.repeat(2));
-        }
-    }
-    for tenant in ["c", "d"] {
-        assert_eq!(world.connect().sql(format!("SET app.tenant = {tenant}; SELECT whose()")), tenant);
-    }
-}
-
-#[test]
 fn clients_never_run_each_others_statements() {
     let world = World::new(1);
     let [mut first, mut second, mut third] = [(); 3].map(|()| world.connect());

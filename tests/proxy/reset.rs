@@ -192,12 +192,22 @@ fn without_a_startup_value_reset_returns_to_the_databases_default() {
 #[test]
 fn a_changed_default_reaches_new_clients() {
     let world = World::new(2);
-    drop(world.crowd("SELECT 1"));
-    world.connect().sql(format!("ALTER DATABASE {} SET TIME ZONE 'Asia/Tokyo'", world.db.name));
-    eventually_eq("the time zone", ["Asia/Tokyo"; 2], || {
+    let zone = || {
         let mut client = world.connect();
         [client.parameters["TimeZone"].clone(), client.sql("SHOW timezone")]
-    });
+    };
+    let name = &world.db.name;
+    for (alter, expected) in [
+        (format!("ALTER DATABASE {name} SET TIME ZONE 'Asia/Tokyo'"), "Asia/Tokyo"),
+        (format!("DO $$BEGIN EXECUTE 'alter database {name} SET timezone = $z$Asia/Baku$z$'; END$$"), "Asia/Baku"),
+        (format!("ALTER ROLE app IN DATABASE {name} SET TIME ZONE 'Asia/Dubai'"), "Asia/Dubai"),
+    ] {
+        drop(world.crowd("SELECT 1"));
+        world.connect().sql(alter);
+        assert_eq!(zone(), [expected; 2]);
+    }
+    world.observe(&format!("ALTER ROLE app IN DATABASE {name} SET TIME ZONE 'Asia/Seoul'"));
+    eventually_eq("the time zone that was set around pgpin", ["Asia/Seoul"; 2], zone);
 }
 
 #[test]

@@ -118,6 +118,7 @@ pub const THROUGH_FUNCTIONS: &[&str] = &[
     "SELECT '{1}'::checked[]",
     "SELECT '(1)'::wrapped",
     "SELECT takes_domain(1)",
+    "SELECT domain_in('1', 'checked'::regtype, -1) IS NULL",
     "SELECT s.field FROM single s",
     "SELECT i = 1 FROM moods",
     "SELECT i IN (1) FROM moods",

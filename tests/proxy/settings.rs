@@ -312,6 +312,8 @@ fn a_setting_that_its_role_cannot_replay_is_kept() {
         )
     });
     stage.play(script![pin("SELECT as_replica()"), pin(q("SHOW session_replication_role").gives("replica"))]);
+    let search = "SET ROLE app; SET default_text_search_config = 'pg_catalog.german'";
+    stage.play(script![pin(search), "RESET ROLE"]);
 }
 
 #[test]

@@ -108,10 +108,15 @@ fn commands() {
 fn settings() {
     let (set, reset, none) = (Effects::SET, Effects::RESET, Effects::empty());
     let computed = Effects::SET_COMPUTED | Effects::SET_ANY;
+    let (briefly, context) = (Effects::SET_BRIEFLY, Effects::SET_CONTEXT);
     for (text, expected, names) in [
         ("SET a.b=-1; SET session.user_id TO 1; SET local.x FROM CURRENT", set, "a.b session.user_id local.x"),
-        ("SET ROLE NONE; SET SESSION TIME ZONE 'UTC'; SET SCHEMA 's'", set, "role timezone search_path"),
-        ("SET XML OPTION DOCUMENT; SET NAMES 'utf8'; SET sort_mem = 99", set, "xmloption client_encoding work_mem"),
+        ("SET ROLE NONE; SET SESSION TIME ZONE 'UTC'; SET SCHEMA 's'", set | context, "role timezone search_path"),
+        (
+            "SET XML OPTION DOCUMENT; SET NAMES 'utf8'; SET sort_mem = 99",
+            set | context,
+            "xmloption client_encoding work_mem",
+        ),
         ("SET SESSION SESSION AUTHORIZATION x", set, "session_authorization role"),
         (
             "SET SESSION CHARACTERISTICS AS TRANSACTION ISOLATION LEVEL READ COMMITTED",
@@ -128,16 +133,18 @@ fn settings() {
             none,
             "",
         ),
-        ("SET LOCAL work_mem = 1; SET LOCAL ROLE x; SELECT set_config('a.b', f(1, 2), true)", none, ""),
-        ("SET LOCAL TIME ZONE 'UTC'", Effects::SET_LOCAL, ""),
-        ("SELECT set_config('a.' || x, 'v', 't'::boolean)", Effects::SET_LOCAL, ""),
-        ("SET LOCAL idle_session_timeout = 0", Effects::GUARDED, "idle_session_timeout"),
+        ("SET LOCAL work_mem = 1; SET LOCAL ROLE x; SELECT set_config('a.b', f(1, 2), true)", briefly, ""),
+        ("SET LOCAL TIME ZONE 'UTC'", Effects::SET_LOCAL | briefly | context, ""),
+        ("SELECT set_config('a.' || x, 'v', 't'::boolean)", Effects::SET_LOCAL | briefly, ""),
+        ("SET LOCAL idle_session_timeout = 0", Effects::GUARDED | briefly, "idle_session_timeout"),
         ("SELECT set_config('A.b'::text, $1, x)", set, "a.b"),
         ("SELECT set_config('a.b', NULL, false)", reset, "a.b"),
         ("SELECT set_config('a.b', 'v', true AND false)", set, "a.b"),
         ("SELECT set_config('a.' || 'b', 'v', false)", computed, ""),
         ("PREPARE p AS SELECT set_config($1, 'v', false)", computed | Effects::PREPARE, ""),
-        ("SET LOCAL seed = 0.5", Effects::OPAQUE, ""),
+        ("SET LOCAL seed = 0.5", Effects::OPAQUE | briefly, ""),
+        ("SET lock_timeout = '1s'", set | Effects::LIMITS_WAIT, "lock_timeout"),
+        ("SET lock_timeout TO 0; SELECT 'lock_timeout' -- SET lock_timeout = 1", set, "lock_timeout"),
         ("UPDATE t SET a = 1; ALTER ROLE r SET a.b = 1", Effects::DDL, ""),
     ] {
         let found = details(text).settings.join(&b' ');

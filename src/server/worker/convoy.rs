@@ -149,7 +149,7 @@ impl Engine {
         }
         let cost =
             if self.config.convoys == Convoys::Forced { Duration::ZERO } else { shard.shapes.cost(ride.shape)? };
-        (!client.conn.is_blocked() && link.core.can_carry(&client.session, client.unread.bytes()))
+        (!client.conn.is_blocked() && link.core.can_carry(&client.session, client.unread.bytes(), &shard.view.catalog))
             .then_some((ride, cost))
     }
 

@@ -4,13 +4,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Engine;
-use super::client::Place;
+use super::client::{Client, Place};
 use super::conn::Token;
 use super::convoy::Boarding;
 use super::letters::Letter;
 use super::shard::Waiter;
 use crate::pool::Full;
 use crate::session::Want;
+use crate::sql::Effects;
 
 /// How long a waiter counts on this worker's own backends before the other workers are asked.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -151,6 +152,12 @@ impl Engine {
         let link = shard.free.remove(own.flatten().or_else(suited).unwrap_or(0));
         if self.links[link].epoch != shard.pool.upstream().epoch() {
             self.close_link(link, "outdated");
+            return None;
+        }
+        let Client { session, place, .. } = &self.clients[client];
+        let effects = if let Place::Queued(Some(want)) = place { want.effects } else { Effects::empty() };
+        if self.links[link].core.refuses_buffers(session, effects) {
+            self.close_link(link, "its next client sets temp_buffers");
             return None;
         }
         Some(link)

@@ -331,7 +331,10 @@ impl Engine {
                 Event::Found(pins) => link.finding = pins,
                 Event::UnlockRefused(lock) => self.find_holder(key, lock),
                 Event::NeedsDatabaseEmpty(name) => self.evict_for(key, &name),
-                Event::CatalogChanged { setters } => {
+                Event::CatalogChanged { setters, defaults } => {
+                    if defaults {
+                        self.shared.upstreams().announce_new_defaults();
+                    }
                     let watch = shard.pool.upstream().catalog();
                     shard.pool.known.clear();
                     if setters {

@@ -104,7 +104,7 @@ impl Terms {
 
 /// The catalog, as this worker last saw it.
 pub struct View {
-    catalog: Arc<Catalog>,
+    pub catalog: Arc<Catalog>,
     trust: Trust,
     pub changed_at: Instant,
 }

@@ -61,6 +61,7 @@ impl Engine {
         let (client, link) = (&mut self.clients[key], &mut *self.links[link_key]);
         client.place = Place::Attached(link_key as u32);
         link.role = Role::Serving(key);
+        link.core.foresee(want.unwrap_or_default().effects, &self.shards[link.shard].view.catalog);
         let shape = want.and_then(|want| want.ride).map(|ride| ride.shape);
         (link.tenancy.since, link.tenancy.rested_at, link.tenancy.shape) = (Some(self.now), Some(self.now), shape);
         if client.phase == Phase::LoggingIn {

@@ -256,8 +256,10 @@ impl Builder {
     }
 
     pub fn finish(self) -> Catalog {
-        let Self { mut catalog, graph, wrappers, relation_names, parents, .. } = self;
+        let Self { mut catalog, mut graph, wrappers, relation_names, parents, .. } = self;
+        catalog.has_settings_in_plans = graph.leads(Node::Immutable, Node::Session);
         let implied = |node, runners: &mut Vec<Node>| match node {
+            Node::Type(_) => runners.push(Node::AnyType),
             Node::PartitionKey(oid) => runners.push(Node::Relation(oid, Use::Read)),
             Node::Relation(oid, how) => {
                 runners.push(Node::Name(Key::ANY, how));

@@ -1,14 +1,21 @@
 //! Adds functions, procedures and aggregates to a snapshot.
 
+use memchr::memmem;
+
 use crate::sql::catalog::Reach;
 use crate::sql::catalog::builder::{Builder, FIRST_USER_OID, Oid};
 use crate::sql::catalog::graph::Node;
 use crate::sql::catalog::native::{Behaviour, behaviour};
-use crate::sql::catalog::tree::calls_current_setting;
+use crate::sql::catalog::tree::reads_session;
+use crate::sql::dialect::Dialect;
 use crate::sql::hints::Effects;
 use crate::sql::key::{Key, Use};
+use crate::sql::lexer::{TokenKind, tokens};
 use crate::sql::scan::{Findings, examine};
-use crate::sql::vocabulary::{READERS, Special};
+use crate::sql::vocabulary::{READERS, Special, VALUE_MAKERS};
+
+const SESSION_READERS: [&str; 5] =
+    ["current_setting", "current_user", "current_role", "session_user", "current_schema"];
 
 /// A row of `pg_proc`. What is null there is empty here.
 #[derive(Clone, Debug)]
@@ -35,17 +42,24 @@ pub struct Function<'a> {
 }
 
 impl Function<'_> {
-    fn reads_settings(&self) -> bool {
-        mentions(self.source, "current_setting") || self.trees.into_iter().any(calls_current_setting)
+    fn reads_session(&self) -> bool {
+        let source = self.source.to_ascii_lowercase();
+        SESSION_READERS.iter().any(|name| memmem::find(&source, name.as_bytes()).is_some())
+            || self.trees.into_iter().any(reads_session)
     }
 
+    /// Whether its `SET` clauses have a `lock_timeout`.
     fn limits_waits(&self) -> bool {
-        [self.config, self.source].into_iter().any(|text| mentions(text, "lock_timeout"))
+        let mut clauses = self.config.split(|byte| b"{},\"".contains(byte));
+        clauses.any(|clause| clause.strip_prefix(b"lock_timeout=").is_some_and(|value| value != b"0"))
     }
-}
 
-fn mentions(text: &[u8], word: &str) -> bool {
-    memchr::memmem::find(&text.to_ascii_lowercase(), word.as_bytes()).is_some()
+    /// Whether a string in its body has enough digits to be a date, a time or an amount of money.
+    fn has_formatted_literal(&self, dialect: Dialect) -> bool {
+        let mut strings = tokens(self.source, dialect).filter(|token| matches!(token.kind, TokenKind::String(_)));
+        matches!(self.language, Language::Sql | Language::Plpgsql)
+            && strings.any(|string| string.text.iter().filter(|byte| byte.is_ascii_digit()).count() >= 3)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -130,6 +144,9 @@ impl Builder {
         if READERS.iter().any(|name| name.as_bytes() == function.name) {
             self.graph.link(node, Node::Name(Key::ANY, Use::Read));
         }
+        if VALUE_MAKERS.iter().any(|name| name.as_bytes() == function.name) {
+            self.graph.link(node, Node::AnyType);
+        }
         let Some(entry) = self.builtins.entry(Key::of(function.name)) else { return false };
         let called = self.builtins.reach(entry.reaches[Use::Call as usize]).effects;
         self.graph.mark(node, entry.special.map_or(called, Special::effects));
@@ -140,7 +157,14 @@ impl Builder {
     fn user_defined(&mut self, function: &Function<'_>) -> bool {
         let node = Node::Function(function.oid);
         self.graph.link(Node::Name(Key::ANY, Use::Call), node);
-        self.catalog.has_settings_in_plans |= function.volatility == Volatility::Immutable && function.reads_settings();
+        if function.volatility == Volatility::Immutable {
+            self.graph.link(Node::Immutable, node);
+        }
+        if function.reads_session() {
+            self.graph.link(node, Node::Session);
+        }
+        self.catalog.has_literals_in_plans =
+            self.catalog.has_literals_in_plans || function.has_formatted_literal(self.dialect);
         if function.limits_waits() {
             self.graph.mark(node, Effects::LIMITS_WAIT);
         }

@@ -23,11 +23,16 @@ pub(super) enum Node {
     Operator(Oid),
     /// Making or comparing a value of a type.
     Type(Oid),
+    AnyType,
     TypeDefault(Oid),
     /// The types of a relation's columns.
     Columns(Oid),
     /// A table's partition key, with those of its ancestors.
     PartitionKey(Oid),
+    /// The user's functions whose results the planner may keep.
+    Immutable,
+    /// Reading a setting or the role.
+    Session,
 }
 
 #[derive(Default)]
@@ -69,6 +74,17 @@ impl Graph {
             let effects = own.effects & (Effects::SET | Effects::GUARDED);
             self.vertices[place].reach.absorb(&Reach { effects, settings: own.settings.clone(), resets: Vec::new() });
         }
+    }
+
+    /// Whether links lead from `runner` to `run`.
+    pub fn leads(&mut self, runner: Node, run: Node) -> bool {
+        let (runner, mut pending) = (self.place(runner), vec![self.place(run)]);
+        let mut is_seen = vec![false; self.vertices.len()];
+        while let Some(place) = pending.pop() {
+            let runners = self.vertices[place].runners.iter().map(|&runner| runner as usize);
+            pending.extend(runners.filter(|&runner| !std::mem::replace(&mut is_seen[runner], true)));
+        }
+        is_seen[runner]
     }
 
     /// Gives each node the effects of all that it can reach, and returns those that have any.

@@ -33,6 +33,7 @@ pub struct Catalog {
     unnamed: ReachId,
     has_custom_setters: bool,
     has_settings_in_plans: bool,
+    has_literals_in_plans: bool,
 }
 
 /// All that is known of one name.
@@ -81,6 +82,7 @@ impl Default for Catalog {
             unnamed: 0,
             has_custom_setters: false,
             has_settings_in_plans: false,
+            has_literals_in_plans: false,
         };
         for &(word, keyword) in vocabulary::KEYWORDS {
             catalog.entry_mut(word).keyword = keyword;
@@ -107,9 +109,14 @@ impl Catalog {
         self.has_custom_setters
     }
 
-    /// Whether a function that is declared immutable reads a setting, whose value Postgres then keeps in cached plans.
+    /// Whether a function that is declared immutable leads to a setting or the role, which cached plans then keep.
     pub fn has_settings_in_plans(&self) -> bool {
         self.has_settings_in_plans
+    }
+
+    /// Whether a function has a literal that depends on settings. Its cached plan keeps the first reading.
+    pub fn has_literals_in_plans(&self) -> bool {
+        self.has_literals_in_plans
     }
 
     /// What a call may do if nothing tells which function it calls.

@@ -66,8 +66,10 @@ impl Builder {
     }
 }
 
-pub(super) fn calls_current_setting(tree: &[u8]) -> bool {
-    numeric_fields(tree).any(|(field, value, _)| field == b"funcid" && CURRENT_SETTING.contains(&value))
+/// Whether it calls `current_setting`, or has a keyword such as `CURRENT_USER`.
+pub(super) fn reads_session(tree: &[u8]) -> bool {
+    memchr::memmem::find(tree, b"{SQLVALUEFUNCTION").is_some()
+        || numeric_fields(tree).any(|(field, value, _)| field == b"funcid" && CURRENT_SETTING.contains(&value))
 }
 
 /// Each `:name 123` of a tree, with the text after it. Blanks inside names are escaped, so none can pass for one.

@@ -56,12 +56,28 @@ enum Change {
     Local,
 }
 
+impl Effects {
+    /// Those of any change to this setting, whatever its scope.
+    pub fn of_setting(name: &[u8]) -> Self {
+        if is_among(name, &AFFECT_PARSING) && !is_among(name, &["search_path", "client_encoding"]) {
+            Self::SET_CONTEXT
+        } else if is_among(name, &["temp_buffers"]) {
+            Self::SIZES_BUFFERS
+        } else {
+            Self::empty()
+        }
+    }
+}
+
 impl Findings<'_> {
     /// `is_own` if the call is in the client's own text.
     pub(in crate::sql) fn set_config(&mut self, call: SetConfig, is_own: bool) {
         self.raise(Effects::IMPURE);
         let own = |effects| if is_own { effects } else { Effects::empty() };
         let value = call.value;
+        if let Some(Operand::Value(name)) = &call.name {
+            self.note_limit(name, is_own);
+        }
         match (call.name, call.local.unwrap_or(Operand::Value(false))) {
             (Some(Operand::Value(name)), Operand::Value(true)) => self.change(&name, Change::Local, is_own),
             (Some(Operand::Value(name)), Operand::Value(false)) => {
@@ -78,7 +94,7 @@ impl Findings<'_> {
                 let name = if let Operand::Value(name) = name { Operand::Value(canonical(&name)) } else { name };
                 self.hints.details_mut().bound_settings.push(BoundSetting { name, value, local });
             }
-            (None, Operand::Value(true)) => self.raise(own(Effects::SET_LOCAL)),
+            (None, Operand::Value(true)) => self.raise(own(Effects::SET_LOCAL) | Effects::SET_BRIEFLY),
             (None, _) => self.raise(Effects::SET_COMPUTED | Effects::SET_ANY),
         }
     }
@@ -107,7 +123,18 @@ impl Findings<'_> {
         }
     }
 
+    /// A `statement_timeout` that is set inside a statement does not apply to that statement.
+    fn note_limit(&mut self, name: &[u8], is_own: bool) {
+        if is_among(name, &["lock_timeout"]) || (is_own && is_among(name, &["statement_timeout"])) {
+            self.raise(Effects::LIMITS_WAIT);
+        }
+    }
+
     fn change(&mut self, name: &[u8], change: Change, is_own: bool) {
+        self.raise(Effects::of_setting(name));
+        if change == Change::Local {
+            self.raise(Effects::SET_BRIEFLY);
+        }
         if is_among(name, &GUARDED) {
             self.raise(Effects::GUARDED);
             self.name_setting(&canonical(name));
@@ -153,6 +180,9 @@ impl<'t> Walk<'_, '_, 't> {
         if let Some((name, is_default)) = setting {
             let change = [Change::Set, Change::Reset][usize::from(is_default)];
             self.found.change(&name, if is_local { Change::Local } else { change }, is_own);
+            if !is_default && !rest.peek().is_some_and(|value| matches!(value.text, b"0" | b"'0'")) {
+                self.found.note_limit(&name, is_own);
+            }
             if is_default && !is_among(&name, &TRANSACTIONAL) {
                 let kind = if is_local { CommandKind::ResetLocal } else { CommandKind::Reset };
                 self.statement.command = Some(kind(canonical(&name)));
@@ -241,7 +271,8 @@ fn assignment(rest: &mut Tokens<'_>) -> Option<(Vec<u8>, bool)> {
     if let Some(name) = dotted_name(&mut generic)
         && (generic.eat_any(&["to", "from"]) || generic.eat_symbol("="))
     {
-        return Some((name, generic.eat("default")));
+        *rest = generic;
+        return Some((name, rest.eat("default")));
     }
     let (_, name) = PHRASES.iter().find(|(phrase, _)| rest.eat_phrase(phrase))?;
     let is_default = rest.is_done() || rest.eat("default") || (*name == "timezone" && rest.eat("local"));

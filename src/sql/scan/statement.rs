@@ -123,7 +123,8 @@ impl<'t> Walk<'_, '_, 't> {
             b"drop" => self.drop(rest),
             b"import" => self.define(Kind::Inert, Effects::DDL | Effects::TEMP),
             b"grant" | b"revoke" | b"comment" | b"security" | b"reassign" => self.define(Kind::Inert, Effects::empty()),
-            b"refresh" => self.define(Kind::Each(Use::Update), Effects::empty()),
+            // `CONCURRENTLY` works through temporary tables.
+            b"refresh" => self.define(Kind::Each(Use::Update), Effects::TEMP),
             b"reindex" => self.define(Kind::Utility, Effects::empty()),
             b"vacuum" | b"analyze" | b"analyse" | b"cluster" => {
                 self.is(Kind::Inert, Effects::empty());
@@ -271,12 +272,12 @@ impl<'t> Walk<'_, '_, 't> {
 
     fn alter(&mut self, mut rest: Tokens<'t>) {
         if rest.eat("database") {
-            self.is(Kind::Inert, Effects::empty());
             let name = rest.take_name();
             let moves = rest.eat("rename") || rest.eat_phrase("set tablespace") || {
                 rest.eat("with");
                 rest.eat("tablespace")
             };
+            self.is(Kind::Inert, if moves { Effects::empty() } else { Effects::DDL });
             self.needs_empty(name.filter(|_| moves));
         } else if rest.eat("extension") {
             self.define(Kind::Inert, Effects::DDL | Effects::DYNAMIC);

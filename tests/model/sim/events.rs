@@ -158,7 +158,9 @@ impl Engine {
             let rides = clients.iter_mut().enumerate().filter_map(|(key, client)| {
                 let Place::Queued(Some(_)) = client.place else { return None };
                 let ride = client.session.want(&client.unread, &world.env()).unwrap().ride?;
-                link.core.can_carry(&client.session, &client.unread).then_some((Some(key), ride.len as usize))
+                link.core
+                    .can_carry(&client.session, &client.unread, world.env().catalog)
+                    .then_some((Some(key), ride.len as usize))
             });
             let riders: Vec<_> = rides.collect();
             for &(rider, len) in &riders {
