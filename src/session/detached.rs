@@ -273,6 +273,7 @@ impl Backend {
     /// Makes it ready for riders. As they read no sequences, whatever sequence state it has can stay.
     pub fn start_convoy(&mut self) {
         self.tenancy.prepared = true;
+        self.keep_plans();
     }
 }
 

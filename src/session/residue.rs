@@ -49,6 +49,11 @@ impl Backend {
         discards
     }
 
+    /// No client of this tenancy will change a setting.
+    pub(super) fn keep_plans(&mut self) {
+        self.residue.is_inherited = false;
+    }
+
     /// Its next client's first statement has these effects.
     pub fn foresee(&mut self, effects: Effects, catalog: &Catalog) {
         if mixes_plans(effects, catalog) || (effects.contains(Effects::OPENS) && catalog.has_settings_in_plans()) {

@@ -1,7 +1,8 @@
 //! A fault in pgpin's handling of one connection ends that connection, and its backend, and nothing else.
 
+use crate::load::in_parallel;
 use crate::support::message::query;
-use crate::support::{World, eventually_eq};
+use crate::support::{World, eventually, eventually_eq};
 
 #[test]
 fn a_panic_ends_one_client_and_its_backend() {
@@ -18,4 +19,17 @@ fn a_panic_ends_one_client_and_its_backend() {
         eventually_eq("locks", 1, || world.advisory_locks(true));
     }
     assert_eq!(bystander.sql("SELECT pg_advisory_unlock(1)"), "t");
+}
+
+#[test]
+fn a_panic_in_a_convoy_ends_one_rider() {
+    let world = World::builder(1).top("convoys = 'forced'").start();
+    in_parallel(&world, 5, |number, client| {
+        if number == 0 {
+            // It rides only while the catalog is fresh.
+            return eventually("the fault", || client.try_ask(&[query("SELECT 'pgpin_fail_riding'")]).is_err());
+        }
+        (0..200).for_each(|_| assert_eq!(client.sql(format!("SELECT {number}")), number.to_string()));
+    });
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
 }

@@ -52,7 +52,9 @@ fn nor_does_it_in_a_convoy() {
         client.sql("SET app.tenant = a");
         for _ in 0..100 {
             match number {
-                0 => _ = client.sql("SET LOCAL app.tenant = b; DISCARD PLANS; SELECT whose()"),
+                0 => assert_eq!(client.sql("SET LOCAL app.tenant = b; SELECT whose()"), "b"),
+                // A write takes the backend alone, and leaves its plans to the next convoy.
+                1 => _ = client.sql("SELECT whose(), random()"),
                 _ => assert_eq!(client.sql("SELECT whose()"), "a"),
             }
         }

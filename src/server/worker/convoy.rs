@@ -7,10 +7,11 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use super::Engine;
 use super::client::{Phase, Place};
+use super::conn::Token;
 use super::link::Role;
 use super::shard::Waiter;
+use super::{Engine, fail_on_request};
 use crate::config::{Convoys, PoolMode};
 use crate::server::Count;
 use crate::session::Ride;
@@ -111,26 +112,32 @@ impl Engine {
     }
 
     fn send_convoy(&mut self, key: usize, link_key: usize, riders: VecDeque<Rider>) {
-        self.links[link_key].core.start_convoy();
-        for Rider { client, ride } in &riders {
-            let Some(client_key) = *client else { continue };
+        for client_key in riders.iter().filter_map(|rider| rider.client) {
             self.leave_line(client_key);
             self.note_assignment(client_key, link_key);
-            let (client, link) = (&mut self.clients[client_key], &mut *self.links[link_key]);
+            let client = &mut self.clients[client_key];
             (client.place, client.phase) = (Place::Riding(link_key as u32), Phase::Running);
+        }
+        let (link, shard) = (&mut *self.links[link_key], &mut self.shards[key]);
+        shard.stats.add(Count::Riders, riders.len() as u64);
+        link.tenancy.extra_riders = riders.len() - 1;
+        shard.extra_riders += riders.len() - 1;
+        link.tenancy.answer_len = 0;
+        // Before anything is submitted, so that a fault in one rider's request finds them all on board.
+        link.role = Role::Convoy(Convoy { riders, since: self.now, is_answering: false, answers: 0 });
+        let Role::Convoy(convoy) = &link.role else { return };
+        link.core.start_convoy();
+        for Rider { client, ride } in &convoy.riders {
+            let Some(client_key) = *client else { continue };
+            self.clock.busy_with = Some(Token::Client(client_key as u32));
+            let client = &mut self.clients[client_key];
             let request = &client.unread.bytes()[..ride.len as usize];
-            let env = &mut self.shards[key].env(&link.terms, self.now, &mut self.log);
+            fail_on_request(request, b"pgpin_fail_riding");
+            let env = &mut shard.env(&link.terms, self.now, &mut self.log);
             let sent = link.core.submit(&mut client.session, request, &mut link.conn, env);
             assert_eq!(sent.map(|(len, _)| len), Ok(request.len()), "a request that may ride goes at once");
         }
-        let shard = &mut self.shards[key];
         shard.tally(&mut self.log);
-        shard.stats.add(Count::Riders, riders.len() as u64);
-        let link = &mut *self.links[link_key];
-        link.tenancy.extra_riders = riders.len() - 1;
-        shard.extra_riders += riders.len() - 1;
-        link.role = Role::Convoy(Convoy { riders, since: self.now, is_answering: false, answers: 0 });
-        link.tenancy.answer_len = 0;
         link.flush(self.now);
         self.check_convoy(link_key);
     }

@@ -178,3 +178,8 @@ impl Engine {
         }
     }
 }
+
+/// Lets a test of a debug build see that a panic ends one connection only.
+fn fail_on_request(bytes: &[u8], word: &[u8]) {
+    debug_assert!(bytes.len() > 128 || memchr::memmem::find(bytes, word).is_none(), "a requested fault");
+}

@@ -8,7 +8,7 @@ use super::census::Counting;
 use super::client::{Input, Parting, Phase, Place};
 use super::conn::Read;
 use super::link::{Loss, Role};
-use super::{Engine, errors};
+use super::{Engine, errors, fail_on_request};
 use crate::config::PoolMode;
 use crate::server::Count;
 use crate::session::{Event, Heard, Listener, Offer, Served, Stop};
@@ -49,7 +49,7 @@ impl Engine {
                     }
                     self.shards[client.shard as usize].stats.add(Count::BytesFromClients, len as u64);
                     self.pump(key, &scratch[..len]);
-                    fail_on_request(&scratch[..len]);
+                    fail_on_request(&scratch[..len], b"pgpin_fail_here");
                 }
             }
         }
@@ -225,7 +225,7 @@ impl Engine {
                     if turn == 0 {
                         link.conn.wake();
                     }
-                    fail_on_request(&scratch[..len]);
+                    fail_on_request(&scratch[..len], b"pgpin_fail_here");
                     self.hear(key, &scratch[..len]);
                 }
             }
@@ -350,11 +350,6 @@ impl Engine {
             }
         }
     }
-}
-
-/// Lets a test of a debug build see that a panic ends one connection only.
-fn fail_on_request(bytes: &[u8]) {
-    debug_assert!(bytes.len() > 128 || memchr::memmem::find(bytes, b"pgpin_fail_here").is_none(), "a requested fault");
 }
 
 /// The core's result, with the count of bytes in front. After an error it no longer matters.

@@ -66,9 +66,10 @@ pub fn is_known_refusal(direct: &Message, pooled: &Message, has_reset: bool, des
         // The warning about a Parse's text is lost if its name is taken.
         (b'N', Some("22P06"), Some("42P05")) => true,
         // The repair after the RESET of a startup setting is a query, which SET TRANSACTION may not follow. So is the
-        // Parse of a copy that a Describe needs.
+        // Parse of a copy that a Describe needs, and nor may VACUUM follow the detour to that copy's settings.
         (b'C' | b'N', _, Some("25001")) => {
-            (has_reset || describes) && SqlError::decode(pooled).message().ends_with("before any query")
+            let says = |ending| SqlError::decode(pooled).message().ends_with(ending);
+            ((has_reset || describes) && says("before any query")) || (describes && says("within a pipeline"))
         }
         // Nor can it tell whether a pipelined SET LOCAL x TO DEFAULT is outside a transaction, and warns of that.
         (b'N', Some("25P01"), None) => has_reset && direct.body.windows(9).any(|word| word == b"SET LOCAL"),

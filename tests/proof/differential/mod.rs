@@ -62,6 +62,10 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     let (first, count) = (setting("PGPIN_SEED", 1), setting("PGPIN_PROGRAMS", 400));
     let (cluster, vocabulary) = (Cluster::shared(), vocabulary::themes());
     let database = cluster.database();
+    if variant == 1 {
+        // Nothing calls it, but it makes pgpin discard plans between clients.
+        database.connect().sql("CREATE FUNCTION mislabelled() RETURNS text IMMUTABLE RETURN current_user::text");
+    }
     let url = format!("postgres://127.0.0.1:{}/{}", cluster.port, database.name);
     let pools = POOL_SIZES.map(|size| format!("[databases.pool{size}]\nurl = '{url}'\npool_size = {size}\n")).concat();
     let users = ["app", "postgres"].map(|user| format!("[users.{user}]\npassword = '{PASSWORD}'\n")).concat();
