@@ -20,6 +20,8 @@ pub(super) struct Residue {
     is_inherited: bool,
     /// Once a temporary table may have been used: the `temp_buffers` of that time, empty for the default.
     buffers: Option<Box<[u8]>>,
+    /// A statement has set `temp_buffers`, so the session's settings may not tell its value.
+    was_resized: bool,
 }
 
 impl Backend {
@@ -66,10 +68,10 @@ impl Backend {
         if mixes_plans(effects, catalog) {
             self.residue.plans = None;
         }
-        if effects.intersects(Effects::TEMP | Effects::SIZES_BUFFERS) {
+        self.residue.was_resized |= effects.contains(Effects::SIZES_BUFFERS);
+        if effects.contains(Effects::TEMP) {
             let own = session.settings.get(TEMP_BUFFERS).unwrap_or_default();
-            let is_known = !effects.contains(Effects::SIZES_BUFFERS)
-                && self.residue.buffers.as_deref().is_none_or(|used| used == own);
+            let is_known = !self.residue.was_resized && self.residue.buffers.as_deref().is_none_or(|used| used == own);
             self.residue.buffers = Some(if is_known { own } else { LOST }.into());
         }
     }

@@ -47,7 +47,11 @@ impl<'a> Intent<'a> {
                 Some(_) => Effects::SET,
                 None => Effects::SET_COMPUTED,
             };
-            intent.effects |= name.map_or(Effects::empty(), Effects::of_setting);
+            if let Some(name) = name {
+                let value = if let NewValue::Param(number) = setting.value { intent.argument(number) } else { None };
+                let value = if let Some(Argument::Text(value) | Argument::Binary(value)) = value { value } else { b"" };
+                intent.effects |= Effects::of_setting(name) | Effects::of_limit(name, value);
+            }
             if name.is_some_and(|name| IdleKind::named(name).is_some()) {
                 intent.effects |= Effects::GUARDED;
             }
@@ -288,7 +292,9 @@ impl Backend {
         // Rough tests, whose false alarms each cost one question on a control connection.
         let folded = text.to_ascii_lowercase();
         let has = |word: &str| memchr::memmem::find(&folded, word.as_bytes()).is_some();
-        ddl.defaults |= has("alter") && (has("database") || has("role") || has("user"));
+        let mut altered = memchr::memmem::find_iter(&folded, "alter").map(|at| folded[at + 5..].trim_ascii_start());
+        ddl.defaults |=
+            altered.any(|rest| ["database", "role", "user"].iter().any(|kind| rest.starts_with(kind.as_bytes())));
         if has("set_config")
             || has("extension")
             || ((has("function") || has("procedure")) && (has("set") || has("execute")))

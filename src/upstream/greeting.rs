@@ -95,14 +95,11 @@ impl Upstream {
         let announcements = self.common.announcements.load(SeqCst);
         let has_news = self.state.lock().announcements < announcements;
         if has_news || self.defaults_are_due() {
-            let poll = self.hop(|this| async move {
-                let polled = async { this.poll(this.main().await?).await }.await;
-                let seen = &mut this.state.lock().announcements;
-                *seen = announcements.max(*seen);
-                polled
-            });
+            let poll = self.hop(|this| async move { this.poll(this.main().await?).await });
             // Boxed, like the miss below, so that the usual login's future is small.
             let _ = Box::pin(tokio::time::timeout(if has_news { CATALOG_WAIT } else { POLL_WAIT }, poll)).await;
+            let seen = &mut self.state.lock().announcements;
+            *seen = announcements.max(*seen);
         }
         if self.state.lock().line.as_ref().is_some_and(|line| !line.may_log_in) {
             Box::pin(self.hop(|this| async move { this.try_login().await })).await?;

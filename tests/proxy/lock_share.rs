@@ -279,6 +279,8 @@ fn a_timeout_set_by_the_query_or_its_function_holds_past_the_share() {
     ] {
         assert_eq!(world.connect().query(sql).outcome(), "55P03", "{sql}");
     }
+    let bound = extended("SELECT set_config($1, $2, true), pg_advisory_lock(7)", &["lock_timeout", "100"]);
+    assert_eq!(world.connect().ask(&[bound, sync()]).outcome(), "55P03");
 }
 
 #[test]

@@ -104,3 +104,17 @@ fn temp_buffers_can_be_set_after_another_clients_temporary_table() {
     assert_eq!(world.connect().sql("SHOW temp_buffers"), "8MB");
     assert_eq!(client.sql("SELECT current_setting('temp_buffers') || pg_backend_pid()"), format!("32MB{pid}"));
 }
+
+#[test]
+fn functions_that_only_resemble_those_cost_no_plans() {
+    let schema =
+        "CREATE FUNCTION a(current_user_id int) RETURNS int IMMUTABLE LANGUAGE plpgsql AS $$BEGIN -- current_user
+            RAISE 'sha256' USING errcode = '23514', detail = current_setting('server_version_num'); END$$;
+        CREATE FUNCTION age_of(born date) RETURNS int IMMUTABLE RETURN current_date - born";
+    let world = World::builder(1).schema(schema).start();
+    for zone in ["UTC", "Asia/Tokyo", "UTC"] {
+        let mut client = world.login().param("TimeZone", zone).connect();
+        client.sql("BEGIN; SET LOCAL app.tenant = a; COMMIT");
+        assert_eq!(client.sql("SELECT count(*) FROM pg_prepared_statements WHERE statement = 'DISCARD PLANS'"), "0");
+    }
+}

@@ -120,3 +120,21 @@ fn a_first_lastval_under_load_is_right_or_an_error() {
     });
     assert!(right.into_inner() > 60, "most clients that ask at once get their value");
 }
+
+#[test]
+fn a_client_that_keeps_renewing_its_linger_gives_way() {
+    let world = World::builder(1).schema("CREATE TABLE counted (id serial)").start();
+    let hidden_insert =
+        [extended("SELECT 1", &[]), extended("INSERT INTO counted DEFAULT VALUES", &[]), sync()].concat();
+    for request in [query("CREATE TEMP TABLE x AS SELECT 1; DROP TABLE x"), hidden_insert] {
+        let (mut busy, mut other) = (world.connect(), world.connect());
+        busy.ask(std::slice::from_ref(&request)).ok();
+        std::thread::scope(|scope| {
+            let turn = scope.spawn(|| other.sql("SELECT 1"));
+            while !turn.is_finished() {
+                busy.ask(std::slice::from_ref(&request)).ok();
+            }
+            assert_eq!(turn.join().unwrap(), "1");
+        });
+    }
+}

@@ -144,6 +144,9 @@ fn settings() {
         ("PREPARE p AS SELECT set_config($1, 'v', false)", computed | Effects::PREPARE, ""),
         ("SET LOCAL seed = 0.5", Effects::OPAQUE | briefly, ""),
         ("SET lock_timeout = '1s'", set | Effects::LIMITS_WAIT, "lock_timeout"),
+        ("SET lock_timeout = '0s'; SET statement_timeout = 5;", set, "lock_timeout statement_timeout"),
+        ("SET statement_timeout = 5; SELECT 1", set | Effects::LIMITS_WAIT, "statement_timeout"),
+        ("SELECT set_config('lock_timeout', '0ms', true), set_config('statement_timeout', '5', true)", briefly, ""),
         ("SET lock_timeout TO 0; SELECT 'lock_timeout' -- SET lock_timeout = 1", set, "lock_timeout"),
         ("UPDATE t SET a = 1; ALTER ROLE r SET a.b = 1", Effects::DDL, ""),
     ] {

@@ -48,6 +48,8 @@ pub struct Tenancy {
     pub counting: Counting,
     pub extra_riders: usize,
     pub wait: Option<Wait>,
+    /// The end of the first linger for which others had to wait.
+    pub kept_until: Option<Instant>,
     /// The effects for which a place in the share has been taken, until their statement is sent.
     pub claimed: Option<Effects>,
     /// The next statement is for the pool of `session_url`.
@@ -268,12 +270,14 @@ impl Engine {
             Standing::Busy => return has_had_slice(link.tenancy.rested_at) && !link.core.is_in_transaction(),
             Standing::Doubtful if !link.core.may_have_unlocked() && !has_had_slice(link.tenancy.since) => return false,
             Standing::Unresolved | Standing::Doubtful => {}
-            Standing::Lingering(_) if link.core.lingers_for_sequences() => {
+            Standing::Lingering(until) if link.core.lingers_for_sequences() => {
                 // It stays unless the request starts new work, after which `lastval` would be that work's.
                 let shard = &self.shards[link.shard];
                 let want = client.session.want(client.unread.bytes(), &shard.env(&link.terms, self.now, &mut self.log));
                 let Want { effects, lone, .. } = want.unwrap_or_default();
-                let is_new_work = effects.intersects(Effects::NEXTVAL | Effects::OPENS)
+                // Requests that do not show it, such as the later ones of a batch, could renew the linger for ever.
+                let was_renewed = self.now >= *link.tenancy.kept_until.get_or_insert(until);
+                let is_new_work = (was_renewed || effects.intersects(Effects::NEXTVAL | Effects::OPENS))
                     && !(lone && effects.contains(Effects::LASTVAL));
                 if !is_new_work || (client.session.reads_sequences() && !has_had_slice(link.tenancy.since)) {
                     return false;

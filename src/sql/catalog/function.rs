@@ -1,21 +1,14 @@
 //! Adds functions, procedures and aggregates to a snapshot.
 
-use memchr::memmem;
-
 use crate::sql::catalog::Reach;
 use crate::sql::catalog::builder::{Builder, FIRST_USER_OID, Oid};
 use crate::sql::catalog::graph::Node;
 use crate::sql::catalog::native::{Behaviour, behaviour};
-use crate::sql::catalog::tree::reads_session;
-use crate::sql::dialect::Dialect;
+use crate::sql::catalog::plans;
 use crate::sql::hints::Effects;
 use crate::sql::key::{Key, Use};
-use crate::sql::lexer::{TokenKind, tokens};
 use crate::sql::scan::{Findings, examine};
 use crate::sql::vocabulary::{READERS, Special, VALUE_MAKERS};
-
-const SESSION_READERS: [&str; 5] =
-    ["current_setting", "current_user", "current_role", "session_user", "current_schema"];
 
 /// A row of `pg_proc`. What is null there is empty here.
 #[derive(Clone, Debug)]
@@ -42,23 +35,12 @@ pub struct Function<'a> {
 }
 
 impl Function<'_> {
-    fn reads_session(&self) -> bool {
-        let source = self.source.to_ascii_lowercase();
-        SESSION_READERS.iter().any(|name| memmem::find(&source, name.as_bytes()).is_some())
-            || self.trees.into_iter().any(reads_session)
-    }
-
-    /// Whether its `SET` clauses have a `lock_timeout`.
-    fn limits_waits(&self) -> bool {
-        let mut clauses = self.config.split(|byte| b"{},\"".contains(byte));
-        clauses.any(|clause| clause.strip_prefix(b"lock_timeout=").is_some_and(|value| value != b"0"))
-    }
-
-    /// Whether a string in its body has enough digits to be a date, a time or an amount of money.
-    fn has_formatted_literal(&self, dialect: Dialect) -> bool {
-        let mut strings = tokens(self.source, dialect).filter(|token| matches!(token.kind, TokenKind::String(_)));
-        matches!(self.language, Language::Sql | Language::Plpgsql)
-            && strings.any(|string| string.text.iter().filter(|byte| byte.is_ascii_digit()).count() >= 3)
+    /// Its `SET` clauses, as names and values.
+    fn clauses(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        self.config.split(|byte| b"{},\"".contains(byte)).filter_map(|clause| {
+            let equals = clause.iter().position(|&byte| byte == b'=')?;
+            Some((&clause[..equals], &clause[equals + 1..]))
+        })
     }
 }
 
@@ -160,13 +142,13 @@ impl Builder {
         if function.volatility == Volatility::Immutable {
             self.graph.link(Node::Immutable, node);
         }
-        if function.reads_session() {
+        if plans::reads_session(function, self.dialect) {
             self.graph.link(node, Node::Session);
         }
         self.catalog.has_literals_in_plans =
-            self.catalog.has_literals_in_plans || function.has_formatted_literal(self.dialect);
-        if function.limits_waits() {
-            self.graph.mark(node, Effects::LIMITS_WAIT);
+            self.catalog.has_literals_in_plans || plans::has_time_literal(function, self.dialect);
+        for (name, value) in function.clauses() {
+            self.graph.mark(node, Effects::of_limit(name, value) | Effects::of_setting(name) & Effects::SIZES_BUFFERS);
         }
         function.types.iter().for_each(|&oid| self.uses_type(node, oid));
         function.trees.iter().for_each(|tree| drop(self.tree(&[node], tree)));

@@ -8,6 +8,7 @@ mod builder;
 mod function;
 mod graph;
 mod native;
+mod plans;
 mod tree;
 mod wrappers;
 

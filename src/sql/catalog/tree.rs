@@ -68,8 +68,13 @@ impl Builder {
 
 /// Whether it calls `current_setting`, or has a keyword such as `CURRENT_USER`.
 pub(super) fn reads_session(tree: &[u8]) -> bool {
-    memchr::memmem::find(tree, b"{SQLVALUEFUNCTION").is_some()
-        || numeric_fields(tree).any(|(field, value, _)| field == b"funcid" && CURRENT_SETTING.contains(&value))
+    /// In `SQLValueFunctionOp`, the names follow the dates and times.
+    const FIRST_NAME: u32 = 9;
+    numeric_fields(tree).any(|(field, value, _)| match field {
+        b"funcid" => CURRENT_SETTING.contains(&value),
+        b"op" => value >= FIRST_NAME,
+        _ => false,
+    })
 }
 
 /// Each `:name 123` of a tree, with the text after it. Blanks inside names are escaped, so none can pass for one.

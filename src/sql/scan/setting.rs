@@ -57,6 +57,13 @@ enum Change {
 }
 
 impl Effects {
+    /// Those of giving a setting this value, with or without quotes. A value that is not a duration may be any.
+    pub fn of_limit(name: &[u8], value: &[u8]) -> Self {
+        let value = value.strip_prefix(b"'").unwrap_or(value);
+        let is_off = value.starts_with(b"0") && !value.iter().any(|byte| matches!(byte, b'1'..=b'9'));
+        if is_among(name, &["lock_timeout"]) && !is_off { Self::LIMITS_WAIT } else { Self::empty() }
+    }
+
     /// Those of any change to this setting, whatever its scope.
     pub fn of_setting(name: &[u8]) -> Self {
         if is_among(name, &AFFECT_PARSING) && !is_among(name, &["search_path", "client_encoding"]) {
@@ -75,9 +82,6 @@ impl Findings<'_> {
         self.raise(Effects::IMPURE);
         let own = |effects| if is_own { effects } else { Effects::empty() };
         let value = call.value;
-        if let Some(Operand::Value(name)) = &call.name {
-            self.note_limit(name, is_own);
-        }
         match (call.name, call.local.unwrap_or(Operand::Value(false))) {
             (Some(Operand::Value(name)), Operand::Value(true)) => self.change(&name, Change::Local, is_own),
             (Some(Operand::Value(name)), Operand::Value(false)) => {
@@ -120,13 +124,6 @@ impl Findings<'_> {
             self.raise(Effects::SET_COMPUTED | Effects::SET_ANY);
         } else if !names.iter().any(|known| **known == *name) {
             names.push(name.into());
-        }
-    }
-
-    /// A `statement_timeout` that is set inside a statement does not apply to that statement.
-    fn note_limit(&mut self, name: &[u8], is_own: bool) {
-        if is_among(name, &["lock_timeout"]) || (is_own && is_among(name, &["statement_timeout"])) {
-            self.raise(Effects::LIMITS_WAIT);
         }
     }
 
@@ -180,8 +177,8 @@ impl<'t> Walk<'_, '_, 't> {
         if let Some((name, is_default)) = setting {
             let change = [Change::Set, Change::Reset][usize::from(is_default)];
             self.found.change(&name, if is_local { Change::Local } else { change }, is_own);
-            if !is_default && !rest.peek().is_some_and(|value| matches!(value.text, b"0" | b"'0'")) {
-                self.found.note_limit(&name, is_own);
+            if !is_default {
+                self.note_limit(&name, rest.clone());
             }
             if is_default && !is_among(&name, &TRANSACTIONAL) {
                 let kind = if is_local { CommandKind::ResetLocal } else { CommandKind::Reset };
@@ -202,6 +199,18 @@ impl<'t> Walk<'_, '_, 't> {
         } else if self.context.has_holes && !rest.eat_any(&["transaction", "constraints"]) {
             self.found.raise(Effects::SET_COMPUTED | Effects::SET_ANY);
         }
+    }
+
+    /// `rest` starts at the setting's value.
+    fn note_limit(&mut self, name: &[u8], mut rest: Tokens<'t>) {
+        let value = rest.next().map_or(&[][..], |value| value.text);
+        // A `statement_timeout` applies only to the client's later statements.
+        let bounds_later = is_among(name, &["statement_timeout"]) && self.context.nesting == 0 && {
+            let rest = rest.text[rest.at..].trim_ascii_end();
+            let end = memchr::memchr(b';', rest).unwrap_or(rest.len());
+            self.found.spend(end) && end + 1 < rest.len()
+        };
+        self.found.raise(Effects::of_limit(if bounds_later { b"lock_timeout" } else { name }, value));
     }
 
     pub(super) fn reset_statement(&mut self, mut rest: Tokens<'t>) {
@@ -246,7 +255,7 @@ impl<'t> Walk<'_, '_, 't> {
         let [name, value, local] = arguments.spans.map(|span| rest.within(span));
         let is_bindable = self.context.nesting == 0 && self.statement.kind != Kind::Prepare;
         let name = name.lone_value(&["text", "varchar"]).and_then(|name| match name.token.string(rest.dialect) {
-            Some(name) => Some(Operand::Value(name.into())),
+            Some(name) => Some(Operand::Value(Box::<[u8]>::from(name))),
             None => name.param().filter(|_| is_bindable),
         });
         let local = local.lone_value(&["bool", "boolean"]).and_then(|local| {
@@ -254,6 +263,9 @@ impl<'t> Walk<'_, '_, 't> {
             let is_true = text.map_or(local.token.is("true"), |text| is_among(&text, &["t", "true", "on", "yes", "1"]));
             local.param().filter(|_| is_bindable).or(is_true.then_some(Operand::Value(true)))
         });
+        if let Some(Operand::Value(name)) = &name {
+            self.note_limit(name, self.tokens.within(value.at..self.tokens.text.len()));
+        }
         let value =
             value.lone_value(&["text", "varchar"]).map_or(NewValue::Computed, |value| match value.param::<()>() {
                 Some(Operand::Param(number)) if is_bindable => NewValue::Param(number),
