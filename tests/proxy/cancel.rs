@@ -132,3 +132,19 @@ fn racing_cancels_never_hit_a_bystander() {
         });
     }
 }
+
+#[test]
+fn a_cancel_behind_a_bare_flush_spares_the_next_statement() {
+    let world = World::builder(1).link().start();
+    let (mut client, mut rival) = (world.connect(), world.connect());
+    client.sql("SELECT pg_advisory_lock(7) WHERE true");
+    // The Flush waits behind pgpin's question about that lock.
+    world.link().set_delay(Duration::from_millis(300));
+    rival.send(&[query("SELECT 1")]);
+    thread::sleep(Duration::from_millis(100));
+    client.send(&[flush()]);
+    thread::sleep(Duration::from_millis(50));
+    client.cancel();
+    world.link().set_delay(Duration::ZERO);
+    assert_eq!(client.sql("SELECT 2"), "2");
+}

@@ -15,7 +15,8 @@ use crate::pool::{Full, Permit};
 use crate::server::{Arrival, BackendId, CancelKey, ClientId, Command, Count, Pool, Scope, Snapshot};
 use crate::session::KeySource;
 use crate::upstream::Dialed;
-use crate::wire::{PgError, Sink};
+use crate::wire::frontend::{FLUSH, SYNC};
+use crate::wire::{HEADER_LEN, PgError, Sink, Tag};
 
 /// The longest that a refused unlock's answer waits for the name of the holder.
 const HOLDER_WAIT: Duration = Duration::from_secs(1);
@@ -215,7 +216,8 @@ impl Engine {
                 let Link { core, tenancy, .. } = &mut *self.links[link as usize];
                 if core.is_running() && tenancy.probe.is_none() {
                     self.cancel_link(link as usize);
-                } else if !client.unread.is_empty() {
+                } else if client.unread.bytes().chunks(HEADER_LEN).any(|it| !matches!(Tag(it[0]), FLUSH | SYNC)) {
+                    // A bare Flush or Sync is no request, and would pass the refusal on to a later one.
                     core.refuse(errors::cancelled());
                 }
             }
