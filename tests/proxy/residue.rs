@@ -19,8 +19,10 @@ fn tenants(body: &str) -> String {
 
 #[test]
 fn a_setting_that_is_folded_into_a_plan_reaches_no_other_client() {
-    for body in ["current_setting('app.tenant')", "helper()"] {
-        let world = World::builder(1).schema(&tenants(body)).start();
+    let dynamic = "CREATE FUNCTION dynamic() RETURNS text STABLE LANGUAGE plpgsql
+        AS $$DECLARE t text; BEGIN EXECUTE $q$SELECT current_setting('app.tenant')$q$ INTO t; RETURN t; END$$";
+    for body in ["current_setting('app.tenant')", "helper()", "dynamic()"] {
+        let world = World::builder(1).schema(&format!("{dynamic}; {}", tenants(body))).start();
         let connect = |tenant| {
             let mut client = world.login().param("app.tenant", tenant).connect();
             client.ask(&[parse("s", "SELECT tenant() || whose()"), sync()]).ok();

@@ -14,7 +14,9 @@ pub(super) fn reads_session(function: &Function<'_>, dialect: Dialect) -> bool {
     let mut rest = tokens(function.source, dialect);
     while let Some(token) = rest.next() {
         let is_fixed = || rest.clone().nth(1).is_some_and(|name| name.text.starts_with(b"'server_"));
-        if SESSION_WORDS.iter().any(|word| token.is(word)) || (token.is("current_setting") && !is_fixed()) {
+        // Also in dynamic SQL, and in another language's strings.
+        let reads_setting = memchr::memmem::find(&token.text.to_ascii_lowercase(), b"current_setting").is_some();
+        if SESSION_WORDS.iter().any(|word| token.is(word)) || (reads_setting && !is_fixed()) {
             return true;
         }
     }
