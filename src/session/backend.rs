@@ -10,8 +10,8 @@ use super::residue::Residue;
 use super::run::{Ddl, Portals};
 use super::settings::{LOST, TAINT};
 use super::statements::{Copies, Unnamed};
-use super::{Hold, KeySource, Pins, Rules, Session};
-use crate::sql::Effects;
+use super::{Hold, KeySource, Pins, Rules, Session, Want};
+use crate::sql::{Catalog, Effects};
 use crate::wire::backend::Status;
 use crate::wire::{Params, PgError, frontend};
 
@@ -141,7 +141,33 @@ pub enum Standing {
     Free,
 }
 
+/// How well a backend would serve a client, from worst to best.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Fit {
+    /// It has something that it cannot forget, and that could change the client's answers.
+    Unfit,
+    /// The client's settings must be replayed on it.
+    Usable,
+    /// It has the client's settings.
+    Suited,
+    /// It has the client's sequence values, and the client is known to read them.
+    Own,
+}
+
 impl Backend {
+    /// How well it would serve a client whose next request is `want`.
+    pub fn fit(&self, session: &Session, want: Option<&Want>, _catalog: &Catalog) -> Fit {
+        if self.refuses_buffers(session, want.map_or(Effects::empty(), |want| want.effects)) {
+            Fit::Unfit
+        } else if session.reads_sequences() && self.has_sequences_of(session) {
+            Fit::Own
+        } else if self.suits(session) {
+            Fit::Suited
+        } else {
+            Fit::Usable
+        }
+    }
+
     /// A connection that has just logged in, and has reported these parameters.
     pub fn new(reported: Params, rules: &Rules) -> Self {
         Self {

@@ -44,7 +44,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use backend::{Backend, Standing};
+pub use backend::{Backend, Fit, Standing};
 pub use cleanup::Cleanup;
 pub use detached::{Offer, Ride, Served, Want};
 pub use guard::{IdleKind, IdleLimits};
@@ -79,6 +79,7 @@ pub struct Session {
     idle: IdleLimits,
     statements: Statements,
     sequences: Sequences,
+    has_volatile_writes: bool,
     transaction: Unsent,
     skip: Skip,
     /// Bytes still to come of a message that is being dropped.
@@ -134,6 +135,7 @@ impl Session {
             idle,
             statements: Statements::default(),
             sequences: Sequences::default(),
+            has_volatile_writes: false,
             transaction: Unsent::None,
             skip: Skip::No,
             dropping: 0,
@@ -160,6 +162,11 @@ impl Session {
     /// Whether it believes itself in a transaction that no backend has heard of.
     pub fn is_in_transaction(&self) -> bool {
         self.transaction != Unsent::None
+    }
+
+    /// Whether it may have written something that a crash of the server loses: unlogged rows, or an asynchronous commit.
+    pub fn has_volatile_writes(&self) -> bool {
+        self.has_volatile_writes
     }
 
     pub fn statement_count(&self) -> usize {
