@@ -62,6 +62,8 @@ enum Command {
     FenceSql,
     /// Print a completion script for a shell
     Completions { shell: Shell },
+    /// Print the manual page, in roff
+    Man,
 }
 
 /// Runs the command that the process's arguments name.
@@ -90,6 +92,11 @@ fn run(arguments: Arguments) -> Outcome {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "pgpin", &mut script);
             print(String::from_utf8(script)?)
+        }
+        Some(Command::Man) => {
+            let mut page = Vec::new();
+            clap_mangen::Man::new(Arguments::command()).render(&mut page)?;
+            print(String::from_utf8(page)?)
         }
     }
 }
