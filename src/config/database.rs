@@ -1,5 +1,6 @@
 //! Databases and users as written, and the pool that a client of one gets.
 
+use std::fmt;
 use std::time::Duration;
 
 use super::words::words;
@@ -30,6 +31,7 @@ pub struct User {
 pub struct PoolSettings {
     pub mode: Option<PoolMode>,
     pub size: Option<usize>,
+    pub pinned_size: Option<PinnedSize>,
     pub min_size: Option<usize>,
     pub reserve_size: Option<usize>,
     pub reserve_timeout: Option<Duration>,
@@ -41,6 +43,7 @@ impl PoolSettings {
         Self {
             mode: self.mode.or(lower.mode),
             size: self.size.or(lower.size),
+            pinned_size: self.pinned_size.or(lower.pinned_size),
             min_size: self.min_size.or(lower.min_size),
             reserve_size: self.reserve_size.or(lower.reserve_size),
             reserve_timeout: self.reserve_timeout.or(lower.reserve_timeout),
@@ -55,6 +58,10 @@ impl PoolSettings {
         self.size.unwrap_or(20)
     }
 
+    pub fn pinned_size(self) -> PinnedSize {
+        self.pinned_size.unwrap_or_default()
+    }
+
     pub fn min_size(self) -> usize {
         self.min_size.unwrap_or(0)
     }
@@ -65,6 +72,25 @@ impl PoolSettings {
 
     pub fn reserve_timeout(self) -> Duration {
         self.reserve_timeout.unwrap_or(Duration::from_secs(5))
+    }
+}
+
+/// How many backends may be pinned outside a pool's size.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum PinnedSize {
+    /// As many as the server has room for.
+    #[default]
+    Auto,
+    /// Zero keeps pinned backends inside the pool.
+    Fixed(usize),
+}
+
+impl fmt::Display for PinnedSize {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.pad("auto"),
+            Self::Fixed(size) => size.fmt(f),
+        }
     }
 }
 
@@ -115,16 +141,21 @@ pub struct PoolConfig {
     pub session_url: Option<Url>,
     pub mode: PoolMode,
     pub size: usize,
+    pub pinned_size: PinnedSize,
     pub min_size: usize,
     /// Extra backends, for clients that have waited for `reserve_timeout`.
     pub reserve_size: usize,
     pub reserve_timeout: Duration,
+    /// Over all databases and roles of the server that the pool connects to.
+    pub max_server_backends: Option<usize>,
     pub max_database_backends: Option<usize>,
     pub max_user_backends: Option<usize>,
     pub max_database_clients: Option<usize>,
     /// In a [`Route`], this is the cap of the user that the client logged in as.
     pub max_user_clients: Option<usize>,
     pub connect_query: Option<String>,
+    /// As [`Config::stateful_libraries`].
+    pub stateful_libraries: Vec<String>,
     /// Of the database and the server role. `lease`, `connect`, `server_idle` and `server_lifetime` are read here.
     pub timeouts: Timeouts,
 }
@@ -213,14 +244,17 @@ impl Config {
             url,
             mode: pool.mode(),
             size: pool.size(),
+            pinned_size: pool.pinned_size(),
             min_size: pool.min_size().min(pool.size()),
             reserve_size: if pool.reserve_timeout().is_zero() { 0 } else { pool.reserve_size() },
             reserve_timeout: pool.reserve_timeout(),
+            max_server_backends: Some(self.server_backends).filter(|&cap| cap > 0),
             max_database_backends: database_caps.backends,
             max_user_backends: user_caps.backends,
             max_database_clients: database_caps.clients,
             max_user_clients: user_caps.clients,
             connect_query: database.connect_query.clone(),
+            stateful_libraries: self.stateful_libraries.clone(),
             timeouts: self.timeouts_of(database, user),
         }
     }

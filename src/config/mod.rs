@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::auth::{Auth, AuthMethod, AuthQuery, Lookup};
-pub use self::database::{Caps, Chain, Database, PoolConfig, PoolMode, PoolSettings, Route, User};
+pub use self::database::{Caps, Chain, Database, PinnedSize, PoolConfig, PoolMode, PoolSettings, Route, User};
 pub use self::endpoint::Endpoint;
 pub use self::error::Error;
 pub use self::load::{Overrides, Setting, Source};
@@ -69,6 +69,8 @@ pub struct Config {
     pub database_caps: Caps,
     /// For every user who has no caps of their own.
     pub user_caps: Caps,
+    /// The most connections to any one server, over all its databases and roles. Zero is no cap.
+    pub server_backends: usize,
     /// The lowest layer of timeouts. Read effective ones from [`Config::route`] or [`Config::global_timeouts`].
     pub timeouts: TimeoutLayer,
     pub limits: Limits,
@@ -76,6 +78,8 @@ pub struct Config {
     pub convoys: Convoys,
     /// Ask Postgres what the session holds after every transaction, whatever its text.
     pub ask_always: bool,
+    /// Libraries whose functions keep state in a backend, beyond those that pgpin knows. No directory, and no `.so`.
+    pub stateful_libraries: Vec<String>,
     /// How often free backends are searched for advisory locks.
     pub audit_interval: Duration,
     /// How long lock holders may stay after SIGTERM.
@@ -119,10 +123,12 @@ impl Default for Config {
             pool: PoolSettings::default(),
             database_caps: Caps::default(),
             user_caps: Caps::default(),
+            server_backends: 0,
             timeouts: TimeoutLayer::default(),
             limits: Limits::default(),
             convoys: Convoys::On,
             ask_always: false,
+            stateful_libraries: Vec::new(),
             audit_interval: Duration::from_secs(10),
             drain: Duration::from_secs(30),
             ignore_startup_parameters: Vec::new(),

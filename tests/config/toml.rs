@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use pgpin::config::{AuthMethod, Config, Convoys, Endpoint, LogFormat, PoolMode, SslMode, Timeout};
+use pgpin::config::{AuthMethod, Config, Convoys, Endpoint, LogFormat, PinnedSize, PoolMode, SslMode, Timeout};
 
 use crate::{DATABASE, assert_refused, files, from_windows, toml};
 
@@ -47,6 +47,8 @@ fn mistakes_name_the_line_and_the_cure() {
         ("[timeouts]\nqueue = '10us'", &["millisecond"]),
         ("pool_mode = 'transation'", &["pgpin.toml:1", "nearest is \"transaction\""]),
         ("pool_size = 0", &["pool_size", "from 1"]),
+        ("pinned_pool_size = 'many'", &["pinned_pool_size", "\"auto\" or a whole number"]),
+        ("stateful_libraries = ['$libdir/']", &["not the name of a library"]),
         ("threads = -2", &["threads", "from 1 to 256"]),
         ("max_client_conn = 5", &["limits.clients"]),
         ("unix_socket_mode = 440", &["0o770"]),
@@ -110,6 +112,28 @@ fn a_users_pool_settings_win_over_the_databases() {
     assert_eq!(pool("any", "web"), ("any".into(), 3, 0, PoolMode::Transaction, Some(9)));
     assert_eq!(config.route("pgbouncer", "web"), None);
     assert_eq!((config.convoys, config.listen.socket_mode), (Convoys::Off, 0o770));
+}
+
+#[test]
+fn the_pinned_allowance_the_servers_cap_and_stateful_libraries_reach_the_pool() {
+    let in_toml = toml(
+        "pinned_pool_size = 0\nlimits.server_backends = 50\nstateful_libraries = ['a', '$libdir/b.so']\n\
+         databases.app = { url = 'postgres://db', pinned_pool_size = 7 }\ndatabases.other.url = 'postgres://db'\n\
+         users.jobs.pinned_pool_size = 'auto'",
+    );
+    let in_ini = crate::ini(
+        "[pgbouncer]\npinned_pool_size = 0\nmax_server_connections = 50\nstateful_libraries = a, $libdir/b.so\n\
+         [databases]\napp = host=db pinned_pool_size=7\nother = host=db\n[users]\njobs = pinned_pool_size=auto",
+    );
+    for config in [in_toml.unwrap(), in_ini.unwrap()] {
+        let pool = |database, user| config.route(database, user).unwrap().pool;
+        let sizes = [pool("other", "web"), pool("app", "web"), pool("app", "jobs")].map(|pool| pool.pinned_size);
+        assert_eq!(sizes, [PinnedSize::Fixed(0), PinnedSize::Fixed(7), PinnedSize::Auto]);
+        assert_eq!(pool("app", "web").max_server_backends, Some(50));
+        assert_eq!(pool("app", "web").stateful_libraries, ["a", "b"]);
+    }
+    let pool = toml(DATABASE).unwrap().route("app", "web").unwrap().pool;
+    assert_eq!((pool.pinned_size, pool.max_server_backends), (PinnedSize::Auto, None));
 }
 
 #[test]

@@ -80,6 +80,7 @@ pub const GLOBAL: &[Key<Config>] = &[
     key!(Config, "drain", "", drain),
     key!(Config, "convoys", "", convoys, convoys),
     key!(Config, "ask_always", "", ask_always),
+    key!(Config, "stateful_libraries", "", stateful_libraries, libraries),
     key!(Config, "audit_interval", "", audit_interval, Value::period),
     key!(Config, "ignore_startup_parameters", "ignore_startup_parameters", ignore_startup_parameters, lower_case),
     key!(Config, "application_name_add_host", "application_name_add_host", application_name_add_host),
@@ -89,6 +90,7 @@ pub const GLOBAL: &[Key<Config>] = &[
 
     key!(Config, "pool_mode", "pool_mode", pool.mode).shown(|config| config.pool.mode().show()),
     key!(Config, "pool_size", "default_pool_size", pool.size, default_pool_size).shown(|config| config.pool.size().show()),
+    key!(Config, "pinned_pool_size", "", pool.pinned_size).shown(|config| config.pool.pinned_size().show()),
     key!(Config, "min_pool_size", "min_pool_size", pool.min_size).shown(|config| config.pool.min_size().show()),
     key!(Config, "reserve_pool_size", "reserve_pool_size", pool.reserve_size)
         .shown(|config| config.pool.reserve_size().show()),
@@ -101,6 +103,7 @@ pub const GLOBAL: &[Key<Config>] = &[
     key!(Config, "limits.statements_per_client", "", limits.statements_per_client, Value::positive),
     key!(Config, "limits.statements_per_backend", "max_prepared_statements", limits.statements_per_backend, statements),
     key!(Config, "limits.settings_per_client", "", limits.settings_per_client, Value::positive),
+    key!(Config, "limits.server_backends", "max_server_connections", server_backends),
     key!(Config, "limits.database_backends", "max_db_connections", database_caps.backends)
         .shown(|config| config.database_caps.backends.unwrap_or(0).show()),
     key!(Config, "limits.database_clients", "max_db_client_connections", database_caps.clients)
@@ -168,6 +171,7 @@ pub const DATABASE: &[Key<Database>] = &[
     Key::new("", "timezone", startup_setting),
     key!(Database, "pool_mode", "pool_mode", pool.mode),
     key!(Database, "pool_size", "pool_size", pool.size, pool_size),
+    key!(Database, "pinned_pool_size", "", pool.pinned_size),
     key!(Database, "min_pool_size", "min_pool_size", pool.min_size),
     key!(Database, "reserve_pool_size", "reserve_pool", pool.reserve_size),
     key!(Database, "max_backends", "max_db_connections", caps.backends),
@@ -184,6 +188,7 @@ pub const USER: &[Key<User>] = &[
     Key::joint("password_file", ""),
     key!(User, "pool_mode", "pool_mode", pool.mode),
     key!(User, "pool_size", "pool_size", pool.size, pool_size),
+    key!(User, "pinned_pool_size", "", pool.pinned_size),
     key!(User, "reserve_pool_size", "reserve_pool_size", pool.reserve_size),
     key!(User, "max_backends", "max_user_connections", caps.backends),
     key!(User, "max_clients", "max_user_client_connections", caps.clients),
@@ -236,6 +241,16 @@ fn convoys(value: Value) -> Result<crate::config::Convoys, String> {
 
 fn lower_case(value: Value) -> Result<Vec<String>, String> {
     Ok(value.items()?.into_iter().map(str::to_lowercase).collect())
+}
+
+/// Takes a library as `pg_proc.probin` or `LOAD` may spell it, such as `$libdir/orafce.so`.
+fn libraries(value: Value) -> Result<Vec<String>, String> {
+    let name = |written: &String| {
+        let file = written.rsplit('/').next().unwrap_or_default();
+        let name = file.strip_suffix(".so").unwrap_or(file);
+        if name.is_empty() { Err(format!("{written:?} is not the name of a library")) } else { Ok(name.into()) }
+    };
+    Vec::<String>::read(value)?.iter().map(name).collect()
 }
 
 fn pool_size(value: Value) -> Result<Option<usize>, String> {

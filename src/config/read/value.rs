@@ -8,7 +8,7 @@ use ipnet::IpNet;
 
 use super::document::{Dialect, Entry, Raw};
 use super::{Files, read};
-use crate::config::{Error, Word};
+use crate::config::{Error, PinnedSize, Word};
 
 /// Far beyond any real setting, and far below what would overflow an `Instant`.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -153,6 +153,19 @@ macro_rules! numbers {
     )+};
 }
 numbers!(u16: u16::MAX, u32: i32::MAX, usize: i32::MAX);
+
+impl Field for PinnedSize {
+    fn read(value: Value) -> Result<Self, String> {
+        if value.scalar()?.eq_ignore_ascii_case("auto") {
+            return Ok(Self::Auto);
+        }
+        usize::read(value).map(Self::Fixed).map_err(|_| value.expected(r#""auto" or a whole number"#))
+    }
+
+    fn show(&self) -> String {
+        self.to_string()
+    }
+}
 
 impl Field for Duration {
     fn read(value: Value) -> Result<Self, String> {
