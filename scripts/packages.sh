@@ -1,8 +1,10 @@
 # shellcheck shell=bash
-# Finds or installs what scripts/demo and scripts/test need. Source it from the top of the checkout.
+# Finds or installs packages for the other scripts. Source it from the top of the checkout.
 
-# Where packages go for a user who cannot install them.
+# Where Debian's packages go when they cannot be installed, or should not be.
 unpacked=$PWD/target/packages
+# Where programs from conda-forge and PyPI go, each in a directory of its own.
+tools=$PWD/target/tools
 
 # Debian keeps pgbouncer, nft and ip in directories that only root has on its PATH.
 PATH=$PATH:/usr/sbin:/sbin
@@ -28,7 +30,7 @@ find_postgres() {
         return
     fi
     local server
-    server=$(newest /usr/lib/postgresql/*/bin/postgres || newest "$unpacked"/usr/lib/postgresql/*/bin/postgres ||
+    server=$(newest "$unpacked"/usr/lib/postgresql/*/bin/postgres || newest /usr/lib/postgresql/*/bin/postgres ||
         command -v postgres) || return
     PG_BIN=$(dirname "$(readlink -f "$server")")
     export PG_BIN
@@ -46,28 +48,29 @@ install_packages() {
     if ((EUID != 0)); then
         if ! has sudo || ! { sudo -n true 2>/dev/null || { [[ -t 0 ]] && sudo -v; }; }; then
             unpack_packages "$@" || die "Have root run this, then try again: apt-get install --no-install-recommends $*"
-            use_unpacked
             return
         fi
         as_root=(sudo "${as_root[@]}")
     fi
     echo "Installing $*"
-    "${as_root[@]}" apt-get -qq update
+    [[ -n ${lists_updated:-} ]] || "${as_root[@]}" apt-get -qq update
+    lists_updated=yes
     "${as_root[@]}" apt-get -qq install --no-install-recommends "$@" >/dev/null
 }
 
 # Unpacks the packages, and whichever of their dependencies are not installed.
 unpack_packages() {
-    # These two work only where they are installed.
-    [[ " $* " != *" gcc "* && " $* " != *" nodejs "* ]] || return
-    echo "Without root, unpacking into $unpacked: $*"
+    # These work only where they are installed.
+    [[ ! " $* " =~ \ (gcc|libssl-dev|pkg-config|nodejs|mmdebstrap|buildah)\  ]] || return
+    echo "Unpacking into $unpacked: $*"
     local state=$unpacked/apt archive link target
     local apt=(apt-get -qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$state/lists" -o "Dir::Cache=$state/cache")
+    apt+=(-o "APT::Sandbox::User=$(id -un)")
     mkdir -p "$state/lists/partial" "$state/cache/archives/partial" || return
     # Hooks that the system runs after an update need root; the lists do not.
     printf '#clear APT::Update::Post-Invoke;\n#clear APT::Update::Post-Invoke-Success;\n' >"$state/apt.conf"
     "${apt[@]}" -c "$state/apt.conf" update || return
-    "${apt[@]}" install --download-only --no-install-recommends "$@" || return
+    "${apt[@]}" install --download-only --reinstall --no-install-recommends "$@" || return
     for archive in "$state"/cache/archives/*.deb; do
         dpkg-deb --extract "$archive" "$unpacked" && rm "$archive" || return
     done
@@ -76,6 +79,7 @@ unpack_packages() {
         target=$unpacked$(readlink "$link")
         [[ ! -e $target && ! -L $target ]] || ln -sfn "$target" "$link"
     done < <(find "$unpacked" -type l -lname '/*' -print0)
+    use_unpacked
 }
 
 # Makes the unpacked programs and libraries visible.
@@ -96,6 +100,35 @@ use_unpacked() {
         [[ ! -d $dir ]] || export GEM_PATH=$dir:${GEM_PATH:-}
     done
     export PYTHONPATH=$usr/lib/python3/dist-packages${PYTHONPATH:+:$PYTHONPATH}
+}
+
+# Installs packages from conda-forge in $tools/NAME, unless that has been done: install_from_conda NAME PACKAGE...
+install_from_conda() {
+    local prefix=$tools/$1 client
+    shift
+    [[ ! -e $prefix/installed || $(<"$prefix/installed") != "$*" ]] || return 0
+    client=$(command -v micromamba || command -v mamba || command -v conda) ||
+        die "Install micromamba or conda, which this script uses to fetch these from conda-forge: $*"
+    echo "Installing into $prefix: $*"
+    rm -rf "$prefix"
+    "$client" create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$@" >/dev/null
+    echo "$*" >"$prefix/installed"
+}
+
+# Puts a program on the PATH, from conda-forge if it is not there already: use_tool PROGRAM PACKAGE
+use_tool() {
+    ! has "$1" || return 0
+    install_from_conda "$1" "$2"
+    PATH+=:$tools/$1/bin
+}
+
+# Installs what cargo needs to build pgpin.
+install_build_tools() {
+    local missing=()
+    has cargo || die "Rust is missing: install it with rustup, and run this again"
+    has cc || missing+=(gcc libc6-dev)
+    [[ -n ${OPENSSL_DIR:-} ]] || pkg-config --exists openssl 2>/dev/null || missing+=(libssl-dev pkg-config)
+    install_packages "${missing[@]}"
 }
 
 has cargo || PATH+=:${CARGO_HOME:-$HOME/.cargo}/bin

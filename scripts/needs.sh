@@ -1,0 +1,112 @@
+# shellcheck shell=bash
+# What each test needs beside the compiler, and how to get it. Source it from the top of the checkout.
+
+# shellcheck source=scripts/packages.sh
+source scripts/packages.sh
+
+# Each need, in the order of installation, and a pattern for the tests that have it, by BINARY/MODULE::NAME.
+NEEDS=(
+    postgres '^(admin|config|door|drivers|fidelity|packaging|proof|proxy|sql|upstream)/'
+    languages '^fidelity/'
+    pgbouncer '^(admin|fidelity|proof|proxy|upstream)/'
+    openssl '^(config|door|upstream)/'
+    namespaces '^(admin|upstream)/'
+    slapd '^door/.*ldap'
+    chromium '^admin/page::'
+    python '^drivers/.*(psycopg|asyncpg)'
+    node '^drivers/.*node'
+    java '^drivers/.*jdbc'
+    ruby '^drivers/.*active_record'
+)
+
+# Installs what the named tests need, and exports where it is. The name "all" stands for every test.
+provide_for() {
+    local index test
+    for ((index = 0; index < ${#NEEDS[@]}; index += 2)); do
+        for test; do
+            if [[ $test == all || $test =~ ${NEEDS[index + 1]} ]]; then
+                "provide_${NEEDS[index]}"
+                break
+            fi
+        done
+    done
+}
+
+provide_postgres() {
+    find_postgres || install_packages postgresql
+    [[ -d /usr/share/zoneinfo/Asia ]] || install_packages tzdata
+    find_postgres || die "Postgres is still missing: set PG_BIN to the directory of its programs"
+}
+
+# PL/Perl and PL/Python. Debian's server comes with contrib. A server from elsewhere must bring all three.
+provide_languages() {
+    [[ $PG_BIN =~ ^(.*)/usr/lib/postgresql/([0-9]+)/bin/?$ ]] || return 0
+    local version=${BASH_REMATCH[2]}
+    local extensions=${BASH_REMATCH[1]}/usr/share/postgresql/$version/extension
+    [[ ! -e $extensions/plperl.control || ! -e $extensions/plpython3u.control ]] || return 0
+    # Languages that have to be unpacked work only with a server that is unpacked beside them.
+    install_packages postgresql-{,client-,plperl-,plpython3-}"$version"
+    [[ -e $extensions/plperl.control ]] || PG_BIN=$unpacked/usr/lib/postgresql/$version/bin
+}
+
+provide_pgbouncer() {
+    has "${PGBOUNCER_BIN:-pgbouncer}" || install_packages pgbouncer
+    PGBOUNCER_BIN=$(command -v "${PGBOUNCER_BIN:-pgbouncer}")
+    export PGBOUNCER_BIN
+}
+
+provide_openssl() {
+    has openssl || install_packages openssl
+}
+
+provide_namespaces() {
+    { has nft && has ip; } || install_packages nftables iproute2
+}
+
+# Installing slapd would start a directory server on port 389, so it is unpacked, even by root.
+provide_slapd() {
+    has "${SLAPD_BIN:-slapd}" || unpack_packages slapd || die "slapd is missing: install it, or set SLAPD_BIN"
+    SLAPD_BIN=$(command -v "${SLAPD_BIN:-slapd}")
+    export SLAPD_BIN
+}
+
+provide_chromium() {
+    has "${CHROMIUM_BIN:-chromium}" || install_packages chromium
+}
+
+# Installs a list of requirements in a directory. A copy of the list there records what is installed.
+install_from_pypi() {
+    local requirements=$1 directory=$2
+    ! cmp -s "$requirements" "$directory/requirements.txt" || return 0
+    python3 -m pip --version &>/dev/null || install_packages python3-pip
+    rm -rf "$directory"
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --target "$directory" \
+        --requirement "$requirements"
+    cp "$requirements" "$directory/requirements.txt"
+}
+
+provide_python() {
+    install_from_pypi tests/drivers/requirements.txt target/drivers/python
+}
+
+provide_node() {
+    local node=target/drivers/node
+    has npm || install_packages nodejs npm
+    if ! cmp -s tests/drivers/package.json $node/package.json || [[ ! -d $node/node_modules/pg ]]; then
+        rm -rf $node
+        install -D -m 644 tests/drivers/package.json $node/package.json
+        npm install --prefix $node --loglevel=error --no-audit --no-fund --no-update-notifier --ignore-scripts
+    fi
+}
+
+provide_java() {
+    local jars=({,"$unpacked"}/usr/share/java/postgresql.jar)
+    has javac || install_packages default-jdk-headless
+    [[ -n ${PGJDBC_JAR:-} ]] || newest "${jars[@]}" >/dev/null || install_packages libpostgresql-jdbc-java
+    PGJDBC_JAR=${PGJDBC_JAR:-$(newest "${jars[@]}")}
+    export PGJDBC_JAR
+}
+
+provide_ruby() {
+    ruby -r active_record -r pg -e '' &>/dev/null || install_packages ruby-activerecord ruby-pg
+}
