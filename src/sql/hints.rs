@@ -1,19 +1,32 @@
 //! What a statement's text gives reason to suspect. Postgres has the last word on all of it.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use bitflags::bitflags;
+
+use crate::sql::dialect::Dialect;
+use crate::sql::key::Key;
+use crate::sql::lexer::{Token, tokens};
+use crate::sql::memory::Memory;
 
 /// The result of [`analyze`](super::analyze).
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Hints {
     pub effects: Effects,
+    pub traits: Traits,
     /// A hash of the tokens, with the values of literals left out.
     pub shape: u64,
     /// The kind of the first statement that is not empty.
     pub first: Verb,
+    /// The first word of that statement.
+    pub head: Head,
+    /// Its options, if that statement is a well-formed `BEGIN` or `START TRANSACTION`.
+    pub begin: Option<Begin>,
     /// The text holds at most one statement that is not empty.
     pub lone: bool,
+    /// `None` if all its lists would be empty.
+    pub memory: Option<Arc<Memory>>,
     /// `None` for ordinary statements.
     pub details: Option<Box<Details>>,
 }
@@ -34,10 +47,56 @@ pub enum Verb {
     Other,
 }
 
+/// The first words of a statement that matter outside the analysis.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Head {
+    #[default]
+    Other,
+    /// `ALTER`, `CREATE` or `DROP`.
+    Definition,
+    /// `CALL` or `DO`, which may commit.
+    Routine,
+    /// `CLUSTER`, `DISCARD`, `REINDEX` or `VACUUM`.
+    Maintenance,
+    Execute,
+    Fetch,
+}
+
+impl Head {
+    pub(super) fn of(token: &Token<'_>) -> Self {
+        let heads: [(Self, &[&str]); 5] = [
+            (Self::Definition, &["alter", "create", "drop"]),
+            (Self::Routine, &["call", "do"]),
+            (Self::Maintenance, &["cluster", "discard", "reindex", "vacuum"]),
+            (Self::Execute, &["execute"]),
+            (Self::Fetch, &["fetch"]),
+        ];
+        heads.iter().find(|(_, words)| words.iter().any(|word| token.is(word))).map_or(Self::Other, |(head, _)| *head)
+    }
+}
+
+/// The options of a `BEGIN`. Each is `None` where the session's default applies.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Begin {
+    /// It is spelled `START TRANSACTION`, which is then its command tag too.
+    pub is_start: bool,
+    pub isolation: Option<Isolation>,
+    pub read_only: Option<bool>,
+    pub deferrable: Option<bool>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Isolation {
+    ReadUncommitted,
+    ReadCommitted,
+    RepeatableRead,
+    Serializable,
+}
+
 bitflags! {
     /// What a text may do, by itself or through the catalog.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct Effects: u32 {
+    pub struct Effects: u64 {
         /// Take a session advisory lock.
         const LOCK = 1 << 0;
         /// Block on an advisory lock: a session lock anywhere, a transaction lock only if the text itself names it.
@@ -101,6 +160,78 @@ bitflags! {
     }
 }
 
+bitflags! {
+    /// What else is true of a text, or of the code that it reaches. Unlike an effect, a trait leaves a read pure.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    pub struct Traits: u64 {
+        /// Runs a function whose cached plans name a schema that not every role may use. A plan that was made under
+        /// another role skips that check.
+        const PLANS = 1 << 0;
+        /// Runs a function with a literal whose value depends on `TimeZone`, `DateStyle`, `lc_monetary` and the like.
+        const PLANS_KEEP_CONTEXT = 1 << 1;
+        /// Runs a function with a literal such as `'now'` or `'today'`.
+        const PLANS_KEEP_TIME = 1 << 2;
+        /// Reaches a function that is declared immutable and yet reads a setting or the role.
+        const PLANS_KEEP_SETTINGS = 1 << 3;
+        /// Runs some of its code under another `search_path` than the one that the session had before it.
+        const CHANGES_PATH = 1 << 4;
+        /// Runs C code that is not known to be stateless, or a language other than SQL and PL/pgSQL.
+        const RUNS_FOREIGN_CODE = 1 << 5;
+        /// Uses a foreign table. The backend keeps its session on the other server, with any state in it.
+        const USES_REMOTE = 1 << 6;
+        /// Lists the backend's prepared statements, cursors or memory contexts.
+        const READS_STATEMENTS = 1 << 7;
+        /// Reads one of the two idle timeouts, or a keepalive setting.
+        const READS_TIMERS = 1 << 8;
+        /// Reads what differs between a primary and its standbys: statistics, locks, sequences, unlogged tables,
+        /// built-in settings or the state of recovery.
+        const READS_SERVER = 1 << 9;
+        const WRITES_UNLOGGED = 1 << 10;
+        /// Advances a sequence whose `CACHE` is above 1.
+        const CACHED_NEXTVAL = 1 << 11;
+        /// Calls `pg_backend_pid()`, in a database where a policy or a view finds a table's rows by that.
+        const KEYS_BY_PID = 1 << 12;
+        /// Sets `synchronous_commit` for any length of time.
+        const SETS_SYNCHRONOUS_COMMIT = 1 << 13;
+        /// Writes to a relation that the snapshot does not know. Most temporary tables are among those.
+        const UNKNOWN_RELATION = 1 << 14;
+
+        /// The snapshot cannot vouch for what it reaches, so it may have any effect.
+        const IN_DOUBT = 1 << 15;
+        /// It may also set custom settings whose names only a newer snapshot can tell. Implies `IN_DOUBT`.
+        const AWAITS_CATALOG = 1 << 16;
+
+        /// Its DDL may put code that sets a custom setting within some statement's reach.
+        const DEFINES_SETTER = 1 << 17;
+        /// Alters a role or a database.
+        const ALTERS_DEFAULTS = 1 << 18;
+        /// Creates an object that it calls temporary. Any other is so only through `search_path`.
+        const NAMES_TEMP = 1 << 19;
+
+        /// The text is nothing but `BEGIN`, `SET` and `SELECT set_config(...)` with literals or parameters, and sets
+        /// something. It can be run again on another backend.
+        const ONLY_SETS = 1 << 20;
+        /// The text is nothing but the statements with which drivers reset a session, such as `DISCARD ALL`, `RESET
+        /// ALL`, `CLOSE ALL`, `UNLISTEN *` and `SELECT pg_advisory_unlock_all()`.
+        const ONLY_RESETS = 1 << 21;
+        /// A statement follows one that ends a transaction or returns to a savepoint.
+        const GOES_ON_AFTER_ENDING = 1 << 22;
+        /// The text has a string, a `NULL` or a byte outside ASCII, so its meaning depends on the settings at Parse.
+        const DEPENDS_ON_CONTEXT = 1 << 23;
+        /// A string has a backslash, so where it ends depends on `standard_conforming_strings` and the encoding.
+        const HAS_BACKSLASH = 1 << 24;
+    }
+}
+
+impl Traits {
+    /// Those that describe one text as it is written, and do not pass to a statement that runs it.
+    pub const OF_TEXT: Self = Self::ONLY_SETS
+        .union(Self::ONLY_RESETS)
+        .union(Self::GOES_ON_AFTER_ENDING)
+        .union(Self::DEPENDS_ON_CONTEXT)
+        .union(Self::HAS_BACKSLASH);
+}
+
 impl Effects {
     /// What is assumed of code that is only partly known. It costs a question to Postgres, and never a pin by itself.
     pub(super) const DYNAMIC: Self = Self::LOCK
@@ -121,6 +252,22 @@ impl Effects {
 }
 
 impl Hints {
+    /// Adds the traits, the memory and the DDL of a prepared statement that this text runs with `EXECUTE`.
+    pub fn include(&mut self, inner: &Self) {
+        self.traits |= inner.traits - Traits::OF_TEXT;
+        if let Some(inner) = &inner.memory {
+            let mut memory = Memory { surely_defines: Default::default(), ..Memory::clone(inner) };
+            // Its parameters are SQL expressions here.
+            for names in [&mut memory.observes, &mut memory.defines] {
+                names.any |= !std::mem::take(&mut names.params).is_empty();
+            }
+            Memory::merge(&mut self.memory, &Arc::new(memory));
+        }
+        if let Some(inner) = inner.details.as_ref().filter(|inner| !inner.targets.is_empty()) {
+            self.details_mut().targets.extend(&inner.targets);
+        }
+    }
+
     pub(super) fn details_mut(&mut self) -> &mut Details {
         self.details.get_or_insert_default()
     }
@@ -138,6 +285,30 @@ pub struct Details {
     pub bound_settings: Vec<BoundSetting>,
     pub commands: Vec<Command>,
     pub lock: Option<LockCall>,
+    pub signal: Option<Signal>,
+    /// What its DDL may change. [`Change`](super::Change) adds these up.
+    pub targets: Vec<Target>,
+}
+
+/// The whole text is `SELECT pg_cancel_backend(pid)` or `SELECT pg_terminate_backend(pid[, timeout])`, with any alias.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Signal {
+    pub terminate: bool,
+    pub pid: Operand<i32>,
+    /// The first argument, with its casts.
+    pub span: Range<usize>,
+}
+
+/// The objects of one name, which DDL creates or alters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Target {
+    pub(super) name: Key,
+    /// What a read of them does stays as it was.
+    pub(super) only_writes: bool,
+}
+
+impl Target {
+    pub(super) const EVERYTHING: Self = Self { name: Key::ANY, only_writes: false };
 }
 
 /// A call of `set_config` that has a parameter for an argument, so that its effect is decided at Bind.
@@ -182,6 +353,13 @@ pub struct Command {
     pub kind: CommandKind,
 }
 
+impl Command {
+    /// Its first word, given the text that it was found in. That of an `EXECUTE` under `EXPLAIN` is not `Execute`.
+    pub fn head(&self, text: &[u8]) -> Head {
+        tokens(&text[self.span.clone()], Dialect::default()).next().map_or(Head::Other, |token| Head::of(&token))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum CommandKind {
     /// Also `SET x TO DEFAULT` and `SET TIME ZONE LOCAL`.
@@ -215,6 +393,10 @@ pub struct LockCall {
     pub plain: bool,
     /// `f` is instead a function of the database's that makes one such call and returns its result.
     pub is_wrapped: bool,
+    /// Its arguments have a `NULL`, or are not constant.
+    pub has_null: bool,
+    /// The highest number of a parameter in its arguments, or 0. Any up to that may be bound to NULL.
+    pub last_param: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,7 +6,7 @@ use std::hash::{BuildHasherDefault, Hasher};
 /// A hash of a name, without its schema and in any case.
 ///
 /// Names that share a key share their suspicion, so it errs on the safe side to leave things out of it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(super) struct Key(pub u64);
 
 /// Postgres cuts a name at a character that ends between bytes 60 and 63, so a key made of fewer never notices.

@@ -12,6 +12,8 @@ mod plans;
 mod tree;
 mod wrappers;
 
+use std::hash::BuildHasher;
+
 use foldhash::{HashMap, HashMapExt};
 
 pub use builder::{Builder, Expression, FIRST_USER_OID, ForeignKey, Oid, Operator, Rule, Type};
@@ -19,6 +21,7 @@ pub use function::{Function, Language, Volatility};
 
 use crate::sql::hints::{Effects, Hints, LockAction, Verb};
 use crate::sql::key::{Key, KeyMap, Use};
+use crate::sql::memory::{CustomNames, FunctionId};
 use crate::sql::vocabulary::{self, Keyword, Special};
 
 /// An immutable snapshot. The default one knows only the built-in functions that touch a session: with it, nothing is
@@ -35,6 +38,9 @@ pub struct Catalog {
     has_custom_setters: bool,
     has_settings_in_plans: bool,
     has_literals_in_plans: bool,
+    observed: CustomNames,
+    unknown_libraries: Vec<String>,
+    disconnect_sql: Option<String>,
 }
 
 /// All that is known of one name.
@@ -84,6 +90,9 @@ impl Default for Catalog {
             has_custom_setters: false,
             has_settings_in_plans: false,
             has_literals_in_plans: false,
+            observed: CustomNames::default(),
+            unknown_libraries: Vec::new(),
+            disconnect_sql: None,
         };
         for &(word, keyword) in vocabulary::KEYWORDS {
             catalog.entry_mut(word).keyword = keyword;
@@ -118,6 +127,27 @@ impl Catalog {
     /// Whether a function has a literal that depends on settings. Its cached plan keeps the first reading.
     pub fn has_literals_in_plans(&self) -> bool {
         self.has_literals_in_plans
+    }
+
+    /// The custom settings that anything in the database observes.
+    pub fn observed_names(&self) -> &CustomNames {
+        &self.observed
+    }
+
+    /// Equal for two sessions only if they would compile a function alike. `search_path` is the setting's value, and
+    /// `role` the name of the current user.
+    pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
+        foldhash::fast::FixedState::default().hash_one((id, search_path, role))
+    }
+
+    /// The C libraries of this database that are known neither as stateless nor as stateful, in order.
+    pub fn unknown_libraries(&self) -> &[String] {
+        &self.unknown_libraries
+    }
+
+    /// A statement that closes all the sessions that a backend has on other servers, if there is one.
+    pub fn disconnect_sql(&self) -> Option<&str> {
+        self.disconnect_sql.as_deref()
     }
 
     /// What a call may do if nothing tells which function it calls.

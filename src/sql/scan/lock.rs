@@ -35,6 +35,8 @@ impl<'t> Walk<'_, '_, 't> {
             arguments: Some(arguments.inner),
             plain: is_alone && self.found.catalog.has_harmless_casts(),
             is_wrapped: false,
+            has_null: true,
+            last_param: 0,
         });
     }
 
@@ -58,7 +60,16 @@ impl<'t> Walk<'_, '_, 't> {
         }
         let lock = &mut self.found.hints.details_mut().lock;
         let is_first = lock.is_none();
-        lock.get_or_insert(LockCall { action, shared, arguments: None, key: None, plain: false, is_wrapped: false });
+        lock.get_or_insert(LockCall {
+            action,
+            shared,
+            arguments: None,
+            key: None,
+            plain: false,
+            is_wrapped: false,
+            has_null: true,
+            last_param: 0,
+        });
         is_first
     }
 }

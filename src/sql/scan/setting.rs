@@ -4,25 +4,10 @@ use crate::sql::hints::{ALL_SETTINGS, BoundSetting, CommandKind, Details, Effect
 use crate::sql::lexer::{Token, TokenKind, Tokens};
 use crate::sql::scan::Findings;
 use crate::sql::scan::walk::{Kind, Walk};
+use crate::sql::settings::{affects_parsing, is_among};
 
 /// The settings that carry the lease.
 const GUARDED: [&str; 2] = ["idle_session_timeout", "idle_in_transaction_session_timeout"];
-
-/// The settings under which the same text can become a different prepared statement.
-const AFFECT_PARSING: [&str; 12] = [
-    "array_nulls",
-    "backslash_quote",
-    "client_encoding",
-    "datestyle",
-    "intervalstyle",
-    "lc_monetary",
-    "search_path",
-    "standard_conforming_strings",
-    "timezone",
-    "timezone_abbreviations",
-    "transform_null_equals",
-    "xmloption",
-];
 
 /// The settings that end with the transaction however they are set.
 const TRANSACTIONAL: [&str; 3] = ["transaction_deferrable", "transaction_isolation", "transaction_read_only"];
@@ -66,7 +51,7 @@ impl Effects {
 
     /// Those of any change to this setting, whatever its scope.
     pub fn of_setting(name: &[u8]) -> Self {
-        if is_among(name, &AFFECT_PARSING) && !is_among(name, &["search_path", "client_encoding"]) {
+        if affects_parsing(name) && !is_among(name, &["search_path", "client_encoding"]) {
             Self::SET_CONTEXT
         } else if is_among(name, &["temp_buffers"]) {
             Self::SIZES_BUFFERS
@@ -141,7 +126,7 @@ impl Findings<'_> {
             Change::Set | Change::Local if name.eq_ignore_ascii_case(b"seed") => self.raise(Effects::OPAQUE),
             // Many functions set it, and Postgres analyses a statement again under another path anyway.
             Change::Local if !is_own && name.eq_ignore_ascii_case(b"search_path") => {}
-            Change::Local if is_among(name, &AFFECT_PARSING) => self.raise(Effects::SET_LOCAL),
+            Change::Local if affects_parsing(name) => self.raise(Effects::SET_LOCAL),
             Change::Local => {}
             _ if is_among(name, &TRANSACTIONAL) => {}
             // A name outside ASCII has no one spelling to be read back by. A hole of dynamic SQL ends here too.
@@ -315,8 +300,4 @@ fn canonical(name: &[u8]) -> Box<[u8]> {
         b"vacuum_mem" => b"maintenance_work_mem"[..].into(),
         name => name.into(),
     }
-}
-
-fn is_among(name: &[u8], names: &[&str]) -> bool {
-    names.iter().any(|known| name.eq_ignore_ascii_case(known.as_bytes()))
 }

@@ -1,7 +1,7 @@
 //! What the first words of a statement say about it.
 
 use crate::sql::catalog::Language;
-use crate::sql::hints::{CommandKind, Effects, Verb};
+use crate::sql::hints::{CommandKind, Effects, Head, Verb};
 use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Token, TokenKind, Tokens};
 use crate::sql::scan::walk::{Kind, Walk};
@@ -23,6 +23,7 @@ impl<'t> Walk<'_, '_, 't> {
             }
             if self.count == 0 {
                 self.found.hints.first = verb;
+                self.found.hints.head = Head::of(token);
             }
         }
     }

@@ -63,7 +63,16 @@ impl<'t> Walk<'_, '_, 't> {
         rest.next();
         let Some(arguments) = self.found.arguments(&mut rest) else { return };
         if self.found.is_constant(rest.within(arguments.inner), false) && is_only_alias(rest) {
-            let call = LockCall { action, shared: false, arguments: None, key: None, plain: true, is_wrapped: true };
+            let call = LockCall {
+                action,
+                shared: false,
+                arguments: None,
+                key: None,
+                plain: true,
+                is_wrapped: true,
+                has_null: true,
+                last_param: 0,
+            };
             self.found.hints.details_mut().lock = Some(call);
         }
     }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, Guard};
 use tokio::sync::Notify;
 
-use crate::sql::Catalog;
+use crate::sql::{Catalog, Change};
 use crate::upstream::Connection;
 use crate::upstream::catalog::load::Loader;
 use crate::wire::PgError;
@@ -36,6 +36,7 @@ pub struct CatalogWatch {
     ended: AtomicU64,
     alarms: AtomicU64,
     last_began: parking_lot::Mutex<Option<Instant>>,
+    stateful_libraries: parking_lot::Mutex<Vec<String>>,
     requests: Notify,
     loader: tokio::sync::Mutex<Loader>,
 }
@@ -63,6 +64,20 @@ impl CatalogWatch {
     pub fn invalidate(&self) {
         self.expire();
         self.request_look();
+    }
+
+    /// DDL was committed through pgpin. Puts in doubt what it can have touched, until a refresh has seen it.
+    pub fn doubt(&self, _change: &Change) {
+        self.invalidate();
+    }
+
+    /// Takes the libraries that the configuration calls stateful. Another list than before makes a refresh due.
+    pub fn set_stateful_libraries(&self, libraries: &[String]) {
+        let mut known = self.stateful_libraries.lock();
+        if *known != libraries {
+            *known = libraries.to_vec();
+            self.invalidate();
+        }
     }
 
     /// Nobody has been able to look for a while.

@@ -1,0 +1,19 @@
+//! The built-in settings that pgpin treats specially.
+
+/// The settings that fix the meaning of a literal at Parse, and that the server reports.
+pub const REPORTED_CONTEXT: [&str; 5] =
+    ["client_encoding", "DateStyle", "IntervalStyle", "TimeZone", "standard_conforming_strings"];
+
+/// The settings that fix the meaning of a literal at Parse, and that the server does not report.
+pub const UNREPORTED_CONTEXT: [&str; 6] =
+    ["array_nulls", "backslash_quote", "lc_monetary", "timezone_abbreviations", "transform_null_equals", "xmloption"];
+
+/// Whether the same text can become a different prepared statement under another value of this setting.
+pub fn affects_parsing(name: &[u8]) -> bool {
+    is_among(name, &REPORTED_CONTEXT) || is_among(name, &UNREPORTED_CONTEXT) || is_among(name, &["search_path"])
+}
+
+/// Compares as Postgres compares the names of settings: in any case.
+pub fn is_among(name: &[u8], names: &[&str]) -> bool {
+    names.iter().any(|known| name.eq_ignore_ascii_case(known.as_bytes()))
+}
