@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use subtle::ConstantTimeEq;
 
-use super::{Pool, Seat};
+use super::{ClientPermit, Pool};
 use crate::config::Timeout;
 use crate::net::{Address, Stream};
 use crate::upstream::Greeting;
@@ -40,7 +40,7 @@ pub struct Arrival {
     /// The end of its login, up to AuthenticationOk. The worker sends it in one write with the parameters, the cancel
     /// key and ReadyForQuery.
     pub unsent: Vec<u8>,
-    pub seat: Seat,
+    pub seat: ClientPermit,
     pub peer: Peer,
     /// The settings from its startup packet, to which `RESET` returns.
     pub startup: Params,

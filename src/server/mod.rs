@@ -10,7 +10,7 @@ pub mod watchdog;
 mod worker;
 
 pub use command::{Arrival, BackendId, CancelKey, ClientId, Command, Peer};
-pub use pools::{Pool, Seat};
+pub use pools::{ClientPermit, ClientPermit as Seat, Pool};
 pub use shared::Shared;
 pub use snapshot::{BackendState, BackendView, ClientState, ClientView, PoolView, Scope, Snapshot};
 pub use stats::{Count, Histogram, Stats};

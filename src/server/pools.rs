@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 
 use crate::auth::keys::Credential;
-use crate::config::{PoolConfig, Timeout, Timeouts};
+use crate::config::{PoolConfig, PoolMode, Timeout, Timeouts};
 use crate::pool::{Counted, Market, Quota, Share};
 use crate::session::{KnownStatements, show_duration};
 use crate::upstream::{Greeting, Upstream, Upstreams};
@@ -150,23 +150,25 @@ impl Pool {
 }
 
 /// A client's place within the limits on clients. Dropping it gives the place back.
-pub struct Seat {
+pub struct ClientPermit {
     pub(super) pool: Arc<Pool>,
     pub(super) timeouts: Arc<Timeouts>,
+    /// Where it differs from the pool's.
+    mode: Option<PoolMode>,
     /// In the process, the database and the user.
     _counted: [Counted; 3],
 }
 
-impl Drop for Seat {
+impl Drop for ClientPermit {
     fn drop(&mut self) {
         self.pool.seats.fetch_sub(1, SeqCst);
     }
 }
 
-impl Seat {
+impl ClientPermit {
     pub(super) fn new(pool: Arc<Pool>, timeouts: Timeouts, counted: [Counted; 3]) -> Self {
         pool.seats.fetch_add(1, SeqCst);
-        Self { timeouts: pool.share_timeouts(timeouts), pool, _counted: counted }
+        Self { timeouts: pool.share_timeouts(timeouts), pool, mode: None, _counted: counted }
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -175,6 +177,15 @@ impl Seat {
 
     pub fn timeouts(&self) -> &Arc<Timeouts> {
         &self.timeouts
+    }
+
+    pub fn mode(&self) -> PoolMode {
+        self.mode.unwrap_or_else(|| self.pool.config.load().mode)
+    }
+
+    /// Gives this client a pooling mode of its own.
+    pub fn set_mode(&mut self, mode: PoolMode) {
+        self.mode = Some(mode);
     }
 
     /// What a direct login with these startup settings would be told.

@@ -14,7 +14,7 @@ use tracing::warn;
 
 use super::pools::Founding;
 use super::worker::Letter;
-use super::{Arrival, CancelKey, Command, Engine, Pool, Scope, Seat, Snapshot};
+use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot};
 use crate::auth::keys::Credential;
 use crate::config::{Config, PoolConfig, Route};
 use crate::pool::{Counter, Quota};
@@ -108,7 +108,7 @@ impl Shared {
     }
 
     /// Finds a client's pool, and a place for it within the limits.
-    pub fn enter(&self, database: &str, user: &str, credential: Credential) -> Result<Seat, PgError> {
+    pub fn enter(&self, database: &str, user: &str, credential: Credential) -> Result<ClientPermit, PgError> {
         let config = self.config.load();
         let Some(route) = config.route(database, user) else {
             return Err(PgError::new(SqlState::UNKNOWN_DATABASE, format_args!("no such database: {database}"))
@@ -136,7 +136,7 @@ impl Shared {
         let by_user = self.counter(Tally::UserClients, user);
         let by_user = take(&by_user, route.pool.max_user_clients, "max_user_client_connections")?;
         let pool = self.pool(&route, credential)?;
-        Ok(Seat::new(pool, route.timeouts, [in_process, by_database, by_user]))
+        Ok(ClientPermit::new(pool, route.timeouts, [in_process, by_database, by_user]))
     }
 
     /// The pool of a route, which is made if need be. New backends will log in with `credential`.

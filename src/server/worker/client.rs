@@ -10,7 +10,7 @@ use super::badge::Badge;
 use super::conn::{Backlog, Conn, Token};
 use super::{Engine, errors};
 use crate::config::{PoolMode, Timeout, Timeouts};
-use crate::server::{Arrival, ClientId, Count, Seat};
+use crate::server::{Arrival, ClientId, ClientPermit, Count};
 use crate::session::{Session, Want, has_terminate};
 use crate::wire::backend::{self, Status};
 use crate::wire::{PgError, Severity, Sink, put_frame};
@@ -22,7 +22,7 @@ pub struct Client {
     /// What it has sent that has not been dealt with.
     pub unread: Backlog,
     pub session: Session,
-    pub seat: Seat,
+    pub seat: ClientPermit,
     pub badge: Badge,
     /// Its seat's shard, or the one that serves `session_url` for it.
     pub shard: u32,
