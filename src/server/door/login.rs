@@ -14,9 +14,9 @@ use super::{ConsoleLogin, Door, State, cancel};
 use crate::auth::keys::Credential;
 use crate::auth::startup::{Replication, Startup};
 use crate::auth::{Applicant, Request};
-use crate::config::{CONSOLE_DATABASES, Config};
+use crate::config::{CONSOLE_DATABASES, Config, PoolMode, Word};
 use crate::net::{Address, Stream};
-use crate::server::{Arrival, Peer, Seat};
+use crate::server::{Arrival, ClientPermit, Peer};
 use crate::upstream::Greeting;
 use crate::wire::{Params, PgError, Severity, SqlState};
 
@@ -24,11 +24,14 @@ use crate::wire::{Params, PgError, Severity, SqlState};
 const PORCH: usize = 16;
 const PORCH_TIME: Duration = Duration::from_secs(2);
 
+/// The startup setting by which one client asks for session pooling. Postgres never sees it.
+const POOL_MODE: &str = "pgpin.pool_mode";
+
 /// Where a client goes once it has logged in.
 enum Destination {
-    Pool(Seat, Greeting),
+    Pool(ClientPermit, Greeting),
     Console { is_admin: bool },
-    Replication(Seat, Box<Dialed>),
+    Replication(ClientPermit, Box<Dialed>),
 }
 
 impl Door {
@@ -67,17 +70,17 @@ impl Door {
             true => tracing::info!(client = %address, user, database, tls, "logged in"),
             false => tracing::debug!(client = %address, user, database, tls, "logged in"),
         }
-        if let Destination::Pool(seat, _) | Destination::Replication(seat, _) = &destination
-            && seat.timeouts().lease() != local.lease
+        if let Destination::Pool(permit, _) | Destination::Replication(permit, _) = &destination
+            && permit.timeouts().lease() != local.lease
         {
             // It fails only if the client has left, which whoever has it next will notice.
-            let _ = visitor.stream.set_keepalive(seat.timeouts().lease());
+            let _ = visitor.stream.set_keepalive(permit.timeouts().lease());
         }
         let peer = Peer { user: user.into(), address, local: local.address, tls, connected_at };
         match destination {
-            Destination::Pool(seat, greeting) => {
+            Destination::Pool(permit, greeting) => {
                 let (stream, unread, unsent) = (visitor.stream, visitor.input.to_vec(), visitor.output);
-                let arrival = Arrival { stream, unread, unsent, seat, peer, startup: settings, greeting, key };
+                let arrival = Arrival { stream, unread, unsent, seat: permit, peer, startup: settings, greeting, key };
                 self.shared.admit(worker, arrival);
             }
             Destination::Console { is_admin } => {
@@ -88,7 +91,7 @@ impl Door {
                     self.console.admit(login);
                 }
             }
-            Destination::Replication(_seat, dialed) => {
+            Destination::Replication(_permit, dialed) => {
                 drop(state);
                 let reason = Box::pin(self.replicas.relay(visitor, *dialed, key)).await;
                 tracing::info!(client = %peer.address, user = peer.user, database, "closing because: {reason}");
@@ -131,7 +134,9 @@ impl Door {
         let settings = settings(startup, &visitor.address, config)?;
         let destination = match CONSOLE_DATABASES.contains(&who.database) {
             true => console(who, &proven, config)?,
-            false => deadline.bound(pin!(self.find_pool(who, &proven, &settings))).await??,
+            false => {
+                deadline.bound(pin!(self.find_pool(who, &proven, &settings, startup.settings.get(POOL_MODE)))).await??
+            }
         };
         if let Some(notice) = &config.login_notice {
             PgError::verbatim(SqlState(*b"00000"), notice).put(&mut visitor.output, Severity::Notice);
@@ -140,15 +145,24 @@ impl Door {
         Ok(destination)
     }
 
-    async fn find_pool(&self, who: Applicant<'_>, proven: &Proven, settings: &Params) -> Result<Destination, PgError> {
+    async fn find_pool(
+        &self,
+        who: Applicant<'_>,
+        proven: &Proven,
+        settings: &Params,
+        mode: Option<&[u8]>,
+    ) -> Result<Destination, PgError> {
         if self.is_closing() {
             return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
         }
         let credential = self.credential(who, proven);
-        let seat = self.shared.enter(who.database, who.user, credential.clone())?;
+        let mut permit = self.shared.enter(who.database, who.user, credential.clone())?;
+        if let Some(mode) = mode {
+            permit.set_mode(pool_mode(mode, permit.mode())?);
+        }
         match who.replication {
-            None => seat.greet(settings).await.map(|greeting| Destination::Pool(seat, greeting)),
-            Some(kind) => Box::pin(self.dial_replica(seat, credential, kind, settings)).await,
+            None => permit.greet(settings).await.map(|greeting| Destination::Pool(permit, greeting)),
+            Some(kind) => Box::pin(self.dial_replica(permit, credential, kind, settings)).await,
         }
     }
 
@@ -164,15 +178,15 @@ impl Door {
 
     async fn dial_replica(
         &self,
-        seat: Seat,
+        permit: ClientPermit,
         credential: Credential,
         kind: Replication,
         settings: &Params,
     ) -> Result<Destination, PgError> {
-        let pool = seat.pool().config();
+        let pool = permit.pool().config();
         let url = pool.session_url.as_ref().unwrap_or(&pool.url);
         let dialed = Dialed::new(self.shared.upstreams().open(url, &pool, credential)?, kind, settings).await?;
-        Ok(Destination::Replication(seat, Box::new(dialed)))
+        Ok(Destination::Replication(permit, Box::new(dialed)))
     }
 }
 
@@ -187,6 +201,17 @@ fn console(who: Applicant<'_>, proven: &Proven, config: &Config) -> Result<Desti
     Ok(Destination::Console { is_admin })
 }
 
+/// A client may keep its backend for longer than its pool's mode says, and never for less.
+fn pool_mode(asked: &[u8], of_pool: PoolMode) -> Result<PoolMode, PgError> {
+    let mode = PoolMode::from_word(&String::from_utf8_lossy(asked)).ok();
+    mode.filter(|&mode| mode == PoolMode::Session || mode == of_pool).ok_or_else(|| {
+        let message = format_args!("invalid value for parameter \"{POOL_MODE}\": \"{}\"", asked.escape_ascii());
+        PgError::new(SqlState::INVALID_PARAMETER_VALUE, message)
+            .detail(format_args!("This pool's own mode is \"{of_pool}\"."))
+            .hint("Ask for \"session\", or leave the setting out.")
+    })
+}
+
 /// The client's startup settings, as the config amends them.
 fn settings(startup: &Startup, address: &Address, config: &Config) -> Result<Params, PgError> {
     let is_ignored =
@@ -194,7 +219,8 @@ fn settings(startup: &Startup, address: &Address, config: &Config) -> Result<Par
     if let Some(error) = startup.bad_option.as_ref().filter(|_| !is_ignored(b"options")) {
         return Err(error.clone());
     }
-    let settings = startup.settings.filtered(|name| !is_ignored(name));
+    let settings =
+        startup.settings.filtered(|name| !is_ignored(name) && !name.eq_ignore_ascii_case(POOL_MODE.as_bytes()));
     if !config.application_name_add_host {
         return Ok(settings);
     }
