@@ -17,6 +17,8 @@ NEEDS=(
     node '^drivers/.*node'
     java '^drivers/.*jdbc'
     ruby '^drivers/.*active_record'
+    helm '^packaging/chart::'
+    schemas '^packaging/.*schemas'
 )
 
 # Installs what the named tests need, and exports where it is. The name "all" stands for every test.
@@ -33,9 +35,8 @@ provide_for() {
 }
 
 provide_postgres() {
-    find_postgres || install_packages postgresql
+    install_postgres
     [[ -d /usr/share/zoneinfo/Asia ]] || install_packages tzdata
-    find_postgres || die "Postgres is still missing: set PG_BIN to the directory of its programs"
 }
 
 # PL/Perl and PL/Python. Debian's server comes with contrib. A server from elsewhere must bring all three.
@@ -56,11 +57,11 @@ provide_pgbouncer() {
 }
 
 provide_openssl() {
-    has openssl || install_packages openssl
+    install_programs openssl
 }
 
 provide_namespaces() {
-    { has nft && has ip; } || install_packages nftables iproute2
+    install_programs nft:nftables ip:iproute2
 }
 
 # Installing slapd would start a directory server on port 389, so it is unpacked, even by root.
@@ -109,4 +110,8 @@ provide_java() {
 
 provide_ruby() {
     ruby -r active_record -r pg -e '' &>/dev/null || install_packages ruby-activerecord ruby-pg
+}
+
+provide_schemas() {
+    install_from_pypi tests/packaging/requirements.txt "$tools/kubernetes-validate"
 }

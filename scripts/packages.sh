@@ -122,13 +122,31 @@ use_tool() {
     PATH+=:$tools/$1/bin
 }
 
-# Installs what cargo needs to build pgpin.
-install_build_tools() {
-    local missing=()
-    has cargo || die "Rust is missing: install it with rustup, and run this again"
-    has cc || missing+=(gcc libc6-dev)
-    [[ -n ${OPENSSL_DIR:-} ]] || pkg-config --exists openssl 2>/dev/null || missing+=(libssl-dev pkg-config)
+provide_helm() {
+    use_tool helm kubernetes-helm=4.2
+}
+
+# Installs the packages of those programs that are missing. Each argument is PROGRAM:PACKAGE, or one name for both.
+install_programs() {
+    local entry missing=()
+    for entry; do
+        has "${entry%:*}" || missing+=("${entry#*:}")
+    done
     install_packages "${missing[@]}"
+}
+
+install_postgres() {
+    find_postgres || install_packages postgresql
+    find_postgres || die "Postgres is still missing: set PG_BIN to the directory of its programs"
+}
+
+install_compilers() {
+    has cargo || die "Rust is missing: install it with rustup, and run this again"
+    has cc || install_packages gcc libc6-dev
+}
+
+install_system_openssl() {
+    [[ -n ${OPENSSL_DIR:-} ]] || pkg-config --exists openssl 2>/dev/null || install_packages libssl-dev pkg-config
 }
 
 has cargo || PATH+=:${CARGO_HOME:-$HOME/.cargo}/bin
