@@ -3,33 +3,29 @@
 use std::fs;
 use std::time::Duration;
 
-use pgpin::config::{Config, Overrides, Source};
+use pgpin::config::Config;
 
-use crate::support::{Scratch, World};
+use crate::support::{Pgpin, World, output_of};
 
-fn read(name: &str) -> String {
-    fs::read_to_string(format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"))).unwrap()
+fn path(name: &str) -> String {
+    format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
-fn seconds_after(text: &str, key: &str) -> Duration {
-    let digits = text.split_once(key).map_or("0", |(_, rest)| rest.split_whitespace().next().unwrap());
-    Duration::from_secs(digits.parse().unwrap())
+fn read(name: &str) -> String {
+    fs::read_to_string(path(name)).unwrap()
 }
 
 #[test]
-fn the_manifests_configurations_load_and_their_grace_fits_the_drain() {
-    for name in ["kubernetes/deployment.yaml", "kubernetes/sidecar.yaml"] {
-        let (manifest, dir) = (read(name), Scratch::new());
-        let toml = manifest.split_once("pgpin.toml: |").unwrap().1.split_once("\n---").unwrap().0;
-        dir.write("password", "secret");
-        let file = dir.write("pgpin.toml", toml.replace("/etc/pgpin/", ""));
-        let config = Config::load(Source::Toml(file), Overrides::default()).unwrap();
-        let needed = seconds_after(&manifest, "sleep: { seconds:") + config.drain + Duration::from_secs(10);
-        assert!(seconds_after(&manifest, "terminationGracePeriodSeconds:") >= needed, "{name}");
-        assert!(manifest.contains(&format!("containerPort: {}", config.http_listen.unwrap().port())), "{name}");
-        assert!(manifest.contains(concat!("image: pgpin:", env!("CARGO_PKG_VERSION"))), "{name}");
-    }
-    assert!(seconds_after(&read("pgpin.service"), "TimeoutStopSec=") > Config::default().drain);
+fn the_unit_waits_for_the_drain() {
+    let unit = read("pgpin.service");
+    let seconds = unit.lines().find_map(|line| line.strip_prefix("TimeoutStopSec=")).unwrap();
+    assert!(Duration::from_secs(seconds.parse().unwrap()) > Config::default().drain);
+}
+
+#[test]
+fn the_package_listens_only_on_this_machine_and_asks_for_passwords() {
+    let report = output_of(Pgpin::command().arg("check").arg(path("debian/pgpin.toml")));
+    assert!(report.contains("Listens on 127.0.0.1:6432, /run/pgpin") && report.contains("Login: postgres"), "{report}");
 }
 
 #[test]

@@ -1,29 +1,5 @@
-# pgpin beside an application, at 127.0.0.1:6432. Needs Kubernetes 1.29 or later, and:
-#   kubectl create secret generic app-pgpin --from-literal=password=...
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  name: app-pgpin
-data:
-  pgpin.toml: |
-    listen = ["127.0.0.1:6432"]
-    # The kubelet probes the pod's address, not its loopback.
-    http_listen = "0.0.0.0:9930"
-    admins = ["app"]
-    threads = 1
-    drain = "10s"
-
-    [databases.app]
-    url = "postgres://postgres:5432/app"
-    # For each pod. Check the sum with `pgpin doctor --instances N`.
-    pool_size = 5
-
-    [users.app]
-    password_file = "/etc/pgpin/password"
-
-    [log]
-    format = "json"
----
+# pgpin beside an application, at 127.0.0.1:6432. For a shared service, see the chart. Needs Kubernetes 1.29 or later, and:
+#   kubectl create secret generic app-database --from-literal=password=...
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -45,7 +21,19 @@ spec:
         - name: pgpin
           image: pgpin:0.1.0
           restartPolicy: Always
-          args: [/etc/pgpin/pgpin.toml]
+          env:
+            - { name: DATABASE_URL, value: "postgres://app@postgres:5432/app" }
+            - name: PGPASSWORD
+              valueFrom:
+                secretKeyRef: { name: app-database, key: password }
+            - { name: PGPIN_LISTEN, value: "127.0.0.1:6432" }
+            # The kubelet probes the pod's address, not its loopback.
+            - { name: PGPIN_HTTP_LISTEN, value: "0.0.0.0:9930" }
+            # For each pod. Check the sum with `pgpin doctor --instances N`.
+            - { name: PGPIN_POOL_SIZE, value: "5" }
+            - { name: PGPIN_THREADS, value: "1" }
+            - { name: PGPIN_DRAIN, value: 10s }
+            - { name: PGPIN_LOG_FORMAT, value: json }
           ports:
             - { name: pgpin-http, containerPort: 9930 }
           startupProbe:
@@ -66,8 +54,6 @@ spec:
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
             seccompProfile: { type: RuntimeDefault }
-          volumeMounts:
-            - { name: pgpin, mountPath: /etc/pgpin, readOnly: true }
       containers:
         - name: app
           image: app:1.0.0
@@ -75,10 +61,4 @@ spec:
             - { name: DATABASE_URL, value: "postgres://app@127.0.0.1:6432/app" }
             - name: PGPASSWORD
               valueFrom:
-                secretKeyRef: { name: app-pgpin, key: password }
-      volumes:
-        - name: pgpin
-          projected:
-            sources:
-              - configMap: { name: app-pgpin }
-              - secret: { name: app-pgpin }
+                secretKeyRef: { name: app-database, key: password }
