@@ -44,10 +44,14 @@ provide_languages() {
     [[ $PG_BIN =~ ^(.*)/usr/lib/postgresql/([0-9]+)/bin/?$ ]] || return 0
     local version=${BASH_REMATCH[2]}
     local extensions=${BASH_REMATCH[1]}/usr/share/postgresql/$version/extension
-    [[ ! -e $extensions/plperl.control || ! -e $extensions/plpython3u.control ]] || return 0
-    # Languages that have to be unpacked work only with a server that is unpacked beside them.
-    install_packages postgresql-{,client-,plperl-,plpython3-}"$version"
-    [[ -e $extensions/plperl.control ]] || PG_BIN=$unpacked/usr/lib/postgresql/$version/bin
+    if [[ ! -e $extensions/plperl.control || ! -e $extensions/plpython3u.control ]]; then
+        # Languages that have to be unpacked work only with a server that is unpacked beside them.
+        install_packages postgresql-{,client-,plperl-,plpython3-}"$version"
+        [[ -e $extensions/plperl.control && -e $extensions/plpython3u.control ]] ||
+            PG_BIN=$unpacked/usr/lib/postgresql/$version/bin
+    fi
+    # On a system with no Python of its own, PL/Python's standard library has been unpacked too.
+    ! compgen -G "$unpacked/usr/lib/python3.*/os.py" >/dev/null || export PYTHONHOME=$unpacked/usr
 }
 
 provide_pgbouncer() {

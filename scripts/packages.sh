@@ -99,6 +99,9 @@ use_unpacked() {
     for dir in "$usr"/{share,lib/*-linux-gnu}/rubygems-integration/* "$usr"/lib/ruby/gems/*; do
         [[ ! -d $dir ]] || export GEM_PATH=$dir:${GEM_PATH:-}
     done
+    for dir in "$usr"/{share,lib/*-linux-gnu}/perl/*; do
+        [[ ! -d $dir ]] || export PERL5LIB=$dir${PERL5LIB:+:$PERL5LIB}
+    done
     export PYTHONPATH=$usr/lib/python3/dist-packages${PYTHONPATH:+:$PYTHONPATH}
 }
 

@@ -47,7 +47,8 @@ debian_root() {
     # Without the hook for /usr, a package would merge it, and bring all of Perl.
     # shellcheck disable=SC2016
     mmdebstrap --quiet --variant=minbase --hook-dir=/usr/share/mmdebstrap/hooks/merged-usr \
-        --customize-hook='rm -f "$1/etc/resolv.conf" "$1/etc/hostname"' "${@:2}" "$SUITE" - >"$1"
+        --customize-hook='rm -f "$1/etc/resolv.conf" "$1/etc/hostname"' "${@:2}" "$SUITE" - >"$1" 2>"$1.log" ||
+        die "$(<"$1.log")"
 }
 
 # Runs buildah on a store of its own under $work, which needs no daemon and no kernel module.
