@@ -73,7 +73,17 @@ mod tests {
     fn rule(transport: Transport, database: Name, network: Option<&str>, method: AuthMethod) -> Rule {
         let address = network.map(|network| network.parse().unwrap());
         let (databases, users) = (vec![database], vec![Name::All]);
-        Rule { transport, databases, users, address, method, map: None, origin: String::new() }
+        Rule {
+            transport,
+            databases,
+            users,
+            address,
+            method,
+            map: None,
+            ldap: None,
+            unsupported: None,
+            origin: String::new(),
+        }
     }
 
     #[test]

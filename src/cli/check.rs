@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 
 use super::{Outcome, print};
-use crate::config::{Chain, Config, Endpoint, Timeout};
+use crate::config::{Chain, Config, Endpoint, Origin, Timeout};
 use crate::server::door::Tls;
 use crate::upstream::Upstreams;
 
@@ -33,6 +33,10 @@ impl Display for Summary<'_> {
             let (url, pool) = (&database.url, database.pool.or(config.pool));
             let (mode, size) = (pool.mode(), pool.size());
             writeln!(f, "Database {name:?}: {url}, sslmode {}, {mode} pooling, pool size {size}", url.tls.mode)?;
+        }
+        writeln!(f, "\nSettings that are not defaults, and where each came from:")?;
+        for Origin { key, value, place } in config.origins() {
+            writeln!(f, "  {:<50}  {place}", format!("{key} = {}", value.replace('\n', " ")))?;
         }
         for chain in config.timeout_chains() {
             timeouts(f, &chain)?;

@@ -11,31 +11,37 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
 
-use crate::config::{Config, Endpoint, Overrides, Source};
+use crate::config::{Config, Endpoint, Environment, Overrides, Secret, Source};
 
 const EXAMPLES: &str = "\
 Examples:
   pgpin postgres://user:password@host:5432/db    serve on 127.0.0.1:6432, with no file
   pgpin pgpin.toml                               serve from a file
-  pgpin pgbouncer.ini                            serve from PgBouncer's files";
+  pgpin pgbouncer.ini                            serve from PgBouncer's files
+  DATABASE_URL=postgres://host/db pgpin          serve from the environment
+
+Any setting can also come from a variable, such as PGPIN_POOL_SIZE=50 or PGPIN_TLS_CERT=server.crt.";
 
 #[derive(Parser)]
 #[command(name = "pgpin", version, about, after_help = EXAMPLES)]
-#[command(arg_required_else_help = true, args_conflicts_with_subcommands = true, subcommand_negates_reqs = true)]
+#[command(args_conflicts_with_subcommands = true)]
 struct Arguments {
     #[command(subcommand)]
     command: Option<Command>,
-    /// A pgpin.toml, a pgbouncer.ini, or the URL of a Postgres server
-    #[arg(value_name = "FILE|URL", required = true, value_hint = ValueHint::FilePath)]
-    source: Option<String>,
     #[command(flatten)]
-    overrides: OverrideFlags,
+    input: Input,
     #[command(flatten)]
     flags: serve::Flags,
 }
 
 #[derive(Args)]
-struct OverrideFlags {
+struct Input {
+    /// A pgpin.toml, a pgbouncer.ini, or the URL of a Postgres server. By default, DATABASE_URL
+    #[arg(value_name = "FILE|URL", value_hint = ValueHint::FilePath)]
+    source: Option<String>,
+    /// Change a setting, such as pool_size=50 or timeouts.lease=10s. May be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    set: Vec<String>,
     /// Listen here instead: HOST:PORT, PORT or a socket directory. May be repeated
     #[arg(short, long, value_name = "ADDR", value_delimiter = ',')]
     listen: Vec<String>,
@@ -44,17 +50,31 @@ struct OverrideFlags {
     trust: bool,
 }
 
+impl Input {
+    fn load(self) -> Result<Config, Box<dyn std::error::Error>> {
+        let overrides = Overrides {
+            listen: Endpoint::parse_all(&self.listen).map_err(|message| format!("--listen: {message}"))?,
+            trust: self.trust,
+            settings: self.set.into_iter().map(Secret::from).collect(),
+            environment: Environment::of_process()?,
+        };
+        let source = self.source.as_deref().map(Source::named).or_else(|| Source::implied(&overrides));
+        let usage = || format!("name a file or a URL, or set DATABASE_URL\n\n{}", Arguments::command().render_help());
+        Ok(Config::load(source.ok_or_else(usage)?, overrides)?)
+    }
+}
+
 #[derive(Subcommand)]
 enum Command {
-    /// Validate a configuration, and print its effective timeouts in order
+    /// Validate a configuration, and print where each value came from and the timeouts in order
     Check {
-        #[arg(value_name = "FILE|URL", value_hint = ValueHint::FilePath)]
-        source: String,
+        #[command(flatten)]
+        input: Input,
     },
     /// Inspect the live server, and say how to cure what is wrong
     Doctor {
-        #[arg(value_name = "FILE|URL", value_hint = ValueHint::FilePath)]
-        source: String,
+        #[command(flatten)]
+        input: Input,
         #[command(flatten)]
         flags: doctor::Flags,
     },
@@ -77,16 +97,10 @@ pub fn main() -> ExitCode {
 type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 
 fn run(arguments: Arguments) -> Outcome {
-    let load = |source: &str| Config::load(Source::named(source), Overrides::default());
     match arguments.command {
-        None => {
-            let OverrideFlags { listen, trust } = arguments.overrides;
-            let listen = Endpoint::parse_all(&listen).map_err(|message| format!("--listen: {message}"))?;
-            let source = Source::named(&arguments.source.unwrap_or_default());
-            Ok(serve::run(Config::load(source, Overrides { listen, trust })?, arguments.flags))
-        }
-        Some(Command::Check { source }) => check::run(&load(&source)?),
-        Some(Command::Doctor { source, flags }) => doctor::run(&load(&source)?, flags),
+        None => Ok(serve::run(arguments.input.load()?, arguments.flags)),
+        Some(Command::Check { input }) => check::run(&input.load()?),
+        Some(Command::Doctor { input, flags }) => doctor::run(&input.load()?, flags),
         Some(Command::FenceSql) => print(include_str!("fence.sql")),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::ldap::Ldap;
 use super::words::words;
 use super::{Config, Database, PoolConfig, Secret, hba};
 
@@ -15,11 +16,15 @@ pub struct Auth {
     pub passwords: BTreeMap<String, Secret>,
     /// Whether the configuration has a user list, even an empty one.
     pub has_user_list: bool,
+    /// The user list's file does not exist, which a pgbouncer.ini allows if no login needs it.
+    pub lacks_user_file: bool,
     /// For databases that do not say otherwise. Read it through [`Config::auth_query`].
     pub lookup: Lookup,
     /// Used when `method` is `Hba`.
     pub hba: Vec<hba::Rule>,
     pub ident: Vec<hba::Mapping>,
+    /// Used when `method` is `Ldap`.
+    pub ldap: Option<Ldap>,
     /// For verifiers that pgpin derives from plain-text passwords.
     pub scram_iterations: u32,
 }
@@ -30,11 +35,20 @@ impl Default for Auth {
             method: AuthMethod::Scram,
             passwords: BTreeMap::new(),
             has_user_list: false,
+            lacks_user_file: false,
             lookup: Lookup::default(),
             hba: Vec::new(),
             ident: Vec::new(),
+            ldap: None,
             scram_iterations: 4096,
         }
+    }
+}
+
+impl Auth {
+    /// The LDAP options of a client whose method `rule` chose, or `method` itself.
+    pub fn ldap_of<'a>(&'a self, rule: Option<&'a hba::Rule>) -> Option<&'a Ldap> {
+        rule.map_or(&self.ldap, |rule| &rule.ldap).as_ref()
     }
 }
 
@@ -51,6 +65,8 @@ words! {
         Any = "any",
         Cert = "cert",
         Peer = "peer",
+        /// A cleartext password, checked by an LDAP server.
+        Ldap = "ldap",
         Reject = "reject",
         /// The rules in [`Auth::hba`] choose.
         Hba = "hba",

@@ -3,6 +3,7 @@
 use ipnet::IpNet;
 
 use super::AuthMethod;
+use super::ldap::Ldap;
 pub use super::read::hba::{parse_ident, parse_rules};
 use super::words::words;
 
@@ -18,6 +19,10 @@ pub struct Rule {
     pub method: AuthMethod,
     /// For `Cert` and `Peer`: the [`Mapping::map`] that turns the system's name for the client into roles.
     pub map: Option<String>,
+    /// Set if `method` is `Ldap`.
+    pub ldap: Option<Ldap>,
+    /// The method that was written, if pgpin does not have it. `method` is then `Reject`.
+    pub unsupported: Option<&'static str>,
     /// Such as `hba.conf:3`.
     pub origin: String,
 }

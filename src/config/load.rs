@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::read::{self, Document, Files};
-use super::{Config, Endpoint, Error, Secret};
+use super::{Config, DATABASE_URL, Endpoint, Environment, Error, Secret};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -16,6 +16,8 @@ pub enum Source {
     /// A pgbouncer.ini.
     Ini(PathBuf),
     Url(Secret),
+    /// Variables and `--set` alone.
+    Overrides,
     /// Text or code, which cannot be read again.
     Text,
 }
@@ -25,7 +27,8 @@ impl Source {
     pub fn named(argument: &str) -> Self {
         let path = Path::new(argument);
         // A mistyped URL, or libpq's `name=value` form, may hold a password, and the error for a file repeats its name.
-        if argument.contains("://") || argument.contains(['=', '@']) && !path.exists() {
+        if argument.contains("://") || argument.starts_with("jdbc:") || argument.contains(['=', '@']) && !path.exists()
+        {
             Self::Url(argument.into())
         } else if path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
             Self::Toml(path.into())
@@ -33,14 +36,37 @@ impl Source {
             Self::Ini(path.into())
         }
     }
+
+    /// What is served when the command line names nothing, if there is anything.
+    pub fn implied(overrides: &Overrides) -> Option<Self> {
+        let url = overrides.environment.get(DATABASE_URL).map(|url| Self::Url(url.into()));
+        url.or_else(|| read::has_databases(&overrides.environment, &overrides.settings).then_some(Self::Overrides))
+    }
 }
 
-/// What the command line says, which wins over the source.
+/// What the command line and the environment say, which wins over the source.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Overrides {
     pub listen: Vec<Endpoint>,
     /// Ask clients for no password.
     pub trust: bool,
+    /// `KEY=VALUE`, from each `--set`.
+    pub settings: Vec<Secret>,
+    pub environment: Environment,
+}
+
+/// Where a value came from. It holds no secret.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Origin {
+    pub key: String,
+    pub value: String,
+    /// A file and line, a variable or a flag.
+    pub place: String,
+}
+
+impl Origin {
+    /// Shown in place of a value that may hold a password.
+    pub const HIDDEN: &str = "(hidden)";
 }
 
 /// One row of `SHOW CONFIG`, under PgBouncer's name and in its unit where it has the setting. It holds no secret.
@@ -57,12 +83,14 @@ impl Config {
     /// Reads `source` and the files that it names. It blocks.
     pub fn load(source: Source, overrides: Overrides) -> Result<Self, Error> {
         let text = |path: &Path| read_file(path).map_err(|error| Error::at(path.display(), error));
-        let document = match &source {
+        let mut document = match &source {
             Source::Toml(path) => Document::toml(&text(path)?, path)?,
             Source::Ini(path) => Document::ini(&text(path)?, path, &read_file)?,
-            Source::Url(url) => Document::url(url, std::env::var("PGPASSWORD").ok().as_deref())?,
+            Source::Url(url) => read::bare_url(url, &overrides.environment, &read_file)?,
+            Source::Overrides => Document::named("the environment"),
             Source::Text => return Err(Error("this configuration has no source to read".into())),
         };
+        read::overlay(&mut document, &overrides)?;
         Ok(Self { source, ..read::assemble(Arc::new(document), overrides, &read_file)? })
     }
 
@@ -78,7 +106,11 @@ impl Config {
 
     /// Reads the same source again, with the same overrides. Changes made by [`Config::set`] are lost.
     pub fn reload(&self) -> Result<Self, Error> {
-        Self::load(self.source.clone(), self.overrides.clone())
+        let config = Self::load(self.source.clone(), self.overrides.clone())?;
+        if config.auth.lacks_user_file && !self.auth.lacks_user_file && !self.auth.passwords.is_empty() {
+            return Err(Error::at("auth_file", "the file is gone; to list nobody, leave it empty"));
+        }
+        Ok(config)
     }
 
     /// This configuration after the console's `SET key = value`. User lists and HBA files are read again.
@@ -93,6 +125,11 @@ impl Config {
         Ok(Self { source: self.source.clone(), ..read::assemble(document, self.overrides.clone(), &read_file)? })
     }
 
+    /// Every value that is not a default, sorted by key.
+    pub fn origins(&self) -> Vec<Origin> {
+        read::origins(self)
+    }
+
     /// Every global setting, sorted by key.
     pub fn settings(&self) -> Vec<Setting> {
         read::listing(self)
@@ -101,9 +138,10 @@ impl Config {
 
 fn read_file(path: &Path) -> io::Result<String> {
     let mut file = File::open(path)?.take(MAX_FILE_BYTES);
-    let text = io::read_to_string(&mut file)?;
+    let mut bytes = Vec::new();
+    file.read_to_end(&mut bytes)?;
     if file.limit() == 0 {
         return Err(io::Error::other(format!("it is larger than {} MiB", MAX_FILE_BYTES >> 20)));
     }
-    Ok(text)
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
 }

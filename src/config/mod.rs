@@ -3,8 +3,10 @@
 mod auth;
 mod database;
 mod endpoint;
+mod environment;
 mod error;
 pub mod hba;
+pub mod ldap;
 mod load;
 mod process;
 mod read;
@@ -23,14 +25,15 @@ use std::time::Duration;
 pub use self::auth::{Auth, AuthMethod, AuthQuery, Lookup};
 pub use self::database::{Caps, Chain, Database, PinnedSize, PoolConfig, PoolMode, PoolSettings, Route, User};
 pub use self::endpoint::Endpoint;
+pub use self::environment::{DATABASE_URL, Environment};
 pub use self::error::Error;
-pub use self::load::{Overrides, Setting, Source};
+pub use self::load::{Origin, Overrides, Setting, Source};
 pub use self::process::{Convoys, Limits, Listen, Log, LogFormat, LogLevel, Peer};
 pub use self::read::{Files, parse_userlist, split_options};
 pub use self::secret::Secret;
 pub use self::timeouts::{Contradiction, Limit, Timeout, TimeoutLayer, Timeouts};
-pub use self::tls::{ClientTls, RootCert, ServerTls, SslMode, SslNegotiation, TlsPolicy, TlsVersion};
-pub use self::url::{ChannelBinding, LoadBalance, TargetSessionAttrs, Url};
+pub use self::tls::{ClientTls, Revocations, RootCert, ServerTls, SslMode, SslNegotiation, TlsPolicy, TlsVersion};
+pub use self::url::{ChannelBinding, LoadBalance, RequireAuth, TargetSessionAttrs, Url};
 pub use self::words::Word;
 
 /// The names of the console. No entry of [`Config::databases`] answers to them.
@@ -44,8 +47,10 @@ pub struct Config {
     /// What was written there, for [`Config::set`].
     #[doc(hidden)]
     pub document: Arc<read::Document>,
-    /// What the command line laid over the source.
+    /// What the command line and the environment laid over the source.
     pub overrides: Overrides,
+    /// The parts of URLs that came from libpq's variables and files, for [`Config::origins`].
+    pub supplied: Vec<Origin>,
     /// What was accepted but deserves a word, one sentence each. They are logged at start and printed by `check`.
     pub notes: Vec<String>,
 
@@ -110,6 +115,7 @@ impl Default for Config {
             source: Source::Text,
             document: Arc::default(),
             overrides: Overrides::default(),
+            supplied: Vec::new(),
             notes: Vec::new(),
             threads: std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4)),
             listen: Listen::default(),

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use super::Secret;
 use super::words::words;
 
 words! {
@@ -28,12 +29,14 @@ pub struct ClientTls {
     pub key_file: Option<PathBuf>,
     /// Signs client certificates. When it is set, clients are asked for one.
     pub ca_file: Option<PathBuf>,
+    pub revocations: Revocations,
     pub policy: TlsPolicy,
 }
 
 impl Default for ClientTls {
     fn default() -> Self {
-        Self { mode: SslMode::Disable, cert_file: None, key_file: None, ca_file: None, policy: TlsPolicy::default() }
+        let (cert_file, key_file, ca_file, revocations, policy) = Default::default();
+        Self { mode: SslMode::Disable, cert_file, key_file, ca_file, revocations, policy }
     }
 }
 
@@ -46,8 +49,27 @@ pub struct ServerTls {
     /// pgpin's own certificate. Set together with `key_file`.
     pub cert_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+    /// Decrypts `key_file`.
+    pub key_password: Option<Secret>,
+    pub revocations: Revocations,
+    /// Leave the host's name out of the handshake, as `sslsni=0` asks.
+    pub hides_name: bool,
     pub negotiation: SslNegotiation,
     pub policy: TlsPolicy,
+}
+
+/// Certificate revocation lists. With any, every authority in a chain needs a current one, as in Postgres.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Revocations {
+    pub file: Option<PathBuf>,
+    /// Prepared with `openssl rehash`.
+    pub dir: Option<PathBuf>,
+}
+
+impl Revocations {
+    pub fn is_empty(&self) -> bool {
+        self.file.is_none() && self.dir.is_none()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -76,6 +98,8 @@ pub struct TlsPolicy {
     pub tls12_suites: Vec<u16>,
     /// The same for TLS 1.3.
     pub tls13_suites: Vec<u16>,
+    /// The groups to allow for key exchange, by IANA number. Empty allows all that rustls has.
+    pub groups: Vec<u16>,
 }
 
 impl TlsPolicy {
@@ -96,6 +120,7 @@ impl Default for TlsPolicy {
             max_version: TlsVersion::Tls13,
             tls12_suites: Vec::new(),
             tls13_suites: Vec::new(),
+            groups: Vec::new(),
         }
     }
 }

@@ -39,11 +39,20 @@ macro_rules! words {
 }
 pub(super) use words;
 
-/// Says that `name` is no known `kind` of thing, and which valid name is nearest.
+/// Says that `name` is no known `kind` of thing, and which valid name is nearest, if one is near.
 pub(super) fn unknown<'a>(kind: &str, name: &str, valid: impl IntoIterator<Item = &'a str>) -> String {
     let lower: String = name.to_lowercase().chars().take(64).collect();
-    let likeness = |valid: &str| strsim::jaro_winkler(&lower, valid) + strsim::sorensen_dice(&lower, valid);
-    match valid.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
+    // A few slips of the keyboard, or the right name under the wrong table or with a word missing.
+    let is_near = |valid: &&str| {
+        let valid = valid.to_lowercase();
+        let (short, long) = if valid.len() < lower.len() { (&valid, &lower) } else { (&lower, &valid) };
+        let is_part = short.len() > 4 && (long.starts_with(short.as_str()) || long.ends_with(short.as_str()));
+        is_part || strsim::damerau_levenshtein(&lower, &valid) <= (short.len() / 4).clamp(1, 3)
+    };
+    let likeness = |valid: &str| {
+        strsim::jaro_winkler(&lower, &valid.to_lowercase()) + strsim::sorensen_dice(&lower, &valid.to_lowercase())
+    };
+    match valid.into_iter().filter(is_near).max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
         Some(nearest) => format!("unknown {kind} {name:?} (the nearest is {nearest:?})"),
         None => format!("unknown {kind} {name:?}"),
     }

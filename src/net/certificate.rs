@@ -1,19 +1,25 @@
 //! PEM files, and the facts that logins need from a certificate.
 
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 use std::{fmt, io};
 
+use openssl::pkey::PKey;
 use ring::digest;
 use rustls::CertificateError;
 use rustls::crypto::CryptoProvider;
 use rustls::pki_types::pem::{self, PemObject};
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer};
+use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, SubjectPublicKeyInfoDer};
 use rustls::sign::{CertifiedKey, SingleCertAndKey};
 use x509_cert::Certificate;
 use x509_cert::der::asn1::{ContextSpecific, ObjectIdentifier};
 use x509_cert::der::{Decode, Encode, SliceReader, TagNumber};
+use x509_cert::ext::pkix::SubjectAltName;
+use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::spki::AlgorithmIdentifierOwned;
+
+use crate::config::Secret;
 
 /// At least one. The error names the file.
 pub fn load_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {
@@ -24,7 +30,13 @@ pub fn load_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>
     }
 }
 
-fn load_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
+fn load_key(path: &Path, password: Option<&Secret>) -> io::Result<PrivateKeyDer<'static>> {
+    if let Some(password) = password {
+        let text = std::fs::read(path).map_err(|error| unreadable(path, error))?;
+        let key = PKey::private_key_from_pem_passphrase(&text, password.expose().as_bytes());
+        let key = key.map_err(|_| unreadable(path, "it holds no PEM private key that sslpassword opens"))?;
+        return Ok(PrivateKeyDer::Pkcs8(key.private_key_to_pkcs8()?.into()));
+    }
     PrivateKeyDer::from_pem_file(path).map_err(|error| match error {
         pem::Error::NoItemsFound => unreadable(path, "it holds no unencrypted PEM private key"),
         error => unreadable_pem(path, error),
@@ -33,10 +45,16 @@ fn load_key(path: &Path) -> io::Result<PrivateKeyDer<'static>> {
 
 /// A chain and its key, to present to a peer. rustls's own loader refuses the version 1 certificates that
 /// `openssl x509 -req` used to make, which peers accept.
-pub fn load_identity(certificate: &Path, key: &Path, provider: &CryptoProvider) -> io::Result<Arc<SingleCertAndKey>> {
+pub fn load_identity(
+    certificate: &Path,
+    key: &Path,
+    password: Option<&Secret>,
+    provider: &CryptoProvider,
+) -> io::Result<Arc<SingleCertAndKey>> {
     let chain = load_certificates(certificate)?;
     let public = public_key(&chain[0]).ok_or_else(|| unreadable(certificate, "it is not an X.509 certificate"))?;
-    let signer = provider.key_provider.load_private_key(load_key(key)?).map_err(|error| unreadable(key, error))?;
+    let signer =
+        provider.key_provider.load_private_key(load_key(key, password)?).map_err(|error| unreadable(key, error))?;
     if signer.public_key().is_some_and(|own| own != public) {
         return Err(io::Error::other(format!("{} is not the key of {}", key.display(), certificate.display())));
     }
@@ -67,6 +85,41 @@ pub fn public_key(certificate: &[u8]) -> Option<SubjectPublicKeyInfoDer<'static>
 pub fn common_name(certificate: &[u8]) -> Option<String> {
     let certificate = Certificate::from_der(certificate).ok()?;
     certificate.tbs_certificate().subject().common_name().ok()?.map(String::from)
+}
+
+/// libpq's rule, from `pq_verify_peer_name_matches_certificate`: any alternative name may match, and the common name
+/// counts only if there is no alternative name of the host's kind.
+pub fn check_host(certificate: &[u8], host: &ServerName<'_>) -> Result<(), CertificateError> {
+    let alternatives = decode(certificate)?.tbs_certificate().get_extension::<SubjectAltName>();
+    let alternatives = alternatives.map_err(|_| CertificateError::BadEncoding)?.map_or_else(Vec::new, |(_, all)| all.0);
+    let (mut patterns, mut addresses) = (Vec::new(), Vec::new());
+    for name in &alternatives {
+        match name {
+            GeneralName::DnsName(pattern) => patterns.push(pattern.to_string()),
+            GeneralName::IpAddress(octets) => addresses.push(address(octets.as_bytes())?),
+            _ => {}
+        }
+    }
+    let text = host.to_str();
+    let ip = text.parse::<IpAddr>().ok();
+    let has_its_kind = if ip.is_some() { !addresses.is_empty() } else { !patterns.is_empty() };
+    if !has_its_kind {
+        patterns.extend(common_name(certificate));
+    }
+    let matches = |pattern: &String| match (pattern.strip_prefix("*."), text.split_once('.')) {
+        (Some(domain), Some((_, parent))) => !domain.is_empty() && domain.eq_ignore_ascii_case(parent),
+        _ => pattern.eq_ignore_ascii_case(&text),
+    };
+    if patterns.iter().any(matches) || ip.is_some_and(|ip| addresses.contains(&ip)) {
+        return Ok(());
+    }
+    patterns.extend(addresses.iter().map(IpAddr::to_string));
+    Err(CertificateError::NotValidForNameContext { expected: host.to_owned(), presented: patterns })
+}
+
+fn address(octets: &[u8]) -> Result<IpAddr, CertificateError> {
+    let v4 = <[u8; 4]>::try_from(octets).map(IpAddr::from);
+    v4.or_else(|_| <[u8; 16]>::try_from(octets).map(IpAddr::from)).map_err(|_| CertificateError::BadEncoding)
 }
 
 /// The `tls-server-end-point` channel binding of RFC 5929: the certificate, hashed as its own signature was. `None`

@@ -12,10 +12,10 @@ mod tls;
 mod trust;
 
 pub use address::{Address, resolve};
-pub use certificate::{common_name, decode, end_point_hash, load_certificates, load_identity};
+pub use certificate::{check_host, common_name, decode, end_point_hash, load_certificates, load_identity};
 pub use crypto::crypto;
 pub use frame::read_frame;
 pub use signatures::Signatures;
 pub use socket::unpace_loopback;
 pub use stream::Stream;
-pub use trust::Trust;
+pub use trust::{Side, Trust};

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use nix::unistd::{Uid, User};
 use rustls::pki_types::{CertificateDer, ServerName};
 use rustls::{ClientConfig, ClientConnection, Connection, ServerConfig, ServerConnection};
 use socket2::{SockRef, TcpKeepalive};
@@ -99,6 +100,22 @@ impl Stream {
         match &self.socket {
             Socket::Unix(socket) => Ok(socket.peer_cred()?.uid()),
             _ => Err(io::Error::new(io::ErrorKind::Unsupported, "not a Unix socket")),
+        }
+    }
+
+    /// The name of the user at the other end of a Unix socket, if the system has one.
+    pub async fn peer_user(&mut self) -> io::Result<Option<String>> {
+        let uid = Uid::from_raw(self.peer_uid()?);
+        // The user database may be on the network.
+        Ok(tokio::task::spawn_blocking(move || User::from_uid(uid).ok().flatten()).await?.map(|user| user.name))
+    }
+
+    /// libpq's `requirepeer`, which says nothing about TCP.
+    pub async fn require_peer(&mut self, user: Option<&str>) -> io::Result<()> {
+        let Some(user) = user.filter(|_| !self.is_tcp()) else { return Ok(()) };
+        match self.peer_user().await?.unwrap_or_default() {
+            found if found == user => Ok(()),
+            found => Err(io::Error::other(format!("requirepeer is \"{user}\", but it runs as \"{found}\""))),
         }
     }
 

@@ -1,174 +1,113 @@
-//! Whether a peer's certificate leads to a trusted root, as OpenSSL judges it for Postgres.
-//!
-//! webpki takes whatever it is given for a root, with no look at its dates, rights or issuer, so it is given only what
-//! is fit. It reads only X.509 version 3, and the recipes in Postgres's manual give version 1 with OpenSSL 3.0.
+//! Whether a peer's certificate leads to a trusted root. OpenSSL decides, as it does for libpq and for Postgres.
 
-use std::io;
 use std::path::Path;
+use std::sync::Arc;
+use std::{fmt, io};
 
-use rustls::pki_types::{CertificateDer, UnixTime};
-use rustls::{CertificateError, Error, RootCertStore};
-use x509_cert::der::oid::{AssociatedOid, ObjectIdentifier};
-use x509_cert::ext::Extension;
-use x509_cert::ext::pkix::{BasicConstraints, ExtendedKeyUsage, KeyUsage, NameConstraints};
-use x509_cert::{Certificate, Version};
+use openssl::error::ErrorStack;
+use openssl::ssl::SslFiletype;
+use openssl::stack::Stack;
+use openssl::x509::store::{X509Lookup, X509Store, X509StoreBuilder};
+use openssl::x509::verify::{X509VerifyFlags, X509VerifyParam};
+use openssl::x509::{X509, X509PurposeId, X509StoreContext, X509VerifyResult};
+use rustls::pki_types::CertificateDer;
+use rustls::{CertificateError, DistinguishedName, OtherError};
 
-use super::certificate::{decode, load_certificates, unreadable};
-use super::signatures::Signatures;
+use super::certificate::{load_certificates, unreadable};
+use crate::config::Revocations;
 
-const MAX_INTERMEDIATES: usize = 4;
-/// How many of the certificates that a peer shows behind its own are looked at.
-const MAX_SHOWN: usize = 10;
+/// 112 bits: no SHA-1 signature, and no RSA key of under 2,048 bits.
+const SECURITY_LEVEL: i32 = 2;
 
-#[derive(Debug)]
-pub struct Trust {
-    /// Those that are their own issuers.
-    roots: Vec<Known>,
-    /// The rest of the file. They can only complete a chain.
-    others: Vec<Known>,
-    /// The extended key usage that peers need.
-    purpose: ObjectIdentifier,
-    signatures: Signatures,
+/// Whose certificates are verified, which decides the key usage that they need.
+#[derive(Clone, Copy)]
+pub enum Side {
+    Client,
+    Server,
 }
 
-#[derive(Clone, Debug)]
-struct Known {
-    der: CertificateDer<'static>,
-    decoded: Certificate,
+pub struct Trust {
+    store: X509Store,
+    subjects: Vec<DistinguishedName>,
 }
 
 impl Trust {
-    pub fn load(path: &Path, purpose: ObjectIdentifier, signatures: Signatures) -> io::Result<Self> {
-        Self::new(&load_certificates(path)?, purpose, signatures).map_err(|error| unreadable(path, error))
-    }
-
-    pub fn new(file: &[CertificateDer<'_>], purpose: ObjectIdentifier, signatures: Signatures) -> io::Result<Self> {
-        let (roots, others): (Vec<_>, _) = known(file).partition(|it| is_named_by(&it.decoded, &it.decoded));
-        if roots.is_empty() {
-            return Err(io::Error::other("there is no root certificate, and an intermediate one is not enough"));
+    pub fn from_file(path: &Path, revocations: &Revocations, side: Side) -> io::Result<Self> {
+        let authorities = load_certificates(path)?.iter().map(|der| X509::from_der(der)).collect::<Result<_, _>>();
+        let authorities: Vec<_> = authorities.map_err(|_| unreadable(path, "a certificate in it is not X.509"))?;
+        if !authorities.iter().any(|it| it.subject_name().try_cmp(it.issuer_name()).is_ok_and(|order| order.is_eq())) {
+            return Err(unreadable(path, "there is no root certificate, and an intermediate one is not enough"));
         }
-        Ok(Self { roots, others, purpose, signatures })
+        Self::new(authorities, revocations, side)
     }
 
-    /// Every root, fit or not.
-    pub fn roots(&self) -> RootCertStore {
-        store(&self.roots)
-    }
-
-    /// `usual` is webpki's check, with the roots and the intermediates that it may use.
-    pub fn verify(
-        &self,
-        certificate: &CertificateDer<'_>,
-        shown: &[CertificateDer<'_>],
-        now: UnixTime,
-        usual: impl FnOnce(RootCertStore, &[CertificateDer<'_>]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        // The self-signed certificate from Postgres's manual is its own authority, which webpki refuses.
-        if let Some(own) = self.roots.iter().find(|root| root.der == *certificate && self.suits(&root.decoded)) {
-            return Ok(check_dates(&own.decoded, now)?);
+    /// A bundled OpenSSL does not know where this system keeps its roots, so they are found for it.
+    pub fn from_system(revocations: &Revocations, side: Side) -> io::Result<Self> {
+        let found = rustls_native_certs::load_native_certs().certs;
+        match found.iter().filter_map(|der| X509::from_der(der).ok()).collect::<Vec<_>>() {
+            roots if roots.is_empty() => Err(io::Error::other("sslrootcert=system: there is no root certificate")),
+            roots => Self::new(roots, revocations, side),
         }
-        let is_fit = |root: &&Known| self.may_issue(&root.decoded) && check_dates(&root.decoded, now).is_ok();
-        let (roots, intermediates) = (self.roots.iter().filter(is_fit).collect::<Vec<_>>(), self.intermediates(shown));
-        if let Some(leaf) = decode(certificate).ok().filter(is_version_1) {
-            return Ok(self.climb(&leaf, &intermediates, &roots, now)?);
+    }
+
+    fn new(authorities: Vec<X509>, revocations: &Revocations, side: Side) -> io::Result<Self> {
+        let (mut store, mut rules, mut subjects) = (X509StoreBuilder::new()?, X509VerifyParam::new()?, Vec::new());
+        for authority in authorities {
+            subjects.push(authority.subject_name().to_der()?.into());
+            store.add_cert(authority)?;
         }
-        let roots = Some(store(roots)).filter(|roots| !roots.is_empty()).ok_or(CertificateError::UnknownIssuer)?;
-        usual(roots, &intermediates.into_iter().map(|it| it.der).collect::<Vec<_>>())
-    }
-
-    /// Whether an authority above it may limit names. webpki holds only alternative names against such a limit.
-    pub fn may_limit_names(&self, certificate: &Certificate, shown: &[CertificateDer<'_>]) -> bool {
-        let intermediates = self.intermediates(shown);
-        let subjects = || intermediates.iter().map(|it| &it.decoded).chain([certificate]);
-        let issuers = self.roots.iter().chain(&intermediates).map(|it| &it.decoded);
-        issuers
-            .filter(|issuer| extensions(issuer).any(|it| it.extn_id == NameConstraints::OID))
-            .any(|issuer| subjects().any(|subject| is_named_by(issuer, subject)))
-    }
-
-    fn intermediates(&self, shown: &[CertificateDer<'_>]) -> Vec<Known> {
-        let all = self.others.iter().cloned().chain(known(&shown[..shown.len().min(MAX_SHOWN)]));
-        all.filter(|it| constraints(&it.decoded).is_some() && self.may_issue(&it.decoded)).collect()
-    }
-
-    fn climb(
-        &self,
-        leaf: &Certificate,
-        intermediates: &[Known],
-        roots: &[&Known],
-        now: UnixTime,
-    ) -> Result<(), CertificateError> {
-        let mut subject = leaf;
-        for depth in 0..=MAX_INTERMEDIATES {
-            check_dates(subject, now)?;
-            let has_issued =
-                |it: &Known| allows(&it.decoded, depth) && self.signatures.has_issued(&it.decoded, subject);
-            if roots.iter().any(|root| has_issued(root)) {
-                return Ok(());
-            }
-            subject = &intermediates.iter().find(|it| has_issued(it)).ok_or(CertificateError::UnknownIssuer)?.decoded;
+        if let Some(path) = &revocations.file {
+            path.metadata().map_err(|error| unreadable(path, error))?;
+            let loaded = store.add_lookup(X509Lookup::file())?.load_crl_file(path, SslFiletype::PEM);
+            loaded.map_err(|_| unreadable(path, "it holds no PEM revocation list"))?;
         }
-        Err(CertificateError::UnknownIssuer)
+        if let Some(dir) = &revocations.dir {
+            dir.read_dir().map_err(|error| unreadable(dir, error))?;
+            store.add_lookup(X509Lookup::hash_dir())?.add_dir(&dir.to_string_lossy(), SslFiletype::PEM)?;
+        }
+        if !revocations.is_empty() {
+            rules.set_flags(X509VerifyFlags::CRL_CHECK | X509VerifyFlags::CRL_CHECK_ALL)?;
+        }
+        rules.set_auth_level(SECURITY_LEVEL);
+        rules.set_purpose(match side {
+            Side::Client => X509PurposeId::SSL_CLIENT,
+            Side::Server => X509PurposeId::SSL_SERVER,
+        })?;
+        store.set_param(&rules)?;
+        Ok(Self { store: store.build(), subjects })
     }
 
-    /// A root may do without basic constraints if it is of version 1, or has the key usage.
-    fn may_issue(&self, issuer: &Certificate) -> bool {
-        let Ok(usage) = issuer.tbs_certificate().get_extension::<KeyUsage>() else { return false };
-        constraints(issuer).map_or(usage.is_some() || is_version_1(issuer), |it| it.ca)
-            && usage.is_none_or(|(_, usage)| usage.key_cert_sign())
-            && self.suits(issuer)
+    /// The names of the authorities, by which a client chooses its certificate.
+    pub fn subjects(&self) -> &[DistinguishedName] {
+        &self.subjects
     }
 
-    fn suits(&self, certificate: &Certificate) -> bool {
-        let purposes = certificate.tbs_certificate().get_extension::<ExtendedKeyUsage>();
-        purposes.is_ok_and(|purposes| purposes.is_none_or(|(_, purposes)| purposes.0.contains(&self.purpose)))
-    }
-}
-
-fn store<'a>(roots: impl IntoIterator<Item = &'a Known>) -> RootCertStore {
-    let mut store = RootCertStore::empty();
-    store.add_parsable_certificates(roots.into_iter().map(|root| root.der.clone()));
-    store
-}
-
-fn known<'a>(certificates: &'a [CertificateDer<'_>]) -> impl Iterator<Item = Known> + 'a {
-    certificates.iter().filter_map(|der| Some(Known { decoded: decode(der).ok()?, der: der.to_vec().into() }))
-}
-
-/// One that has extensions all the same is left to webpki, which refuses it.
-fn is_version_1(certificate: &Certificate) -> bool {
-    certificate.tbs_certificate().version() == Version::V1 && extensions(certificate).next().is_none()
-}
-
-fn is_named_by(issuer: &Certificate, subject: &Certificate) -> bool {
-    issuer.tbs_certificate().subject() == subject.tbs_certificate().issuer()
-}
-
-fn check_dates(certificate: &Certificate, now: UnixTime) -> Result<(), CertificateError> {
-    let validity = certificate.tbs_certificate().validity();
-    match now.as_secs() {
-        now if now < validity.not_before.to_unix_duration().as_secs() => Err(CertificateError::NotValidYet),
-        now if now > validity.not_after.to_unix_duration().as_secs() => Err(CertificateError::Expired),
-        _ => Ok(()),
+    /// Checks the chain as of now. `shown` are the certificates that the peer sent behind its own.
+    pub fn verify(&self, certificate: &CertificateDer<'_>, shown: &[CertificateDer<'_>]) -> Result<(), rustls::Error> {
+        let verdict = || -> Result<_, ErrorStack> {
+            let (certificate, mut chain) = (X509::from_der(certificate)?, Stack::new()?);
+            shown.iter().try_for_each(|der| chain.push(X509::from_der(der)?))?;
+            X509StoreContext::new()?.init(&self.store, &certificate, &chain, |context| {
+                Ok(if context.verify_cert()? { Ok(()) } else { Err(explain(context.error())) })
+            })
+        };
+        Ok(verdict().unwrap_or(Err(CertificateError::BadEncoding))?)
     }
 }
 
-/// Whether `depth` authorities may stand between it and a version 1 leaf. One that limits names is refused, since
-/// nothing here checks those.
-fn allows(issuer: &Certificate, depth: usize) -> bool {
-    let is_understood = |extension: &Extension| match extension.extn_id {
-        BasicConstraints::OID | KeyUsage::OID | ExtendedKeyUsage::OID => true,
-        NameConstraints::OID => false,
-        _ => !extension.critical,
-    };
-    extensions(issuer).all(is_understood)
-        && constraints(issuer).and_then(|it| it.path_len_constraint).is_none_or(|most| depth <= most.into())
+impl fmt::Debug for Trust {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Trust").finish_non_exhaustive()
+    }
 }
 
-fn extensions(certificate: &Certificate) -> impl Iterator<Item = &Extension> {
-    certificate.tbs_certificate().extensions().into_iter().flatten()
-}
-
-fn constraints(certificate: &Certificate) -> Option<BasicConstraints> {
-    certificate.tbs_certificate().get_extension().ok()?.map(|(_, constraints)| constraints)
+/// The common faults have alerts of their own. The numbers are the `X509_V_ERR_` codes of OpenSSL's x509_vfy.h.
+fn explain(fault: X509VerifyResult) -> CertificateError {
+    match fault.as_raw() {
+        2 | 18..=21 => CertificateError::UnknownIssuer,
+        9 => CertificateError::NotValidYet,
+        10 => CertificateError::Expired,
+        23 => CertificateError::Revoked,
+        _ => CertificateError::Other(OtherError(Arc::new(fault))),
+    }
 }

@@ -160,7 +160,7 @@ impl Login<'_> {
     fn startup_packet(&self) -> Vec<u8> {
         let names: Params = [("user", &self.target.user), ("database", &self.target.url.dbname)].into_iter().collect();
         let mut body = Vec::new();
-        for (name, value) in self.startup.merged(&names).iter() {
+        for (name, value) in routed(self.startup, &self.target.url.routing).merged(&names).iter() {
             put_str(&mut body, name);
             put_str(&mut body, value);
         }
@@ -175,6 +175,7 @@ impl Login<'_> {
             fault => fault,
         })?;
         self.answered.store(true, Ordering::Relaxed);
+        self.target.url.require_auth.check(request).map_err(|why| self.refuse(why))?;
         if request != SASL && self.target.url.channel_binding == ChannelBinding::Require {
             return Err(self.without_binding("it did not ask for SCRAM"));
         }
@@ -278,6 +279,7 @@ pub(super) async fn open(
 ) -> Result<Stream, Fault> {
     let mut stream = Stream::connect(address).await?;
     stream.set_keepalive(target.give_up_after())?;
+    stream.require_peer(target.url.require_peer.as_deref()).await?;
     if encryption == Encryption::Off {
         return Ok(stream);
     }
@@ -305,6 +307,15 @@ pub(super) async fn open(
         return Err(Fault::Handshake(io::Error::other("it did not name the postgresql protocol in its handshake")));
     }
     Ok(stream)
+}
+
+/// `startup`, with the words that a provider's proxy looks for at the start of its `options`.
+fn routed(startup: &Params, routing: &[String]) -> Params {
+    if routing.is_empty() {
+        return startup.clone();
+    }
+    let words: Vec<_> = routing.iter().map(String::as_bytes).chain(startup.get("options")).collect();
+    startup.with(b"options", &words.join(&b' '))
 }
 
 /// A connection's first message, which has no tag.

@@ -49,6 +49,7 @@ fn an_hba_line_that_cannot_be_obeyed_is_never_skipped() {
         ("host all all ::1 255.0.0.0 reject", "netmask"),
         ("host all all 10.0.0.0 255.0.255.0 reject", "netmask"),
         ("host all all all ldap ldapbindpasswd=hunter2", "ldap"),
+        ("host all all all mdd5", "mdd5"),
         ("host all all all any", "any"),
         ("host all all all peer", "local"),
         ("hostssl all all all md5 clientcert=verify-full", "clientcert"),

@@ -10,7 +10,13 @@ fn pgpin(arguments: &[&str], files: &[(&str, &[u8])]) -> (bool, String, String) 
         fs::write(dir.path().join(name), bytes).unwrap();
     }
     let mut command = Command::new(env!("CARGO_BIN_EXE_pgpin"));
-    let output = command.args(arguments).current_dir(&dir).env("APP_PASSWORD", "hunter2").output().unwrap();
+    let output = command
+        .args(arguments)
+        .current_dir(&dir)
+        .env_remove("DATABASE_URL")
+        .env("APP_PASSWORD", "hunter2")
+        .output()
+        .unwrap();
     let [out, error] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(!out.contains("hunter2") && !error.contains("hunter2"), "a password is in: {out}{error}");
     (output.status.success(), out, error)
@@ -75,11 +81,34 @@ fn a_reload_reads_files_beside_the_config_and_keeps_the_overrides() {
     let path = dir.path().join("pgpin.toml");
     fs::write(&path, format!("listen = '1'\n[users.app]\npassword_file = 'password'{}", crate::DATABASE)).unwrap();
     fs::write(dir.path().join("password"), "old\n").unwrap();
-    let overrides = Overrides { listen: vec![Endpoint::new("::1", 2)], trust: false };
+    let overrides = Overrides { listen: vec![Endpoint::new("::1", 2)], ..Overrides::default() };
     let config = Config::load(Source::Toml(path), overrides.clone()).unwrap().set("pool_size", "1").unwrap();
 
     fs::write(dir.path().join("password"), "new\n").unwrap();
     let config = config.reload().unwrap();
     assert_eq!((config.auth.passwords["app"].expose(), config.pool.size()), ("new", 20));
     assert_eq!(config.listen.addresses, overrides.listen);
+}
+
+#[test]
+fn check_says_where_each_value_came_from() {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_pgpin"));
+    command.args(["check", "--set", "threads=3"]).env_clear().envs([
+        ("DATABASE_URL", "postgres://app@db/shop"),
+        ("PGPASSWORD", "hunter2"),
+        ("PGSSLMODE", "require"),
+        ("PGPIN_POOL_SIZE", "5"),
+    ]);
+    let out = String::from_utf8(command.output().unwrap().stdout).unwrap();
+    let lines: Vec<_> = out.lines().map(|line| line.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    for line in [
+        "threads = 3 --set",
+        "pool_size = 5 PGPIN_POOL_SIZE",
+        "databases.shop.url = (hidden) DATABASE_URL",
+        "databases.shop.password = (hidden) PGPASSWORD",
+        "databases.shop.url?sslmode = require PGSSLMODE",
+    ] {
+        assert!(lines.contains(&line.to_owned()), "{line:?} is not in:\n{out}");
+    }
+    assert!(!out.contains("hunter2"));
 }

@@ -124,10 +124,9 @@ fn tls_settings_reach_every_database() {
 fn unsupported_protection_is_refused_by_name() {
     for setting in [
         "auth_type = pam",
-        "auth_type = ldap",
-        "auth_ldap_options = ldapbindpasswd=hunter2",
+        "auth_ldap_options = ldapbindpasswd=hunter2\nauth_type = ldap",
         "disable_pqexec = 1",
-        "client_tls_ecdhcurve = secp521r1",
+        "client_tls_ecdhcurve = secp521r1\nclient_tls_sslmode = require",
         "client_tls_protocols = tlsv1.1",
         "server_tls_ciphers = DHE-RSA-AES256-SHA",
         "client_tls13_ciphers = TLS_AES_128_CCM_SHA256",

@@ -3,6 +3,8 @@
 mod access;
 mod cli;
 mod console;
+mod deployed;
+mod environment;
 mod ini;
 mod timeouts;
 mod toml;

@@ -91,7 +91,17 @@ fn a_bad_url_is_explained_without_its_password() {
         ("postgres://db?sslmode=required", "nearest is \"require\""),
         ("postgres://db?sslmode=require&sslmode=", "sslmode: unknown value"),
         ("postgres://db?channel_binding=", "channel_binding: unknown value"),
-        ("postgres://db?sslpassword=hunter2", "sslpassword is not supported"),
+        ("postgres://db?sslcertmode=require", "sslcertmode is not supported"),
+        ("postgres://db?sslidentity=hunter2", "sslidentity is not supported"),
+        ("jdbc:postgresql://db/app?sslfactory=com.example.Pinned", "sslfactory is not supported"),
+        ("postgres://db?sslcrl=revoked.pem", "need sslrootcert"),
+        ("postgres://db?require_auth=md5,!none", "either every method"),
+        ("postgres://a,b?hostaddr=10.0.0.1", "1 values of hostaddr do not match 2 hosts"),
+        ("postgres://a?hostaddr=b", "IP address"),
+        ("prisma+postgres://u:hunter2@db", "postgres://"),
+        ("host=db password=my hunter2", "'quotes'"),
+        ("host=db password=my hunter2 user=u", "'quotes'"),
+        ("host=db password='hunter2", "closing"),
         ("postgres://db?gssencmode=require", "gssencmode is not supported"),
         ("postgres://db?sslmode=verify-ca", "sslrootcert"),
         ("postgres://db?sslmode=require&sslrootcert=system", "verify-full"),
@@ -162,7 +172,72 @@ fn a_second_url_is_protected_as_the_first_unless_it_says_otherwise() {
 
 #[test]
 fn a_connection_string_is_not_repeated_as_a_files_name() {
-    for argument in ["host=db password=hunter2", "postgres:/app:hunter2@db", "app:hunter2@db/shop"] {
+    for argument in ["postgres:/app:hunter2@db", "app:hunter2@db/shop"] {
         assert_refused(Config::load(Source::named(argument), Overrides::default()), &["no such file", "postgres://"]);
     }
+}
+
+#[test]
+fn every_spelling_of_one_connection_reads_the_same() {
+    let plain = url("postgres://app:it's%20%5C@db:6000/shop?sslmode=require").unwrap();
+    for text in [
+        r"host=db port=6000 user=app password='it\'s \\' dbname=shop sslmode=require",
+        "  host = db\tport= 6000\nuser =app password=it's\\ \\\\ dbname='shop'requiressl=1 options=''",
+        "postgresql+psycopg://app:it's%20%5C@db:6000/shop?sslmode=require",
+        "postgresql+asyncpg://app:it's%20%5C@db:6000/shop?ssl=require",
+        "postgis://app:it's%20%5C@db:6000/shop?requiressl=1",
+        "ecto://app:it's%20%5C@db:6000/shop?ssl=true&pool_size=10",
+        "postgres://app:it's%20%5C@db:6000/shop?sslmode=no-verify&pool=5&encoding=unicode&supa=base-pooler.x",
+        "jdbc:postgresql://db:6000/shop?user=app&password=it's+%5C&sslmode=require&prepareThreshold=0",
+        "jdbc:postgresql:shop?host=db&port=6000&user=app&password=it's+%5C&ssl=true\
+         &sslfactory=org.postgresql.ssl.NonValidatingFactory",
+    ] {
+        assert_eq!(url(text).as_ref(), Ok(&plain), "{text}");
+    }
+    assert_eq!(url("jdbc:postgresql://db?user=app@corp").unwrap().user.as_deref(), Some("app@corp"));
+}
+
+#[test]
+fn a_librarys_parameter_is_applied_or_named() {
+    let config = serve("postgres://db/shop?schema=My%22s&pgbouncer=true&connection_limit=1");
+    assert_eq!(config.databases["shop"].url.settings, [("search_path".into(), "\"My\"\"s\"".into())]);
+    assert_eq!(config.notes.len(), 2, "{:?}", config.notes);
+    assert!(config.notes[0].ends_with("pgbouncer has no effect: it belongs to Prisma"), "{:?}", config.notes);
+
+    let jdbc = url("jdbc:postgresql://a,b/d?currentSchema=x,y&ApplicationName=web&targetServerType=primary").unwrap();
+    assert_eq!(jdbc.settings, [("application_name".into(), "web".into()), ("search_path".into(), "x,y".into())]);
+    assert_eq!(jdbc.target_session_attrs, TargetSessionAttrs::ReadWrite);
+
+    let neon = url("postgres://db?options=endpoint%3Dep-cool-1%20-c%20geqo%3Doff").unwrap();
+    assert_eq!((neon.routing, neon.settings), (vec!["endpoint=ep-cool-1".into()], vec![("geqo".into(), "off".into())]));
+}
+
+#[test]
+fn a_parameter_that_asks_for_protection_is_never_weakened() {
+    for (text, mode) in [
+        ("postgres://db?sslmode=verify-full&ssl=true", SslMode::VerifyFull),
+        ("postgres://db?sslmode=verify-full&requiressl=0", SslMode::VerifyFull),
+        ("postgres://db?requiressl=1&sslmode=prefer", SslMode::Require),
+        ("postgres://db?sslmode=require&sslaccept=strict", SslMode::VerifyFull),
+        ("jdbc:postgresql://db/app?ssl=true", SslMode::VerifyFull),
+    ] {
+        assert_eq!(url(text).unwrap().tls.mode, mode, "{text}");
+    }
+    let jdbc = url("jdbc:postgresql://db/app?channelBinding=require&readOnly=true").unwrap();
+    assert_eq!(jdbc.channel_binding, ChannelBinding::Require);
+    assert_eq!(jdbc.settings, [("default_transaction_read_only".into(), "on".into())]);
+}
+
+#[test]
+fn hostaddr_is_dialled_and_the_host_keeps_its_name() {
+    let url = url("host=a,b,,/tmp hostaddr=10.0.0.1,,::1,10.0.0.4 port=1").unwrap();
+    assert_eq!(url.hosts, ["a", "b", "::1", "10.0.0.4"].map(|host| Endpoint::new(host, 1)));
+    let dialled: Vec<_> = url.endpoints().collect();
+    assert_eq!(dialled, ["10.0.0.1", "b", "::1", "10.0.0.4"].map(|host| Endpoint::new(host, 1)));
+}
+
+#[test]
+fn a_name_is_suggested_only_if_it_is_near() {
+    assert_eq!(url("postgres://db?bouncer=1").unwrap_err(), "unknown URL parameter \"bouncer\"");
+    assert_refused(url("postgres://db?sslrootcrt=a"), &["nearest is \"sslrootcert\""]);
 }

@@ -4,6 +4,8 @@
 pub mod support;
 
 mod cancel;
+mod environment;
+mod ldap;
 mod limits;
 mod lookups;
 mod passwords;

@@ -127,3 +127,17 @@ fn a_name_cannot_forge_a_log_line_and_no_password_is_logged() {
         assert!(log.lines().take(3).all(|line| is_json(line) == (format == "json")), "{log}");
     }
 }
+
+#[test]
+fn a_client_may_ask_for_session_pooling_and_for_no_weaker_mode() {
+    let (pgpin, _db) = serve(APP);
+    for login in [
+        pgpin.login("db").param("pgpin.pool_mode", "session"),
+        pgpin.login("db").param("options", "-c PGPIN.pool_mode=Transaction"),
+    ] {
+        assert_eq!(login.connect().sql("SELECT current_setting('pgpin.pool_mode', true) IS NULL"), "t");
+    }
+    for mode in ["statement", "sesion", ""] {
+        assert_eq!(pgpin.login("db").param("pgpin.pool_mode", mode).refusal().code(), "22023");
+    }
+}

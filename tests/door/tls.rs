@@ -189,3 +189,70 @@ fn libpq_logs_in_under_any_kind_of_certificate_that_openssl_makes() {
         assert_eq!(output_of(Command::new(program("psql")).args([&url, "-XAtc", "SELECT 1"])).trim(), "1");
     }
 }
+
+/// A resumed session would keep a certificate that has expired or been revoked since.
+#[test]
+fn no_session_is_resumed_where_certificates_log_in() {
+    let authority = Authority::new();
+    let (server, own) = (authority.server(), authority.issue("app", &[]));
+    let (pgpin, _db) = serve(&format!("{}\ntls.ca = {:?}", lines(&server, "verify-ca"), authority.cert_path));
+    for version in rustls::ALL_VERSIONS {
+        let mut config = client(&authority, version);
+        config.client_auth_cert_resolver = authority.client_config(Some(&own)).client_auth_cert_resolver;
+        config.alpn_protocols = vec![b"postgresql".into()];
+        let config = config.into();
+        let kinds = [(); 2].map(|()| direct(pgpin.port, &config).unwrap().handshake_kind().unwrap());
+        assert_eq!(kinds, [rustls::HandshakeKind::Full; 2]);
+    }
+}
+
+#[test]
+fn a_client_certificate_is_judged_as_postgres_judges_it() {
+    let (dir, authority) = (Scratch::new(), Authority::new());
+    let server = authority.server();
+    let openssl = |line: &str| output_of(Command::new("openssl").current_dir(dir.path()).args(line.split(' ')));
+    let issue = |name: &str, subject: &str, issuer: &str, extensions: &str| {
+        let key = "-newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes";
+        openssl(&format!("req -new {key} -subj /CN={subject} -keyout {name}.key -out request"));
+        dir.write("extensions", extensions);
+        let by = if name == issuer { format!("-key {name}.key") } else { format!("-CA {issuer} -CAkey {issuer}.key") };
+        openssl(&format!("x509 -req -in request {by} -extfile extensions -out {name}"));
+    };
+    let read = |name: &str| std::fs::read(dir.join(name)).unwrap();
+    issue("root", "root", "root", "basicConstraints = critical, CA:true, pathlen:0");
+    issue("middle", "middle", "root", "basicConstraints = critical, CA:true");
+    issue("good", "app", "root", "keyUsage = digitalSignature\nextendedKeyUsage = clientAuth");
+    issue("revoked", "app", "root", "basicConstraints = CA:false");
+    issue("for_servers", "app", "root", "extendedKeyUsage = serverAuth");
+    issue("no_signer", "app", "root", "keyUsage = dataEncipherment");
+    issue("critical", "app", "root", "1.2.3.4 = critical, DER:05:00");
+    issue("too_deep", "app", "middle", "basicConstraints = CA:false");
+    dir.write("too_deep", [read("too_deep"), read("middle")].concat());
+    dir.write("index", "");
+    dir.write("ca.conf", "[ca]\ndefault_ca = own\n[own]\ndatabase = index\ndefault_md = sha256");
+    openssl("ca -config ca.conf -cert root -keyfile root.key -revoke revoked");
+    openssl("ca -config ca.conf -cert root -keyfile root.key -gencrl -crldays 2 -out crl");
+
+    let tls = format!("{}\nauth.method = 'cert'\ntls.ca = {:?}", lines(&server, "require"), dir.join("root"));
+    let names = ["good", "revoked", "for_servers", "no_signer", "critical", "too_deep"];
+    for (more, admitted) in [(String::new(), &names[..2]), (format!("tls.crl = {:?}", dir.join("crl")), &names[..1])] {
+        let (pgpin, _db) = serve(&format!("{tls}\n{more}"));
+        let logs_in = |name: &&str| {
+            let url = format!("postgres://app@127.0.0.1:{}/db?sslcert={name}&sslkey={name}.key", pgpin.port);
+            let psql = Command::new(program("psql")).current_dir(dir.path()).args([&url, "-Xc", ""]).output();
+            psql.unwrap().status.success()
+        };
+        assert_eq!(names.into_iter().filter(logs_in).collect::<Vec<_>>(), admitted);
+    }
+}
+
+#[test]
+fn the_key_exchange_uses_a_configured_curve() {
+    let authority = Authority::new();
+    let certificate = authority.server();
+    let (pgpin, _db) = serve(&format!("{}\ntls.curves = ['secp384r1']", lines(&certificate, "require")));
+    let mut config = authority.client_config(None);
+    config.alpn_protocols = vec![b"postgresql".into()];
+    let group = direct(pgpin.port, &config.into()).unwrap().negotiated_key_exchange_group().unwrap().name();
+    assert_eq!(group, rustls::NamedGroup::secp384r1);
+}

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use crate::dialer::{Dialer, password};
 use crate::support::cluster::program;
-use crate::support::{Authority, Cluster, PASSWORD, Scratch, output_of};
+use crate::support::{Authority, Cluster, PASSWORD, Pgpin, Scratch, output_of};
 
 const AUTHORITY: &str = "basicConstraints = critical, CA:true";
 const LEAF: &str = "basicConstraints = CA:false";
@@ -20,14 +20,17 @@ impl Office {
         office
     }
 
+    fn openssl(&self, line: &str) {
+        output_of(Command::new("openssl").current_dir(self.0.path()).args(line.split(' ')));
+    }
+
     /// With no extensions, it is of version 1.
     fn issue(&self, name: &str, issuer: &str, extensions: &str) {
         self.issue_for(2, name, issuer, extensions);
     }
 
     fn issue_for(&self, days: i32, name: &str, issuer: &str, extensions: &str) {
-        let openssl =
-            |line: String| output_of(Command::new("openssl").current_dir(self.0.path()).args(line.split(' ')));
+        let openssl = |line: String| self.openssl(&line);
         let key = if name == "root" { "rsa:2048" } else { "ec -pkeyopt ec_paramgen_curve:P-256" };
         openssl(format!("req -new -nodes -newkey {key} -subj /CN={name} -keyout {name}.key -out request"));
         self.0.write("extensions", extensions);
@@ -157,4 +160,73 @@ fn a_common_name_does_not_escape_an_authority_that_limits_names() {
         let cluster = office.serve_as("127.0.0.1", LEAF, &["middle"], "");
         assert_eq!(office.admits(&cluster, "127.0.0.1", "verify-full"), is_admitted);
     }
+}
+
+#[test]
+fn a_servers_own_extensions_and_the_roots_path_length_count() {
+    let office = Office::new();
+    office.issue("last", "last", &format!("{AUTHORITY}, pathlen:0"));
+    office.issue("middle", "last", AUTHORITY);
+    for (chain, extensions, is_admitted) in [
+        ("last", "keyUsage = digitalSignature", true),
+        ("last", "keyUsage = cRLSign", false),
+        ("last", "extendedKeyUsage = clientAuth", false),
+        ("last", "1.2.3.4 = critical, DER:05:00", false),
+        ("middle", LEAF, false),
+    ] {
+        let cluster = office.serve_as("localhost", extensions, &[chain], "");
+        let verdicts = office.verdicts(&["last"], &cluster, "localhost", "verify-full");
+        assert_eq!(verdicts, (is_admitted, is_admitted), "{extensions} by {chain}");
+    }
+}
+
+#[test]
+fn host_names_match_as_in_libpq() {
+    let office = Office::new();
+    for (name, alternatives, expected) in [
+        ("localhost", "DNS:other", [false, false]),
+        ("localhost", "IP:127.0.0.1", [true, true]),
+        ("other", "DNS:LOCALHOST, DNS:127.0.0.1", [true, true]),
+        ("127.0.0.1", "DNS:*.localhost", [false, true]),
+        ("127.0.0.1", "IP:10.0.0.1, DNS:local*", [false, false]),
+    ] {
+        let cluster = office.serve_as(name, &format!("subjectAltName = {alternatives}"), &["root"], "");
+        let verdicts = ["localhost", "127.0.0.1"].map(|host| office.admits(&cluster, host, "verify-full"));
+        assert_eq!(verdicts, expected, "{name} with {alternatives}");
+    }
+}
+
+#[test]
+fn a_revoked_server_is_refused() {
+    let office = Office::new();
+    let cluster = office.serve(&["root"], "");
+    office.0.write("index", "");
+    office.0.write("ca.conf", "[ca]\ndefault_ca = own\n[own]\ndatabase = index\ndefault_md = sha256");
+    let ca = "ca -config ca.conf -cert root -keyfile root.key";
+    for is_revoked in [false, true] {
+        if is_revoked {
+            office.openssl(&format!("{ca} -revoke localhost"));
+        }
+        let dir = Scratch::new();
+        office.openssl(&format!("{ca} -gencrl -crldays 2 -out {}", dir.join("list.crl").display()));
+        office.openssl(&format!("rehash {}", dir.path().display()));
+        for (key, path) in [("sslcrl", dir.join("list.crl")), ("sslcrldir", dir.path().into())] {
+            let mode = format!("verify-full&{key}={}", path.display());
+            assert_eq!(office.admits(&cluster, "localhost", &mode), !is_revoked, "{key}");
+        }
+    }
+}
+
+#[test]
+fn sslpassword_opens_an_encrypted_key() {
+    let office = Office::new();
+    office.issue("app", "root", LEAF);
+    office.openssl("pkey -in app.key -aes256 -passout pass:open -out locked.key");
+    let (certificate, key) = (office.0.join("app"), office.0.join("locked.key"));
+    let loads = |password: &str| {
+        let url =
+            format!("postgres://db?sslcert={}&sslkey={}&sslpassword={password}", certificate.display(), key.display());
+        Pgpin::command().args(["check", &url]).output().unwrap().status.success()
+    };
+    assert_eq!(["open", "wrong", ""].map(loads), [true, false, false]);
 }

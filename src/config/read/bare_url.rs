@@ -2,33 +2,40 @@
 
 use std::path::Path;
 
+use super::Files;
 use super::document::{Dialect, Document, Entry, Raw, Section};
-use crate::config::{Error, Secret, Url};
+use super::libpq::{self, Context};
+use crate::config::{DATABASE_URL, Environment, Error, Secret, Url};
 
-const PLACE: &str = "the command line";
+/// Serves every database on the URL's server. The URL's user, if it names one, is the only user and the admin.
+pub fn bare_url(text: &Secret, environment: &Environment, files: Files) -> Result<Document, Error> {
+    let text = text.expose();
+    let is_variable = environment.get(DATABASE_URL) == Some(text);
+    let place = if is_variable { DATABASE_URL } else { "the command line" };
+    let no_file = if is_variable || text.contains("://") { "" } else { "there is no such file, and as a URL: " };
+    let parsed = libpq::parse(text, Context { dir: Path::new(""), environment, files, beside: &Url::default() });
+    let url = parsed.map_err(|message| Error::at(place, format_args!("{no_file}{message}")))?.url;
 
-impl Document {
-    /// Serves every database on the URL's server. The URL's user, if it names one, is the only user and the admin.
-    pub fn url(text: &Secret, fallback_password: Option<&str>) -> Result<Self, Error> {
-        let no_file = if text.expose().contains("://") { "" } else { "there is no such file, and " };
-        let url = Url::parse(text.expose(), Path::new(""));
-        let url = url.map_err(|message| Error::at(PLACE, format_args!("{no_file}{message}")))?;
-        let entry = |key, text| Entry::text(key, text, PLACE, Dialect::Toml);
-        let mut document = Self { name: PLACE.into(), ..Self::default() };
-        let mut section = Section::at(PLACE);
-        section.put(entry("url", text.expose()));
-        if let Some(user) = &url.user {
-            document.global.put(Entry { raw: Raw::List(vec![user.as_str().into()]), ..entry("admins", "") });
-            if let Some(password) = fallback_password.filter(|password| url.password.is_none() && !password.is_empty())
-            {
-                section.put(entry("password", password));
+    let mut document = Document { is_bare_url: true, ..Document::named(place) };
+    let mut section = Section::at(place);
+    section.put(Entry::text("url", text, place, Dialect::Toml));
+    if let Some(user) = &url.user {
+        let admins = Raw::List(vec![user.as_str().into()]);
+        document.global.put(Entry { raw: admins, ..Entry::text("admins", "", place, Dialect::Toml) });
+        // As in libpq, a URL with no database is looked up under its user's name.
+        let dbname = if url.dbname.is_empty() { user } else { &url.dbname };
+        match url.password.is_none().then(|| libpq::password(&url, dbname, environment, files)) {
+            Some(Ok(Some((password, place)))) => {
+                section.put(Entry::text("password", password.expose(), &place, Dialect::Toml));
             }
+            Some(Err(note)) => document.notes.push(note),
+            _ => {}
         }
-        if !url.dbname.is_empty() {
-            document.databases.insert(url.dbname, section.clone());
-        }
-        section.put(Entry::text("dbname", "", PLACE, Dialect::Ini));
-        document.databases.insert("*".into(), section);
-        Ok(document)
     }
+    if !url.dbname.is_empty() {
+        document.databases.insert(url.dbname, section.clone());
+    }
+    section.put(Entry::text("dbname", "", place, Dialect::Ini));
+    document.databases.insert("*".into(), section);
+    Ok(document)
 }

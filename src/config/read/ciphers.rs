@@ -76,6 +76,22 @@ pub fn tls13(policy: &mut TlsPolicy, text: &str) -> Result<(), String> {
     Ok(())
 }
 
+/// Reads OpenSSL's names for the groups of the key exchange. `auto` and `none` leave the choice to the library.
+pub fn curves(policy: &mut TlsPolicy, text: &str) -> Result<(), String> {
+    let mut groups = Vec::new();
+    for item in items(&text.to_lowercase()) {
+        match item {
+            "auto" | "none" => {}
+            "prime256v1" | "secp256r1" | "p-256" => groups.push(0x17),
+            "secp384r1" | "p-384" => groups.push(0x18),
+            "x25519" => groups.push(0x1d),
+            _ => return Err(format!("{item:?} is not supported; the choices are auto, X25519, prime256v1, secp384r1")),
+        }
+    }
+    policy.groups = groups;
+    Ok(())
+}
+
 fn select(suites: &[(u16, &str)], is_allowed: impl Fn(&str) -> bool) -> Result<Vec<u16>, String> {
     let allowed: Vec<_> = suites.iter().filter(|(_, words)| is_allowed(words)).map(|(number, _)| *number).collect();
     if allowed.is_empty() {

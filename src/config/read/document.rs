@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::config::{Error, Secret};
+use crate::config::{Error, Origin, Secret};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Document {
@@ -12,10 +12,21 @@ pub struct Document {
     pub(super) name: String,
     /// What relative paths start from.
     pub(super) dir: PathBuf,
+    /// It stands for a URL alone.
+    pub(super) is_bare_url: bool,
+    /// What was noticed before the meaning was read.
+    pub(super) notes: Vec<String>,
     pub(super) global: Section,
     pub(super) databases: BTreeMap<String, Section>,
     pub(super) users: BTreeMap<String, Section>,
     pub(super) peers: BTreeMap<String, Section>,
+}
+
+impl Document {
+    /// One with no entries yet.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,11 +69,25 @@ pub struct Entry {
     /// Such as `pgpin.toml:14`.
     pub place: String,
     pub dialect: Dialect,
+    /// False for a variable or a flag, whose relative paths start from the working directory.
+    pub is_in_file: bool,
 }
 
 impl Entry {
     pub fn text(key: &str, text: &str, place: &str, dialect: Dialect) -> Self {
-        Self { key: key.into(), raw: Raw::Text(text.into()), place: place.into(), dialect }
+        Self { key: key.into(), raw: Raw::Text(text.into()), place: place.into(), dialect, is_in_file: true }
+    }
+
+    /// Whether the value may hold a password.
+    pub fn is_secret(&self) -> bool {
+        ["password", "url", "ldap_options"].iter().any(|end| self.key.ends_with(end))
+    }
+
+    /// `table` is the dotted name of its table, with the last dot.
+    pub fn origin(&self, table: &str) -> Origin {
+        let texts: Vec<_> = self.raw.texts().iter().map(Secret::expose).collect();
+        let value = if self.is_secret() { Origin::HIDDEN.into() } else { texts.join(",") };
+        Origin { key: format!("{table}{}", self.key), value, place: self.place.clone() }
     }
 
     pub fn error(&self, message: impl std::fmt::Display) -> Error {
@@ -77,4 +102,13 @@ pub enum Raw {
     /// A TOML number or boolean.
     Bare(Secret),
     List(Vec<Secret>),
+}
+
+impl Raw {
+    pub fn texts(&self) -> &[Secret] {
+        match self {
+            Self::Text(text) | Self::Bare(text) => std::slice::from_ref(text),
+            Self::List(items) => items,
+        }
+    }
 }

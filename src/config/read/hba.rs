@@ -5,11 +5,32 @@ use std::path::Path;
 
 use ipnet::IpNet;
 
-use super::{Files, lines, raw_lines, read, unquote};
+use super::{Files, check_utf8, ldap, lines, raw_lines, read, unquote};
 use crate::config::hba::{Mapping, Name, Rule, Transport};
+use crate::config::ldap::Ldap;
 use crate::config::{AuthMethod, Error, Word};
 
 const MAX_FILE_DEPTH: usize = 10;
+
+/// Postgres's other methods. A line with one of them refuses whoever it matches.
+const UNSUPPORTED: [&str; 7] = ["bsd", "gss", "ident", "oauth", "pam", "radius", "sspi"];
+
+/// Reads LDAP options that are written as on a line of an HBA file.
+pub fn parse_ldap_options(text: &str) -> Result<Ldap, String> {
+    ldap_options(&fields(text)?.0)
+}
+
+/// A comma outside quotes parts two options, as PgBouncer allows, or else it is part of a distinguished name.
+fn ldap_options(fields: &[Field]) -> Result<Ldap, String> {
+    let mut words: Vec<String> = Vec::new();
+    for (index, token) in fields.iter().flat_map(|field| field.iter().enumerate()) {
+        match words.last_mut().filter(|_| index > 0 && !token.text.starts_with("ldap")) {
+            Some(word) => word.extend([",", &token.text]),
+            None => words.push(token.text.clone()),
+        }
+    }
+    ldap::options(words.iter().map(String::as_str))
+}
 
 /// Parses an HBA file that was read from `path`. `@file` names are relative to it.
 pub fn parse_rules(text: &str, path: &Path, files: Files) -> Result<Vec<Rule>, Error> {
@@ -97,6 +118,7 @@ fn fields(mut line: &str) -> Result<(Vec<Field>, bool), String> {
             token.text += &part;
             line = rest;
         }
+        check_utf8(&token.text)?;
         match fields.last_mut().filter(|_| after_comma) {
             Some(field) => field.push(token),
             None => fields.push(vec![token]),
@@ -116,16 +138,19 @@ fn rule(fields: &[Field], origin: &str, path: &Path, files: Files) -> Result<Rul
     const SHAPE: &str = "expected: TYPE DATABASE USER [ADDRESS] METHOD [map=NAME]";
     let [transport, databases, users, rest @ ..] = fields else { return Err(SHAPE.into()) };
     let transport = Transport::from_word(&single(transport)?.text)?;
-    let mut rest = rest.iter().map(|field| single(field).map(|token| token.text.as_str()));
-    let mut next = || rest.next().unwrap_or(Err(SHAPE.into()));
+    let mut rest = rest.iter();
+    let mut next = || single(rest.next().ok_or(SHAPE)?).map(|token| token.text.as_str());
     let address = match transport {
         Transport::Local => None,
         _ => address(next()?, &mut next)?,
     };
-    let method = method(next()?, transport)?;
+    let written = next()?;
+    let unsupported = UNSUPPORTED.into_iter().find(|known| *known == written);
+    let method = if unsupported.is_some() { AuthMethod::Reject } else { method(written, transport)? };
+    let ldap = (method == AuthMethod::Ldap).then(|| ldap_options(rest.as_slice())).transpose()?;
     let mut map = None;
-    for option in rest {
-        let option = option?;
+    for option in rest.filter(|_| unsupported.is_none() && ldap.is_none()) {
+        let option = single(option)?.text.as_str();
         match option.split_once('=').unwrap_or((option, "")) {
             ("map", name) if matches!(method, AuthMethod::Cert | AuthMethod::Peer) => map = Some(name.into()),
             ("map", _) => return Err("map= applies only to cert and peer".into()),
@@ -139,6 +164,8 @@ fn rule(fields: &[Field], origin: &str, path: &Path, files: Files) -> Result<Rul
         address,
         method,
         map,
+        ldap,
+        unsupported,
         origin: origin.into(),
     })
 }
@@ -164,9 +191,9 @@ fn method(text: &str, transport: Transport) -> Result<AuthMethod, String> {
     use AuthMethod::*;
     match AuthMethod::from_word(text) {
         Ok(Peer) if transport != Transport::Local => Err("peer applies only to `local` lines".into()),
-        Ok(method @ (Scram | Md5 | Plain | Trust | Cert | Peer | Reject)) => Ok(method),
+        Ok(method @ (Scram | Md5 | Plain | Trust | Cert | Peer | Ldap | Reject)) => Ok(method),
         _ => Err(format!(
-            "the method {text:?} is not supported; the choices are scram-sha-256, md5, password, cert, peer, trust, reject"
+            "the method {text:?} is not supported; the choices are scram-sha-256, md5, password, cert, peer, ldap, trust, reject"
         )),
     }
 }

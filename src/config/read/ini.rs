@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::document::{Dialect, Document, Entry, Section};
-use super::{Files, lines, read, unquote};
+use super::{Files, check_utf8, lines, read, unquote};
 use crate::config::words::words;
 use crate::config::{Error, Word};
 
@@ -69,6 +69,7 @@ impl Parser<'_> {
         if line.is_empty() || line.starts_with([';', '#']) {
             return Ok(());
         }
+        check_utf8(line)?;
         let (key, value) = split_key(line).ok_or("expected `name = value`, a [section] or a comment")?;
         let sections = match self.heading.ok_or("this setting comes before any [section]")? {
             Heading::Databases => &mut self.document.databases,

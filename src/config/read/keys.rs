@@ -1,7 +1,9 @@
 //! Every setting but the timeouts: its name in TOML, its name in PgBouncer, and the part of the model that it fills.
 
-use super::ciphers;
+use std::time::Duration;
+
 use super::value::{Field, Value};
+use super::{ciphers, pgbouncer};
 use crate::config::{AuthMethod, Config, Database, Endpoint, LogLevel, Peer, RootCert, ServerTls, User};
 
 /// Postgres's own limit on backends, which stands in for PgBouncer's "no limit".
@@ -76,7 +78,7 @@ pub const GLOBAL: &[Key<Config>] = &[
     key!(Config, "run_as", "user", run_as).fixed(),
     key!(Config, "admins", "admin_users", admins),
     key!(Config, "stats_users", "stats_users", stats_users),
-    key!(Config, "stats_period", "stats_period", stats_period, Value::period),
+    key!(Config, "stats_period", "stats_period", stats_period, stats_period),
     key!(Config, "drain", "", drain),
     key!(Config, "convoys", "", convoys, convoys),
     key!(Config, "ask_always", "", ask_always),
@@ -117,6 +119,7 @@ pub const GLOBAL: &[Key<Config>] = &[
     Key::joint("auth.file", "auth_file"),
     Key::joint("auth.hba_file", "auth_hba_file"),
     Key::joint("auth.ident_file", "auth_ident_file"),
+    Key::joint("auth.ldap_options", "auth_ldap_options"),
     key!(Config, "auth.user", "auth_user", auth.lookup.user),
     key!(Config, "auth.query", "auth_query", auth.lookup.query).shown(|config| config.auth.lookup.sql().into()),
     key!(Config, "auth.database", "auth_dbname", auth.lookup.database),
@@ -127,6 +130,8 @@ pub const GLOBAL: &[Key<Config>] = &[
     key!(Config, "tls.cert", "client_tls_cert_file", tls.cert_file),
     key!(Config, "tls.key", "client_tls_key_file", tls.key_file),
     key!(Config, "tls.ca", "client_tls_ca_file", tls.ca_file),
+    key!(Config, "tls.crl", "client_tls_crl_file", tls.revocations.file),
+    Key::joint("tls.curves", "client_tls_ecdhcurve"),
     Key::new("tls.protocols", "client_tls_protocols", |c, v| ciphers::protocols(&mut c.tls.policy, &v.items()?.join(","))),
     Key::new("tls.ciphers", "client_tls_ciphers", |c, v| ciphers::tls12(&mut c.tls.policy, v.text()?)),
     Key::new("tls.tls13_ciphers", "client_tls13_ciphers", |c, v| ciphers::tls13(&mut c.tls.policy, v.text()?)),
@@ -227,11 +232,17 @@ fn socket_mode(value: Value) -> Result<u32, String> {
     let text = value.scalar()?;
     let mode = match text.strip_prefix("0o").or(text.starts_with('0').then_some(text)) {
         Some(octal) => u32::from_str_radix(octal, 8).ok(),
-        // PgBouncer reads a number with no leading zero as decimal, and shows it so.
-        None => text.parse().ok().filter(|_| value.is_ini()),
+        // PgBouncer reads a number with no leading zero as decimal, and shows it so. 777 and 660 can only be octal.
+        None if value.is_ini() => text.parse().ok().filter(|&mode| mode <= 0o777).or(u32::from_str_radix(text, 8).ok()),
+        None => None,
     };
     let example = if value.is_ini() { "octal permissions such as 0770" } else { "octal permissions such as 0o770" };
     mode.filter(|&mode| mode <= 0o777).ok_or_else(|| value.expected(example))
+}
+
+/// PgBouncer takes zero, which pgpin reads as its default.
+fn stats_period(value: Value) -> Result<Duration, String> {
+    if value.is_ini() && Duration::read(value)?.is_zero() { Ok(Config::default().stats_period) } else { value.period() }
 }
 
 fn convoys(value: Value) -> Result<crate::config::Convoys, String> {
@@ -276,7 +287,7 @@ fn statements(value: Value) -> Result<usize, String> {
 
 fn auth_method(value: Value) -> Result<AuthMethod, String> {
     match value.scalar()? {
-        method @ ("ldap" | "pam") => Err(format!("{method} is not supported")),
+        "pam" => Err("pam is not supported".into()),
         _ => Field::read(value),
     }
 }
@@ -293,4 +304,11 @@ fn verbose(config: &mut Config, value: Value) -> Result<(), String> {
 fn startup_setting(database: &mut Database, value: Value) -> Result<(), String> {
     database.url.set(&value.entry.key, value.text()?);
     Ok(())
+}
+
+/// The name under which a global key is kept, whichever of its names was written.
+pub fn canonical(key: &str) -> &str {
+    let renamed = GLOBAL.iter().find(|known| known.answers_to(key)).map(Key::name);
+    let timeout = pgbouncer::TIMEOUTS.iter().find(|(_, timeout)| key.strip_prefix("timeouts.") == Some(timeout.name()));
+    renamed.or(timeout.map(|(name, _)| *name)).unwrap_or(key)
 }

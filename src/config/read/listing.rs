@@ -2,11 +2,12 @@
 
 use std::io;
 
-use super::assemble::{Reader, canonical};
 use super::document::{Dialect, Document, Entry};
+use super::keys::canonical;
+use super::reader::Reader;
 use super::value::Field;
 use super::{keys, pgbouncer};
-use crate::config::{Config, Error, Setting, Timeout};
+use crate::config::{Config, Error, Origin, Setting, Timeout};
 
 pub fn listing(config: &Config) -> Vec<Setting> {
     let blank = Document { dialect: config.document.dialect, ..Document::default() };
@@ -23,6 +24,34 @@ pub fn listing(config: &Config) -> Vec<Setting> {
         .collect();
     settings.sort_by(|a, b| a.key.cmp(&b.key));
     settings
+}
+
+/// Every value that is not a default, with where it came from.
+pub fn origins(config: &Config) -> Vec<Origin> {
+    let document = &config.document;
+    let reader = Reader::new(document, &no_files);
+    let written = reader.global_entries().iter().filter(|entry| entry.place != pgbouncer::DEFAULT_PLACE);
+    let mut origins: Vec<_> = written.map(|entry| entry.origin("")).collect();
+    let mut flag = |names: &[&str], value: String, place: &str| {
+        origins.retain(|origin| !names.contains(&canonical(&origin.key)));
+        origins.push(Origin { key: names[0].into(), value, place: place.into() });
+    };
+    if !config.overrides.listen.is_empty() {
+        let addresses: Vec<_> = config.overrides.listen.iter().map(ToString::to_string).collect();
+        flag(&["listen", "listen_addr", "listen_port"], addresses.join(","), "--listen");
+    }
+    if config.overrides.trust {
+        flag(&["auth.method", "auth_type"], "trust".into(), "--trust");
+    }
+    for (table, sections) in [("databases", &document.databases), ("users", &document.users)] {
+        for (name, section) in sections {
+            origins.extend(section.entries.iter().map(|entry| entry.origin(&format!("{table}.{name}."))));
+        }
+    }
+    origins.extend(config.supplied.iter().cloned());
+    origins.retain(|origin| !(document.is_bare_url && origin.key.ends_with(".dbname")));
+    origins.sort_by(|a, b| a.key.cmp(&b.key));
+    origins
 }
 
 /// `document` with one more global setting, which is read as a pgbouncer.ini's would be.
@@ -44,6 +73,9 @@ fn values(config: &Config, document: &Document) -> Vec<(String, String)> {
     let reader = Reader::new(document, &no_files);
     let written = |name: &str| {
         let value = reader.global(name)?;
+        if value.entry.is_secret() && value.scalar() != Ok("") {
+            return Some(Origin::HIDDEN.into());
+        }
         Some(value.scalar().map_or_else(|_| value.items().unwrap_or_default().join(","), String::from))
     };
     let mut values = Vec::new();

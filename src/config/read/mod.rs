@@ -4,13 +4,18 @@
 mod assemble;
 mod bare_url;
 mod ciphers;
+mod databases;
 mod document;
 pub(super) mod hba;
 mod ini;
 mod keys;
+mod ldap;
 mod libpq;
 mod listing;
+mod logins;
+mod overlay;
 mod pgbouncer;
+mod reader;
 mod toml;
 mod userlist;
 mod validate;
@@ -19,13 +24,18 @@ mod value;
 use std::io;
 use std::path::Path;
 
-pub(super) use self::assemble::{assemble, canonical};
+pub(super) use self::assemble::assemble;
+pub(super) use self::bare_url::bare_url;
 pub(super) use self::document::Document;
+pub(super) use self::keys::canonical;
 pub use self::libpq::split_options;
-pub(super) use self::listing::{listing, with_setting};
+pub(super) use self::listing::{listing, origins, with_setting};
+pub(super) use self::overlay::{has_databases, overlay};
 pub use self::userlist::parse_userlist;
 
 /// Reads a file that a configuration names. Tests and fuzzers supply their own.
+///
+/// Bytes that are not UTF-8 become U+FFFD, which each format refuses wherever it is not in a comment.
 pub type Files<'a> = &'a dyn Fn(&Path) -> io::Result<String>;
 
 /// The lines of `text` that are not blank, trimmed, each with its number.
@@ -35,6 +45,10 @@ fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
 
 fn raw_lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
     (1..).zip(without_bom(text).lines().flat_map(|line| line.split('\r')))
+}
+
+fn check_utf8(text: &str) -> Result<(), &'static str> {
+    if text.contains(char::REPLACEMENT_CHARACTER) { Err("this is not UTF-8: save the file as UTF-8") } else { Ok(()) }
 }
 
 fn without_bom(text: &str) -> &str {

@@ -8,10 +8,11 @@ use crate::config::Timeout;
 pub const DEFAULT_PLACE: &str = "PgBouncer's default";
 
 /// PgBouncer's defaults, where they are not pgpin's or are shown as text. One process there is one thread here.
-const DEFAULTS: [(&str, &str); 22] = [
+const DEFAULTS: [(&str, &str); 23] = [
     ("auth_type", "md5"),
     ("client_login_timeout", "60"),
     ("client_tls_ciphers", "default"),
+    ("client_tls_ecdhcurve", "auto"),
     ("client_tls_protocols", "secure"),
     ("default_pool_size", "20"),
     ("listen_addr", ""),
@@ -50,6 +51,12 @@ pub const TIMEOUTS: [(&str, Timeout); 9] = [
     ("transaction_timeout", Timeout::Transaction),
 ];
 
+/// The startup parameters that PgBouncer carries from a client to its backends.
+pub const ALWAYS_TRACKED: [&str; 5] =
+    ["application_name", "client_encoding", "DateStyle", "standard_conforming_strings", "TimeZone"];
+/// The default of `track_extra_parameters`.
+pub const TRACKED_BY_DEFAULT: &str = "IntervalStyle";
+
 /// A setting of PgBouncer's that changes nothing in pgpin.
 pub struct Unused {
     pub key: &'static str,
@@ -78,13 +85,11 @@ const SYSLOG: &str = "logs go to standard error and to logfile";
 const POOLS: &str = "an unused pool holds no connection";
 const WINDOWS: &str = "it names a Windows service";
 
-pub const UNUSED: [Unused; 39] = [
-    unused("auth_ldap_options", "", only_empty, "LDAP is not supported"),
+pub const UNUSED: [Unused; 37] = [
     unused("autodb_idle_timeout", "3600", number, POOLS),
     unused("cancel_wait_timeout", "10", number, "a cancel is bounded by server_connect_timeout"),
     unused("client_tls_dheparams", "auto", anything, "finite-field Diffie-Hellman is never offered"),
-    unused("client_tls_ecdhcurve", "auto", only_auto, "X25519, P-256 and P-384 are offered"),
-    unused("conffile", "", only_empty, "a reload reads the file that pgpin was started with"),
+    unused("conffile", "", anything, "a reload reads the file that pgpin was started with"),
     unused("disable_pqexec", "0", only_off, "simple queries are always allowed"),
     unused("dns_max_ttl", "15", number, DNS),
     unused("dns_nxdomain_ttl", "15", number, DNS),
@@ -102,7 +107,7 @@ pub const UNUSED: [Unused; 39] = [
     unused("server_check_query", "<empty>", anything, CHECKS),
     unused("server_fast_close", "0", number, "a backend is never taken from a live client"),
     unused("server_login_retry", "15", number, "failed logins are retried with backoff"),
-    unused("server_reset_query", "DISCARD ALL", only_resets, RESET),
+    unused("server_reset_query", "DISCARD ALL", anything, RESET),
     unused("server_reset_query_always", "0", number, RESET),
     unused("server_round_robin", "0", number, "a client gets the free backend that matches it best"),
     unused("service_name", "pgbouncer", anything, WINDOWS),
@@ -117,7 +122,7 @@ pub const UNUSED: [Unused; 39] = [
     unused("tcp_keepintvl", "0", number, KEEPALIVE),
     unused("tcp_socket_buffer", "0", number, BUFFERS),
     unused("tcp_user_timeout", "0", number, KEEPALIVE),
-    unused("track_extra_parameters", "IntervalStyle", anything, "every setting follows its client"),
+    unused("track_extra_parameters", TRACKED_BY_DEFAULT, anything, "every setting follows its client"),
 ];
 
 fn anything(_: Value) -> Result<(), String> {
@@ -136,18 +141,21 @@ fn only_off(value: Value) -> Result<(), String> {
     refuse_unless(!bool::read(value)?)
 }
 
-fn only_auto(value: Value) -> Result<(), String> {
-    refuse_unless(value.scalar()? == "auto")
-}
-
 /// Any other statement may clear something that pgpin does not know of, which the next client would then inherit.
-fn only_resets(value: Value) -> Result<(), String> {
+pub fn only_resets(value: Value) -> Result<(), String> {
     const VERBS: [&str; 7] = ["abort", "close", "deallocate", "discard", "reset", "rollback", "unlisten"];
-    const WHOLE: [&str; 3] = ["select 1", "select pg_advisory_unlock_all()", "set session authorization default"];
+    const WHOLE: [&str; 4] =
+        ["select 1", "set role none", "select pg_advisory_unlock_all()", "set session authorization default"];
     let is_covered =
         |words: Vec<_>| words.first().is_none_or(|verb| VERBS.contains(verb) || WHOLE.contains(&&*words.join(" ")));
     refuse_unless(
-        value.scalar()?.to_lowercase().split(';').map(|text| text.split_whitespace().collect()).all(is_covered),
+        value
+            .scalar()?
+            .trim_matches(['\'', '"'])
+            .to_lowercase()
+            .split(';')
+            .map(|text| text.split_whitespace().collect())
+            .all(is_covered),
     )
 }
 

@@ -7,7 +7,7 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::document::{Dialect, Document, Entry, Raw, Section};
-use super::without_bom;
+use super::{check_utf8, without_bom};
 use crate::config::Error;
 
 impl Document {
@@ -17,8 +17,11 @@ impl Document {
         let name = path.display().to_string();
         let file = File { name: &name, newlines: memchr::memchr_iter(b'\n', text.as_bytes()).collect() };
         // The library's own rendering quotes the line, which may hold a password.
-        let root = DeTable::parse(text)
-            .map_err(|error| Error::at(file.place(error.span().unwrap_or_default()), error.message()))?;
+        let root = DeTable::parse(text).map_err(|error| {
+            let span = error.span().unwrap_or_default();
+            let line = text.get(span.start..).and_then(|rest| rest.lines().next()).unwrap_or_default();
+            Error::at(file.place(span), check_utf8(line).err().unwrap_or(error.message()))
+        })?;
 
         let dir = path.parent().unwrap_or(path).into();
         let mut document = Self { name: name.clone(), dir, global: Section::at(&name), ..Self::default() };
@@ -34,6 +37,7 @@ impl Document {
             let expected = |span| Error::at(file.place(span), format_args!("write each entry as [{key}.NAME]"));
             for (name, value) in value.get_ref().as_table().ok_or_else(|| expected(value.span()))? {
                 let mut section = Section::at(file.place(name.span()));
+                check_utf8(name.get_ref()).map_err(|message| Error::at(&section.place, message))?;
                 for (key, value) in value.get_ref().as_table().ok_or_else(|| expected(value.span()))? {
                     file.flatten(key.to_string(), value, &mut section)?;
                 }
@@ -57,6 +61,7 @@ impl File<'_> {
     fn flatten(&self, key: String, value: &Spanned<DeValue>, section: &mut Section) -> Result<(), Error> {
         let place = self.place(value.span());
         let refuse = |what| Error::at(&place, format_args!("{key}: {what}"));
+        check_utf8(&key).map_err(refuse)?;
         let raw = match value.get_ref() {
             DeValue::Table(table) => {
                 return table
@@ -73,7 +78,8 @@ impl File<'_> {
             }
             DeValue::Datetime(_) => return Err(refuse("no setting takes a date or a time of day")),
         };
-        section.entries.push(Entry { key, raw, place, dialect: Dialect::Toml });
+        raw.texts().iter().try_for_each(|text| check_utf8(text.expose())).map_err(refuse)?;
+        section.entries.push(Entry { key, raw, place, dialect: Dialect::Toml, is_in_file: true });
         Ok(())
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use super::{lines, unquote};
+use super::{check_utf8, lines, unquote};
 use crate::config::{Error, Secret};
 
 /// Reads lines of `"user" "password"`. As in PgBouncer, the rest of a line is ignored and a user's last line counts.
@@ -11,10 +11,13 @@ pub fn parse_userlist(text: &str, path: &Path) -> Result<BTreeMap<String, Secret
     lines(text)
         .filter(|(_, line)| !line.starts_with([';', '#']))
         .map(|(number, line)| {
-            user(line).ok_or_else(|| {
-                let place = format_args!("{}:{number}", path.display());
-                Error::at(place, r#"expected "user" "password", each in straight double quotes"#)
-            })
+            let refuse = |message| Error::at(format_args!("{}:{number}", path.display()), message);
+            let Some((name, password)) = user(line) else {
+                check_utf8(line).map_err(refuse)?;
+                return Err(refuse(r#"expected "user" "password", each in straight double quotes"#));
+            };
+            check_utf8(&name).and(check_utf8(password.expose())).map_err(refuse)?;
+            Ok((name, password))
         })
         .collect()
 }

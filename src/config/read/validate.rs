@@ -32,6 +32,9 @@ fn tls(config: &Config) -> Result<(), String> {
     if tls.mode >= SslMode::VerifyCa && tls.ca_file.is_none() {
         return Err(format!("{mode} is {}, which needs {ca}", tls.mode));
     }
+    if !tls.revocations.is_empty() && tls.ca_file.is_none() {
+        return Err(format!("a list of revoked certificates needs {ca}"));
+    }
     // PgBouncer's files often ask for certificates before TLS is switched on. Nobody can log in that way until it is.
     if config.auth.method == AuthMethod::Cert && !is_ini && (tls.mode == SslMode::Disable || tls.ca_file.is_none()) {
         return Err(format!("the method cert needs {pair}, and {ca}"));

@@ -67,6 +67,11 @@ impl<'a> Value<'a> {
         Ok(Some((path, text)))
     }
 
+    pub fn is_missing_file(self) -> bool {
+        let Ok(Some(path)) = Option::<PathBuf>::read(self) else { return false };
+        (self.files)(&path).is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
+    }
+
     /// Says what was expected in place of this value, which must be no secret.
     pub fn expected(self, what: &str) -> String {
         let text = self.scalar().unwrap_or_default();

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use nix::unistd::{Uid, User};
+use nix::unistd::Uid;
 
 use super::State;
 use super::directory::Found;
@@ -24,7 +24,7 @@ const MAX_PASSWORD_LEN: usize = 65_535;
 /// Who a client has turned out to be.
 pub enum Proven {
     Account(Arc<Account>),
-    /// Postgres has accepted this password.
+    /// Postgres or an LDAP server has accepted this password.
     Password(Secret),
     /// pgpin's own Unix user, on the console.
     Owner,
@@ -56,6 +56,7 @@ pub async fn authenticate(visitor: &mut Visitor, who: Applicant<'_>, state: &Sta
     match method {
         AuthMethod::Reject | AuthMethod::Hba => return Err(rejected(who, rule)),
         AuthMethod::Postgres => return Box::pin(ask_postgres(visitor, who, state)).await,
+        AuthMethod::Ldap => return Box::pin(ask_ldap(visitor, user, state, rule)).await,
         AuthMethod::Cert | AuthMethod::Peer => Box::pin(check_system_user(visitor, who, state, method, rule)).await?,
         _ => {}
     }
@@ -114,6 +115,11 @@ async fn ask_postgres(visitor: &mut Visitor, who: Applicant<'_>, state: &State) 
     state.directory.check_on_server(&state.config, who.database, who.user, &password).await.map(Proven::Password)
 }
 
+async fn ask_ldap(visitor: &mut Visitor, user: &str, state: &State, rule: Option<&Rule>) -> Result<Proven, Failure> {
+    let password = ask_for(visitor, Request::Cleartext, b"").await?;
+    state.directory.check_in_ldap(state.config.auth.ldap_of(rule), user, &password).await.map(Proven::Password)
+}
+
 async fn ask_for(visitor: &mut Visitor, request: Request, data: &[u8]) -> Result<Vec<u8>, Failure> {
     request.put(&mut visitor.output, data);
     let body = visitor.ask(MAX_PASSWORD_LEN).await?;
@@ -137,12 +143,7 @@ async fn check_system_user(
             certificate.and_then(|certificate| common_name(certificate).ok_or("the certificate has no common name"))
         }
         _ if who.ip.is_some() => Err("not a Unix socket"),
-        _ => {
-            let uid = Uid::from_raw(visitor.stream.peer_uid()?);
-            // The user database may be on the network.
-            let found = tokio::task::spawn_blocking(move || User::from_uid(uid).ok().flatten()).await;
-            found.ok().flatten().map(|user| user.name).ok_or("the client's uid has no name")
-        }
+        _ => visitor.stream.peer_user().await?.ok_or("the client's uid has no name"),
     };
     match name.map_err(|cause| failed(method, who.user, cause))? {
         name if who.is_role_of(&name, &state.config.auth, rule) => Ok(()),
@@ -167,7 +168,11 @@ fn rejected(who: Applicant<'_>, rule: Option<&Rule>) -> Failure {
     let host = who.ip.map_or_else(|| "[local]".into(), |ip| ip.to_string());
     let link = if who.tls { "SSL encryption" } else { "no encryption" };
     let facts = format!("host \"{host}\", user \"{}\", database \"{}\", {link}", who.user, who.database);
-    let cause = rule.map_or_else(|| "no rule matches".into(), |rule| format!("the rule at {}", rule.origin));
+    let cause = match rule {
+        None => "no rule matches".into(),
+        Some(Rule { unsupported: Some(method), origin, .. }) => format!("the rule at {origin} asks for {method}"),
+        Some(Rule { origin, .. }) => format!("the rule at {origin}"),
+    };
     Failure::Refused(unauthorized(&format!("login rejected for {facts}")), Some(cause))
 }
 

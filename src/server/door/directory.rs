@@ -1,4 +1,4 @@
-//! Where passwords come from: the user list, an `auth_query`, or Postgres's own verdict.
+//! Where passwords come from: the user list, an `auth_query`, an LDAP server, or Postgres's own verdict.
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
@@ -8,10 +8,12 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::authenticate::wrong_password;
+use super::ldap::{LdapClient, Verdict};
 use super::recent::{DatabaseAndUser, Recent};
 use super::visitor::Failure;
 use crate::auth::keys::{Credential, KeyCache};
 use crate::auth::{Account, Accounts, same_password};
+use crate::config::ldap::Ldap;
 use crate::config::{AuthMethod, AuthQuery, CONSOLE_DATABASES, Config, Secret};
 use crate::server::Shared;
 use crate::upstream::Upstream;
@@ -32,6 +34,7 @@ pub struct Directory {
     accepted: Recent<Secret>,
     keys: KeyCache,
     checks: Semaphore,
+    ldap: Arc<LdapClient>,
 }
 
 pub struct Found {
@@ -50,6 +53,7 @@ impl Directory {
             accepted: Recent::default(),
             keys: KeyCache::default(),
             checks: Semaphore::new(CHECKS),
+            ldap: LdapClient::new(),
         }
     }
 
@@ -132,6 +136,26 @@ impl Directory {
         account.check_password(user, password, &self.keys).await
     }
 
+    /// As in Postgres, the LDAP server is asked at every login.
+    pub async fn check_in_ldap(&self, ldap: Option<&Ldap>, user: &str, password: &[u8]) -> Result<Secret, Failure> {
+        let password = as_text(user, password)?;
+        let verdict = match ldap {
+            Some(ldap) => self.ldap.check(self.shared.service(), ldap, user, &password).await,
+            None => Verdict::Unavailable("auth_ldap_options is not set".into()),
+        };
+        let failed = format!("LDAP authentication failed for user \"{user}\"");
+        match verdict {
+            Verdict::Accepted => Ok(password),
+            Verdict::Refused(cause) => {
+                Err(Failure::Refused(PgError::verbatim(SqlState::INVALID_AUTHORIZATION, failed), Some(cause)))
+            }
+            Verdict::Unavailable(cause) => {
+                let error = PgError::new(SqlState::CONNECTION_REJECTED, format_args!("{failed}: no server answered"));
+                Err(Failure::Refused(error.hint("pgpin's log has the cause."), Some(cause)))
+            }
+        }
+    }
+
     /// Logs in to Postgres with a client's password, unless that has just been done.
     pub async fn check_on_server(
         &self,
@@ -141,10 +165,7 @@ impl Directory {
         password: &[u8],
     ) -> Result<Secret, Failure> {
         let database = if CONSOLE_DATABASES.contains(&database) { database_for_console(config) } else { database };
-        let password = match str::from_utf8(password) {
-            Ok("") | Err(_) => return Err(wrong_password(user, "the password is empty, or not in UTF-8")),
-            Ok(password) => Secret::new(password),
-        };
+        let password = as_text(user, password)?;
         let log_in = async |is_renewal: bool| {
             let mut pool = config.route(database, user).ok_or_else(|| wrong_password(user, "no such database"))?.pool;
             (pool.user, pool.url.user, pool.url.password) = (user.into(), None, None);
@@ -160,6 +181,13 @@ impl Directory {
         };
         let is_same = |known: &Secret| same_password(known.expose().as_bytes(), password.expose().as_bytes());
         self.accepted.get(database, user, is_same, &log_in).await
+    }
+}
+
+fn as_text(user: &str, password: &[u8]) -> Result<Secret, Failure> {
+    match str::from_utf8(password) {
+        Ok("") | Err(_) => Err(wrong_password(user, "the password is empty, or not in UTF-8")),
+        Ok(password) => Ok(Secret::new(password)),
     }
 }
 

@@ -5,7 +5,7 @@
 //! | `listeners`, `takeover` | the listening sockets, and their move to a new process |
 //! | `accept`, `gate` | new connections, and the limits on those that have not logged in |
 //! | `visitor`, `tls`, `certificates`, `proxy_header` | the packets up to the StartupMessage |
-//! | `authenticate`, `directory`, `recent` | the proof of who a client is, and where its password comes from |
+//! | `authenticate`, `directory`, `recent`, `ldap` | the proof of who a client is, and where its password comes from |
 //! | `login` | one connection from start to hand-over |
 //! | `cancel`, `replication` | the connections that no worker's engine sees |
 
@@ -15,6 +15,7 @@ mod cancel;
 mod certificates;
 mod directory;
 mod gate;
+mod ldap;
 mod listeners;
 mod login;
 mod proxy_header;
@@ -175,7 +176,9 @@ impl Door {
         let state = self.state.load_full();
         let (config, directory, database) = (&*state.config, &state.directory, CONSOLE_DATABASES[0]);
         let ip = Some(from.ip().to_canonical());
-        match state.method(Applicant { user, database, replication: None, ip, tls }).0 {
+        let (method, rule) = state.method(Applicant { user, database, replication: None, ip, tls });
+        match method {
+            AuthMethod::Ldap => directory.check_in_ldap(config.auth.ldap_of(rule), user, password).await.is_ok(),
             AuthMethod::Postgres => directory.check_on_server(config, database, user, password).await.is_ok(),
             AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Reject | AuthMethod::Hba => false,
             method => match directory.find(config, database, user, method).await {
