@@ -1,10 +1,6 @@
 //! What DDL can have changed, as far as its text tells.
 
 use crate::sql::hints::{Effects, Hints, Target, Traits};
-use crate::sql::memory::insert;
-
-/// DDL that names more objects than this counts as changing everything.
-const MAX_TARGETS: usize = 256;
 
 /// The sum of some statements' DDL. Once it is committed, the catalog snapshot cannot vouch for what it touched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,11 +31,17 @@ impl Change {
         self.traits.contains(Traits::ALTERS_DEFAULTS)
     }
 
+    /// Whether no statement can do more than before, as after a `DROP`.
+    pub fn is_harmless(&self) -> bool {
+        self.targets.is_empty()
+    }
+
+    pub(super) fn targets(&self) -> &[Target] {
+        &self.targets
+    }
+
     fn extend(&mut self, targets: &[Target], traits: Traits) {
         self.traits |= traits & (Traits::DEFINES_SETTER | Traits::ALTERS_DEFAULTS);
-        targets.iter().for_each(|target| insert(&mut self.targets, target));
-        if self.targets.len() > MAX_TARGETS {
-            self.targets = vec![Target::EVERYTHING];
-        }
+        targets.iter().for_each(|target| target.add_to(&mut self.targets));
     }
 }

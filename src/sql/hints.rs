@@ -8,7 +8,8 @@ use bitflags::bitflags;
 use crate::sql::dialect::Dialect;
 use crate::sql::key::Key;
 use crate::sql::lexer::{Token, tokens};
-use crate::sql::memory::Memory;
+pub use crate::sql::memory::Operand;
+use crate::sql::memory::{Memory, insert};
 
 /// The result of [`analyze`](super::analyze).
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -147,7 +148,7 @@ bitflags! {
         const IMPURE = 1 << 25;
         /// May have a literal such as `'now'` or `'today'`, whose value is fixed when it is parsed.
         const NOW_LITERAL = 1 << 26;
-        /// Sets one of the two idle timeouts that carry the lease. Its name is in [`Details::settings`].
+        /// Set one of the two idle timeouts that carry the lease. If it is named, it is in [`Details::settings`].
         const GUARDED = 1 << 27;
         /// Set a limit of its own on a wait for a lock.
         const LIMITS_WAIT = 1 << 28;
@@ -208,11 +209,11 @@ bitflags! {
         /// Creates an object that it calls temporary. Any other is so only through `search_path`.
         const NAMES_TEMP = 1 << 19;
 
-        /// The text is nothing but `BEGIN`, `SET` and `SELECT set_config(...)` with literals or parameters, and sets
-        /// something. It can be run again on another backend.
+        /// The text is nothing but `BEGIN`, `SET` and `SELECT set_config(...)` with literals or parameters, so it can
+        /// be run again on another backend.
         const ONLY_SETS = 1 << 20;
         /// The text is nothing but the statements with which drivers reset a session, such as `DISCARD ALL`, `RESET
-        /// ALL`, `CLOSE ALL`, `UNLISTEN *` and `SELECT pg_advisory_unlock_all()`.
+        /// ALL`, `CLOSE ALL`, `UNLISTEN *` and `SELECT pg_advisory_unlock_all()`. See [`reset_tags`](super::reset_tags).
         const ONLY_RESETS = 1 << 21;
         /// A statement follows one that ends a transaction or returns to a savepoint.
         const GOES_ON_AFTER_ENDING = 1 << 22;
@@ -220,6 +221,17 @@ bitflags! {
         const DEPENDS_ON_CONTEXT = 1 << 23;
         /// A string has a backslash, so where it ends depends on `standard_conforming_strings` and the encoding.
         const HAS_BACKSLASH = 1 << 24;
+
+        /// Sets or resets `role` or `session_authorization` for any length of time, other than in a `SET` clause.
+        const SETS_ROLE = 1 << 25;
+        /// The same for `search_path`.
+        const SETS_SEARCH_PATH = 1 << 26;
+        /// Begins a repeatable-read or serializable transaction, or sets an isolation level.
+        const SETS_ISOLATION = 1 << 27;
+        /// Surely resets one of [`Details::resets`] if it gets that far. A value that may be NULL does not count.
+        const RESETS_INSIDE = 1 << 28;
+        /// More code may run after such a reset, before the text ends.
+        const RESETS_EARLY = 1 << 29;
     }
 }
 
@@ -230,6 +242,21 @@ impl Traits {
         .union(Self::GOES_ON_AFTER_ENDING)
         .union(Self::DEPENDS_ON_CONTEXT)
         .union(Self::HAS_BACKSLASH);
+
+    /// Those of setting a built-in setting whose name is not known.
+    pub(super) const OF_ANY_SETTING: Self = Self::SETS_SYNCHRONOUS_COMMIT
+        .union(Self::CHANGES_PATH)
+        .union(Self::SETS_ROLE)
+        .union(Self::SETS_SEARCH_PATH)
+        .union(Self::SETS_ISOLATION);
+
+    /// What is assumed of a statement of which nothing is known, besides the traits of all that it could name.
+    pub(super) const ARBITRARY: Self = Self::OF_ANY_SETTING
+        .union(Self::READS_STATEMENTS)
+        .union(Self::READS_TIMERS)
+        .union(Self::READS_SERVER)
+        .union(Self::DEFINES_SETTER)
+        .union(Self::NAMES_TEMP);
 }
 
 impl Effects {
@@ -249,6 +276,14 @@ impl Effects {
 
     /// What is assumed of a statement of which nothing is known.
     pub(super) const ARBITRARY: Self = Self::DYNAMIC.union(Self::SET_COMPUTED).union(Self::DDL);
+
+    /// Those of `DISCARD ALL`.
+    pub(super) const RELEASES: Self = Self::UNLOCK
+        .union(Self::UNLISTEN)
+        .union(Self::DROP)
+        .union(Self::CLOSE)
+        .union(Self::DEALLOCATE)
+        .union(Self::RESET);
 }
 
 impl Hints {
@@ -263,8 +298,8 @@ impl Hints {
             }
             Memory::merge(&mut self.memory, &Arc::new(memory));
         }
-        if let Some(inner) = inner.details.as_ref().filter(|inner| !inner.targets.is_empty()) {
-            self.details_mut().targets.extend(&inner.targets);
+        for target in inner.details.iter().flat_map(|details| &details.targets) {
+            target.add_to(&mut self.details_mut().targets);
         }
     }
 
@@ -286,6 +321,10 @@ pub struct Details {
     pub commands: Vec<Command>,
     pub lock: Option<LockCall>,
     pub signal: Option<Signal>,
+    /// What a text with [`Traits::ONLY_SETS`] sets `search_path` to, if it names that setting once.
+    pub search_path: Option<Operand<Box<[u8]>>>,
+    /// The same for `role`.
+    pub role: Option<Operand<Box<[u8]>>>,
     /// What its DDL may change. [`Change`](super::Change) adds these up.
     pub targets: Vec<Target>,
 }
@@ -309,6 +348,22 @@ pub struct Target {
 
 impl Target {
     pub(super) const EVERYTHING: Self = Self { name: Key::ANY, only_writes: false };
+
+    /// DDL that names more objects than this counts as changing everything.
+    const MAX_LISTED: usize = 256;
+
+    /// Adds it to a sorted list.
+    pub(super) fn add_to(self, targets: &mut Vec<Self>) {
+        if targets.len() == Self::MAX_LISTED || self == Self::EVERYTHING {
+            *targets = vec![Self::EVERYTHING];
+        } else if !self.is_in(targets) {
+            insert(targets, &self);
+        }
+    }
+
+    pub(super) fn is_in(self, targets: &[Self]) -> bool {
+        targets == [Self::EVERYTHING] || targets.binary_search(&self).is_ok()
+    }
 }
 
 /// A call of `set_config` that has a parameter for an argument, so that its effect is decided at Bind.
@@ -334,13 +389,6 @@ impl NewValue {
     pub fn may_reset(self, name: &[u8]) -> bool {
         self == Self::Null || (self == Self::Computed && !name.contains(&b'.'))
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Operand<T> {
-    Value(T),
-    /// The number as written: `$1` is `Param(1)`. Never 0.
-    Param(u16),
 }
 
 /// A top-level statement that pgpin has a part in.

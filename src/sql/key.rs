@@ -48,6 +48,26 @@ impl Key {
             None => Self::of(name),
         }
     }
+
+    /// Both keys that a session may have for a name in the catalog.
+    pub fn all_of(name: &[u8]) -> [Self; 2] {
+        [Self::of(name), Self::in_any_encoding(name)]
+    }
+
+    /// Stands for advancing the sequence of this name.
+    pub fn sequence(self) -> Self {
+        Self(mix(self.0, 0x5e9))
+    }
+
+    /// Stands for a cached plan that names the schema of this name.
+    pub fn schema(self) -> Self {
+        Self(mix(self.0, 0x5c4e))
+    }
+
+    /// Stands for running code in the language of this name.
+    pub fn language(self) -> Self {
+        Self(mix(self.0, 0x1a96))
+    }
 }
 
 #[inline]

@@ -350,6 +350,11 @@ pub(super) fn continuation(text: &[u8], mut at: usize) -> Option<usize> {
     }
 }
 
+/// Whether a byte can be part of a word, in code of any language.
+pub(super) fn is_letter(byte: &u8) -> bool {
+    CLASSES[usize::from(*byte)] & (LETTER | DIGIT) != 0
+}
+
 fn line_end(text: &[u8], at: usize) -> usize {
     memchr2(b'\n', b'\r', &text[at..]).map_or(text.len(), |offset| at + offset)
 }

@@ -1,6 +1,24 @@
 //! What a statement may leave in a backend that no reset removes, and which of those things could change its answer.
 
+use std::borrow::Cow;
 use std::sync::Arc;
+
+/// A value that is written out, or a parameter that stands for one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Operand<T> {
+    Value(T),
+    /// The number as written: `$1` is `Param(1)`. Never 0.
+    Param(u16),
+}
+
+impl Operand<Box<[u8]>> {
+    pub(super) fn as_deref(&self) -> Operand<&[u8]> {
+        match self {
+            Self::Value(value) => Operand::Value(value),
+            Self::Param(number) => Operand::Param(*number),
+        }
+    }
+}
 
 /// Code that names more settings than this counts as computing their names.
 const MAX_NAMES: usize = 256;
@@ -50,6 +68,7 @@ impl Memory {
     #[inline]
     pub fn merge(target: &mut Option<Arc<Self>>, other: &Arc<Self>) -> bool {
         match target {
+            None if **other == Self::default() => return false,
             Some(own) if Arc::ptr_eq(own, other) || own.includes(other) => return false,
             Some(own) if !other.includes(own) => Arc::make_mut(own).extend(other),
             _ => *target = Some(Arc::clone(other)),
@@ -57,7 +76,19 @@ impl Memory {
         true
     }
 
-    fn includes(&self, other: &Self) -> bool {
+    /// `memory`, for code that runs only after the settings in `settled` have been set.
+    #[inline]
+    pub(super) fn after_setting<'a>(memory: &'a Arc<Self>, settled: &CustomNames) -> Cow<'a, Arc<Self>> {
+        let is_settled = |name: &[u8]| settled.lists(Operand::Value(name));
+        if settled.is_empty() || !memory.observes.names.iter().any(|name| is_settled(name)) {
+            return Cow::Borrowed(memory);
+        }
+        let mut rest = Self::clone(memory);
+        rest.observes.names.retain(|name| !is_settled(name));
+        Cow::Owned(Arc::new(rest))
+    }
+
+    pub(super) fn includes(&self, other: &Self) -> bool {
         self.observes.includes(&other.observes)
             && self.defines.includes(&other.defines)
             && self.surely_defines.includes(&other.surely_defines)
@@ -85,8 +116,30 @@ impl CustomNames {
         self.any || self.names.binary_search_by(|known| (**known).cmp(name)).is_ok()
     }
 
+    /// Whether a name, in any case, or a parameter is listed as such.
+    pub(super) fn lists(&self, name: Operand<&[u8]>) -> bool {
+        match name {
+            Operand::Value(name) => self.names.iter().any(|known| known.eq_ignore_ascii_case(name)),
+            Operand::Param(number) => self.params.contains(&number),
+        }
+    }
+
+    /// Whether this may be the name of a custom setting. `None` is a computed name.
+    pub(super) fn may_take(name: Option<Operand<&[u8]>>) -> bool {
+        !matches!(name, Some(Operand::Value(name)) if name.is_ascii() && !name.contains(&b'.'))
+    }
+
     /// Takes the name of any setting, in any case, and leaves out those that are not custom.
-    pub(super) fn insert(&mut self, name: &[u8]) {
+    pub(super) fn add(&mut self, name: Option<Operand<&[u8]>>) {
+        match name {
+            Some(Operand::Value(name)) => self.insert(name),
+            Some(Operand::Param(number)) => insert(&mut self.params, &number),
+            None => self.any = true,
+        }
+    }
+
+    /// The same for a name that is written out.
+    pub fn insert(&mut self, name: &[u8]) {
         // A name outside ASCII has no one spelling. A hole of dynamic SQL ends here too.
         if !name.is_ascii() || (name.contains(&b'.') && self.names.len() == MAX_NAMES) {
             self.any = true;
@@ -109,7 +162,7 @@ impl CustomNames {
     }
 }
 
-fn includes<T: Ord>(set: &[T], other: &[T]) -> bool {
+pub(super) fn includes<T: Ord>(set: &[T], other: &[T]) -> bool {
     other.len() <= set.len() && other.iter().all(|item| set.binary_search(item).is_ok())
 }
 

@@ -25,4 +25,4 @@ pub use lexer::{Quoting, Token, TokenKind, Tokens, tokens};
 pub use memory::{CustomNames, FunctionId, Library, Memory};
 pub use mentions::mentioned_settings;
 pub use redact::redact;
-pub use scan::analyze;
+pub use scan::{analyze, first_statement_end, reset_tags};

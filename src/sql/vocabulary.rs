@@ -1,6 +1,27 @@
 //! The words that have a meaning in every database.
 
-use crate::sql::hints::{Effects, LockAction};
+use crate::sql::hints::{Effects, LockAction, Traits};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Language {
+    Internal,
+    C,
+    Sql,
+    Plpgsql,
+    Other,
+}
+
+impl Language {
+    pub fn named(name: &[u8]) -> Self {
+        match name {
+            b"internal" => Self::Internal,
+            b"c" => Self::C,
+            b"sql" => Self::Sql,
+            b"plpgsql" => Self::Plpgsql,
+            _ => Self::Other,
+        }
+    }
+}
 
 /// The keywords that matter in the middle of a statement.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -22,6 +43,8 @@ pub(super) enum Keyword {
     Else,
     End,
     Execute,
+    /// `COALESCE` or `NULLIF`.
+    Fallback,
     For,
     From,
     In,
@@ -30,11 +53,14 @@ pub(super) enum Keyword {
     Key,
     Loop,
     Merge,
+    Null,
     On,
     Only,
     Operator,
     Query,
     Select,
+    /// Such as `CURRENT_USER`.
+    Session,
     Share,
     Then,
     Update,
@@ -46,6 +72,10 @@ pub(super) const KEYWORDS: &[(&str, Keyword)] = &[
     ("assert", Keyword::Other),
     ("atomic", Keyword::Atomic),
     ("begin", Keyword::Begin),
+    ("coalesce", Keyword::Fallback),
+    ("current_role", Keyword::Session),
+    ("current_schema", Keyword::Session),
+    ("current_user", Keyword::Session),
     ("declare", Keyword::Declare),
     ("default", Keyword::Default),
     ("delete", Keyword::Delete),
@@ -64,6 +94,8 @@ pub(super) const KEYWORDS: &[(&str, Keyword)] = &[
     ("key", Keyword::Key),
     ("loop", Keyword::Loop),
     ("merge", Keyword::Merge),
+    ("null", Keyword::Null),
+    ("nullif", Keyword::Fallback),
     ("on", Keyword::On),
     ("only", Keyword::Only),
     ("operator", Keyword::Operator),
@@ -75,10 +107,12 @@ pub(super) const KEYWORDS: &[(&str, Keyword)] = &[
     ("return", Keyword::Other),
     ("reverse", Keyword::Other),
     ("select", Keyword::Select),
+    ("session_user", Keyword::Session),
     ("share", Keyword::Share),
     ("table", Keyword::Defines),
     ("then", Keyword::Then),
     ("update", Keyword::Update),
+    ("user", Keyword::Session),
     ("while", Keyword::Other),
     ("with", Keyword::Defines),
 ];
@@ -95,6 +129,10 @@ pub(super) enum Special {
     },
     SetConfig,
     CurrentSetting,
+    Nextval,
+    Signal {
+        terminate: bool,
+    },
     /// Runs the SQL in its arguments at these places, one bit each.
     RunsSql(u8),
 }
@@ -109,6 +147,8 @@ impl Special {
             Self::Lock { action: LockAction::XactLock, .. } => Effects::IMPURE,
             Self::SetConfig => Effects::SET_COMPUTED | Effects::SET_ANY | Effects::IMPURE,
             Self::CurrentSetting => Effects::empty(),
+            Self::Nextval => Effects::NEXTVAL | Effects::IMPURE,
+            Self::Signal { .. } => Effects::IMPURE,
             Self::RunsSql(_) => Effects::ARBITRARY,
         }
     }
@@ -130,6 +170,9 @@ pub(super) const SPECIALS: &[(&str, Special)] = &[
     ("pg_advisory_xact_lock_shared", lock(LockAction::XactLock, true)),
     ("set_config", Special::SetConfig),
     ("current_setting", Special::CurrentSetting),
+    ("nextval", Special::Nextval),
+    ("pg_cancel_backend", Special::Signal { terminate: false }),
+    ("pg_terminate_backend", Special::Signal { terminate: true }),
     ("query_to_xml", Special::RunsSql(0b1)),
     ("query_to_xmlschema", Special::RunsSql(0b1)),
     ("query_to_xml_and_xmlschema", Special::RunsSql(0b1)),
@@ -144,7 +187,6 @@ pub(super) const SPECIALS: &[(&str, Special)] = &[
 
 /// The other built-in functions that touch their session.
 pub(super) const FUNCTIONS: &[(&str, Effects)] = &[
-    ("nextval", Effects::NEXTVAL),
     ("setval", Effects::NEXTVAL),
     ("currval", Effects::LASTVAL),
     ("lastval", Effects::LASTVAL),
@@ -173,3 +215,68 @@ pub(super) const READERS: &[&str] = &[
 /// The built-in functions that make a value of a type which their arguments choose, and so run its checks.
 pub(super) const VALUE_MAKERS: &[&str] =
     &["pg_input_is_valid", "pg_input_error_info", "domain_in", "array_in", "record_in", "range_in", "multirange_in"];
+
+/// The built-in functions and relations that show a backend's or a server's own state. A `*` stands for any ending.
+const SHOW_STATE: &[(Traits, &[&str])] = &[
+    (
+        Traits::READS_STATEMENTS.union(Traits::READS_SERVER),
+        &["pg_prepared_statement*", "pg_cursor*", "pg_backend_memory_contexts", "pg_get_backend_memory_contexts"],
+    ),
+    (Traits::READS_TIMERS.union(Traits::READS_SERVER), &["pg_settings", "pg_show_all_settings"]),
+    (
+        Traits::READS_SERVER,
+        &[
+            "inet_client_*",
+            "inet_server_*",
+            "mxid_age",
+            "pg_aios",
+            "pg_available_extension*",
+            "pg_conf_load_time",
+            "pg_config",
+            "pg_control_*",
+            "pg_current_*",
+            "pg_file_settings",
+            "pg_hba_file_rules",
+            "pg_ident_file_mappings",
+            "pg_is_*",
+            "pg_last_*",
+            "pg_lock*",
+            "pg_postmaster_start_time",
+            "pg_prepared_xact*",
+            "pg_replication_*",
+            "pg_sequence_last_value",
+            "pg_sequences",
+            "pg_shmem_*",
+            "pg_stat_*",
+            "pg_statio_*",
+            "pg_timezone_*",
+            "txid_*",
+            "version",
+        ],
+    ),
+];
+
+/// The traits of reading the built-in relation, or of calling the built-in function, of this name.
+pub(super) fn traits_of_built_in(name: &[u8]) -> Traits {
+    let matches = |pattern: &&str| match pattern.strip_suffix('*') {
+        Some(start) => name.starts_with(start.as_bytes()),
+        None => name == pattern.as_bytes(),
+    };
+    SHOW_STATE.iter().find(|(_, patterns)| patterns.iter().any(matches)).map_or(Traits::empty(), |(traits, _)| *traits)
+}
+
+/// The relations and functions in [`SHOW_STATE`] that matter before any snapshot is loaded.
+pub(super) const STATE_VIEWS: [&str; 6] = [
+    "pg_backend_memory_contexts",
+    "pg_cursors",
+    "pg_prepared_statement",
+    "pg_prepared_statements",
+    "pg_settings",
+    "pg_show_all_settings",
+];
+
+/// Whether the built-in function of this name reads the role or the search path.
+pub(super) fn reads_session(name: &[u8]) -> bool {
+    let names = ["current_schema", "current_schemas", "current_user", "getpgusername", "pg_has_role", "session_user"];
+    names.iter().any(|known| name == known.as_bytes()) || (name.starts_with(b"has_") && name.ends_with(b"_privilege"))
+}

@@ -46,7 +46,7 @@ use tokio::sync::Notify;
 
 pub use self::activity::{Activity, Holder, Lock, Object, Session};
 pub use self::blocking::{Blocking, WaitGraph};
-pub use self::catalog::{CatalogWatch, Look};
+pub use self::catalog::{CatalogWatch, Look, Refresh};
 pub use self::connection::Connection;
 pub use self::dial::Dialed;
 pub use self::greeting::Greeting;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pgpin::auth::keys::Credential;
 use pgpin::config::{Config, Overrides, Source};
 use pgpin::sql::{Catalog, Dialect, Effects, Hints, analyze};
-use pgpin::upstream::{CatalogWatch, Connection, Look, Upstreams};
+use pgpin::upstream::{CatalogWatch, Connection, Refresh, Upstreams};
 use tokio::runtime::Runtime;
 
 use crate::support::{Client, Cluster, Database};
@@ -66,12 +66,12 @@ impl Rig {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         let connection = connect(&runtime, &database.url(), &database.name);
         let mut rig = Self { watch: CatalogWatch::default(), connection, runtime, database };
-        rig.look();
+        rig.refresh();
         rig
     }
 
-    pub fn look(&mut self) -> Look {
-        self.runtime.block_on(self.watch.look(&mut self.connection)).unwrap()
+    pub fn refresh(&mut self) -> Refresh {
+        self.runtime.block_on(self.watch.refresh(&mut self.connection)).unwrap()
     }
 
     pub fn catalog(&self) -> Arc<Catalog> {

@@ -2,12 +2,15 @@
 
 use futures_util::FutureExt;
 use pgpin::sql::{Dialect, Effects, analyze};
-use pgpin::upstream::{CatalogWatch, Look};
+use pgpin::upstream::{CatalogWatch, Refresh};
 
 use crate::rig::{GRAB, Rig, connect};
 use crate::support::{Cluster, eventually};
 
-const SUSPECTS: Look = Look::Changed { new_suspects: true };
+const SUSPECTS: Refresh = Refresh::Changed { new_suspects: true };
+
+const MANY_TABLES: &str =
+    "DO $$BEGIN FOR n IN 1..1100 LOOP EXECUTE format('CREATE TABLE t%s (id int)', n); END LOOP; END$$;";
 
 fn locks(rig: &Rig, text: &str) -> bool {
     rig.hints(text).effects.contains(Effects::LOCK)
@@ -40,13 +43,13 @@ fn each_kind_of_change_is_noticed() {
         assert!(!locks(&rig, text), "{text}");
         let (generation, alarms) = (rig.catalog().generation(), rig.watch.alarms());
         admin.sql(change);
-        assert_eq!(rig.look(), SUSPECTS, "{change}");
+        assert_eq!(rig.refresh(), SUSPECTS, "{change}");
         assert!(locks(&rig, text), "{text}");
         assert_ne!(rig.catalog().generation(), generation);
-        assert_eq!((rig.watch.alarms(), rig.look()), (alarms + 1, Look::Unchanged));
+        assert_eq!((rig.watch.alarms(), rig.refresh()), (alarms + 1, Refresh::Unchanged));
     }
     admin.sql("DROP TRIGGER t ON t1; CREATE TABLE harmless (id int)");
-    assert_eq!(rig.look(), Look::Changed { new_suspects: false });
+    assert_eq!(rig.refresh(), Refresh::Changed { new_suspects: false });
     assert!(!locks(&rig, "DELETE FROM t1"));
 }
 
@@ -62,26 +65,55 @@ fn writes_and_temporary_tables_cause_no_reload() {
         "VACUUM ANALYZE t",
     ] {
         admin.sql(text);
-        assert_eq!(rig.look(), Look::Unchanged, "{text}");
+        assert_eq!(rig.refresh(), Refresh::Unchanged, "{text}");
     }
 }
 
 #[test]
 fn a_large_catalog_is_watched_too() {
-    let tables = "DO $$BEGIN FOR n IN 1..1100 LOOP EXECUTE format('CREATE TABLE t%s (id int)', n); END LOOP; END$$";
-    let mut rig = Rig::new(&format!("{GRAB} CREATE VIEW v AS SELECT grab(1); {tables}"));
+    let mut rig = Rig::new(&format!(
+        "{GRAB} {MANY_TABLES} CREATE VIEW v AS SELECT grab(1); CREATE DOMAIN checked AS int CHECK (grab(VALUE) > 0);
+        CREATE FUNCTION quiet() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NULL; END';
+        CREATE TRIGGER t AFTER DELETE ON t4 EXECUTE FUNCTION quiet();"
+    ));
     let mut admin = rig.database.admin();
     admin.sql("CREATE TEMP TABLE x (id serial)");
-    assert_eq!(rig.look(), Look::Unchanged);
+    assert_eq!(rig.refresh(), Refresh::Unchanged);
     admin.sql("CREATE TRIGGER t AFTER DELETE ON t1 EXECUTE FUNCTION on_event()");
-    assert_eq!(rig.look(), SUSPECTS);
+    assert_eq!(rig.refresh(), SUSPECTS);
 
-    admin.sql("ALTER VIEW v RENAME TO through_pgpin");
-    rig.watch.invalidate();
-    assert_eq!(rig.look(), SUSPECTS);
-    admin.sql("ALTER VIEW through_pgpin RENAME TO around_pgpin");
-    eventually("the rename is noticed", || rig.look() == SUSPECTS);
-    assert!(locks(&rig, "TABLE around_pgpin"));
+    for (change, text) in [
+        ("ALTER VIEW v RENAME TO renamed", "TABLE renamed"),
+        ("ALTER TABLE t1 RENAME TO moved", "DELETE FROM moved"),
+        ("ALTER TABLE t2 ADD c checked", "UPDATE t2 SET c = 1"),
+        ("ALTER TABLE moved INHERIT t3", "DELETE FROM t3"),
+        (
+            "CREATE OR REPLACE FUNCTION quiet() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN PERFORM grab(1); END'",
+            "DELETE FROM t4",
+        ),
+    ] {
+        assert!(!locks(&rig, text), "{text}");
+        admin.sql(change);
+        assert_eq!((rig.refresh(), locks(&rig, text)), (SUSPECTS, true), "{change}");
+    }
+}
+
+#[test]
+fn a_large_catalog_misses_no_slow_transaction_and_forgets_what_was_dropped() {
+    let mut rig = Rig::new(&format!("{GRAB} {MANY_TABLES}"));
+    let (mut slow, mut admin) = (rig.database.admin(), rig.database.admin());
+    slow.sql("BEGIN; SAVEPOINT s; CREATE TRIGGER t AFTER DELETE ON t1 EXECUTE FUNCTION on_event(); RELEASE s");
+    admin.sql("CREATE TRIGGER t AFTER DELETE ON t2 EXECUTE FUNCTION on_event()");
+    assert_eq!(rig.refresh(), SUSPECTS);
+    slow.sql("COMMIT");
+    assert_eq!((rig.refresh(), locks(&rig, "DELETE FROM t1")), (SUSPECTS, true));
+
+    admin.sql("DROP TRIGGER t ON t1");
+    rig.refresh();
+    // A new list of libraries causes a whole load at once, which is otherwise paced by its cost.
+    rig.watch.set_stateful_libraries(&["none".into()]);
+    rig.refresh();
+    assert!(!locks(&rig, "DELETE FROM t1") && locks(&rig, "DELETE FROM t2"));
 }
 
 #[test]
@@ -94,7 +126,7 @@ fn loading_waits_for_no_migration_and_takes_any_bytes() {
         b"SET client_encoding = SQL_ASCII; CREATE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT grab(1) -- \xe9'",
     );
     admin.sql("BEGIN; LOCK t, v");
-    assert_eq!(rig.look(), SUSPECTS);
+    assert_eq!(rig.refresh(), SUSPECTS);
     assert!(locks(&rig, "SELECT f()") && locks(&rig, "INSERT INTO v DEFAULT VALUES"));
 }
 
@@ -111,7 +143,7 @@ fn a_standby_notices_a_commit_that_comes_out_of_order() {
     let (watch, mut connection) =
         (CatalogWatch::default(), connect(&rig.runtime, &rig.database.url_at(standby.port), &rig.database.name));
     let mut sees = |text: &str| {
-        rig.runtime.block_on(watch.look(&mut connection)).unwrap();
+        rig.runtime.block_on(watch.refresh(&mut connection)).unwrap();
         analyze(text.as_bytes(), Dialect::default(), &watch.current()).effects.contains(Effects::LOCK)
     };
     eventually("the view is noticed", || sees("TABLE early"));
@@ -125,25 +157,25 @@ fn freshness_and_tickets() {
     let mut rig = Rig::new("");
     assert!(rig.watch.is_fresh() && rig.watch.wanted().now_or_never().is_none());
 
-    let ticket = rig.watch.request_look();
-    assert!(rig.watch.is_fresh() && rig.watch.is_due() && !rig.watch.has_looked(ticket));
+    let ticket = rig.watch.request_refresh();
+    assert!(rig.watch.is_fresh() && rig.watch.is_due() && !rig.watch.has_refreshed(ticket));
     assert!(rig.watch.wanted().now_or_never().is_some());
-    rig.look();
-    assert!(rig.watch.has_looked(ticket) && rig.watch.wanted().now_or_never().is_none());
+    rig.refresh();
+    assert!(rig.watch.has_refreshed(ticket) && rig.watch.wanted().now_or_never().is_none());
 
-    // A look that began before the DDL cannot vouch for it.
+    // A refresh that began before the DDL cannot vouch for it.
     rig.runtime.block_on(async {
-        let mut look = Box::pin(rig.watch.look(&mut rig.connection));
-        assert!(look.as_mut().now_or_never().is_none());
+        let mut refresh = Box::pin(rig.watch.refresh(&mut rig.connection));
+        assert!(refresh.as_mut().now_or_never().is_none());
         rig.watch.invalidate();
-        look.await.unwrap();
+        refresh.await.unwrap();
     });
     assert!(!rig.watch.is_fresh() && rig.watch.is_due());
-    rig.look();
+    rig.refresh();
     assert!(rig.watch.is_fresh());
 
-    let ticket = rig.watch.request_look();
+    let ticket = rig.watch.request_refresh();
     rig.database.admin().sql(format!("SELECT pg_terminate_backend({})", rig.connection.identity().pid));
-    eventually("a look fails", || rig.runtime.block_on(rig.watch.look(&mut rig.connection)).is_err());
-    assert!(rig.watch.has_looked(ticket) && !rig.watch.is_fresh());
+    eventually("a refresh fails", || rig.runtime.block_on(rig.watch.refresh(&mut rig.connection)).is_err());
+    assert!(rig.watch.has_refreshed(ticket) && !rig.watch.is_fresh());
 }

@@ -1,7 +1,7 @@
 //! Which functions count as mere wrappers of a lock function.
 
 use pgpin::sql::LockAction::{self, Lock, TryLock, Unlock};
-use pgpin::upstream::Look;
+use pgpin::upstream::Refresh;
 
 use crate::rig::{GRAB, Rig};
 
@@ -78,5 +78,5 @@ fn only_a_lone_call_of_a_name_that_means_nothing_else_counts() {
     }
 
     rig.database.admin().sql(format!("CREATE OR REPLACE FUNCTION take(k int) {}", TRY.replace("SELECT", "SELECT NOT")));
-    assert_eq!((rig.look(), counted(&rig, "SELECT take(1)")), (Look::Changed { new_suspects: true }, None));
+    assert_eq!((rig.refresh(), counted(&rig, "SELECT take(1)")), (Refresh::Changed { new_suspects: true }, None));
 }

@@ -1,139 +1,182 @@
 //! Every route by which a statement runs code that it does not name: one method a system catalog.
 
-use std::rc::Rc;
-
-use foldhash::{HashMap, HashSet};
-
+use crate::sql::catalog::filing;
+use crate::sql::catalog::forms::Forms;
+use crate::sql::catalog::functions::{Functions, record};
 use crate::sql::catalog::graph::{Graph, Node};
+use crate::sql::catalog::names::Names;
+use crate::sql::catalog::native::Libraries;
+use crate::sql::catalog::objects::Objects;
+use crate::sql::catalog::reach::{Clues, Reach};
+use crate::sql::catalog::rows::{
+    Attribute, Expression, FIRST_USER_OID, ForeignKey, Function, Oid, Operator, Relation, Rule, Type, TypeUse,
+};
+use crate::sql::catalog::tree;
 use crate::sql::catalog::wrappers::Wrappers;
-use crate::sql::catalog::{Catalog, Reach, ReachId};
 use crate::sql::dialect::Dialect;
-use crate::sql::hints::Effects;
+use crate::sql::hints::{Effects, Traits};
 use crate::sql::key::{Key, Use};
-use crate::sql::vocabulary::Keyword;
-
-pub type Oid = u32;
-
-/// Objects below this came with the server.
-pub const FIRST_USER_OID: Oid = 16384;
+use crate::sql::memory::{CustomNames, Memory};
+use crate::sql::scan::examine;
+use crate::sql::vocabulary::{Keyword, traits_of_built_in};
 
 /// The operators that SQL applies without spelling them: in `IN`, `BETWEEN`, `CASE`, `LIKE`, joins and the like.
 const IMPLIED_OPERATORS: [&str; 12] = ["=", "<>", "<", "<=", ">", ">=", "~", "!~", "~~", "!~~", "~~*", "!~~*"];
 
-/// Takes rows in any order. Trees are in the text form of `pg_node_tree`, and empty for null; so is the OID 0.
+/// What the rows do not tell.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Server {
+    /// Names and bodies are to be in this, the server's own.
+    pub encoding: Vec<u8>,
+    /// `server_version_num`
+    pub version: u32,
+    /// The role may not read `pg_proc`, so only the built-in functions will be added.
+    pub hides_functions: bool,
+    /// The libraries that the configuration calls stateful.
+    pub stateful_libraries: Vec<String>,
+}
+
+/// Takes rows in any order. A row may come again, changed or not: what it led to before still counts.
+#[derive(Clone)]
 pub struct Builder {
-    pub(super) catalog: Catalog,
-    pub(super) builtins: Rc<Catalog>,
-    pub(super) dialect: Dialect,
-    pub(super) graph: Graph,
-    pub(super) function_names: HashSet<Key>,
-    pub(super) wrappers: Wrappers,
-    relation_names: HashMap<Oid, [Key; 2]>,
-    parents: HashMap<Oid, Vec<Oid>>,
+    names: Names,
+    graph: Graph,
+    objects: Objects,
+    functions: Functions,
+    wrappers: Wrappers,
+    libraries: Libraries,
+    forms: Forms,
+    hides_functions: bool,
+    /// The custom settings that some expression reads, in whatever way.
+    read: CustomNames,
+    observed: CustomNames,
 }
 
-/// A row of `pg_type`. A relation is known by the name of its row type.
-#[derive(Clone, Debug)]
-pub struct Type<'a> {
-    pub oid: Oid,
-    pub name: &'a [u8],
-    pub relation: Oid,
-    /// An array's element type, or a domain's base type.
-    pub inner: Oid,
-    pub default: &'a [u8],
-}
-
-/// A row of `pg_rewrite`.
-#[derive(Clone, Debug)]
-pub struct Rule<'a> {
-    pub relation: Oid,
-    /// `ev_type`
-    pub event: u8,
-    pub is_materialized: bool,
-    pub trees: [&'a [u8]; 2],
-}
-
-/// With the letters of `pg_constraint` for its actions.
-#[derive(Clone, Debug)]
-pub struct ForeignKey {
-    pub relation: Oid,
-    pub referenced: Oid,
-    pub on_update: u8,
-    pub on_delete: u8,
-}
-
-#[derive(Clone, Debug)]
-pub struct Operator<'a> {
-    pub oid: Oid,
-    pub name: &'a [u8],
-    pub function: Oid,
-    pub returns_set: bool,
-    pub operands: [Oid; 2],
-    /// Its commutator and its negator, which the planner may put in its place.
-    pub stand_ins: [Oid; 2],
-}
-
-/// The kinds of expression that are stored with a table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Expression {
-    Default,
-    /// A check constraint or a generated column.
-    Check,
-    /// Of an index or of statistics. The planner evaluates parts of these for reads too.
-    Index,
-    PartitionKey,
-}
+/// A builder that is finished.
+pub(super) struct Snapshot(Builder);
 
 impl Builder {
-    /// Names and bodies are to be in the server's own encoding.
     pub fn new(server_encoding: &[u8]) -> Self {
+        Self::for_server(&Server { encoding: server_encoding.to_vec(), ..Server::default() })
+    }
+
+    pub fn for_server(server: &Server) -> Self {
         let mut graph = Graph::default();
-        graph.mark(Node::Name(Key::of(b"pg_settings"), Use::Update), Effects::SET_ANY);
+        graph.mark(Node::Name(Key::of(b"pg_settings"), Use::Update), Names::settings_update());
+        graph.mark(Node::Name(Key::of(b"money"), Use::Read), Reach::of_clues(Clues::USES_MONEY));
+        let dialect = Dialect::new(&server.encoding, &server.encoding, true);
         Self {
-            catalog: Catalog::default(),
-            builtins: Rc::default(),
-            dialect: Dialect::new(server_encoding, server_encoding, true),
+            names: Names::built_in().clone(),
             graph,
-            function_names: HashSet::default(),
+            objects: Objects::default(),
+            functions: Functions::new(dialect, server.version >= 180_000),
             wrappers: Wrappers::default(),
-            relation_names: HashMap::default(),
-            parents: HashMap::default(),
+            libraries: Libraries::new(&server.stateful_libraries),
+            forms: Forms::default(),
+            hides_functions: server.hides_functions,
+            read: CustomNames::default(),
+            observed: CustomNames::default(),
         }
     }
 
+    /// The catalog cannot be read at all, so any statement may run hidden code.
+    pub fn unreadable() -> Self {
+        let mut builder = Self::for_server(&Server { hides_functions: true, ..Server::default() });
+        builder.graph.link(Node::Name(Key::UNNAMED, Use::Read), Node::Hidden);
+        builder
+    }
+
     pub fn keyword(&mut self, word: &[u8]) {
-        let entry = self.catalog.entries.entry(Key::of(word)).or_default();
+        let entry = self.names.callable(Key::of(word));
         if entry.keyword == Keyword::None {
             entry.keyword = Keyword::Other;
         }
     }
 
-    pub fn data_type(&mut self, row: &Type<'_>) {
-        let keys = [Key::of(row.name), Key::in_any_encoding(row.name)];
-        if row.relation != 0 {
-            self.relation_names.insert(row.relation, keys);
-        } else if !row.name.starts_with(b"_") || row.inner == 0 {
-            // It may be followed by a parenthesis, and is then no unknown function.
-            keys.iter().for_each(|&key| _ = self.catalog.entries.entry(key).or_default());
-            self.wrappers.rule_out(keys);
+    /// It `is_open` if every role may use it.
+    pub fn schema(&mut self, oid: Oid, name: &[u8], is_open: bool) {
+        self.forms.add_schema(oid, name, is_open);
+        for key in Key::all_of(name).into_iter().filter(|_| !is_open) {
+            self.mark(Node::Name(key.schema(), Use::Read), Effects::empty(), Traits::PLANS);
         }
-        if row.name == b"pg_settings" {
-            self.graph.mark(Node::Relation(row.relation, Use::Update), Effects::SET_ANY);
+    }
+
+    pub fn language(&mut self, name: &[u8], handler: Oid) {
+        self.graph.link(Node::Name(Key::of(name).language(), Use::Read), Node::Code(handler));
+    }
+
+    pub fn function(&mut self, function: &Function<'_>) {
+        let keys = Key::all_of(function.name);
+        self.wrappers.function(keys, function);
+        let declared = self.functions.add(function, &mut self.graph, &mut self.names, &mut self.libraries);
+        if function.oid >= FIRST_USER_OID {
+            self.objects.add_function(keys, function.oid);
+            self.forms.add_function(function.oid, keys[0], declared);
+            self.forms.add_parameter_types(function.types.iter().skip(1).copied().filter(|&oid| oid >= FIRST_USER_OID));
+        }
+    }
+
+    /// Records the functions and the type that an aggregate is made of.
+    pub fn aggregate(&mut self, oid: Oid, state_type: Oid, functions: impl Iterator<Item = Oid>) {
+        self.uses_type(Node::Function(oid), state_type);
+        functions.for_each(|part| self.graph.link(Node::Function(oid), Node::Function(part)));
+    }
+
+    pub fn relation(&mut self, row: &Relation<'_>) {
+        let on = |how| Node::Relation(row.oid, how);
+        self.objects.add_relation(row);
+        for key in Key::all_of(row.name).into_iter().filter(|_| row.kind != b'S') {
+            self.names.entry_mut(key).is_relation = true;
         }
         if row.oid < FIRST_USER_OID {
-            return;
+            let traits = traits_of_built_in(row.name);
+            let is_activity = row.name.starts_with(b"pg_stat_") || row.name == b"pg_locks";
+            let clues = if is_activity { Clues::READS_ACTIVITY } else { Clues::empty() };
+            self.graph.mark(on(Use::Read), Reach { traits, clues, ..Reach::default() });
+            if row.name == b"pg_settings" {
+                self.graph.mark(on(Use::Update), Names::settings_update());
+            }
+        } else if row.kind == b'S' {
+            self.mark(on(Use::Read), Effects::empty(), Traits::READS_SERVER);
+            if row.is_unlogged {
+                self.mark(Node::Sequence(row.oid), Effects::empty(), Traits::WRITES_UNLOGGED);
+            }
+        } else if row.is_unlogged {
+            self.mark(on(Use::Read), Effects::empty(), Traits::READS_SERVER);
+            for how in [Use::Insert, Use::Update, Use::Delete, Use::Truncate] {
+                self.mark(on(how), Effects::empty(), Traits::WRITES_UNLOGGED);
+            }
         }
-        let node = Node::Type(row.oid);
-        keys.iter().for_each(|&key| self.graph.link(Node::Name(key, Use::Read), node));
-        self.uses_type(node, row.inner);
-        if row.relation != 0 {
-            self.graph.link(Node::Relation(row.relation, Use::Read), node);
-            self.graph.link(node, Node::Columns(row.relation));
+    }
+
+    /// A sequence whose `CACHE` is above 1. `owner` is the table whose identity column it fills.
+    pub fn cached_sequence(&mut self, oid: Oid, owner: Oid) {
+        self.mark(Node::Sequence(oid), Effects::empty(), Traits::CACHED_NEXTVAL);
+        if owner != 0 {
+            self.graph.link(Node::Identity(owner), Node::Sequence(oid));
+        }
+    }
+
+    pub fn data_type(&mut self, row: &Type<'_>) {
+        self.objects.add_type(row);
+        if row.relation == 0 && !row.is_array() {
+            // It may be followed by a parenthesis, and is then no unknown function.
+            Key::all_of(row.name).into_iter().for_each(|key| _ = self.names.callable(key));
+            self.wrappers.rule_out(Key::all_of(row.name));
+        }
+        if row.input >= FIRST_USER_OID {
+            self.graph.link(Node::Type(row.oid), Node::Code(row.input));
         }
         self.tree(&[Node::TypeDefault(row.oid)], row.default);
     }
 
+    pub fn domain(&mut self, oid: Oid, base: TypeUse, is_not_null: bool) {
+        self.forms.add_domain(oid, base, is_not_null);
+        self.uses_type(Node::Type(oid), base.oid);
+    }
+
     pub fn domain_check(&mut self, domain: Oid, tree: &[u8]) {
+        self.forms.add_domain_check(domain, tree);
         self.tree(&[Node::Type(domain)], tree);
     }
 
@@ -143,14 +186,30 @@ impl Builder {
         self.graph.link(Node::Type(range), Node::Function(difference));
     }
 
-    /// A cast, or a function of an operator class: it may run wherever values of these types meet.
-    pub fn implied_function(&mut self, types: [Oid; 2], function: Oid) {
+    pub fn cast(&mut self, types: [Oid; 2], function: Oid) {
         self.implied(types, Node::Function(function));
     }
 
-    /// A member of an operator class, or of an exclusion constraint through one.
-    pub fn implied_operator(&mut self, types: [Oid; 2], operator: Oid) {
-        self.implied(types, Node::Operator(operator));
+    /// A member of an operator family. If the family `sorts`, being a B-tree's or a hash's, it is used with no index too.
+    pub fn family_operator(&mut self, family: Oid, sorts: bool, types: [Oid; 2], operator: Oid) {
+        self.graph.link(Node::Family(family), Node::Operator(operator));
+        if sorts || types.iter().any(|&oid| oid >= FIRST_USER_OID) {
+            self.implied(types, Node::Operator(operator));
+        }
+    }
+
+    pub fn family_function(&mut self, family: Oid, types: [Oid; 2], function: Oid, is_compiled: bool) {
+        // The compiled support functions of an index are often declared volatile only because that is the default.
+        if is_compiled {
+            self.graph.link(Node::Family(family), Node::Code(function));
+        } else {
+            self.implied(types, Node::Function(function));
+        }
+    }
+
+    /// An index of `relation` has an operator class of this family.
+    pub fn index_family(&mut self, relation: Oid, family: Oid) {
+        self.graph.link(Node::Relation(relation, Use::Read), Node::Family(family));
     }
 
     pub fn operator(&mut self, row: &Operator<'_>) {
@@ -158,7 +217,7 @@ impl Builder {
         self.graph.link(node, Node::Function(row.function));
         if row.returns_set {
             // An operator that has an entry is no part of a constant.
-            self.catalog.entries.entry(Key::of(row.name)).or_default();
+            self.names.entry_mut(Key::of(row.name));
         }
         row.stand_ins.iter().for_each(|&other| self.graph.link(node, Node::Operator(other)));
         if IMPLIED_OPERATORS.iter().any(|name| name.as_bytes() == row.name) {
@@ -171,10 +230,10 @@ impl Builder {
     pub fn column(&mut self, relation: Oid, data_type: Oid, is_identity: bool) {
         let defaults = Node::Relation(relation, Use::Defaults);
         if is_identity {
-            self.graph.mark(defaults, Effects::NEXTVAL | Effects::IMPURE);
+            self.mark(defaults, Effects::NEXTVAL | Effects::IMPURE, Traits::empty());
         }
+        self.uses_type(Node::Columns(relation), data_type);
         if data_type >= FIRST_USER_OID {
-            self.graph.link(Node::Columns(relation), Node::Type(data_type));
             self.graph.link(defaults, Node::TypeDefault(data_type));
         }
     }
@@ -226,8 +285,8 @@ impl Builder {
     pub fn policy(&mut self, relation: Oid, command: u8, using: &[u8], check: &[u8]) {
         let on = |how| Node::Relation(relation, how);
         // SELECT ... FOR UPDATE applies the policies for UPDATE as well.
-        self.tree(&[on(if command == b'd' { Use::Delete } else { Use::Read })], using);
-        self.tree(&[on(Use::Insert), on(Use::Update)], check);
+        self.tree(&[Node::Policies(relation), on(if command == b'd' { Use::Delete } else { Use::Read })], using);
+        self.tree(&[Node::Policies(relation), on(Use::Insert), on(Use::Update)], check);
     }
 
     pub fn foreign_key(&mut self, row: &ForeignKey) {
@@ -247,59 +306,57 @@ impl Builder {
     }
 
     pub fn inheritance(&mut self, child: Oid, parent: Oid) {
-        self.parents.entry(child).or_default().push(parent);
-        self.graph.link(Node::PartitionKey(child), Node::PartitionKey(parent));
+        self.objects.add_inheritance(child, parent);
     }
 
-    pub fn foreign_table(&mut self, relation: Oid) {
-        self.graph.mark(Node::Relation(relation, Use::Read), Effects::IMPURE);
+    /// `handler` is that of its foreign-data wrapper.
+    pub fn foreign_table(&mut self, relation: Oid, handler: Oid, handler_name: &[u8]) {
+        let node = Node::Relation(relation, Use::Read);
+        let is_remote = !handler_name.ends_with(b"file_fdw_handler");
+        self.mark(node, Effects::IMPURE, if is_remote { Traits::USES_REMOTE } else { Traits::empty() });
+        self.graph.link(node, Node::Code(handler));
     }
 
-    pub fn finish(self) -> Catalog {
-        let Self { mut catalog, mut graph, wrappers, relation_names, parents, .. } = self;
-        catalog.has_settings_in_plans = graph.leads(Node::Immutable, Node::Session);
-        let implied = |node, runners: &mut Vec<Node>| match node {
-            Node::Type(_) => runners.push(Node::AnyType),
-            Node::PartitionKey(oid) => runners.push(Node::Relation(oid, Use::Read)),
-            Node::Relation(oid, how) => {
-                runners.push(Node::Name(Key::ANY, how));
-                runners.extend(relation_names.get(&oid).into_iter().flatten().map(|&key| Node::Name(key, how)));
-                for &parent in parents.get(&oid).into_iter().flatten() {
-                    runners.push(Node::Relation(parent, how));
-                    // An update can move a row from one partition to another.
-                    if matches!(how, Use::Insert | Use::Delete) {
-                        runners.push(Node::Relation(parent, Use::Update));
-                    }
-                }
-            }
-            _ => {}
-        };
-        let mut ids: HashMap<Reach, ReachId> = HashMap::default();
-        for (node, reach) in graph.spread(implied) {
-            let is_custom =
-                reach.effects.contains(Effects::SET_COMPUTED) || reach.settings.iter().any(|name| name.contains(&b'.'));
-            let slot = match node {
-                Node::Name(key, how) => &mut catalog.entries.entry(key).or_default().reaches[how as usize],
-                Node::Function(oid) => catalog.functions.entry(oid).or_default(),
-                Node::Type(oid) => catalog.types.entry(oid).or_default(),
-                _ => continue,
-            };
-            *slot = *ids.entry(reach).or_insert_with_key(|reach| {
-                catalog.reaches.push(reach.clone());
-                catalog.reaches.len() as ReachId - 1
-            });
-            let is_own = matches!(node, Node::Function(FIRST_USER_OID..) | Node::Name(Key::ANY | Key::UNNAMED, _));
-            catalog.has_custom_setters |= is_custom && is_own;
+    /// The relations whose every column is wanted, in order. Call this after all other rows, and then
+    /// [`attribute`](Self::attribute) for each column.
+    pub fn relations_to_describe(&mut self) -> Vec<Oid> {
+        self.forms.relations_to_describe(&self.objects)
+    }
+
+    pub fn attribute(&mut self, row: &Attribute<'_>) {
+        self.forms.add_column(row);
+    }
+
+    pub(super) fn into_snapshot(mut self) -> Snapshot {
+        for (oid, id) in self.forms.compare(&self.objects) {
+            self.graph.mark(Node::Function(oid), Reach::of_memory(Memory { compiles: vec![id], ..Memory::default() }));
         }
-        catalog.unnamed = catalog.entry(Key::UNNAMED).map_or(0, |entry| entry.reaches[Use::Read as usize]);
-        wrappers.mark(&mut catalog);
-        catalog.generation = rand::random::<u64>() | 1;
-        catalog
+        if self.hides_functions {
+            filing::suspect_hidden_functions(&mut self.graph, &self.read);
+        }
+        self.observed = filing::file(&mut self.graph, &self.objects, &mut self.names);
+        self.wrappers.mark(&mut self.names);
+        Snapshot(self)
     }
 
-    pub(super) fn uses_type(&mut self, node: Node, data_type: Oid) {
-        if data_type >= FIRST_USER_OID {
-            self.graph.link(node, Node::Type(data_type));
+    fn mark(&mut self, node: Node, effects: Effects, traits: Traits) {
+        self.graph.mark(node, Reach::of(effects, traits));
+    }
+
+    /// Records that each of `runners` evaluates `tree`. Returns the relations that the tree names.
+    fn tree(&mut self, runners: &[Node], tree: &[u8]) -> Vec<Oid> {
+        let mut relations = Vec::new();
+        if !tree.is_empty() {
+            let code = examine(|found| relations = tree::read(found, tree));
+            runners.iter().for_each(|&runner| record(&mut self.graph, runner, &code));
+            self.read.extend(&code.read);
+        }
+        relations
+    }
+
+    fn uses_type(&mut self, node: Node, data_type: Oid) {
+        if data_type == tree::MONEY || data_type >= FIRST_USER_OID {
+            record(&mut self.graph, node, &examine(|found| tree::use_type(found, data_type)));
         }
     }
 
@@ -309,5 +366,41 @@ impl Builder {
             Some(oid) => self.graph.link(Node::Type(oid), node),
             None => self.graph.link(Node::Name(Key::UNNAMED, Use::Read), node),
         }
+    }
+}
+
+impl Snapshot {
+    #[inline]
+    pub fn names(&self) -> &Names {
+        &self.0.names
+    }
+
+    pub fn graph(&self) -> (&Graph, &Objects) {
+        (&self.0.graph, &self.0.objects)
+    }
+
+    pub fn forms(&self) -> &Forms {
+        &self.0.forms
+    }
+
+    pub fn observed(&self) -> &CustomNames {
+        &self.0.observed
+    }
+
+    pub fn unknown_libraries(&self) -> &[String] {
+        self.0.libraries.unknown()
+    }
+
+    pub fn hides_functions(&self) -> bool {
+        self.0.hides_functions
+    }
+
+    pub fn reopen(&self) -> Builder {
+        self.0.clone()
+    }
+
+    /// Has no rows, and is not loaded.
+    pub fn empty() -> Self {
+        Self(Builder::new(b"UTF8"))
     }
 }

@@ -2,173 +2,151 @@
 //!
 //! A [`Builder`] takes the rows of the system catalogs and makes a graph of what runs what. Effects spread through
 //! it from the few functions and statements that touch a session, and are then filed by name, so that analysing a
-//! statement takes one lookup a word.
+//! statement takes one lookup a word. The graph is kept: it tells which names DDL puts in doubt, and more rows can be
+//! added to it.
 
 mod builder;
-mod function;
+mod doubt;
+mod filing;
+mod forms;
+mod functions;
 mod graph;
+mod lists;
+mod names;
 mod native;
-mod plans;
+mod objects;
+mod reach;
+mod rows;
 mod tree;
 mod wrappers;
 
-use std::hash::BuildHasher;
+use std::fmt;
+use std::sync::Arc;
 
-use foldhash::{HashMap, HashMapExt};
+pub use builder::{Builder, Server};
+pub(super) use doubt::Doubt;
+pub(super) use graph::Node;
+pub(super) use names::{Entry, Names, ReachId};
+pub(super) use reach::{Clues, Reach};
+pub use rows::{
+    Attribute, Expression, FIRST_USER_OID, ForeignKey, Function, Oid, Operator, Relation, Rule, Type, TypeUse,
+    Volatility,
+};
 
-pub use builder::{Builder, Expression, FIRST_USER_OID, ForeignKey, Oid, Operator, Rule, Type};
-pub use function::{Function, Language, Volatility};
-
-use crate::sql::hints::{Effects, Hints, LockAction, Verb};
-use crate::sql::key::{Key, KeyMap, Use};
+use crate::sql::catalog::builder::Snapshot;
+use crate::sql::change::Change;
+use crate::sql::hints::{Effects, Hints, Traits, Verb};
 use crate::sql::memory::{CustomNames, FunctionId};
-use crate::sql::vocabulary::{self, Keyword, Special};
+use crate::sql::scan::examine;
+pub use crate::sql::vocabulary::Language;
+use crate::sql::vocabulary::Special;
 
-/// An immutable snapshot. The default one knows only the built-in functions that touch a session: with it, nothing is
-/// proven pure and no function counts as unknown.
-#[derive(Debug)]
+/// An immutable snapshot, and what is in doubt about it. The default one knows only the built-in functions that touch
+/// a session: with it, nothing is proven pure, no function counts as unknown, and every statement awaits the catalog.
 pub struct Catalog {
     generation: u64,
-    entries: KeyMap<Entry>,
-    functions: HashMap<Oid, ReachId>,
-    types: HashMap<Oid, ReachId>,
-    /// The first reaches nothing.
-    reaches: Vec<Reach>,
-    unnamed: ReachId,
-    has_custom_setters: bool,
-    has_settings_in_plans: bool,
-    has_literals_in_plans: bool,
-    observed: CustomNames,
-    unknown_libraries: Vec<String>,
-    disconnect_sql: Option<String>,
-}
-
-/// All that is known of one name.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Entry {
-    pub keyword: Keyword,
-    pub special: Option<Special>,
-    /// Some function of this name is not built in.
-    pub is_user_function: bool,
-    /// Every function of this name is built in, immutable and returns one value, and there is one.
-    pub is_constant: bool,
-    /// Every function of this name only wraps a lock function with this action.
-    pub wraps: Option<LockAction>,
-    pub reaches: [ReachId; Use::ALL.len()],
-}
-
-pub(super) type ReachId = u32;
-
-/// What some piece of code may do, with all that it runs.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Reach {
-    pub effects: Effects,
-    /// Both as in [`Details`](super::Details), and sorted.
-    pub settings: Vec<Box<[u8]>>,
-    pub resets: Vec<Box<[u8]>>,
-}
-
-impl Reach {
-    fn add_to(&self, hints: &mut Hints) {
-        hints.effects |= self.effects;
-        if !self.settings.is_empty() || !self.resets.is_empty() {
-            hints.details_mut().settings.extend_from_slice(&self.settings);
-            hints.details_mut().resets.extend_from_slice(&self.resets);
-        }
-    }
+    snapshot: Arc<Snapshot>,
+    doubt: Option<Doubt>,
 }
 
 impl Default for Catalog {
     fn default() -> Self {
-        let mut catalog = Self {
-            generation: 0,
-            entries: KeyMap::default(),
-            functions: HashMap::new(),
-            types: HashMap::new(),
-            reaches: vec![Reach::default()],
-            unnamed: 0,
-            has_custom_setters: false,
-            has_settings_in_plans: false,
-            has_literals_in_plans: false,
-            observed: CustomNames::default(),
-            unknown_libraries: Vec::new(),
-            disconnect_sql: None,
-        };
-        for &(word, keyword) in vocabulary::KEYWORDS {
-            catalog.entry_mut(word).keyword = keyword;
-        }
-        for &(name, special) in vocabulary::SPECIALS {
-            catalog.entry_mut(name).special = Some(special);
-        }
-        for &(name, effects) in vocabulary::FUNCTIONS {
-            catalog.assume(name, &[Use::Call, Use::Field], effects);
-        }
-        catalog.assume("pg_settings", &[Use::Update], Effects::SET_ANY);
-        catalog
+        Self { generation: 0, snapshot: Arc::new(Snapshot::empty()), doubt: Some(Doubt::total()) }
+    }
+}
+
+impl fmt::Debug for Catalog {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Catalog").field("generation", &self.generation).finish_non_exhaustive()
+    }
+}
+
+impl Builder {
+    pub fn finish(self) -> Catalog {
+        Catalog { generation: new_generation(), snapshot: Arc::new(self.into_snapshot()), doubt: None }
     }
 }
 
 impl Catalog {
-    /// Zero for the default. Differs between any two snapshots, whatever their databases.
+    /// Zero for the default. Differs between any two that may give a text different hints, whatever their databases.
     pub fn generation(&self) -> u64 {
         self.generation
     }
 
+    /// The same snapshot after DDL that it has not seen. If it `is_expired`, there may have been any other DDL too.
+    pub fn in_doubt(&self, change: &Change, is_expired: bool) -> Self {
+        if !self.names().is_loaded() {
+            return Self::default();
+        }
+        let (graph, objects) = self.snapshot.graph();
+        let doubt = Some(Doubt::new(change, is_expired, graph, objects));
+        Self { generation: new_generation(), snapshot: Arc::clone(&self.snapshot), doubt }
+    }
+
+    /// A builder that has all the rows of this snapshot, to take those that have changed since.
+    pub fn reopen(&self) -> Builder {
+        self.snapshot.reopen()
+    }
+
     /// Whether some function or relation may set a custom setting, or one under a computed name.
     pub fn has_custom_setters(&self) -> bool {
-        self.has_custom_setters
+        self.names().has_custom_setters()
     }
 
     /// Whether a function that is declared immutable leads to a setting or the role, which cached plans then keep.
     pub fn has_settings_in_plans(&self) -> bool {
-        self.has_settings_in_plans
+        self.names().traits().contains(Traits::PLANS_KEEP_SETTINGS)
     }
 
     /// Whether a function has a literal that depends on settings. Its cached plan keeps the first reading.
     pub fn has_literals_in_plans(&self) -> bool {
-        self.has_literals_in_plans
+        self.names().traits().contains(Traits::PLANS_KEEP_CONTEXT)
     }
 
     /// The custom settings that anything in the database observes.
     pub fn observed_names(&self) -> &CustomNames {
-        &self.observed
+        self.snapshot.observed()
     }
 
     /// Equal for two sessions only if they would compile a function alike. `search_path` is the setting's value, and
     /// `role` the name of the current user.
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
-        foldhash::fast::FixedState::default().hash_one((id, search_path, role))
+        self.snapshot.forms().compiled_form(id, search_path, role)
     }
 
     /// The C libraries of this database that are known neither as stateless nor as stateful, in order.
     pub fn unknown_libraries(&self) -> &[String] {
-        &self.unknown_libraries
+        self.snapshot.unknown_libraries()
     }
 
-    /// A statement that closes all the sessions that a backend has on other servers, if there is one.
-    pub fn disconnect_sql(&self) -> Option<&str> {
-        self.disconnect_sql.as_deref()
+    /// Whether the role may not read `pg_proc`, so that every function of the user's is taken for dynamic SQL.
+    pub fn hides_functions(&self) -> bool {
+        self.snapshot.hides_functions()
     }
 
     /// What a call may do if nothing tells which function it calls.
     pub fn everywhere(&self) -> Effects {
-        if self.has_custom_setters { Effects::DYNAMIC | Effects::SET_COMPUTED } else { Effects::DYNAMIC }
+        if self.has_custom_setters() { Effects::DYNAMIC | Effects::SET_COMPUTED } else { Effects::DYNAMIC }
     }
 
     /// The hints for a fast-path call.
     pub fn function_by_oid(&self, oid: u32) -> Hints {
         let mut hints = Hints { effects: Effects::IMPURE, first: Verb::Other, lone: true, ..Hints::default() };
-        match self.functions.get(&oid).map(|&id| self.reach(id)) {
+        match self.names().function(oid) {
             Some(reach) => reach.add_to(&mut hints),
-            None if oid == tree::SET_CONFIG => hints.effects |= Special::SetConfig.effects(),
-            None => hints.effects |= self.everywhere() | Effects::UNKNOWN,
+            None if oid == tree::SET_CONFIG => {
+                examine(|found| found.unseen_call(Special::SetConfig)).reach.add_to(&mut hints);
+            }
+            None => Reach::of(self.everywhere() | Effects::UNKNOWN, Traits::IN_DOUBT).add_to(&mut hints),
         }
+        hints.traits |= self.doubt().map_or(Traits::empty(), |doubt| doubt.on_call(Node::Function(oid)));
         hints
     }
 
     /// Adds what a parameter of this type may do, such as through a domain's check. No text need name the type.
     pub fn add_parameter_type(&self, oid: u32, hints: &mut Hints) {
-        let Some(reach) = self.types.get(&oid).map(|&id| self.reach(id)) else { return };
+        hints.traits |= self.doubt().map_or(Traits::empty(), |doubt| doubt.on(Node::Type(oid)));
+        let Some(reach) = self.names().data_type(oid) else { return };
         reach.add_to(hints);
         if let Some(call) = hints.details.as_mut().and_then(|details| details.lock.as_mut()) {
             call.plain &= reach.effects.is_empty();
@@ -177,52 +155,20 @@ impl Catalog {
 
     /// Whether a statement may leave something behind that `older` gave no reason to expect.
     pub fn has_suspects_beyond(&self, older: &Self) -> bool {
-        let exceeds = |new: ReachId, old: ReachId| {
-            let (new, old) = (self.reach(new), older.reach(old));
-            !(old.effects | Effects::IMPURE).contains(new.effects)
-                || new.settings.iter().any(|name| old.settings.binary_search(name).is_err())
-        };
-        self.entries.iter().any(|(&key, entry)| {
-            let old = older.entry(key).copied().unwrap_or_default();
-            // A call may have been counted for what it no longer does.
-            let is_miscounted = old.wraps.is_some() && old.wraps != entry.wraps;
-            is_miscounted || entry.reaches.into_iter().zip(old.reaches).any(|(new, old)| exceeds(new, old))
-        })
-    }
-
-    pub(super) fn is_loaded(&self) -> bool {
-        self.generation != 0
+        self.names().has_suspects_beyond(older.names())
     }
 
     #[inline]
-    pub(super) fn entry(&self, key: Key) -> Option<&Entry> {
-        self.entries.get(&key)
+    pub(super) fn names(&self) -> &Names {
+        self.snapshot.names()
     }
 
     #[inline]
-    pub(super) fn reach(&self, id: ReachId) -> &Reach {
-        &self.reaches[id as usize]
+    pub(super) fn doubt(&self) -> Option<&Doubt> {
+        self.doubt.as_ref()
     }
+}
 
-    /// The reach of [`Key::UNNAMED`], which nearly every statement has.
-    pub(super) fn unnamed(&self) -> ReachId {
-        self.unnamed
-    }
-
-    /// Whether nothing that runs with no name in the text touches the session.
-    pub(super) fn has_harmless_casts(&self) -> bool {
-        Effects::IMPURE.contains(self.reach(self.unnamed).effects)
-    }
-
-    fn entry_mut(&mut self, name: &str) -> &mut Entry {
-        self.entries.entry(Key::of(name.as_bytes())).or_default()
-    }
-
-    fn assume(&mut self, name: &str, uses: &[Use], effects: Effects) {
-        let id = self.reaches.len() as ReachId;
-        self.reaches.push(Reach { effects: effects | Effects::IMPURE, ..Reach::default() });
-        for &how in uses {
-            self.entry_mut(name).reaches[how as usize] = id;
-        }
-    }
+fn new_generation() -> u64 {
+    rand::random::<u64>() | 1
 }

@@ -2,20 +2,26 @@
 
 use foldhash::{HashMap, HashSet};
 
-use crate::sql::catalog::{Catalog, FIRST_USER_OID, Function, Language, Oid, Volatility};
+use crate::sql::catalog::names::Names;
+use crate::sql::catalog::rows::{FIRST_USER_OID, Function, Oid, Volatility};
 use crate::sql::key::Key;
-use crate::sql::scan::examine;
+use crate::sql::scan::wrapped_action;
+use crate::sql::vocabulary::Language;
+
+/// A longer body is not kept to be judged.
+const MAX_BODY_LEN: usize = 1024;
 
 const BOOLEAN: Oid = 16;
 const VOID: Oid = 2278;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Wrappers {
     /// Their bodies can be judged only once all names are known.
     candidates: Vec<Candidate>,
     others: HashSet<Key>,
 }
 
+#[derive(Clone)]
 struct Candidate {
     keys: [Key; 2],
     body: Box<[u8]>,
@@ -31,6 +37,7 @@ impl Wrappers {
             && !function.returns_set
             && matches!(function.types[..], [BOOLEAN | VOID, ..])
             && function.types.iter().all(|&oid| oid < FIRST_USER_OID)
+            && function.source.len() <= MAX_BODY_LEN
             && function.trees.iter().all(|tree| tree.is_empty());
         if !is_candidate {
             return self.rule_out(keys);
@@ -44,17 +51,19 @@ impl Wrappers {
         self.others.extend(keys);
     }
 
-    pub fn mark(self, catalog: &mut Catalog) {
+    pub fn mark(&self, names: &mut Names) {
         let mut actions = HashMap::default();
-        for Candidate { keys, body, language, is_void } in self.candidates {
-            let action = examine(catalog, |_| {}).wrapped_action(&body, language, is_void);
-            for key in keys.into_iter().filter(|key| !self.others.contains(key)) {
-                actions.entry(key).or_insert(action).take_if(|known| Some(*known) != action);
+        for Candidate { keys, body, language, is_void } in &self.candidates {
+            let action = wrapped_action(names, body, *language, *is_void);
+            for key in keys {
+                let action = action.filter(|_| !self.others.contains(key));
+                actions.entry(*key).or_insert(action).take_if(|known| Some(*known) != action);
             }
         }
+        let has_harmless_casts = names.has_harmless_casts();
         for (key, action) in actions {
-            let action = action.filter(|_| catalog.has_harmless_casts());
-            catalog.entries.entry(key).and_modify(|entry| entry.wraps = action.filter(|_| entry.special.is_none()));
+            let entry = names.entry_mut(key);
+            entry.wraps = action.filter(|_| has_harmless_casts && entry.special.is_none());
         }
     }
 }

@@ -4,10 +4,6 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch, u8x64};
 use memchr::memchr;
 
-use crate::sql::hints::Effects;
-use crate::sql::key::Key;
-use crate::sql::scan::walk::Walk;
-
 /// Shorter texts are read token by token, which tells more about their strings and their shape.
 pub(super) const MIN_TEXT_LEN: usize = 32 << 10;
 
@@ -16,49 +12,54 @@ const BLOCK_LEN: usize = u64::BITS as usize;
 /// They are reserved, so that only a dot before one could make it a name.
 const CONSTANTS: [&[u8]; 3] = [b"null", b"true", b"false"];
 
-impl Walk<'_, '_, '_> {
-    /// From just after a comma, goes past numbers, plain strings, parameters, [`CONSTANTS`] and rows of those. It stops
-    /// after the last comma among them, where the walk is in the same state but for the depth, and returns that place.
-    pub(super) fn skip_literals(&mut self, at: usize) -> usize {
-        dispatch!(Level::new(), simd => self.skip_blocks(simd, at))
-    }
+/// Which bytes have their usual meaning in a text.
+#[derive(Clone, Copy)]
+pub(super) struct Plain {
+    /// Backslashes do not escape.
+    pub quotes: bool,
+    /// No `-` operator leads to code.
+    pub signs: bool,
+}
 
-    /// Whatever takes `simd` must be inlined, to be compiled for the instructions that it stands for.
-    #[inline(always)]
-    fn skip_blocks(&mut self, simd: impl Simd, mut at: usize) -> usize {
-        let text = self.tokens.text;
-        let signs_are_plain = self.found.catalog.entry(Key::of(b"-")).is_none();
-        let (mut after_comma, mut comma_is_in_row, mut has_strings) = (at, false, false);
-        let (mut quoted, mut in_row) = (0, 0);
-        while let Some(bytes) = text[at..].first_chunk() {
-            let block = Block::read(simd, bytes, !self.context.dialect.backslashes, signs_are_plain);
-            quoted = enclosed(block.quotes, quoted);
-            if quoted == !0 && block.quotes == 0 {
-                let Some(len) = memchr(b'\'', &text[at..]) else { break };
-                at += len;
-                continue;
-            }
-            in_row = enclosed((block.openings | block.closings) & !quoted, in_row);
-            let unpaired = block.openings & !in_row | block.closings & in_row;
-            let passed = below(first_obstacle(text, at, (block.others | unpaired) & !quoted));
-            has_strings |= block.quotes & passed != 0;
-            if let Some(comma) = (block.commas & passed & !quoted).checked_ilog2() {
-                (after_comma, comma_is_in_row) = (at + comma as usize + 1, in_row >> comma & 1 == 1);
-            }
-            if passed != !0 {
-                break;
-            }
-            at += BLOCK_LEN;
+pub(super) struct Skipped {
+    /// The place after the last comma that was passed. The walk is in the same state there, but for the depth.
+    pub end: usize,
+    /// One more parenthesis is open there.
+    pub is_in_row: bool,
+    pub has_strings: bool,
+}
+
+/// From just after a comma, goes past numbers, plain strings, parameters, [`CONSTANTS`] and rows of those.
+pub(super) fn skip_literals(text: &[u8], at: usize, plain: Plain) -> Skipped {
+    dispatch!(Level::new(), simd => skip_blocks(simd, text, at, plain))
+}
+
+/// Whatever takes `simd` must be inlined, to be compiled for the instructions that it stands for.
+#[inline(always)]
+fn skip_blocks(simd: impl Simd, text: &[u8], mut at: usize, plain: Plain) -> Skipped {
+    let (mut after_comma, mut comma_is_in_row, mut has_strings) = (at, false, false);
+    let (mut quoted, mut in_row) = (0, 0);
+    while let Some(bytes) = text[at..].first_chunk() {
+        let block = Block::read(simd, bytes, plain);
+        quoted = enclosed(block.quotes, quoted);
+        if quoted == !0 && block.quotes == 0 {
+            let Some(len) = memchr(b'\'', &text[at..]) else { break };
+            at += len;
+            continue;
         }
-        if comma_is_in_row {
-            self.statement.open.push(false);
+        in_row = enclosed((block.openings | block.closings) & !quoted, in_row);
+        let unpaired = block.openings & !in_row | block.closings & in_row;
+        let passed = below(first_obstacle(text, at, (block.others | unpaired) & !quoted));
+        has_strings |= block.quotes & passed != 0;
+        if let Some(comma) = (block.commas & passed & !quoted).checked_ilog2() {
+            (after_comma, comma_is_in_row) = (at + comma as usize + 1, in_row >> comma & 1 == 1);
         }
-        if has_strings {
-            // Searching them would cost more than the caution does.
-            self.found.raise(Effects::NOW_LITERAL);
+        if passed != !0 {
+            break;
         }
-        after_comma
+        at += BLOCK_LEN;
     }
+    Skipped { end: after_comma, is_in_row: comma_is_in_row, has_strings }
 }
 
 /// Which bytes are of which kind, whether or not they are in a string. The lowest bit stands for the first byte.
@@ -73,10 +74,10 @@ struct Block {
 
 impl Block {
     #[inline(always)]
-    fn read(simd: impl Simd, bytes: &[u8; BLOCK_LEN], quotes_are_plain: bool, signs_are_plain: bool) -> Self {
+    fn read(simd: impl Simd, bytes: &[u8; BLOCK_LEN], plain: Plain) -> Self {
         let bytes = u8x64::from_slice(simd, bytes);
-        let quotes = if quotes_are_plain { bytes.simd_eq(b'\'').to_bitmask() } else { 0 };
-        let signs = if signs_are_plain { bytes.simd_eq(b'-').to_bitmask() } else { 0 };
+        let quotes = if plain.quotes { bytes.simd_eq(b'\'').to_bitmask() } else { 0 };
+        let signs = if plain.signs { bytes.simd_eq(b'-').to_bitmask() } else { 0 };
         let commas = bytes.simd_eq(b',').to_bitmask();
         let (openings, closings) = (bytes.simd_eq(b'(').to_bitmask(), bytes.simd_eq(b')').to_bitmask());
         let digits = (bytes - b'0').simd_le(9).to_bitmask();

@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use crate::sql::hints::Operand;
 use crate::sql::lexer::{Token, TokenKind, Tokens};
-use crate::sql::scan::Findings;
+
+pub(super) const TEXT_TYPES: [&str; 2] = ["text", "varchar"];
 
 impl<'a> Tokens<'a> {
     /// The tokens that follow `token`.
@@ -14,6 +15,23 @@ impl<'a> Tokens<'a> {
 
     pub(super) fn within(&self, span: Range<usize>) -> Self {
         Self { text: &self.text[..span.end], at: span.start, ..*self }
+    }
+
+    /// The tokens up to the end of the statement, past the semicolons of a rule or of a SQL-standard body.
+    pub(super) fn statement(&self) -> Self {
+        let (mut ahead, mut depth, mut in_body) = (self.clone(), 0, false);
+        while let Some(token) = ahead.next() {
+            depth += i32::from(token.is_punct(b'(')) - i32::from(token.is_punct(b')'));
+            if depth == 0 && token.is("begin") && ahead.eat("atomic") {
+                in_body = !ahead.eat("end");
+            } else if depth <= 0 && token.is_punct(b';') {
+                if !in_body {
+                    return self.within(self.at..token.start);
+                }
+                in_body = !ahead.eat("end");
+            }
+        }
+        self.clone()
     }
 
     pub(super) fn peek(&self) -> Option<Token<'a>> {
@@ -83,6 +101,13 @@ impl<'a> Tokens<'a> {
         }
     }
 
+    /// Whether nothing but `[[AS] alias]` is left of the text.
+    pub(super) fn eat_last_alias(mut self) -> bool {
+        let has_as = self.eat("as");
+        self.take_if(|alias| alias.is_name() && (has_as || !(alias.is("isnull") || alias.is("notnull"))));
+        self.all(|token| token.is_punct(b';'))
+    }
+
     /// The one token that is left, if only parentheses, casts to `types` and one minus stand around it.
     pub(super) fn lone_value(mut self, types: &[&str]) -> Option<Value<'a>> {
         let (mut value, mut is_negative) = (None, false);
@@ -124,7 +149,28 @@ pub(super) struct Arguments {
     pub inner: Range<usize>,
 }
 
-impl Findings<'_> {
+/// How many more bytes may be read ahead. It keeps the work linear however calls are nested.
+#[derive(Default)]
+pub(super) struct Fuel(usize);
+
+impl Fuel {
+    #[inline]
+    pub fn allow_for(&mut self, text: &[u8]) {
+        self.0 = text.len().saturating_mul(8).saturating_add(4096);
+    }
+
+    /// Takes `len` bytes from the allowance, and returns whether any is left.
+    pub fn spend(&mut self, len: usize) -> bool {
+        self.0 = self.0.saturating_sub(len);
+        self.0 > 0
+    }
+
+    /// If so, something may have been missed, and the worst must be assumed.
+    #[inline]
+    pub fn has_run_out(&self) -> bool {
+        self.0 == 0
+    }
+
     /// Reads from just after an opening parenthesis to just after its match.
     pub(super) fn arguments(&mut self, tokens: &mut Tokens<'_>) -> Option<Arguments> {
         let start = tokens.at;

@@ -8,16 +8,13 @@ use std::ops::Range;
 
 use memchr::memmem;
 
-use crate::sql::catalog::Language;
+use crate::sql::catalog::Clues;
 use crate::sql::hints::Effects;
-use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Token, TokenKind, Tokens, tokens};
-use crate::sql::scan::Context;
-use crate::sql::scan::walk::Walk;
-use crate::sql::vocabulary::QUERIES;
-
-/// Reads as a name, or as part of one, in every encoding.
-pub(super) const HOLE: &[u8] = b"\xff\xff";
+use crate::sql::scan::context::{Context, HOLE};
+use crate::sql::scan::cursor::TEXT_TYPES;
+use crate::sql::scan::findings::Findings;
+use crate::sql::vocabulary::{Language, QUERIES, Special};
 
 /// Calls and parentheses in the expression are followed this deep.
 const MAX_DEPTH: u8 = 8;
@@ -66,45 +63,73 @@ impl Template {
     }
 }
 
-/// Notices a call of `set_config` that sits in some string, and may reach a hole from there.
+/// The calls that matter even in a string that is not seen to be run.
+const WATCHED_CALLS: [&str; 4] = ["set_config", "current_setting", "current_user", "current_role"];
+
+/// Notices one of the [`WATCHED_CALLS`] that sits in some string of a body, and may reach a hole from there.
 #[derive(Default)]
 pub(super) struct Fragments {
-    in_strings: usize,
-    in_templates: usize,
+    /// How many more of each were seen in strings than in templates.
+    unplaced: [isize; WATCHED_CALLS.len()],
     has_holes: bool,
 }
 
 impl Fragments {
     pub fn see_string(&mut self, text: &[u8]) {
-        self.in_strings += count_set_config(text);
+        self.count(text, 1);
     }
 
-    pub fn effects(&self) -> Effects {
-        if self.has_holes && self.in_strings > self.in_templates { Effects::SET_COMPUTED } else { Effects::empty() }
+    /// The body has ended.
+    pub fn conclude(&self, found: &mut Findings<'_>) {
+        let [sets, reads, user, role] = self.unplaced.map(|count| self.has_holes && count > 0);
+        if sets {
+            found.raise(Effects::SET_COMPUTED);
+        }
+        if reads {
+            found.unseen_call(Special::CurrentSetting);
+        }
+        if user || role {
+            found.clue(Clues::READS_SESSION);
+        }
+    }
+
+    fn count(&mut self, text: &[u8], sign: isize) {
+        let text = text.to_ascii_lowercase();
+        for (unplaced, call) in self.unplaced.iter_mut().zip(WATCHED_CALLS) {
+            *unplaced += sign * memmem::find_iter(&text, call).count() as isize;
+        }
     }
 }
 
-fn count_set_config(text: &[u8]) -> usize {
-    memmem::find_iter(&text.to_ascii_lowercase(), b"set_config").count()
+/// Follows the expressions that build SQL in one text.
+pub(super) struct Dynamic<'a, 'c, 't> {
+    found: &'a mut Findings<'c>,
+    fragments: &'a mut Fragments,
+    context: Context,
+    tokens: Tokens<'t>,
 }
 
-impl<'t> Walk<'_, '_, 't> {
+impl<'a, 'c, 't> Dynamic<'a, 'c, 't> {
+    pub fn new(found: &'a mut Findings<'c>, fragments: &'a mut Fragments, context: Context, text: &'t [u8]) -> Self {
+        Self { found, fragments, context, tokens: tokens(text, context.dialect) }
+    }
+
     /// PL/pgSQL's `EXECUTE`.
-    pub(super) fn dynamic_statement(&mut self, mut rest: Tokens<'t>) {
+    pub fn execute(&mut self, mut rest: Tokens<'t>) {
         let is_stop = |token: &Token<'_>| token.is("into") || token.is("using") || token.is("loop");
-        let Some((span, _)) = self.found.expression(&mut rest, is_stop) else { return };
+        let Some((span, _)) = self.found.fuel.expression(&mut rest, is_stop) else { return };
         let mut expression = rest.within(span.clone());
         let variable = expression.next().filter(|token| token.kind == TokenKind::Word && expression.is_done());
         match variable.and_then(|variable| self.assigned_queries(&variable)) {
-            Some(templates) => templates.iter().for_each(|template| self.run_template(template)),
+            Some(templates) => templates.into_iter().for_each(|template| self.run_template(template)),
             None => self.run_expression(span),
         }
     }
 
     /// A call of a function that runs the SQL in some of its arguments.
-    pub(super) fn sql_running_call(&mut self, places: u8, mut rest: Tokens<'t>) {
+    pub fn call(&mut self, places: u8, mut rest: Tokens<'t>) {
         self.found.raise(Effects::IMPURE);
-        let Some(arguments) = self.found.arguments(&mut rest) else { return };
+        let Some(arguments) = self.found.fuel.arguments(&mut rest) else { return };
         // With three arguments, `ts_rewrite` takes no query.
         if places == 0b10 && arguments.count == 3 {
             return;
@@ -117,38 +142,31 @@ impl<'t> Walk<'_, '_, 't> {
         }
     }
 
-    /// A call of a function whose name is filled in. `rest` starts at its parenthesis.
-    pub(super) fn call_of_hole(&mut self, mut rest: Tokens<'t>) {
-        self.found.touch(Key::ANY, Use::Call);
-        rest.next();
-        if self.found.arguments(&mut rest.clone()).is_some_and(|arguments| arguments.count == 3) {
-            self.set_config_call(rest);
-        }
-    }
-
     fn run_expression(&mut self, span: Range<usize>) {
         let mut template = Template::default();
         self.concatenate(&mut template, self.tokens.within(span), "||", 0);
-        self.run_template(&template);
+        self.run_template(template);
     }
 
-    fn run_template(&mut self, template: &Template) {
-        self.fragments.in_templates += count_set_config(&template.text);
+    fn run_template(&mut self, template: Template) {
+        self.fragments.count(&template.text, -1);
         if template.is_open {
             self.fragments.has_holes = true;
             self.found.dynamic();
         }
         if template.is_evaluator(self.context) {
             self.found.raise(Effects::SET_COMPUTED);
+            self.found.unseen_call(Special::CurrentSetting);
         }
-        if self.found.spend(template.text.len()) {
+        if self.found.fuel.spend(template.text.len()) {
             let has_holes = self.context.has_holes || memmem::find(&template.text, HOLE).is_some();
-            self.found.body(&template.text, Language::Sql, Context { has_holes, ..self.context });
+            self.found.nest(template.text, Context { has_holes, ..self.context.inner(Language::Sql) });
         }
     }
 
     fn concatenate(&mut self, template: &mut Template, mut operands: Tokens<'t>, separator: &str, depth: u8) {
-        while let Some((span, stop)) = self.found.expression(&mut operands, |token| token.text == separator.as_bytes())
+        while let Some((span, stop)) =
+            self.found.fuel.expression(&mut operands, |token| token.text == separator.as_bytes())
         {
             let operand = operands.within(span);
             match separator {
@@ -163,12 +181,13 @@ impl<'t> Walk<'_, '_, 't> {
     }
 
     fn operand(&mut self, template: &mut Template, mut operand: Tokens<'t>, depth: u8) {
-        let value = operand.clone().lone_value(&["text", "varchar"]);
+        let value = operand.clone().lone_value(&TEXT_TYPES);
         if let Some(code) = value.and_then(|value| self.context.code(&value.token)) {
             return template.text.extend(code);
         }
         let function = operand.take_call();
-        let arguments = (function.is_some() || operand.eat_symbol("(")).then(|| self.found.arguments(&mut operand));
+        let arguments =
+            (function.is_some() || operand.eat_symbol("(")).then(|| self.found.fuel.arguments(&mut operand));
         let Some(arguments) = arguments.flatten().filter(|_| operand.is_done()) else { return template.hole() };
         let inner = operand.within(arguments.inner);
         match function {
@@ -187,7 +206,7 @@ impl<'t> Walk<'_, '_, 't> {
     /// All that a variable may hold, if it is a local one that is only ever given a query or made longer.
     fn assigned_queries(&mut self, variable: &Token<'t>) -> Option<Vec<Template>> {
         let mut body = self.tokens.within(0..self.tokens.text.len());
-        self.found.spend(body.text.len()).then_some(())?;
+        self.found.fuel.spend(body.text.len()).then_some(())?;
         let name = variable.name(body.dialect)?;
         let is_variable = |token: &Token<'_>| token.name(self.context.dialect).is_some_and(|it| it == name);
         let mut assignments = Vec::new();
@@ -200,7 +219,7 @@ impl<'t> Walk<'_, '_, 't> {
             if only_reads && token.is("raise") {
                 previous = body.find(|token| token.is_punct(b';'))?;
             } else if !only_reads && is_variable(&token) {
-                is_declared |= !has_begun && body.eat_any(&["text", "varchar"]);
+                is_declared |= !has_begun && body.eat_any(&TEXT_TYPES);
                 let is_assigned = body.eat_symbol(":=") || body.eat_symbol("=") || body.eat("default");
                 (starts && is_declared && (is_assigned || body.is_done())).then_some(())?;
                 let mut extension = body.clone();

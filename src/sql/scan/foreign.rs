@@ -1,41 +1,102 @@
 //! Code in Python, Perl, JavaScript or any other language that is not understood here.
 //!
-//! Any word in it may be a name in SQL that it runs. It is trusted only not to set a setting, and only while it shows
-//! no sign of doing so.
+//! Any word in it may be a name in SQL that it runs. It is trusted not to set a setting, and not to keep state in its
+//! interpreter, only while it shows no sign of doing so.
 
-use crate::sql::dialect::Dialect;
-use crate::sql::hints::Effects;
-use crate::sql::key::{Key, Use};
-use crate::sql::scan::Findings;
-use crate::sql::vocabulary::QUERIES;
+use crate::sql::catalog::Clues;
+use crate::sql::hints::{Effects, Operand, Traits};
+use crate::sql::key::Use;
+use crate::sql::lexer::is_letter;
+use crate::sql::scan::context::Context;
+use crate::sql::scan::findings::Findings;
+use crate::sql::scan::reading::read_setting;
+use crate::sql::settings::is_among;
+use crate::sql::vocabulary::{QUERIES, Special};
 
 /// The functions through which these languages run SQL, by the start of their names.
 const SQL_RUNNERS: [&str; 7] = ["execute", "prepare", "cursor", "spi_exec", "spi_query", "spi_prepare", "dbgetquery"];
 
-impl Findings<'_> {
-    pub(super) fn foreign_body(&mut self, body: &[u8], dialect: Dialect) {
-        self.dynamic();
-        let body = body.to_ascii_lowercase();
-        let is_letter = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_' || !byte.is_ascii();
-        let (mut gap, mut wants_query) = (&[][..], false);
-        for run in body.chunk_by(|left, right| is_letter(left) == is_letter(right)) {
-            if !is_letter(&run[0]) {
-                gap = run.trim_ascii_end();
-                continue;
-            }
-            let opens_statement = matches!(gap.last(), Some(b'\'' | b'"' | b'`' | b';'));
-            // What it runs must be a query that starts in plain sight, or a plan made from one.
-            let is_query = opens_statement && QUERIES.iter().any(|word| run == word.as_bytes());
-            let is_plan = !opens_statement && run.ends_with(b"plan");
-            // A letter or two before a quote, as in Python's f"...".
-            let is_prefix = wants_query && !opens_statement && matches!(run, b"f" | b"r" | b"q" | b"qq");
-            let runs_unseen = wants_query && !is_query && !is_plan && !is_prefix;
-            if runs_unseen || run == b"set_config" || (opens_statement && run == b"set") {
-                self.raise(Effects::SET_COMPUTED);
-            }
-            wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
-            let key = if dialect.foreign_names { Key::in_any_encoding(run) } else { Key::of(run) };
-            [Use::Read, Use::Call].iter().chain(Use::WRITES).for_each(|&how| self.touch(key, how));
+/// The dictionaries that last as long as the backend: those of Python and Tcl, and Perl's.
+const SHARED: [&[u8]; 3] = [b"GD", b"SD", b"_SHARED"];
+
+/// The statements of Python, Tcl and Perl that declare a variable which lasts as long.
+const DECLARE_GLOBALS: [&[u8]; 4] = [b"global", b"upvar", b"our", b"state"];
+
+/// A run of letters, with what stands around it.
+struct Word<'a> {
+    /// From the end of the word before it.
+    gap: &'a [u8],
+    text: &'a [u8],
+    rest: &'a [u8],
+    is_first: bool,
+}
+
+pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
+    found.dynamic();
+    found.note(Traits::RUNS_FOREIGN_CODE);
+    let (mut previous, mut wants_query) = (Vec::new(), false);
+    for word in words(body) {
+        let run = word.text.to_ascii_lowercase();
+        let opens_statement = matches!(word.gap.trim_ascii_end().last(), Some(b'\'' | b'"' | b'`' | b';'));
+        // What it runs must be a query that starts in plain sight, or a plan made from one.
+        let is_query = opens_statement && is_among(&run, &QUERIES);
+        let is_plan = !opens_statement && run.ends_with(b"plan");
+        // A letter or two before a quote, as in Python's f"...".
+        let is_prefix = wants_query && !opens_statement && is_among(&run, &["f", "r", "q", "qq"]);
+        let runs_unseen = wants_query && !is_query && !is_plan && !is_prefix;
+        if runs_unseen || run == b"set_config" || (opens_statement && run == b"set") {
+            found.raise(Effects::SET_COMPUTED);
+            found.note(Traits::OF_ANY_SETTING);
         }
+        wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
+        if word.keeps_state(&previous) {
+            found.raise(Effects::OPAQUE);
+        }
+        match &*run {
+            b"current_setting" => read_setting(found, word.quoted_name().map(Operand::Value), true),
+            b"show" if opens_statement => read_setting(found, None, true),
+            b"current_user" | b"current_role" | b"session_user" | b"current_schema" => found.clue(Clues::READS_SESSION),
+            b"nextval" => found.unseen_call(Special::Nextval),
+            _ => {}
+        }
+        let key = context.key_of_name(&run);
+        [Use::Read, Use::Call].iter().chain(Use::WRITES).for_each(|&how| found.touch(key, how));
+        previous = run;
     }
+}
+
+impl Word<'_> {
+    fn keeps_state(&self, previous: &[u8]) -> bool {
+        let starts_statement = self.is_first || self.gap.iter().any(|byte| b"\n;{".contains(byte));
+        let names_variable = match self.rest {
+            [b' ', b'$' | b'@' | b'%', ..] => true,
+            [b' ', next, ..] => matches!(self.text, b"global" | b"upvar") && (is_letter(next) || *next == b'#'),
+            _ => false,
+        };
+        let is_in_root_namespace =
+            self.gap.ends_with(b"$::") || (self.gap == b" ::" && is_among(previous, &["set", "incr", "lappend"]));
+        SHARED.contains(&self.text)
+            || (DECLARE_GLOBALS.contains(&self.text) && starts_statement && names_variable)
+            || is_in_root_namespace
+    }
+
+    /// The name in a `('name'` that follows, at any depth of quoting.
+    fn quoted_name(&self) -> Option<&[u8]> {
+        let quoted = self.rest.strip_prefix(b"(")?;
+        let start = quoted.iter().position(|byte| !b"\\'".contains(byte)).filter(|&start| start > 0)?;
+        let len = quoted[start..].iter().position(|byte| !is_letter(byte) && *byte != b'.')?;
+        let (name, after) = quoted[start..].split_at(len);
+        matches!(after.strip_prefix(&quoted[..start])?, [b',' | b')', ..]).then_some(name)
+    }
+}
+
+fn words(body: &[u8]) -> impl Iterator<Item = Word<'_>> {
+    let mut rest = body;
+    std::iter::from_fn(move || {
+        let is_first = rest.len() == body.len();
+        let (gap, from_word) = rest.split_at(rest.iter().position(is_letter)?);
+        let text;
+        (text, rest) = from_word.split_at(from_word.iter().take_while(|byte| is_letter(byte)).count());
+        Some(Word { gap, text, rest, is_first })
+    })
 }

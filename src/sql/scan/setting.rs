@@ -1,13 +1,12 @@
-//! `SET`, `RESET`, `SHOW` and `set_config`.
+//! `SET`, `RESET` and `set_config`.
 
-use crate::sql::hints::{ALL_SETTINGS, BoundSetting, CommandKind, Details, Effects, NewValue, Operand};
+use crate::sql::dialect::Dialect;
+use crate::sql::hints::{ALL_SETTINGS, BoundSetting, CommandKind, Effects, NewValue, Operand, Traits};
 use crate::sql::lexer::{Token, TokenKind, Tokens};
-use crate::sql::scan::Findings;
-use crate::sql::scan::walk::{Kind, Walk};
-use crate::sql::settings::{affects_parsing, is_among};
-
-/// The settings that carry the lease.
-const GUARDED: [&str; 2] = ["idle_session_timeout", "idle_in_transaction_session_timeout"];
+use crate::sql::scan::context::{Context, HOLE};
+use crate::sql::scan::cursor::TEXT_TYPES;
+use crate::sql::scan::findings::Findings;
+use crate::sql::settings::{GUARDED, affects_parsing, is_among};
 
 /// The settings that end with the transaction however they are set.
 const TRANSACTIONAL: [&str; 3] = ["transaction_deferrable", "transaction_isolation", "transaction_read_only"];
@@ -23,8 +22,7 @@ const PHRASES: [(&str, &str); 7] = [
     ("schema", "search_path"),
 ];
 
-/// A text that names more settings than this counts as computing their names.
-const MAX_NAMES: usize = 1024;
+pub(super) const BOOLEAN_TYPES: [&str; 2] = ["bool", "boolean"];
 
 /// The arguments of `set_config`, each `None` if it is computed.
 pub(in crate::sql) struct SetConfig {
@@ -61,205 +59,300 @@ impl Effects {
     }
 }
 
-impl Findings<'_> {
-    /// `is_own` if the call is in the client's own text.
-    pub(in crate::sql) fn set_config(&mut self, call: SetConfig, is_own: bool) {
-        self.raise(Effects::IMPURE);
-        let own = |effects| if is_own { effects } else { Effects::empty() };
-        let value = call.value;
-        match (call.name, call.local.unwrap_or(Operand::Value(false))) {
-            (Some(Operand::Value(name)), Operand::Value(true)) => self.change(&name, Change::Local, is_own),
-            (Some(Operand::Value(name)), Operand::Value(false)) => {
-                self.change(&name, if value == NewValue::Null { Change::Reset } else { Change::Set }, is_own);
-                if value.may_reset(&name) {
-                    self.reset_inside(&name);
-                } else if matches!(value, NewValue::Param(_)) {
-                    let (name, local) = (Operand::Value(canonical(&name)), Operand::Value(false));
-                    self.hints.details_mut().bound_settings.push(BoundSetting { name, value, local });
-                }
-            }
-            (Some(name), local) => {
-                self.raise(Effects::SET_LOCAL);
-                let name = if let Operand::Value(name) = name { Operand::Value(canonical(&name)) } else { name };
-                self.hints.details_mut().bound_settings.push(BoundSetting { name, value, local });
-            }
-            (None, Operand::Value(true)) => self.raise(own(Effects::SET_LOCAL) | Effects::SET_BRIEFLY),
-            (None, _) => self.raise(Effects::SET_COMPUTED | Effects::SET_ANY),
-        }
-    }
-
-    pub(in crate::sql) fn set(&mut self, name: &[u8]) {
-        self.change(name, Change::Set, false);
-    }
-
-    pub(super) fn name_setting(&mut self, name: &[u8]) {
-        self.list(|details| &mut details.settings, name);
-    }
-
-    pub(super) fn reset_inside(&mut self, name: &[u8]) {
-        if !is_among(name, &TRANSACTIONAL) {
-            self.raise(Effects::RESET);
-            self.list(|details| &mut details.resets, &canonical(if name.is_ascii() { name } else { ALL_SETTINGS }));
-        }
-    }
-
-    fn list(&mut self, list: fn(&mut Details) -> &mut Vec<Box<[u8]>>, name: &[u8]) {
-        let names = list(self.hints.details_mut());
-        if names.len() == MAX_NAMES {
-            self.raise(Effects::SET_COMPUTED | Effects::SET_ANY);
-        } else if !names.iter().any(|known| **known == *name) {
-            names.push(name.into());
-        }
-    }
-
-    fn change(&mut self, name: &[u8], change: Change, is_own: bool) {
-        self.raise(Effects::of_setting(name));
-        if change == Change::Local {
-            self.raise(Effects::SET_BRIEFLY);
-        }
-        if is_among(name, &GUARDED) {
-            self.raise(Effects::GUARDED);
-            self.name_setting(&canonical(name));
-        }
-        match change {
-            // It takes effect at once, for good, and cannot be read.
-            Change::Set | Change::Local if name.eq_ignore_ascii_case(b"seed") => self.raise(Effects::OPAQUE),
-            // Many functions set it, and Postgres analyses a statement again under another path anyway.
-            Change::Local if !is_own && name.eq_ignore_ascii_case(b"search_path") => {}
-            Change::Local if affects_parsing(name) => self.raise(Effects::SET_LOCAL),
-            Change::Local => {}
-            _ if is_among(name, &TRANSACTIONAL) => {}
-            // A name outside ASCII has no one spelling to be read back by. A hole of dynamic SQL ends here too.
-            Change::Set if !name.is_ascii() => self.raise(Effects::SET_COMPUTED | Effects::SET_ANY),
-            Change::Set => self.named(name, Effects::SET),
-            Change::Reset => self.named(name, Effects::RESET),
-        }
-    }
-
-    fn named(&mut self, name: &[u8], effects: Effects) {
-        self.raise(effects | Effects::IMPURE);
-        let name = canonical(name);
-        if name.is_ascii() {
-            self.name_setting(&name);
-        }
-        if *name == *b"session_authorization" {
-            self.name_setting(b"role");
+impl Traits {
+    /// Those of any change to this setting, whatever its scope. For a name that comes as a parameter, the Bind decides.
+    pub fn of_setting(name: &[u8]) -> Self {
+        match name {
+            _ if is_among(name, &["synchronous_commit"]) => Self::SETS_SYNCHRONOUS_COMMIT,
+            _ if is_among(name, &["search_path"]) => Self::SETS_SEARCH_PATH | Self::CHANGES_PATH,
+            _ if is_among(name, &["role", "session_authorization"]) => Self::SETS_ROLE,
+            _ if is_among(name, &["transaction_isolation", "default_transaction_isolation"]) => Self::SETS_ISOLATION,
+            _ if !name.is_ascii() && !name.contains(&b'.') => Self::OF_ANY_SETTING,
+            _ => Self::empty(),
         }
     }
 }
 
-impl<'t> Walk<'_, '_, 't> {
-    pub(super) fn set_statement(&mut self, mut rest: Tokens<'t>) {
-        self.statement.kind = Kind::Inert;
-        let is_own = self.context.nesting == 0;
-        // LOCAL and SESSION are not reserved: `SET session.user_id = 7` has no scope.
-        let (mut is_local, mut setting) = (false, assignment(&mut rest));
-        if setting.is_none() && !rest.clone().eat_phrase("session characteristics") {
-            is_local = rest.eat("local");
-            _ = is_local || rest.eat("session");
-            setting = assignment(&mut rest);
+/// `is_own` if the call is in the client's own text.
+pub(in crate::sql) fn set_config(found: &mut Findings<'_>, call: SetConfig, is_own: bool) {
+    found.raise(Effects::IMPURE);
+    found.define(call.name.as_ref().map(Operand::as_deref));
+    let value = call.value;
+    let name = match call.name {
+        Some(Operand::Value(name)) if name.ends_with(HOLE) && name.contains(&b'.') => None,
+        None => {
+            found.note(Traits::OF_ANY_SETTING);
+            None
         }
-        if let Some((name, is_default)) = setting {
-            let change = [Change::Set, Change::Reset][usize::from(is_default)];
-            self.found.change(&name, if is_local { Change::Local } else { change }, is_own);
-            if !is_default {
-                self.note_limit(&name, rest.clone());
-            }
-            if is_default && !is_among(&name, &TRANSACTIONAL) {
-                let kind = if is_local { CommandKind::ResetLocal } else { CommandKind::Reset };
-                self.statement.command = Some(kind(canonical(&name)));
-                if !is_own && !is_local {
-                    self.found.reset_inside(&name);
-                }
-            }
-        } else if is_local {
-        } else if rest.eat_phrase("session characteristics") {
-            for mode in rest.take(64).take_while(|token| !token.is_punct(b';')) {
-                let names = [("isolation", "isolation"), ("read", "read_only"), ("deferrable", "deferrable")];
-                let is_level = mode.is("read") && !self.tokens.after(&mode).eat_any(&["only", "write"]);
-                for (_, name) in names.iter().filter(|(word, _)| mode.is(word) && !is_level) {
-                    self.found.set(format!("default_transaction_{name}").as_bytes());
-                }
-            }
-        } else if self.context.has_holes && !rest.eat_any(&["transaction", "constraints"]) {
-            self.found.raise(Effects::SET_COMPUTED | Effects::SET_ANY);
-        }
-    }
-
-    /// `rest` starts at the setting's value.
-    fn note_limit(&mut self, name: &[u8], mut rest: Tokens<'t>) {
-        let value = rest.next().map_or(&[][..], |value| value.text);
-        // A `statement_timeout` applies only to the client's later statements.
-        let bounds_later = is_among(name, &["statement_timeout"]) && self.context.nesting == 0 && {
-            let rest = rest.text[rest.at..].trim_ascii_end();
-            let end = memchr::memchr(b';', rest).unwrap_or(rest.len());
-            self.found.spend(end) && end + 1 < rest.len()
-        };
-        self.found.raise(Effects::of_limit(if bounds_later { b"lock_timeout" } else { name }, value));
-    }
-
-    pub(super) fn reset_statement(&mut self, mut rest: Tokens<'t>) {
-        self.statement.kind = Kind::Inert;
-        let is_inside = self.context.nesting > 0;
-        if rest.eat("all") {
-            self.found.raise(Effects::RESET);
-            self.statement.command = Some(CommandKind::ResetAll);
-            if is_inside {
-                self.found.raise(Effects::SET_ANY);
-                self.found.reset_inside(ALL_SETTINGS);
-            }
-        } else if let Some(name) = lone_name(rest).filter(|name| !is_among(name, &TRANSACTIONAL)) {
-            self.found.named(&name, Effects::RESET);
-            self.statement.command = Some(CommandKind::Reset(canonical(&name)));
-            if is_inside {
-                self.found.reset_inside(&name);
+        name => name,
+    };
+    match (name, call.local.unwrap_or(Operand::Value(false))) {
+        (Some(Operand::Value(name)), Operand::Value(true)) => {
+            change(found, &name, Change::Local, is_own);
+            if value == NewValue::Null {
+                reset_surely(found, &name);
             }
         }
+        (Some(Operand::Value(name)), Operand::Value(false)) => {
+            change(found, &name, if value == NewValue::Null { Change::Reset } else { Change::Set }, is_own);
+            if value == NewValue::Null {
+                reset_surely(found, &name);
+            } else if value.may_reset(&name) {
+                reset_inside(found, &name);
+            } else if matches!(value, NewValue::Param(_)) {
+                let (name, local) = (Operand::Value(canonical(&name)), Operand::Value(false));
+                found.details().bound_settings.push(BoundSetting { name, value, local });
+            }
+        }
+        (Some(mut name), local) => {
+            found.raise(Effects::SET_LOCAL);
+            if let Operand::Value(name) = &mut name {
+                found.note(Traits::of_setting(name));
+                *name = canonical(name);
+            }
+            found.details().bound_settings.push(BoundSetting { name, value, local });
+        }
+        (None, Operand::Value(true)) if is_own => found.raise(Effects::SET_LOCAL | Effects::SET_BRIEFLY),
+        (None, Operand::Value(true)) => found.raise(Effects::SET_BRIEFLY),
+        (None, _) => found.raise(Effects::SET_COMPUTED | Effects::SET_ANY),
     }
+}
 
-    pub(super) fn show_statement(&mut self, rest: Tokens<'t>) {
-        self.statement.kind = Kind::Inert;
-        let name = lone_name(rest).filter(|name| is_among(name, &GUARDED));
-        self.statement.command = name.map(|name| CommandKind::Show(canonical(&name)));
+/// Code changes a setting for the session.
+pub(in crate::sql) fn set(found: &mut Findings<'_>, name: &[u8]) {
+    change(found, name, Change::Set, false);
+}
+
+/// A function has a `SET` clause.
+pub(in crate::sql) fn set_for_call(found: &mut Findings<'_>, name: &[u8], value: &[u8]) {
+    found.raise(Effects::of_limit(name, value) | Effects::of_setting(name) & Effects::SIZES_BUFFERS);
+    found.note(Traits::of_setting(name) - Traits::SETS_ROLE - Traits::SETS_SEARCH_PATH);
+    found.define(Some(Operand::Value(name)));
+}
+
+/// Code resets a setting where no command shows it, and does not merely compute a value that may be NULL.
+fn reset_surely(found: &mut Findings<'_>, name: &[u8]) {
+    if !is_among(name, &TRANSACTIONAL) {
+        found.note(Traits::RESETS_INSIDE);
     }
+    reset_inside(found, name);
+}
 
-    pub(super) fn current_setting_call(&mut self, token: &Token<'t>, mut rest: Tokens<'t>) {
-        let name = rest.next().and_then(|name| name.string(rest.dialect));
-        let Some(name) = name.filter(|name| is_among(name, &GUARDED)) else { return };
-        let mut start = self.tokens.within(self.statement.start..rest.at);
-        if rest.eat_symbol(")") && rest.is_done() && start.eat("select") && start.take_call() == Some(*token) {
-            self.statement.command = Some(CommandKind::ShowCall(canonical(&name)));
+fn reset_inside(found: &mut Findings<'_>, name: &[u8]) {
+    if !is_among(name, &TRANSACTIONAL) {
+        found.name_reset(&canonical(if name.is_ascii() { name } else { ALL_SETTINGS }));
+    }
+}
+
+fn change(found: &mut Findings<'_>, name: &[u8], change: Change, is_own: bool) {
+    found.raise(Effects::of_setting(name));
+    found.note(Traits::of_setting(name));
+    found.define(Some(Operand::Value(name)));
+    if change == Change::Local {
+        found.raise(Effects::SET_BRIEFLY);
+    }
+    if is_among(name, &GUARDED) {
+        found.raise(Effects::GUARDED);
+        found.name_setting(&canonical(name));
+    }
+    match change {
+        // It takes effect at once, for good, and cannot be read.
+        Change::Set | Change::Local if name.eq_ignore_ascii_case(b"seed") => found.raise(Effects::OPAQUE),
+        // Many functions set it, and Postgres analyses a statement again under another path anyway.
+        Change::Local if !is_own && name.eq_ignore_ascii_case(b"search_path") => {}
+        Change::Local if affects_parsing(name) => found.raise(Effects::SET_LOCAL),
+        Change::Local => {}
+        _ if is_among(name, &TRANSACTIONAL) => {}
+        // A name outside ASCII has no one spelling to be read back by. A hole of dynamic SQL ends here too.
+        Change::Set if !name.is_ascii() => found.raise(Effects::SET_COMPUTED | Effects::SET_ANY),
+        Change::Set => named(found, name, Effects::SET),
+        Change::Reset => named(found, name, Effects::RESET),
+    }
+}
+
+fn named(found: &mut Findings<'_>, name: &[u8], effects: Effects) {
+    found.raise(effects | Effects::IMPURE);
+    let name = canonical(name);
+    if name.is_ascii() {
+        found.name_setting(&name);
+    }
+    if *name == *b"session_authorization" {
+        found.name_setting(b"role");
+    }
+}
+
+pub(super) fn set_statement(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) -> Option<CommandKind> {
+    // LOCAL and SESSION are not reserved: `SET session.user_id = 7` has no scope.
+    let (mut is_local, mut setting) = (false, assignment(&mut rest));
+    if setting.is_none() && !rest.clone().eat_phrase("session characteristics") {
+        is_local = rest.eat("local");
+        _ = is_local || rest.eat("session");
+        setting = assignment(&mut rest);
+    }
+    let Some((name, is_default)) = setting else {
+        if rest.clone().take(64).take_while(|token| !token.is_punct(b';')).any(|token| token.is("isolation")) {
+            found.note(Traits::SETS_ISOLATION);
+        }
+        if !is_local && rest.eat_phrase("session characteristics") {
+            set_characteristics(found, rest);
+        } else if context.has_holes && !rest.eat_any(&["transaction", "constraints"]) {
+            found.define(None);
+            found.note(Traits::OF_ANY_SETTING);
+            found.raise(if is_local { Effects::SET_BRIEFLY } else { Effects::SET_COMPUTED | Effects::SET_ANY });
+        }
+        return None;
+    };
+    let lasting = if is_default { Change::Reset } else { Change::Set };
+    change(found, &name, if is_local { Change::Local } else { lasting }, context.is_clients());
+    if context.is_outermost {
+        found.surely_define(Operand::Value(&name));
+    }
+    if context.is_clients() {
+        let is_list = is_among(&name, &["search_path"]);
+        found.assign(&name, || written_value(rest.clone(), is_list).filter(|_| !is_default).map(Operand::Value));
+    }
+    if !is_default {
+        note_limit(found, context, &name, rest);
+        return None;
+    }
+    if !context.is_clients() {
+        reset_surely(found, &name);
+    }
+    let kind = if is_local { CommandKind::ResetLocal } else { CommandKind::Reset };
+    (!is_among(&name, &TRANSACTIONAL)).then(|| kind(canonical(&name)))
+}
+
+fn set_characteristics(found: &mut Findings<'_>, rest: Tokens<'_>) {
+    for mode in rest.clone().take(64).take_while(|token| !token.is_punct(b';')) {
+        let names = [("isolation", "isolation"), ("read", "read_only"), ("deferrable", "deferrable")];
+        let is_level = mode.is("read") && !rest.after(&mode).eat_any(&["only", "write"]);
+        for (_, name) in names.iter().filter(|(word, _)| mode.is(word) && !is_level) {
+            set(found, format!("default_transaction_{name}").as_bytes());
         }
     }
+}
 
-    pub(super) fn set_config_call(&mut self, mut rest: Tokens<'t>) {
-        let Some(arguments) = self.found.arguments(&mut rest).filter(|arguments| arguments.count == 3) else {
-            // Postgres will refuse it, unless a hole stands for several arguments.
-            return self.found.raise(if self.context.has_holes { Effects::ARBITRARY } else { Effects::IMPURE });
-        };
-        let [name, value, local] = arguments.spans.map(|span| rest.within(span));
-        let is_bindable = self.context.nesting == 0 && self.statement.kind != Kind::Prepare;
-        let name = name.lone_value(&["text", "varchar"]).and_then(|name| match name.token.string(rest.dialect) {
-            Some(name) => Some(Operand::Value(Box::<[u8]>::from(name))),
-            None => name.param().filter(|_| is_bindable),
+/// `rest` starts at the setting's value.
+fn note_limit(found: &mut Findings<'_>, context: Context, name: &[u8], mut rest: Tokens<'_>) {
+    let value = rest.next().map_or(&[][..], |value| value.text);
+    // A `statement_timeout` applies only to the client's later statements.
+    let bounds_later = is_among(name, &["statement_timeout"]) && context.is_clients() && {
+        let rest = rest.text[rest.at..].trim_ascii_end();
+        let end = memchr::memchr(b';', rest).unwrap_or(rest.len());
+        found.fuel.spend(end) && end + 1 < rest.len()
+    };
+    found.raise(Effects::of_limit(if bounds_later { b"lock_timeout" } else { name }, value));
+}
+
+pub(super) fn reset_statement(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) -> Option<CommandKind> {
+    if rest.eat("all") {
+        found.raise(Effects::RESET);
+        found.note(Traits::SETS_SEARCH_PATH | Traits::CHANGES_PATH);
+        if !context.is_clients() {
+            found.raise(Effects::SET_ANY);
+            reset_surely(found, ALL_SETTINGS);
+        }
+        return Some(CommandKind::ResetAll);
+    }
+    let name = lone_name(rest).filter(|name| !is_among(name, &TRANSACTIONAL))?;
+    named(found, &name, Effects::RESET);
+    found.note(Traits::of_setting(&name));
+    found.define(Some(Operand::Value(&name)));
+    if context.is_outermost {
+        found.surely_define(Operand::Value(&name));
+    }
+    if !context.is_clients() {
+        reset_surely(found, &name);
+    }
+    Some(CommandKind::Reset(canonical(&name)))
+}
+
+/// `rest` starts after the parenthesis. If the call `is_bindable`, its parameters are those of the client's Bind.
+pub(super) fn set_config_call(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>, is_bindable: bool) {
+    let Some(arguments) = found.fuel.arguments(&mut rest).filter(|arguments| arguments.count == 3) else {
+        // Postgres will refuse it, unless a hole stands for several arguments.
+        return if context.has_holes { found.arbitrary() } else { found.raise(Effects::IMPURE) };
+    };
+    let [name, value, local] = arguments.spans.map(|span| rest.within(span));
+    let name = setting_name(name, is_bindable);
+    let local = local.lone_value(&BOOLEAN_TYPES).and_then(|local| {
+        local.param().filter(|_| is_bindable).or(is_true(&local.token, rest.dialect).then_some(Operand::Value(true)))
+    });
+    if let Some(Operand::Value(name)) = &name {
+        note_limit(found, context, name, rest.within(value.at..rest.text.len()));
+        if is_bindable {
+            found.assign(name, || literal_or_param(value.clone(), true));
+        }
+    }
+    let value = value.lone_value(&TEXT_TYPES).map_or(NewValue::Computed, |value| match value.param::<()>() {
+        Some(Operand::Param(number)) if is_bindable => NewValue::Param(number),
+        _ if value.token.is("null") => NewValue::Null,
+        _ if matches!(value.token.kind, TokenKind::String(_)) => NewValue::Text,
+        _ => NewValue::Computed,
+    });
+    set_config(found, SetConfig { name, value, local }, context.is_clients());
+}
+
+/// Notes the names that a statement surely sets, if it is nothing but a `SELECT` of calls of `set_config`. Returns
+/// whether it is, and has only literals and parameters for arguments.
+pub(super) fn set_config_list(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) -> Option<bool> {
+    rest.eat_any(&["select", "perform"]).then_some(())?;
+    let (mut names, mut is_constant) = (Vec::new(), true);
+    loop {
+        rest.take_call().filter(|name| name.is("set_config"))?;
+        let arguments = found.fuel.arguments(&mut rest).filter(|arguments| arguments.count == 3)?;
+        names.extend(setting_name(rest.within(arguments.spans[0].clone()), context.is_clients()));
+        is_constant &= arguments.spans.into_iter().zip([TEXT_TYPES, TEXT_TYPES, BOOLEAN_TYPES]).all(|(span, types)| {
+            rest.within(span).lone_value(&types).is_some_and(|value| {
+                matches!(value.token.kind, TokenKind::String(_) | TokenKind::Param)
+                    || ["true", "false", "null"].iter().any(|word| value.token.is(word))
+            })
         });
-        let local = local.lone_value(&["bool", "boolean"]).and_then(|local| {
-            let text = local.token.string(rest.dialect);
-            let is_true = text.map_or(local.token.is("true"), |text| is_among(&text, &["t", "true", "on", "yes", "1"]));
-            local.param().filter(|_| is_bindable).or(is_true.then_some(Operand::Value(true)))
-        });
-        if let Some(Operand::Value(name)) = &name {
-            self.note_limit(name, self.tokens.within(value.at..self.tokens.text.len()));
+        rest.eat("as");
+        rest.take_if(Token::is_name);
+        if rest.is_done() {
+            names.iter().for_each(|name| found.surely_define(name.as_deref()));
+            return Some(is_constant);
         }
-        let value =
-            value.lone_value(&["text", "varchar"]).map_or(NewValue::Computed, |value| match value.param::<()>() {
-                Some(Operand::Param(number)) if is_bindable => NewValue::Param(number),
-                _ if value.token.is("null") => NewValue::Null,
-                _ if matches!(value.token.kind, TokenKind::String(_)) => NewValue::Text,
-                _ => NewValue::Computed,
-            });
-        self.found.set_config(SetConfig { name, value, local }, self.context.nesting == 0);
+        rest.eat_symbol(",").then_some(())?;
     }
+}
+
+/// The name in the first argument of `set_config` or `current_setting`, or `None` if nothing is known of it.
+pub(super) fn setting_name(mut argument: Tokens<'_>, is_bindable: bool) -> Option<Operand<Box<[u8]>>> {
+    literal_or_param(argument.clone(), is_bindable).or_else(|| {
+        let start = argument.next()?.string(argument.dialect).filter(|_| argument.eat_symbol("||"))?;
+        partial_name(&start).map(Operand::Value)
+    })
+}
+
+/// Of `'app.' || x` it is known that the name is a custom one. Such a name has a [`HOLE`] at its end.
+pub(in crate::sql) fn partial_name(start: &[u8]) -> Option<Box<[u8]>> {
+    start.contains(&b'.').then(|| [start, HOLE].concat().into())
+}
+
+fn literal_or_param(argument: Tokens<'_>, is_bindable: bool) -> Option<Operand<Box<[u8]>>> {
+    let dialect = argument.dialect;
+    let value = argument.lone_value(&TEXT_TYPES)?;
+    let text = value.token.string(dialect).map(|text| Operand::Value(text.into()));
+    text.or_else(|| value.param().filter(|_| is_bindable))
+}
+
+/// The value that `SET` makes of a word or a string, or of a list such as `a, "B", 'c'`, whose names get quotes.
+fn written_value(mut rest: Tokens<'_>, is_list: bool) -> Option<Box<[u8]>> {
+    let mut list = Vec::new();
+    loop {
+        let token = rest.next().filter(|token| !token.is("current"))?;
+        let name = token.name(rest.dialect).or_else(|| token.string(rest.dialect)).filter(|it| !it.contains(&b'"'))?;
+        list.push(if is_list { [b"\"", &*name, b"\""].concat() } else { name.into_owned() });
+        if !rest.eat_symbol(",") {
+            return rest.is_done().then(|| list.join(&b", "[..]).into());
+        }
+    }
+}
+
+pub(super) fn is_true(token: &Token<'_>, dialect: Dialect) -> bool {
+    token.string(dialect).map_or(token.is("true"), |text| is_among(&text, &["t", "true", "on", "yes", "1"]))
 }
 
 /// What follows `SET` and its scope: the setting's name, and whether it gets its default.
@@ -277,7 +370,7 @@ fn assignment(rest: &mut Tokens<'_>) -> Option<(Vec<u8>, bool)> {
 }
 
 /// The name after `RESET` or `SHOW`.
-fn lone_name(mut rest: Tokens<'_>) -> Option<Vec<u8>> {
+pub(super) fn lone_name(mut rest: Tokens<'_>) -> Option<Vec<u8>> {
     match PHRASES.iter().find(|(phrase, _)| phrase.contains(' ') && rest.eat_phrase(phrase)) {
         Some((_, name)) => Some(name.as_bytes().to_vec()),
         None => dotted_name(&mut rest).filter(|_| rest.is_done()),
@@ -294,7 +387,7 @@ fn dotted_name(rest: &mut Tokens<'_>) -> Option<Vec<u8>> {
 }
 
 /// In lower case, and under today's name if Postgres still accepts an older one.
-fn canonical(name: &[u8]) -> Box<[u8]> {
+pub(super) fn canonical(name: &[u8]) -> Box<[u8]> {
     match &*name.to_ascii_lowercase() {
         b"sort_mem" => b"work_mem"[..].into(),
         b"vacuum_mem" => b"maintenance_work_mem"[..].into(),

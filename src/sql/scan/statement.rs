@@ -1,112 +1,112 @@
 //! What the first words of a statement say about it.
 
-use crate::sql::catalog::Language;
-use crate::sql::hints::{CommandKind, Effects, Head, Verb};
+use crate::sql::hints::{Begin, CommandKind, Effects, Isolation, Target, Traits, Verb};
 use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Token, TokenKind, Tokens};
-use crate::sql::scan::walk::{Kind, Walk};
-use crate::sql::vocabulary::Keyword;
+use crate::sql::scan::context::Context;
+use crate::sql::scan::findings::{Evaluates, Findings};
+use crate::sql::scan::{ddl, reading, setting};
+use crate::sql::vocabulary::Language;
 
-/// What a temporary table's definition must not lead to, since the snapshot leaves those tables out.
-const LASTING: Effects = Effects::LOCK.union(Effects::SET).union(Effects::SET_COMPUTED).union(Effects::LISTEN);
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// Runs all that it names.
+    #[default]
+    Query,
+    /// Runs nothing that it names.
+    Inert,
+    /// Most names before a parenthesis are not calls.
+    Utility,
+    /// Its parameters are those of a later `EXECUTE`.
+    Prepare,
+    /// Does the same to every relation that it names.
+    Each(Use),
+    /// `CREATE TEMP TABLE` with a definition of its own.
+    TemporaryTable,
+    /// `CREATE FUNCTION` or `CREATE PROCEDURE`.
+    Routine,
+    /// Between its `BEGIN ATOMIC` and `END`, where semicolons do not end it.
+    RoutineBody,
+}
 
-impl<'t> Walk<'_, '_, 't> {
-    #[inline]
-    pub(super) fn sql_head(&mut self, token: &Token<'t>, keyword: Keyword) {
-        let is_query = keyword == Keyword::Select
-            || token.is_punct(b'(')
-            || ["with", "values", "table"].iter().any(|word| token.is(word));
-        let verb = if is_query { Verb::Other } else { self.head(token) };
-        if self.context.nesting == 0 {
-            if !is_query || !self.found.catalog.is_loaded() {
-                self.found.raise(Effects::IMPURE);
-            }
-            if self.count == 0 {
-                self.found.hints.first = verb;
-                self.found.hints.head = Head::of(token);
-            }
-        }
+/// What the walk needs to know of a statement.
+#[derive(Default)]
+pub(super) struct Opening {
+    /// `None` if its first word is not one that SQL gives a meaning there.
+    pub kind: Option<Kind>,
+    pub command: Option<CommandKind>,
+    /// `None` unless it is transaction control.
+    pub verb: Option<Verb>,
+    pub begin: Option<Begin>,
+    /// It is a `BEGIN` or a `SET` that would do the same on another backend.
+    pub only_sets: bool,
+    /// It ends a transaction, or returns to a savepoint.
+    pub ends: bool,
+}
+
+/// Reads the statement that starts with `token` and goes on with `rest`.
+pub(super) fn open(found: &mut Findings<'_>, context: Context, token: &Token<'_>, rest: Tokens<'_>) -> Opening {
+    let mut reader = Reader { found, context, opening: Opening::default() };
+    reader.head(token, rest);
+    reader.opening
+}
+
+/// `rest` follows the `INTO` of a `SELECT`.
+pub(super) fn select_into(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) {
+    rest.eat_any(&["local", "global"]);
+    let mut name = rest.clone();
+    found.touch(Key::EVENT_TRIGGERS, Use::Read);
+    found.raise(Effects::TEMP | Effects::IMPURE);
+    if name.eat_any(&["temp", "temporary"]) && !name.is_done() && !name.eat_symbol(".") {
+        found.note(Traits::NAMES_TEMP);
+    } else {
+        found.raise(Effects::DDL);
+        ddl::note_new_table(found, context, rest);
     }
+}
 
-    /// Unless the start `is_certain`, this may be the middle of an expression.
-    pub(super) fn plpgsql_head(&mut self, token: &Token<'t>, is_certain: bool) {
-        let Some(next) = self.tokens.after(token).next() else { return };
-        let is_operand = match next.kind {
-            TokenKind::Word => ["end", "else", "when"].iter().any(|word| next.is(word)),
-            TokenKind::Operator => next.text != b"*" && next.text != b"<<",
-            TokenKind::Punct(byte) => byte != b'(',
-            kind => kind == TokenKind::Cast,
-        };
-        if is_operand || self.in_declarations {
-            return;
-        }
-        if token.is("declare") {
-            self.in_declarations = true;
-        } else if token.is("execute") {
-            self.dynamic_statement(self.tokens.after(token));
-        } else if !PLPGSQL_OWN.iter().any(|word| token.is(word)) {
-            let kind = self.statement.kind;
-            self.head(token);
-            if !is_certain && !token.is("create") && matches!(self.statement.kind, Kind::Inert | Kind::Utility) {
-                self.statement.kind = kind;
-            }
-        }
-    }
+/// SQL's own `EXECUTE`.
+pub(super) fn execute(found: &mut Findings<'_>, mut rest: Tokens<'_>) -> Option<CommandKind> {
+    found.raise(Effects::EXECUTE);
+    rest.take_name().map(CommandKind::Execute)
+}
 
-    /// A statement has ended.
-    #[inline]
-    pub(super) fn finish(&mut self, kind: Kind, set_aside: Effects) {
-        if kind == Kind::TemporaryTable {
-            if self.found.hints.effects.intersects(LASTING) && !self.context.has_holes {
-                self.found.raise(Effects::OPAQUE);
-            }
-            // Its columns may be serial.
-            self.found.raise(Effects::NEXTVAL);
-        }
-        self.found.raise(set_aside);
-        if kind != Kind::Inert {
-            self.found.reach(self.found.catalog.unnamed());
-            self.found.touch_entry(Key::UNNAMED, None, Use::Read);
-        }
-    }
+struct Reader<'a, 'c> {
+    found: &'a mut Findings<'c>,
+    context: Context,
+    opening: Opening,
+}
 
-    pub(super) fn select_into(&mut self, mut rest: Tokens<'t>) {
-        rest.eat_any(&["local", "global"]);
-        let is_temporary = rest.eat_any(&["temp", "temporary"]) && !rest.is_done() && !rest.eat_symbol(".");
-        self.found.touch(Key::EVENT_TRIGGERS, Use::Read);
-        self.found.raise(Effects::TEMP | Effects::IMPURE | if is_temporary { Effects::empty() } else { Effects::DDL });
-    }
-
-    /// SQL's own `EXECUTE`.
-    pub(super) fn execute(&mut self, mut rest: Tokens<'t>) {
-        self.found.raise(Effects::EXECUTE);
-        self.statement.command = rest.take_name().map(CommandKind::Execute);
-    }
-
-    fn head(&mut self, token: &Token<'t>) -> Verb {
+impl<'t> Reader<'_, '_> {
+    fn head(&mut self, token: &Token<'_>, mut rest: Tokens<'t>) {
         let mut buffer = [0; 10];
         let Some(word) = buffer.get_mut(..token.text.len()).filter(|_| token.kind == TokenKind::Word) else {
-            return Verb::Other;
+            return;
         };
         word.copy_from_slice(token.text);
         word.make_ascii_lowercase();
-        let mut rest = self.tokens.after(token);
         match &*word {
             b"begin" | b"start" | b"commit" | b"end" | b"rollback" | b"abort" | b"savepoint" | b"release" => {
-                return self.transaction(word, rest);
+                self.transaction(word, rest);
             }
             b"prepare" if rest.clone().eat("transaction") && rest.clone().nth(1).is_some_and(is_string) => {
-                return self.transaction(word, rest);
+                self.transaction(word, rest);
             }
             b"prepare" => {
                 self.is(Kind::Prepare, Effects::PREPARE);
-                self.statement.command = rest.take_name().map(CommandKind::Prepare);
+                self.opening.command = rest.take_name().map(CommandKind::Prepare);
             }
-            b"execute" => self.execute(rest),
+            b"execute" => self.opening.command = execute(self.found, rest),
             b"deallocate" => self.deallocate(rest),
-            b"set" => self.set_statement(rest),
-            b"reset" => self.reset_statement(rest),
-            b"show" => self.show_statement(rest),
+            b"set" => self.set(rest),
+            b"reset" => {
+                self.opening.kind = Some(Kind::Inert);
+                self.opening.command = setting::reset_statement(self.found, self.context, rest);
+            }
+            b"show" => {
+                self.opening.kind = Some(Kind::Inert);
+                self.opening.command = reading::show_statement(self.found, rest);
+            }
             b"discard" => self.discard(rest),
             b"listen" => self.is(Kind::Inert, Effects::LISTEN),
             b"unlisten" => self.is(Kind::Inert, Effects::UNLISTEN),
@@ -122,7 +122,10 @@ impl<'t> Walk<'_, '_, 't> {
             b"create" => self.create(rest),
             b"alter" => self.alter(rest),
             b"drop" => self.drop(rest),
-            b"import" => self.define(Kind::Inert, Effects::DDL | Effects::TEMP),
+            b"import" => {
+                self.define(Kind::Inert, Effects::DDL | Effects::TEMP);
+                self.found.target(Target::EVERYTHING);
+            }
             b"grant" | b"revoke" | b"comment" | b"security" | b"reassign" => self.define(Kind::Inert, Effects::empty()),
             // `CONCURRENTLY` works through temporary tables.
             b"refresh" => self.define(Kind::Each(Use::Update), Effects::TEMP),
@@ -133,11 +136,10 @@ impl<'t> Walk<'_, '_, 't> {
             }
             _ => {}
         }
-        Verb::Other
     }
 
     fn is(&mut self, kind: Kind, effects: Effects) {
-        self.statement.kind = kind;
+        self.opening.kind = Some(kind);
         self.found.raise(effects);
     }
 
@@ -146,13 +148,32 @@ impl<'t> Walk<'_, '_, 't> {
         self.is(kind, effects | Effects::IMPURE);
         self.found.touch(Key::EVENT_TRIGGERS, Use::Read);
         if kind == Kind::Utility {
+            self.found.limit_evaluation(Evaluates::Calls);
             self.found.touch(Key::STORED_EXPRESSIONS, Use::Read);
         }
     }
 
-    fn transaction(&mut self, word: &[u8], mut rest: Tokens<'t>) -> Verb {
-        self.statement.kind = Kind::Inert;
-        rest.eat_any(&["work", "transaction"]);
+    fn set(&mut self, rest: Tokens<'t>) {
+        self.opening.kind = Some(Kind::Inert);
+        let mut ahead = rest.clone();
+        self.opening.only_sets = !ahead.eat("constraints") && !ahead.eat_phrase("transaction snapshot");
+        self.opening.command = setting::set_statement(self.found, self.context, rest);
+    }
+
+    fn transaction(&mut self, word: &[u8], mut rest: Tokens<'t>) {
+        self.opening.kind = Some(Kind::Inert);
+        let says_transaction = rest.eat("transaction");
+        _ = says_transaction || rest.eat("work");
+        if word == b"begin" || (word == b"start" && says_transaction) {
+            self.opening.begin = transaction_modes(word == b"start", rest.clone());
+            self.opening.only_sets = self.opening.begin.is_some();
+            if let Some(Begin { isolation: Some(Isolation::RepeatableRead | Isolation::Serializable), .. }) =
+                self.opening.begin
+            {
+                self.found.note(Traits::SETS_ISOLATION);
+            }
+        }
+        self.opening.ends = matches!(word, b"abort" | b"commit" | b"end" | b"prepare" | b"rollback");
         let is_chained = rest.eat_phrase("and chain");
         rest.eat_phrase("and no chain");
         let is_bare = rest.is_done();
@@ -165,11 +186,15 @@ impl<'t> Walk<'_, '_, 't> {
             // Savepoints and prepared transactions leave the session's transaction as it is.
             _ => (Verb::OtherTransaction, None, word == b"commit"),
         };
-        if self.context.nesting == 0 {
-            is_open.into_iter().for_each(|is_open| self.found.hints.effects.set(Effects::OPENS, is_open));
+        if self.context.is_clients() {
+            match is_open {
+                Some(true) => self.found.raise(Effects::OPENS),
+                Some(false) => _ = self.found.withdraw(Effects::OPENS),
+                None => {}
+            }
             self.found.raise(if commits { Effects::COMMITS } else { Effects::empty() });
         }
-        if is_chained { Verb::OtherTransaction } else { verb }
+        self.opening.verb = Some(if is_chained { Verb::OtherTransaction } else { verb });
     }
 
     fn deallocate(&mut self, mut rest: Tokens<'t>) {
@@ -179,15 +204,15 @@ impl<'t> Walk<'_, '_, 't> {
             rest = past_keyword;
         }
         let name = if rest.eat("all") { None } else { rest.take_name() };
-        self.statement.command = Some(name.map_or(CommandKind::DeallocateAll, CommandKind::Deallocate));
+        self.opening.command = Some(name.map_or(CommandKind::DeallocateAll, CommandKind::Deallocate));
     }
 
     fn discard(&mut self, mut rest: Tokens<'t>) {
         self.is(Kind::Inert, Effects::empty());
         if rest.eat("all") {
-            let releases = Effects::UNLOCK | Effects::UNLISTEN | Effects::DROP | Effects::CLOSE | Effects::DEALLOCATE;
-            self.found.raise(releases | Effects::RESET);
-            self.statement.command = Some(CommandKind::DiscardAll);
+            self.found.raise(Effects::RELEASES);
+            self.found.note(Traits::SETS_ROLE | Traits::SETS_SEARCH_PATH);
+            self.opening.command = Some(CommandKind::DiscardAll);
         } else if rest.eat_any(&["temp", "temporary"]) {
             self.found.raise(Effects::DROP);
         }
@@ -202,28 +227,20 @@ impl<'t> Walk<'_, '_, 't> {
     }
 
     fn block(&mut self, mut rest: Tokens<'t>) {
-        self.statement.kind = Kind::Inert;
-        let (mut body, mut language) = (None, Language::Plpgsql);
+        self.opening.kind = Some(Kind::Inert);
+        let (mut body, mut language) = (None, b"plpgsql"[..].into());
         for _ in 0..2 {
             if rest.eat("language") {
                 let name = rest.next().and_then(|name| name.name(rest.dialect).or_else(|| name.string(rest.dialect)));
-                language = Language::named(&name.unwrap_or_default());
+                language = name.unwrap_or_default();
             } else if let Some(token) = rest.take_if(|token| is_string(*token)) {
                 body = self.context.code(&token);
             }
         }
+        self.found.touch(Key::of(&language).language(), Use::Read);
         match body {
-            Some(body) => self.found.body(&body, language, self.context),
-            None => self.found.raise(Effects::ARBITRARY),
-        }
-        self.needs_empty(None);
-    }
-
-    /// Inside a block, the name waits for the client's own statement that runs the block.
-    fn needs_empty(&mut self, database: Option<Box<[u8]>>) {
-        self.found.emptied.extend(database);
-        if self.context.nesting == 0 && !self.found.emptied.is_empty() {
-            self.statement.command = Some(CommandKind::NeedsDatabasesEmpty(std::mem::take(&mut self.found.emptied)));
+            Some(body) => self.found.nest(body, self.context.inner(Language::named(&language))),
+            None => self.found.arbitrary(),
         }
     }
 
@@ -231,11 +248,13 @@ impl<'t> Walk<'_, '_, 't> {
         rest.eat("binary");
         let Some(table) = rest.take_qualified() else { return };
         rest.skip_list();
-        self.statement.kind = Kind::Utility;
+        self.opening.kind = Some(Kind::Utility);
         if rest.eat("from") {
-            Use::INSERT.iter().for_each(|&how| self.found.touch(self.context.key(&table), how));
+            let key = self.context.key(&table);
+            Use::INSERT.iter().for_each(|&how| self.found.touch(key, how));
+            self.found.check_relation(self.found.names().entry(key));
             // The grammar takes either word for the client.
-            if rest.eat_any(&["stdin", "stdout"]) && self.context.nesting == 0 {
+            if rest.eat_any(&["stdin", "stdout"]) && self.context.is_clients() {
                 self.found.raise(Effects::COPY_IN);
             }
         }
@@ -248,30 +267,42 @@ impl<'t> Walk<'_, '_, 't> {
         if let Some(token) =
             rest.take_if(|token| ["execute", "create", "declare", "refresh"].iter().any(|it| token.is(it)))
         {
-            self.head(&token);
+            self.head(&token, rest);
         }
     }
 
     fn create(&mut self, mut rest: Tokens<'t>) {
+        let whole = rest.clone();
         rest.eat_phrase("or replace");
         rest.eat_any(&["local", "global"]);
         if rest.eat_phrase("temp table") || rest.eat_phrase("temporary table") {
             self.define(Kind::TemporaryTable, Effects::TEMP);
-            self.statement.set_aside |= std::mem::take(&mut self.found.hints.effects);
+            self.found.note(Traits::NAMES_TEMP);
         } else if rest.eat("database") {
             self.is(Kind::Inert, Effects::empty());
             let template = option(rest, "template").unwrap_or_else(|| b"template1"[..].into());
-            self.needs_empty(Some(template));
-        } else if rest.eat("extension") {
-            self.define(Kind::Inert, Effects::DDL | Effects::DYNAMIC);
+            self.found.needs_empty(Some(template));
         } else {
-            // Anything is temporary if `pg_temp` is its schema, or comes first in the search path.
-            let kind = if rest.eat_any(&["function", "procedure"]) { Kind::Routine } else { Kind::Utility };
-            self.define(kind, Effects::DDL | Effects::TEMP);
+            ddl::note_targets(self.found, self.context, true, whole);
+            self.create_lasting(rest);
+        }
+    }
+
+    fn create_lasting(&mut self, mut rest: Tokens<'t>) {
+        if rest.eat("extension") {
+            return self.define(Kind::Inert, Effects::DDL | Effects::DYNAMIC);
+        }
+        // Anything is temporary if `pg_temp` is its schema, or comes first in the search path.
+        let kind = if rest.eat_any(&["function", "procedure"]) { Kind::Routine } else { Kind::Utility };
+        self.define(kind, Effects::DDL | Effects::TEMP);
+        while rest.eat_any(&["constraint", "recursive", "temp", "temporary"]) {}
+        if rest.eat_any(&["policy", "rule", "trigger", "view"]) {
+            self.found.limit_evaluation(Evaluates::Nothing);
         }
     }
 
     fn alter(&mut self, mut rest: Tokens<'t>) {
+        ddl::note_targets(self.found, self.context, false, rest.clone());
         if rest.eat("database") {
             let name = rest.take_name();
             let moves = rest.eat("rename") || rest.eat_phrase("set tablespace") || {
@@ -279,7 +310,7 @@ impl<'t> Walk<'_, '_, 't> {
                 rest.eat("tablespace")
             };
             self.is(Kind::Inert, if moves { Effects::empty() } else { Effects::DDL });
-            self.needs_empty(name.filter(|_| moves));
+            self.found.needs_empty(name.filter(|_| moves));
         } else if rest.eat("extension") {
             self.define(Kind::Inert, Effects::DDL | Effects::DYNAMIC);
         } else if rest.eat_any(&["function", "procedure", "routine", "aggregate", "view", "role", "user", "system"]) {
@@ -287,6 +318,9 @@ impl<'t> Walk<'_, '_, 't> {
         } else {
             // A new serial or identity column is filled from its sequence.
             self.define(Kind::Utility, Effects::DDL | Effects::NEXTVAL);
+            if rest.eat("policy") {
+                self.found.limit_evaluation(Evaluates::Nothing);
+            }
         }
     }
 
@@ -294,8 +328,8 @@ impl<'t> Walk<'_, '_, 't> {
         if rest.eat("database") {
             self.is(Kind::Inert, Effects::empty());
             rest.eat_phrase("if exists");
-            self.needs_empty(rest.take_name());
-        } else if self.found.links.is_some() {
+            self.found.needs_empty(rest.take_name());
+        } else if self.found.is_stored() {
             // It adds no suspects, and a function that drops its scratch table must not keep the snapshot in doubt.
             self.define(Kind::Inert, Effects::DROP);
         } else {
@@ -304,8 +338,29 @@ impl<'t> Walk<'_, '_, 't> {
     }
 }
 
-/// First words that mean something else in PL/pgSQL than in SQL.
-const PLPGSQL_OWN: [&str; 8] = ["begin", "end", "commit", "rollback", "close", "fetch", "move", "start"];
+/// The options of a `BEGIN`, unless anything else follows.
+fn transaction_modes(is_start: bool, mut rest: Tokens<'_>) -> Option<Begin> {
+    const LEVELS: [(&str, Isolation); 4] = [
+        ("read uncommitted", Isolation::ReadUncommitted),
+        ("read committed", Isolation::ReadCommitted),
+        ("repeatable read", Isolation::RepeatableRead),
+        ("serializable", Isolation::Serializable),
+    ];
+    let mut begin = Begin { is_start, ..Begin::default() };
+    let mut is_expected = !rest.is_done();
+    while is_expected {
+        if rest.eat_phrase("isolation level") {
+            begin.isolation = Some(LEVELS.iter().find(|(phrase, _)| rest.eat_phrase(phrase))?.1);
+        } else if rest.eat("read") {
+            begin.read_only = Some(rest.take_if(|token| token.is("only") || token.is("write"))?.is("only"));
+        } else {
+            begin.deferrable = Some(!rest.eat("not"));
+            rest.eat("deferrable").then_some(())?;
+        }
+        is_expected = rest.eat_symbol(",") || !rest.is_done();
+    }
+    Some(begin)
+}
 
 fn is_string(token: Token<'_>) -> bool {
     matches!(token.kind, TokenKind::String(_))

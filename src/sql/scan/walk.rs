@@ -1,44 +1,83 @@
 //! The loop over tokens: where statements start and end, and how each name is used.
 
-use crate::sql::catalog::Entry;
-use crate::sql::hints::{Command, CommandKind, Effects};
+use crate::sql::catalog::{Clues, Entry};
+use crate::sql::hints::{Begin, Command, CommandKind, Effects, Head, Traits, Verb};
 use crate::sql::key::{Key, Use, mix};
-use crate::sql::lexer::{Quoting, Token, TokenKind, Tokens, tokens};
-use crate::sql::scan::dynamic::Fragments;
+use crate::sql::lexer::{Token, TokenKind, Tokens, tokens};
+use crate::sql::scan::context::Context;
+use crate::sql::scan::dynamic::{Dynamic, Fragments};
+use crate::sql::scan::findings::{Evaluates, Findings};
 use crate::sql::scan::parentheses::Parentheses;
-use crate::sql::scan::{Context, Findings, bulk};
-use crate::sql::vocabulary::{Keyword, QUERIES, Special};
+use crate::sql::scan::statement::{self, Kind, Opening};
+use crate::sql::scan::{bulk, declaration, foreign, literal, lone, reading, reset, setting};
+use crate::sql::vocabulary::{Keyword, Language, QUERIES, Special};
 
-/// No date or time is written with more bytes than this, blanks aside.
-const MAX_DATE_LEN: usize = 256;
+/// Text in text, such as a `DO` block that runs a `DO` block, is followed this deep.
+const MAX_NESTING: u8 = 4;
 
-pub(super) fn walk(findings: &mut Findings<'_>, text: &[u8], context: Context) {
-    let mut walk = Walk {
-        found: findings,
-        context,
-        tokens: tokens(text, context.dialect),
-        statement: Statement::default(),
-        count: 0,
-        place: Place::Start,
-        in_declarations: false,
-        has_called_wrapper: false,
-        fragments: Fragments::default(),
-    };
-    walk.run();
-}
+/// What a temporary table's definition must not lead to, since the snapshot leaves those tables out.
+const LASTING: Effects = Effects::LOCK.union(Effects::SET).union(Effects::SET_COMPUTED).union(Effects::LISTEN);
 
-pub(super) struct Walk<'w, 'c, 't> {
-    pub found: &'w mut Findings<'c>,
-    pub context: Context,
-    pub tokens: Tokens<'t>,
-    pub statement: Statement,
+/// First words that mean something else in PL/pgSQL than in SQL.
+const PLPGSQL_OWN: [&str; 8] = ["begin", "end", "commit", "rollback", "close", "fetch", "move", "start"];
+
+/// The parts of the hints that describe a text as a whole.
+#[derive(Default)]
+pub(super) struct Outline {
+    pub shape: u64,
+    pub first: Verb,
+    pub head: Head,
+    pub begin: Option<Begin>,
     /// Of the statements that have ended, not counting empty ones.
     pub count: usize,
+}
+
+pub(super) fn walk(found: &mut Findings<'_>, text: &[u8], context: Context) -> Outline {
+    let (statement, outline, past, fragments) = Default::default();
+    let tokens = tokens(text, context.dialect);
+    let mut walk = Walk { found, context, tokens, statement, outline, past, place: Place::Start, fragments };
+    walk.run();
+    walk.outline
+}
+
+/// Follows a function's body, a block or dynamic SQL.
+pub(super) fn body(found: &mut Findings<'_>, body: &[u8], mut context: Context) {
+    if context.nesting > MAX_NESTING {
+        return found.arbitrary();
+    }
+    if !matches!(context.language, Language::Sql | Language::Plpgsql) {
+        return foreign::body(found, body, context);
+    }
+    walk(found, body, context);
+    // It is read when it runs, under whatever `standard_conforming_strings` is by then.
+    context.dialect.backslashes ^= true;
+    if body.contains(&b'\\') && tokens(body, context.dialect).all(|token| token.kind != TokenKind::Unterminated) {
+        walk(found, body, Context { is_outermost: false, ..context });
+    }
+}
+
+struct Walk<'w, 'c, 't> {
+    found: &'w mut Findings<'c>,
+    context: Context,
+    tokens: Tokens<'t>,
+    statement: Statement,
+    outline: Outline,
+    past: Past,
     place: Place,
+    fragments: Fragments,
+}
+
+/// What the tokens so far, in any statement, mean for those that follow.
+#[derive(Default)]
+struct Past {
     /// Between `DECLARE` and `BEGIN` in PL/pgSQL.
-    pub in_declarations: bool,
-    pub has_called_wrapper: bool,
-    pub fragments: Fragments,
+    in_declarations: bool,
+    /// A statement from here on need not run before those that follow it.
+    has_branched: bool,
+    has_ended_transaction: bool,
+    has_called_wrapper: bool,
+    /// Some statement does more than begin a transaction or set settings.
+    does_more_than_set: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,42 +90,26 @@ enum Place {
 }
 
 #[derive(Default)]
-pub(super) struct Statement {
-    pub kind: Kind,
-    pub command: Option<CommandKind>,
-    pub start: usize,
+struct Statement {
+    kind: Kind,
+    command: Option<CommandKind>,
+    only_sets: bool,
+    /// Its first token. In PL/pgSQL, that may also follow a word such as `THEN`.
+    start: usize,
     end: usize,
-    pub open: Parentheses,
+    open: Parentheses,
     previous: Keyword,
     lead: Lead,
     follows_dot: bool,
     /// What is done to the relation that is named next.
-    pub target: &'static [Use],
+    target: &'static [Use],
     inserted: Option<Key>,
     updated: Option<Key>,
+    has_set_config: bool,
+    /// Where a call of `current_setting` starts that cannot tell a missing setting from an empty one.
+    blind_read: Option<usize>,
     /// The effects of earlier statements, while those of this one are kept apart.
-    pub set_aside: Effects,
-}
-
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Kind {
-    /// Runs all that it names.
-    #[default]
-    Query,
-    /// Runs nothing that it names.
-    Inert,
-    /// Most names before a parenthesis are not calls.
-    Utility,
-    /// Its parameters are those of a later `EXECUTE`.
-    Prepare,
-    /// Does the same to every relation that it names.
-    Each(Use),
-    /// `CREATE TEMP TABLE` with a definition of its own.
-    TemporaryTable,
-    /// `CREATE FUNCTION` or `CREATE PROCEDURE`.
-    Routine,
-    /// Between its `BEGIN ATOMIC` and `END`, where semicolons do not end it.
-    RoutineBody,
+    set_aside: Effects,
 }
 
 /// What the token before a name, with its schema, makes of a parenthesis after it.
@@ -98,38 +121,56 @@ enum Lead {
     List,
 }
 
-impl<'t> Walk<'_, '_, 't> {
+impl<'c, 't> Walk<'_, 'c, 't> {
     fn run(&mut self) {
         let (mut next, mut shape) = (self.tokens.next(), 0);
-        let is_long = self.context.nesting == 0 && self.tokens.text.len() >= bulk::MIN_TEXT_LEN;
+        let is_long = self.context.is_clients() && self.tokens.text.len() >= bulk::MIN_TEXT_LEN;
         while let Some(token) = next {
             next = self.tokens.next();
             let word = if token.is_name() { self.name(&token, next.as_ref()) } else { self.symbol(&token) };
             shape = mix(shape, word);
-            if is_long && token.is_punct(b',') {
-                let resumed = self.skip_literals(token.end());
-                if resumed > token.end() {
-                    self.tokens.at = resumed;
-                    next = self.tokens.next();
-                }
+            if is_long && token.is_punct(b',') && self.skip_literals(token.end()) {
+                next = self.tokens.next();
             }
         }
         if self.place != Place::Start {
             self.end_statement();
         }
-        if self.context.nesting == 0 {
-            self.found.hints.shape = shape;
-            self.found.hints.lone = self.count <= 1;
-        } else {
-            self.found.raise(self.fragments.effects());
+        self.outline.shape = shape;
+        if !self.context.is_clients() {
+            self.fragments.conclude(self.found);
+        } else if !self.past.does_more_than_set && self.outline.count > 0 {
+            // The seed is set at once and for good.
+            let is_repeatable = !self.found.effects().contains(Effects::OPAQUE);
+            self.found.note(if is_repeatable { Traits::ONLY_SETS } else { Traits::empty() });
         }
+    }
+
+    /// Goes past the literals that follow a comma, and returns whether there were any.
+    fn skip_literals(&mut self, at: usize) -> bool {
+        let signs = self.found.names().entry(Key::of(b"-")).is_none();
+        let plain = bulk::Plain { quotes: !self.context.dialect.backslashes, signs };
+        let skipped = bulk::skip_literals(self.tokens.text, at, plain);
+        if skipped.has_strings {
+            // Searching them would cost more than the caution does.
+            self.found.raise(Effects::NOW_LITERAL);
+            self.note_string(&self.tokens.text[at..skipped.end]);
+        }
+        if skipped.is_in_row {
+            self.statement.open.push(false);
+        }
+        if skipped.end > at {
+            self.found.note(Traits::DEPENDS_ON_CONTEXT);
+            self.tokens.at = skipped.end;
+        }
+        skipped.end > at
     }
 
     /// Returns what the token adds to the shape.
     #[inline]
     fn name(&mut self, token: &Token<'t>, next: Option<&Token<'t>>) -> u64 {
         let key = self.context.key(token);
-        let entry = self.found.catalog.entry(key);
+        let entry = self.found.names().entry(key);
         let follows_dot = std::mem::take(&mut self.statement.follows_dot);
         let keyword = match entry {
             Some(entry) if token.kind == TokenKind::Word && !follows_dot => entry.keyword,
@@ -145,6 +186,9 @@ impl<'t> Walk<'_, '_, 't> {
         } else if next_kind == Some(TokenKind::Punct(b'.')) {
             // A schema, or a value whose field is taken: `x.f.g` may call both `f` and `g`.
             self.mention(key, entry, follows_dot);
+            if self.context.is_function_body() {
+                self.found.qualify(key);
+            }
             return key.0;
         } else {
             let is_called = next_kind == Some(TokenKind::Punct(b'('));
@@ -159,7 +203,7 @@ impl<'t> Walk<'_, '_, 't> {
         }
         self.statement.previous = keyword;
         self.statement.lead = match keyword {
-            Keyword::None if self.found.catalog.is_loaded() => Lead::List,
+            Keyword::None if self.found.names().is_loaded() => Lead::List,
             Keyword::As | Keyword::Defines | Keyword::Execute => Lead::List,
             _ => Lead::Call,
         };
@@ -171,8 +215,11 @@ impl<'t> Walk<'_, '_, 't> {
         self.found.touch_entry(key, entry, Use::Read);
         if is_field {
             self.found.touch_entry(key, entry, Use::Field);
-            if let Some(special) = entry.and_then(|entry| entry.special) {
-                self.field_call(special);
+            // `x.f` may call `f(x)`.
+            match entry.and_then(|entry| entry.special) {
+                Some(Special::Lock { action, shared }) => lone::lock_call(self.found, action, shared, None),
+                Some(Special::SetConfig) | None => {}
+                Some(special) => self.found.unseen_call(special),
             }
         }
         match self.statement.kind {
@@ -189,6 +236,10 @@ impl<'t> Walk<'_, '_, 't> {
         }
         let uses = std::mem::take(&mut self.statement.target);
         uses.iter().for_each(|&how| self.found.touch_entry(key, entry, how));
+        // A keyword follows the `UPDATE` of `FOR UPDATE OF` or `DO UPDATE SET`.
+        if keyword == Keyword::None || uses[0] != Use::Update {
+            self.found.check_relation(entry);
+        }
         match uses[0] {
             Use::Insert => self.statement.inserted = Some(key),
             Use::Update => self.statement.updated = Some(self.statement.updated.map_or(key, |_| Key::ANY)),
@@ -201,30 +252,84 @@ impl<'t> Walk<'_, '_, 't> {
         let Statement { kind, lead, open, .. } = self.statement;
         let may_be_call =
             lead == Lead::Call && (matches!(kind, Kind::Query | Kind::Prepare) || open.select_depth.is_some());
-        let mut rest = self.tokens.after(token);
         if key == Key::ANY {
             return if may_be_call {
-                self.call_of_hole(rest)
+                self.call_of_hole(token)
             };
         }
         self.found.touch_entry(key, entry, Use::Call);
         match entry {
-            Some(entry @ &Entry { wraps: Some(action), .. }) => self.wrapper_call(token, entry, action, rest),
-            Some(Entry { special: None, .. }) => {}
-            Some(&Entry { special: Some(special), .. }) => {
-                rest.next();
-                match special {
-                    Special::Lock { action, shared } => self.lock_call(token, key, action, shared, rest),
-                    Special::SetConfig => self.set_config_call(rest),
-                    Special::CurrentSetting => self.current_setting_call(token, rest),
-                    Special::RunsSql(places) => self.sql_running_call(places, rest),
+            Some(entry @ &Entry { wraps: Some(action), .. }) => {
+                if let Some(call) = self.own_call(token, entry).filter(|_| !self.past.has_called_wrapper) {
+                    self.past.has_called_wrapper = true;
+                    lone::wrapper_call(self.found, action, call);
                 }
             }
-            None if may_be_call && self.found.catalog.is_loaded() && !defines_query(rest) => {
-                self.found.raise(Effects::UNKNOWN | Effects::IMPURE);
+            Some(entry @ &Entry { special: Some(special), .. }) => self.special_call(token, entry, special),
+            Some(Entry { is_callable: true, .. }) => {}
+            _ if may_be_call && self.found.names().is_loaded() && !defines_query(self.tokens.after(token)) => {
+                self.found.reach(self.found.names().unknown_call(), Use::Call);
             }
-            None => {}
+            _ => {}
         }
+    }
+
+    fn special_call(&mut self, token: &Token<'t>, entry: &Entry, special: Special) {
+        let (rest, own) = (self.arguments_of(token), self.own_call(token, entry));
+        let statement = self.tokens.within(self.statement.start..self.tokens.text.len());
+        match special {
+            Special::Lock { action, shared } => lone::lock_call(self.found, action, shared, own),
+            Special::Signal { terminate } => {
+                self.found.raise(special.effects());
+                own.into_iter().for_each(|call| lone::signal_call(self.found, terminate, call));
+            }
+            Special::SetConfig => {
+                let had_reset = self.found.traits().contains(Traits::RESETS_INSIDE);
+                setting::set_config_call(self.found, self.context, rest, own.is_some());
+                let is_first = !std::mem::replace(&mut self.statement.has_set_config, true);
+                if is_first && self.context.is_outermost && !entry.is_user_function {
+                    self.statement.only_sets =
+                        setting::set_config_list(self.found, self.context, statement) == Some(true);
+                }
+                if !had_reset && self.found.traits().contains(Traits::RESETS_INSIDE) && !self.statement.only_sets {
+                    self.found.note(Traits::RESETS_EARLY);
+                }
+            }
+            Special::CurrentSetting => {
+                let can_tell = self.statement.blind_read != Some(token.start);
+                let command =
+                    reading::current_setting_call(self.found, (token, statement), rest, own.is_some(), can_tell);
+                self.statement.command = command.or(self.statement.command.take());
+            }
+            Special::Nextval => reading::nextval_call(self.found, self.context, rest),
+            Special::RunsSql(places) => self.dynamic().call(places, rest),
+        }
+    }
+
+    /// A call of a function whose name is filled in.
+    fn call_of_hole(&mut self, token: &Token<'t>) {
+        self.found.touch(Key::ANY, Use::Call);
+        let rest = self.arguments_of(token);
+        if self.found.fuel.arguments(&mut rest.clone()).is_some_and(|arguments| arguments.count == 3) {
+            setting::set_config_call(self.found, self.context, rest, false);
+        }
+    }
+
+    /// `None` unless the call is in the client's own text, and runs with the parameters of the client's Bind.
+    fn own_call<'a>(&self, name: &'a Token<'t>, entry: &'a Entry) -> Option<lone::Call<'a, 't>> {
+        let is_own = self.context.is_clients() && self.statement.kind != Kind::Prepare;
+        is_own.then(|| lone::Call { name, entry, rest: self.arguments_of(name) })
+    }
+
+    /// The tokens after the parenthesis that follows `name`.
+    fn arguments_of(&self, name: &Token<'t>) -> Tokens<'t> {
+        let mut rest = self.tokens.after(name);
+        rest.next();
+        rest
+    }
+
+    fn dynamic(&mut self) -> Dynamic<'_, 'c, 't> {
+        Dynamic::new(self.found, &mut self.fragments, self.context, self.tokens.text)
     }
 
     /// A keyword that is not reserved may be a column's name, so each arm must be harmless in that case.
@@ -232,6 +337,9 @@ impl<'t> Walk<'_, '_, 't> {
         let statement = &mut self.statement;
         match (statement.previous, keyword) {
             (_, Keyword::Select) => _ = statement.open.select_depth.get_or_insert(statement.open.depth),
+            (_, Keyword::Null) => self.found.note(Traits::DEPENDS_ON_CONTEXT),
+            (_, Keyword::Session) => self.found.clue(Clues::READS_SESSION),
+            (_, Keyword::Fallback) => statement.blind_read = reading::blind_read(self.found, self.tokens.after(token)),
             (Keyword::Insert, Keyword::Into) => self.write(Use::INSERT),
             (Keyword::Merge, Keyword::Into) => self.write(Use::MERGE),
             (Keyword::Delete, Keyword::From) => self.write(&[Use::Delete]),
@@ -242,30 +350,34 @@ impl<'t> Walk<'_, '_, 't> {
             (Keyword::For | Keyword::Key, Keyword::Share) => self.found.raise(Effects::IMPURE),
             (_, Keyword::Default) => statement.updated.into_iter().for_each(|key| self.found.touch(key, Use::Defaults)),
             (Keyword::As, Keyword::Execute) if statement.kind == Kind::Utility && statement.open.depth == 0 => {
-                self.execute(self.tokens.after(token));
+                statement.command = statement::execute(self.found, self.tokens.after(token));
             }
             (_, Keyword::As) if statement.kind == Kind::TemporaryTable && statement.open.depth == 0 => {
                 statement.kind = Kind::Utility;
             }
+            // `CREATE TABLE AS` and `CREATE MATERIALIZED VIEW` run their query.
+            (_, Keyword::As) if statement.kind == Kind::Utility && statement.open.depth == 0 => self.found.run_query(),
             _ => {}
         }
-        if self.context.is_plpgsql {
+        if self.context.is_plpgsql() {
             self.plpgsql_keyword(token, keyword);
         } else if keyword == Keyword::Into && self.statement.open.select_depth.is_some() {
-            self.select_into(self.tokens.after(token));
+            statement::select_into(self.found, self.context, self.tokens.after(token));
         }
     }
 
     fn plpgsql_keyword(&mut self, token: &Token<'t>, keyword: Keyword) {
         match (self.statement.previous, keyword) {
             (Keyword::Query | Keyword::In | Keyword::For, Keyword::Execute) => {
-                self.dynamic_statement(self.tokens.after(token));
+                let rest = self.tokens.after(token);
+                self.dynamic().execute(rest);
             }
             (_, Keyword::Begin | Keyword::Then | Keyword::Else | Keyword::Loop) if self.statement.open.depth == 0 => {
-                self.in_declarations &= keyword != Keyword::Begin;
+                self.past.in_declarations &= keyword != Keyword::Begin;
+                self.past.has_branched |= keyword != Keyword::Begin;
                 self.place = Place::PossibleStart;
             }
-            (_, Keyword::Declare) if self.in_declarations => self.place = Place::PossibleStart,
+            (_, Keyword::Declare) if self.past.in_declarations => self.place = Place::PossibleStart,
             _ => {}
         }
     }
@@ -321,9 +433,12 @@ impl<'t> Walk<'_, '_, 't> {
             TokenKind::Cast => statement.lead = Lead::List,
             TokenKind::Operator => return self.operator(token),
             TokenKind::String(_) => self.string(token),
-            TokenKind::Unterminated if self.context.has_holes => self.found.raise(Effects::ARBITRARY),
+            TokenKind::Unterminated if self.context.has_holes => self.found.arbitrary(),
             // Postgres will refuse it, unless it reads the text in another dialect.
-            TokenKind::Unterminated => self.found.raise(Effects::DYNAMIC),
+            TokenKind::Unterminated => {
+                self.found.raise(Effects::DYNAMIC);
+                self.note_string(token.text);
+            }
             _ => {}
         }
         if let TokenKind::Punct(byte) = token.kind { u64::from(byte) } else { 0 }
@@ -333,42 +448,152 @@ impl<'t> Walk<'_, '_, 't> {
         let key = Key::of(token.text);
         self.found.touch(key, Use::Call);
         // The end of a label.
-        if self.context.is_plpgsql && token.text == b">>" && self.statement.open.depth == 0 {
+        if self.context.is_plpgsql() && token.text == b">>" && self.statement.open.depth == 0 {
             self.place = Place::PossibleStart;
         }
         key.0
     }
 
     fn string(&mut self, token: &Token<'t>) {
-        if self.context.nesting > 0 {
-            self.fragments.see_string(token.text);
-        } else if is_relative_time(token, self.context) {
-            self.found.raise(Effects::NOW_LITERAL);
+        if self.context.is_clients() {
+            self.note_string(token.text);
+            if literal::is_relative_time(token, self.context.dialect) {
+                self.found.raise(Effects::NOW_LITERAL);
+            }
+            return;
         }
+        self.fragments.see_string(token.text);
+        if self.context.is_function_body() {
+            let (traits, clues) = literal::kept_in_plans(token, self.context.dialect);
+            self.found.note(traits);
+            self.found.clue(clues);
+        }
+    }
+
+    fn note_string(&mut self, text: &[u8]) {
+        let backslash = if text.contains(&b'\\') { Traits::HAS_BACKSLASH } else { Traits::empty() };
+        self.found.note(Traits::DEPENDS_ON_CONTEXT | backslash);
     }
 
     fn start_statement(&mut self, token: &Token<'t>, keyword: Keyword, key: Key) {
         let is_certain = std::mem::replace(&mut self.place, Place::Inside) == Place::Start;
-        if is_certain {
-            self.statement.start = token.start;
+        self.statement.start = token.start;
+        if self.found.traits().contains(Traits::RESETS_INSIDE) && !reset::runs_nothing(token, self.tokens.after(token))
+        {
+            self.found.note(Traits::RESETS_EARLY);
         }
-        if key == Key::ANY && !self.in_declarations {
-            self.found.raise(Effects::ARBITRARY);
-        } else if self.context.is_plpgsql {
+        if key == Key::ANY && !self.past.in_declarations {
+            self.found.arbitrary();
+        } else if self.context.is_plpgsql() {
             self.plpgsql_head(token, is_certain);
         } else {
             self.sql_head(token, keyword);
         }
     }
 
-    fn end_statement(&mut self) {
-        let statement = std::mem::take(&mut self.statement);
-        self.finish(statement.kind, statement.set_aside);
-        if let Some(kind) = statement.command.filter(|_| self.context.nesting == 0) {
-            let command = Command { index: self.count, span: statement.start..statement.end, kind };
-            self.found.hints.details_mut().commands.push(command);
+    #[inline]
+    fn sql_head(&mut self, token: &Token<'t>, keyword: Keyword) {
+        let is_query = keyword == Keyword::Select
+            || token.is_punct(b'(')
+            || ["with", "values", "table"].iter().any(|word| token.is(word));
+        let is_first = self.outline.count == 0;
+        if self.context.is_clients() {
+            if !is_query || !self.found.names().is_loaded() {
+                self.found.raise(Effects::IMPURE);
+            }
+            if self.past.has_ended_transaction {
+                self.found.note(Traits::GOES_ON_AFTER_ENDING);
+            }
         }
-        self.count += 1;
+        if is_first {
+            self.outline.first = Verb::Other;
+        }
+        if !is_query {
+            let Opening { verb, begin, ends, .. } = self.open(token);
+            self.past.has_ended_transaction |= ends;
+            if is_first {
+                let outline = &mut self.outline;
+                (outline.first, outline.head, outline.begin) = (verb.unwrap_or(Verb::Other), Head::of(token), begin);
+            }
+        }
+    }
+
+    /// Unless the start `is_certain`, this may be the middle of an expression.
+    fn plpgsql_head(&mut self, token: &Token<'t>, is_certain: bool) {
+        let rest = self.tokens.after(token);
+        let Some(next) = rest.peek() else { return };
+        if self.past.in_declarations {
+            if self.context.is_function_body() && !token.is("begin") && !token.is("declare") {
+                declaration::types(self.context, rest).iter().for_each(|declared| self.found.declare(declared));
+            }
+            return;
+        }
+        self.past.has_branched |= token.is("exit");
+        if token.is("exception") && next.is("when") && self.context.is_outermost {
+            self.found.unsettle();
+        }
+        let is_operand = match next.kind {
+            TokenKind::Word => ["end", "else", "when"].iter().any(|word| next.is(word)),
+            TokenKind::Operator => next.text != b"*" && next.text != b"<<",
+            TokenKind::Punct(byte) => byte != b'(',
+            kind => kind == TokenKind::Cast,
+        };
+        if is_operand {
+            return;
+        }
+        if token.is("declare") {
+            self.past.in_declarations = true;
+        } else if token.is("execute") {
+            self.dynamic().execute(rest);
+        } else if !PLPGSQL_OWN.iter().any(|word| token.is(word)) {
+            let kind = self.statement.kind;
+            self.open(token);
+            if !is_certain && !token.is("create") && matches!(self.statement.kind, Kind::Inert | Kind::Utility) {
+                self.statement.kind = kind;
+                self.found.limit_evaluation(Evaluates::All);
+            }
+        }
+    }
+
+    /// Reads the first words of a statement. Returns what they say, less what is kept in `self.statement`.
+    fn open(&mut self, token: &Token<'t>) -> Opening {
+        let mut opening = statement::open(self.found, self.context, token, self.tokens.after(token));
+        let statement = &mut self.statement;
+        statement.kind = opening.kind.unwrap_or(statement.kind);
+        (statement.command, statement.only_sets) = (opening.command.take(), opening.only_sets);
+        if opening.kind == Some(Kind::TemporaryTable) {
+            statement.set_aside |= self.found.withdraw(Effects::all());
+        }
+        opening
+    }
+
+    fn end_statement(&mut self) {
+        let Statement { kind, mut command, only_sets, start, end, set_aside, .. } = std::mem::take(&mut self.statement);
+        for (text, context) in self.found.take_nested() {
+            body(self.found, &text, context);
+        }
+        if kind == Kind::TemporaryTable {
+            if self.found.effects().intersects(LASTING) && !self.context.has_holes {
+                self.found.raise(Effects::OPAQUE);
+            }
+            // Its columns may be serial.
+            self.found.raise(Effects::NEXTVAL);
+        }
+        self.found.raise(set_aside);
+        if kind != Kind::Inert {
+            self.found.touch_unnamed();
+        }
+        if self.context.is_outermost {
+            let emptied = self.found.end_statement(!self.past.has_branched);
+            if !emptied.is_empty() {
+                command = Some(CommandKind::NeedsDatabasesEmpty(emptied));
+            }
+        }
+        if let Some(kind) = command.filter(|_| self.context.is_clients()) {
+            self.found.details().commands.push(Command { index: self.outline.count, span: start..end, kind });
+        }
+        self.past.does_more_than_set |= !only_sets;
+        self.outline.count += 1;
         self.place = Place::Start;
     }
 }
@@ -380,22 +605,4 @@ fn defines_query(mut rest: Tokens<'_>) -> bool {
     rest.eat("not");
     rest.eat("materialized");
     has_as && rest.eat_symbol("(") && (rest.eat_any(&QUERIES) || rest.eat_symbol("("))
-}
-
-/// Whether a string may be read as a date or a time that depends on the moment.
-fn is_relative_time(token: &Token<'_>, context: Context) -> bool {
-    // Each of the words has one of these letters.
-    let has_letter = || token.text.iter().any(|byte| matches!(byte, b'w' | b'W' | b'y' | b'Y'));
-    if token.kind == TokenKind::String(Quoting::Standard) && token.text.len() <= MAX_DATE_LEN && !has_letter() {
-        return false;
-    }
-    let value = token.string(context.dialect).unwrap_or_default();
-    let value = value.trim_ascii();
-    if value.len() > MAX_DATE_LEN {
-        // An array, a range or a row. Searching it would cost more than the caution does.
-        return matches!(value[0], b'{' | b'[' | b'(');
-    }
-    let mut words = value.split(|byte| !byte.is_ascii_alphabetic());
-    words
-        .any(|word| ["now", "today", "tomorrow", "yesterday"].iter().any(|it| word.eq_ignore_ascii_case(it.as_bytes())))
 }

@@ -16,23 +16,27 @@ use crate::upstream::Connection;
 use crate::upstream::catalog::load::Loader;
 use crate::wire::PgError;
 
-/// With the time that a look takes, this keeps DDL from elsewhere from going unnoticed for more than a second.
-const LOOK_INTERVAL: Duration = Duration::from_millis(700);
+/// With the time that a refresh takes, this keeps DDL from elsewhere from going unnoticed for more than a second.
+const REFRESH_INTERVAL: Duration = Duration::from_millis(700);
+
+pub type Look = Refresh;
 
 /// The snapshot of one database on one server, shared by its pools.
 ///
-/// Events are ordered by tickets from one counter. A look answers every ticket that was drawn before it began.
+/// Events are ordered by tickets from one counter. A refresh answers every ticket that was drawn before it began.
 #[derive(Default)]
 pub struct CatalogWatch {
+    /// `state`, as workers read it.
     catalog: ArcSwap<Catalog>,
+    state: parking_lot::Mutex<State>,
     tickets: AtomicU64,
-    /// The ticket of the last event that made the snapshot doubtful.
-    doubted: AtomicU64,
-    /// The ticket of the last request for a look.
+    /// The ticket of the last event after which any DDL may have gone unnoticed.
+    expired: AtomicU64,
+    /// The ticket of the last request for a refresh.
     requested: AtomicU64,
-    /// The ticket of the last look that succeeded.
+    /// The ticket of the last refresh that succeeded.
     confirmed: AtomicU64,
-    /// The ticket of the last look that ended, in any way.
+    /// The ticket of the last refresh that ended, in any way.
     ended: AtomicU64,
     alarms: AtomicU64,
     last_began: parking_lot::Mutex<Option<Instant>>,
@@ -41,8 +45,19 @@ pub struct CatalogWatch {
     loader: tokio::sync::Mutex<Loader>,
 }
 
+#[derive(Default)]
+struct State {
+    snapshot: Arc<Catalog>,
+    /// The DDL that was committed through pgpin before the latest refresh began, until that succeeds.
+    awaited: Change,
+    /// The DDL since then.
+    later: Change,
+    /// What the published catalog was made from: a snapshot's generation, DDL, and whether it had expired.
+    published: (u64, Change, bool),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Look {
+pub enum Refresh {
     Unchanged,
     /// With `new_suspects`, a statement that the old snapshot cleared may have left session state behind.
     Changed {
@@ -51,24 +66,28 @@ pub enum Look {
 }
 
 impl CatalogWatch {
+    /// The snapshot, with what is in doubt about it.
     pub fn current(&self) -> Guard<Arc<Catalog>> {
         self.catalog.load()
     }
 
-    /// Whether the snapshot can be trusted. Ask this first, then take [`current`](Self::current).
+    /// Whether the snapshot is loaded and has not expired. What DDL through pgpin has touched may still be in doubt.
     pub fn is_fresh(&self) -> bool {
-        self.confirmed.load(SeqCst) > self.doubted.load(SeqCst)
+        self.confirmed.load(SeqCst) > self.expired.load(SeqCst)
     }
 
-    /// DDL was committed through pgpin.
+    /// Expires the snapshot, and asks for a refresh.
     pub fn invalidate(&self) {
         self.expire();
-        self.request_look();
+        self.request_refresh();
     }
 
     /// DDL was committed through pgpin. Puts in doubt what it can have touched, until a refresh has seen it.
-    pub fn doubt(&self, _change: &Change) {
-        self.invalidate();
+    pub fn doubt(&self, change: &Change) {
+        if !change.is_harmless() {
+            self.update(|state| state.later.merge(change));
+            self.request_refresh();
+        }
     }
 
     /// Takes the libraries that the configuration calls stateful. Another list than before makes a refresh due.
@@ -80,35 +99,35 @@ impl CatalogWatch {
         }
     }
 
-    /// Nobody has been able to look for a while.
+    /// Nobody has been able to refresh the snapshot for a while, so every statement is in doubt.
     pub fn expire(&self) {
-        self.doubted.fetch_max(self.draw(), SeqCst);
+        self.update(|_| _ = self.expired.fetch_max(self.draw(), SeqCst));
     }
 
-    /// Returns a ticket for [`has_looked`](Self::has_looked).
-    pub fn request_look(&self) -> u64 {
+    /// Returns a ticket for [`has_refreshed`](Self::has_refreshed).
+    pub fn request_refresh(&self) -> u64 {
         let ticket = self.draw();
         self.requested.fetch_max(ticket, SeqCst);
         self.requests.notify_waiters();
         ticket
     }
 
-    /// Whether a look that began after `ticket` was drawn has ended, even by failing.
-    pub fn has_looked(&self, ticket: u64) -> bool {
+    /// Whether a refresh that began after `ticket` was drawn has ended, even by failing.
+    pub fn has_refreshed(&self, ticket: u64) -> bool {
         self.ended.load(SeqCst) > ticket
     }
 
-    /// Whether such a look has succeeded.
+    /// Whether such a refresh has succeeded.
     pub fn has_confirmed(&self, ticket: u64) -> bool {
         self.confirmed.load(SeqCst) > ticket
     }
 
-    /// How many looks have found new suspects. Only one caller of [`look`](Self::look) is told; others watch this.
+    /// How many refreshes have found new suspects. Only one caller of [`refresh`](Self::refresh) is told; others watch this.
     pub fn alarms(&self) -> u64 {
         self.alarms.load(SeqCst)
     }
 
-    /// Returns while a request for a look is unanswered. Cancel-safe.
+    /// Returns while a request for a refresh is unanswered. Cancel-safe.
     pub async fn wanted(&self) {
         loop {
             let request = self.requests.notified();
@@ -120,31 +139,73 @@ impl CatalogWatch {
     }
 
     pub fn is_due(&self) -> bool {
-        self.is_wanted() || self.last_began.lock().is_none_or(|began| began.elapsed() >= LOOK_INTERVAL)
+        self.is_wanted() || self.last_began.lock().is_none_or(|began| began.elapsed() >= REFRESH_INTERVAL)
     }
 
-    /// Brings the snapshot up to date. A caller that had to wait for another's look takes its word, unless there has
-    /// been news since it began. A look that fails or is dropped leaves the snapshot not fresh.
+    /// Brings the snapshot up to date. A caller that had to wait for another's refresh takes its word, unless there has
+    /// been news since it began. A refresh that fails or is dropped leaves the snapshot not fresh.
     ///
     /// Cancel-safe for the watch, but not for `connection`.
-    pub async fn look(&self, connection: &mut Connection) -> Result<Look, PgError> {
+    pub async fn refresh(&self, connection: &mut Connection) -> Result<Refresh, PgError> {
         let ended_before = self.ended.load(SeqCst);
         let mut loader = self.loader.lock().await;
         if self.ended.load(SeqCst) != ended_before && self.is_fresh() && !self.is_wanted() {
-            return Ok(Look::Unchanged);
+            return Ok(Refresh::Unchanged);
         }
         *self.last_began.lock() = Some(Instant::now());
         let attempt = Attempt { watch: self, ticket: self.draw() };
-        let look = match loader.refresh(connection, self.catalog.load_full(), !self.is_fresh()).await? {
-            None => Look::Unchanged,
-            Some((catalog, new_suspects)) => {
-                self.catalog.store(Arc::new(catalog));
-                self.alarms.fetch_add(u64::from(new_suspects), SeqCst);
-                Look::Changed { new_suspects }
-            }
+        let old = {
+            let state = &mut *self.state.lock();
+            state.awaited.merge(&std::mem::take(&mut state.later));
+            Arc::clone(&state.snapshot)
         };
-        self.confirmed.store(attempt.ticket, SeqCst);
-        Ok(look)
+        let libraries = self.stateful_libraries.lock().clone();
+        let reloaded = loader.refresh(connection, Arc::clone(&old), libraries).await?;
+        let outcome =
+            reloaded.as_ref().map_or(Refresh::Unchanged, |&(_, new_suspects)| Refresh::Changed { new_suspects });
+        self.update(|state| {
+            state.awaited = Change::default();
+            if let Some((catalog, _)) = reloaded {
+                state.snapshot = Arc::new(catalog);
+            }
+            self.publish(state, self.expired.load(SeqCst) > attempt.ticket);
+            self.alarms.fetch_add(u64::from(outcome == Refresh::Changed { new_suspects: true }), SeqCst);
+            self.confirmed.store(attempt.ticket, SeqCst);
+        });
+        Ok(outcome)
+    }
+
+    /// The same as [`refresh`](Self::refresh).
+    pub async fn look(&self, connection: &mut Connection) -> Result<Refresh, PgError> {
+        self.refresh(connection).await
+    }
+
+    /// The same as [`request_refresh`](Self::request_refresh).
+    pub fn request_look(&self) -> u64 {
+        self.request_refresh()
+    }
+
+    /// The same as [`has_refreshed`](Self::has_refreshed).
+    pub fn has_looked(&self, ticket: u64) -> bool {
+        self.has_refreshed(ticket)
+    }
+
+    fn update(&self, change: impl FnOnce(&mut State)) {
+        let state = &mut *self.state.lock();
+        change(state);
+        self.publish(state, !self.is_fresh());
+    }
+
+    fn publish(&self, state: &mut State, is_expired: bool) {
+        let mut change = state.awaited.clone();
+        change.merge(&state.later);
+        let parts = (state.snapshot.generation(), change, is_expired);
+        if parts != state.published {
+            let is_trusted = parts.1.is_harmless() && !is_expired;
+            let in_doubt = || Arc::new(state.snapshot.in_doubt(&parts.1, is_expired));
+            self.catalog.store(if is_trusted { Arc::clone(&state.snapshot) } else { in_doubt() });
+            state.published = parts;
+        }
     }
 
     fn is_wanted(&self) -> bool {
@@ -156,7 +217,7 @@ impl CatalogWatch {
     }
 }
 
-/// Records the end of a look, however it ends.
+/// Records the end of a refresh, however it ends.
 struct Attempt<'a> {
     watch: &'a CatalogWatch,
     ticket: u64,

@@ -1,19 +1,29 @@
-//! What is read from each system catalog. Any role may read all of it, and no query waits for a table's lock.
+//! What is read from each system catalog. By default any role may read all of it, and no query waits for a table's lock.
 
 use crate::sql::catalog::{
-    Builder, Expression, FIRST_USER_OID, ForeignKey, Function, Language, Oid, Operator, Rule, Type, Volatility,
+    Attribute, Builder, Expression, FIRST_USER_OID, ForeignKey, Function, Language, Oid, Operator, Relation, Rule,
+    Server, Type, TypeUse, Volatility,
 };
 use crate::upstream::Row;
 
-/// Any change to a row gives it the `xmin` of a later transaction.
-const STAMP: &str = "hashtext(xmin::text)";
+/// Temporary tables come and go too often to be followed, unless they have rules or triggers.
+const TEMPORARY: &str = "temporary AS (SELECT oid, reltype FROM pg_class \
+    WHERE relpersistence = 't' AND NOT relhasrules AND NOT relhastriggers)";
+
+/// Stands in for `pg_proc` where the role may not read that. It has only the names of the built-in functions.
+const BUILT_IN_FUNCTIONS: &str = "pg_proc AS MATERIALIZED (SELECT n::oid AS oid, '1'::xid AS xmin, \
+    btrim(replace(n::regproc::text, 'pg_catalog.', ''), '\"') AS proname, 12::oid AS prolang, 'v' AS provolatile, \
+    's' AS proparallel, 0 AS pronargs, 0 AS pronargdefaults, '' AS prosrc, NULL AS probin, 0 AS prorettype, \
+    NULL AS proargtypes, NULL AS proallargtypes, false AS proretset, NULL AS proconfig, NULL AS proargdefaults, \
+    NULL AS prosqlbody FROM generate_series(1, 9999) n WHERE n::regproc::text <> n::text)";
 
 pub(super) struct Source {
     table: &'static str,
     /// The column that tells a user's objects from built-in ones.
     key: &'static str,
-    rows: Rows,
-    /// `{temporary}` stands for the temporary tables that are left out, and `{temporary_types}` for their row types.
+    scope: Scope,
+    /// `{temporary}` stands for the temporary tables that are left out, `{temporary_types}` for their row types, and
+    /// `{described}` for the relations whose columns the builder wants.
     filter: &'static str,
     /// `{14:x}`, at the end, stands for `x` from Postgres 14 on, and for null before.
     columns: &'static str,
@@ -21,48 +31,90 @@ pub(super) struct Source {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Rows {
-    /// The user's objects, all of them watched at every look.
-    Few,
-    /// The user's objects, of which there may be some for every table. A quick look covers those with a recent `key`.
-    Many,
-    /// The same two, and the built-in objects are loaded as well.
-    FewAndBuiltIn,
-    ManyAndBuiltIn,
+enum Scope {
+    /// The user's objects.
+    Own,
+    /// The built-in objects are loaded as well, and taken never to change.
+    WithBuiltIn,
+    All,
 }
 
 impl Source {
-    /// Selects `tag`, the row's part of the thorough fingerprint, and then the columns.
-    pub fn load(&self, tag: usize, version: u32) -> String {
-        let floor = if matches!(self.rows, Rows::FewAndBuiltIn | Rows::ManyAndBuiltIn) { 0 } else { FIRST_USER_OID };
+    /// Selects `tag`, the row's part of the fingerprint, the transaction that wrote it, and then the columns.
+    pub fn load(&self, tag: usize, server: &Server, described: &[Oid]) -> String {
+        let floor = if self.scope == Scope::Own { FIRST_USER_OID } else { 0 };
+        format!("{} {};", self.select(tag, server), self.rows_from(floor, described))
+    }
+
+    /// The same for the rows that the transactions from `horizon` on have written.
+    pub fn load_young(&self, tag: usize, server: &Server, horizon: u32) -> String {
+        // Rows that are frozen keep their `xmin`, which may since have come to look like a future one.
+        let is_young = format!("age(xmin) BETWEEN 0 AND (SELECT age('{horizon}'::xid))");
+        // There are too many columns to look at all. Nearly every change to one changes its relation's row too.
+        let relations = match self.table {
+            "pg_attribute" => format!("AND attrelid = ANY (ARRAY(SELECT oid FROM pg_class WHERE {is_young}))"),
+            _ => String::new(),
+        };
+        format!("{} {} AND {is_young} {relations};", self.select(tag, server), self.rows_from(self.watched_from(), &[]))
+    }
+
+    /// Selects a number that changes when any row of any source does.
+    pub fn fingerprint(server: &Server, described: &[Oid]) -> String {
+        let sum = |source: &Self| {
+            format!(
+                "(SELECT coalesce(sum({}), 0) {})",
+                source.stamp(),
+                source.rows_from(source.watched_from(), described)
+            )
+        };
+        let sums: Vec<_> = SOURCES.iter().chain([&DESCRIBED]).map(sum).collect();
+        format!("{} SELECT {};", with(server), sums.join(" + "))
+    }
+
+    fn select(&self, tag: usize, server: &Server) -> String {
         let columns = match self.columns.split_once("{14:") {
-            Some((before, rest)) if version >= 140_000 => format!("{before}{}", rest.replacen('}', "", 1)),
+            Some((before, rest)) if server.version >= 140_000 => format!("{before}{}", rest.replacen('}', "", 1)),
             Some((before, _)) => format!("{before}NULL"),
             None => self.columns.to_owned(),
         };
-        let stamp = format!("CASE WHEN {} >= {FIRST_USER_OID} THEN {STAMP} ELSE 0 END", self.key);
-        format!("SELECT {tag}, {stamp}, {columns} {};", self.rows_from(floor))
+        let stamp = format!("CASE WHEN {} >= {} THEN {} ELSE 0 END", self.key, self.watched_from(), self.stamp());
+        format!("{} SELECT {tag}, {stamp}, xmin, {columns}", with(server))
     }
 
-    /// An expression whose value changes when a row does. Of a large catalog, it covers the objects from `recent` on.
-    pub fn fingerprint(&self, recent: Oid) -> String {
-        let floor = if matches!(self.rows, Rows::Many | Rows::ManyAndBuiltIn) { recent } else { FIRST_USER_OID };
-        format!("(SELECT coalesce(sum({STAMP}), 0) {})", self.rows_from(floor))
+    fn stamp(&self) -> &'static str {
+        match self.table {
+            // `TRUNCATE` and `GRANT` write its rows too, and change nothing that is loaded.
+            "pg_class" => "hashoid(oid) # hashname(relname) # hashchar(relpersistence)",
+            // Any change to a row gives it the `xmin` of a later transaction.
+            _ => "hashtext(xmin::text)",
+        }
     }
 
-    fn rows_from(&self, floor: Oid) -> String {
+    fn watched_from(&self) -> Oid {
+        if self.scope == Scope::All { 0 } else { FIRST_USER_OID }
+    }
+
+    fn rows_from(&self, floor: Oid, described: &[Oid]) -> String {
         let filter = self.filter.replace("{temporary}", "(SELECT oid FROM temporary)");
-        let filter = filter.replace("{temporary_types}", "(SELECT reltype FROM temporary WHERE reltype <> 0)");
+        let mut filter = filter.replace("{temporary_types}", "(SELECT reltype FROM temporary WHERE reltype <> 0)");
+        if filter.contains("{described}") {
+            let oids: Vec<_> = described.iter().map(Oid::to_string).collect();
+            filter = filter.replace("{described}", &format!("'{{{}}}'::oid[]", oids.join(",")));
+        }
         format!("FROM {} s WHERE {} >= {floor} AND ({filter})", self.table, self.key)
     }
 }
 
-/// The columns of a row after its tag and its stamp. Null reads as empty, or as 0.
+fn with(server: &Server) -> String {
+    if server.hides_functions { format!("WITH {TEMPORARY}, {BUILT_IN_FUNCTIONS}") } else { format!("WITH {TEMPORARY}") }
+}
+
+/// The columns of a row after its tag, its stamp and its `xmin`. Null reads as empty, or as 0.
 pub(super) struct Columns<'a>(pub Row<'a>);
 
 impl<'a> Columns<'a> {
     fn bytes(&self, column: usize) -> &'a [u8] {
-        self.0.bytes(column + 2).unwrap_or_default()
+        self.0.bytes(column + 3).unwrap_or_default()
     }
 
     fn letter(&self, column: usize) -> u8 {
@@ -77,21 +129,82 @@ impl<'a> Columns<'a> {
         self.oids(column).next().unwrap_or_default()
     }
 
+    fn integer(&self, column: usize) -> i32 {
+        str::from_utf8(self.bytes(column)).ok().and_then(|digits| digits.parse().ok()).unwrap_or_default()
+    }
+
+    /// A type, its modifier and its collation.
+    fn type_use(&self, first: usize) -> TypeUse {
+        TypeUse { oid: self.oid(first), modifier: self.integer(first + 1), collation: self.oid(first + 2) }
+    }
+
     fn oids(&self, column: usize) -> impl Iterator<Item = Oid> + 'a {
         let numbers = self.bytes(column).split(|byte| !byte.is_ascii_digit());
         numbers.filter_map(|digits| str::from_utf8(digits).ok()?.parse().ok())
     }
 }
 
+/// Loaded after the others, which decide what it covers.
+pub(super) const DESCRIBED: Source = Source {
+    table: "pg_attribute",
+    key: "attrelid",
+    scope: Scope::All,
+    filter: "attrelid = ANY ({described}) AND attnum > 0 AND NOT attisdropped",
+    columns: "attrelid, attnum, attname, atttypid, atttypmod, attcollation",
+    add: |catalog, row| {
+        let (relation, number, name) = (row.oid(0), row.integer(1), row.bytes(2));
+        catalog.attribute(&Attribute { relation, number, name, data_type: row.type_use(3) });
+    },
+};
+
 pub(super) const SOURCES: &[Source] = &[
+    Source {
+        table: "pg_namespace",
+        key: "oid",
+        scope: Scope::All,
+        filter: "nspname !~ '^pg_(toast_)?temp_'",
+        columns: "oid, nspname, has_schema_privilege('public', oid, 'USAGE')",
+        add: |catalog, row| catalog.schema(row.oid(0), row.bytes(1), row.is_true(2)),
+    },
+    Source {
+        table: "pg_language",
+        key: "oid",
+        scope: Scope::All,
+        filter: "lanplcallfoid <> 0",
+        columns: "lanname, lanplcallfoid",
+        add: |catalog, row| catalog.language(row.bytes(0), row.oid(1)),
+    },
+    Source {
+        table: "pg_class",
+        key: "oid",
+        scope: Scope::WithBuiltIn,
+        filter: "relkind NOT IN ('i', 'I', 't') AND (relpersistence <> 't' OR relhasrules OR relhastriggers)",
+        columns: "oid, relname, reltype, relkind, relpersistence = 'u'",
+        add: |catalog, row| {
+            let (oid, name, row_type) = (row.oid(0), row.bytes(1), row.oid(2));
+            catalog.relation(&Relation { oid, name, row_type, kind: row.letter(3), is_unlogged: row.is_true(4) });
+        },
+    },
+    Source {
+        table: "pg_sequence",
+        key: "seqrelid",
+        scope: Scope::Own,
+        filter: "seqcache > 1 AND seqrelid NOT IN {temporary}",
+        columns: "seqrelid, (SELECT min(refobjid) FROM pg_depend WHERE classid = 'pg_class'::regclass \
+            AND objid = seqrelid AND refclassid = 'pg_class'::regclass AND deptype = 'i')",
+        add: |catalog, row| catalog.cached_sequence(row.oid(0), row.oid(1)),
+    },
     Source {
         table: "pg_proc",
         key: "oid",
-        rows: Rows::FewAndBuiltIn,
+        scope: Scope::WithBuiltIn,
         filter: "true",
         columns: "oid, proname, (SELECT lanname FROM pg_language l WHERE l.oid = prolang), provolatile, \
-            proparallel <> 's', pronargs >= 1 AND pronargs - pronargdefaults <= 1, prosrc, probin, \
-            concat_ws(' ', prorettype, proargtypes, proallargtypes), proretset, proconfig, proargdefaults, {14:prosqlbody}",
+            proparallel <> 's', pronargs >= 1 AND pronargs - pronargdefaults <= 1, prosrc, \
+            coalesce(probin, (SELECT h.probin FROM pg_language l JOIN pg_proc h ON h.oid = lanplcallfoid \
+                WHERE l.oid = s.prolang AND s.oid >= 16384)), \
+            concat_ws(' ', prorettype, proargtypes, proallargtypes), proretset, proconfig, \
+            proargdefaults, {14:prosqlbody}",
         add: |catalog, row| {
             catalog.function(&Function {
                 oid: row.oid(0),
@@ -116,7 +229,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_aggregate",
         key: "aggfnoid::oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "aggfnoid::oid, aggtranstype, ARRAY[aggtransfn, aggfinalfn, aggcombinefn, aggserialfn, aggdeserialfn, \
             aggmtransfn, aggminvtransfn, aggmfinalfn]::oid[]",
@@ -125,18 +238,23 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_type",
         key: "oid",
-        rows: Rows::ManyAndBuiltIn,
+        scope: Scope::WithBuiltIn,
         filter: "typrelid NOT IN {temporary} AND typelem NOT IN {temporary_types}",
-        columns: "oid, typname, typrelid, greatest(typelem, typbasetype), typdefaultbin",
+        columns: "oid, typname, typrelid, greatest(typelem, typbasetype), typnamespace, typinput::oid, typdefaultbin, \
+            typnotnull, typbasetype, typtypmod, typcollation",
         add: |catalog, row| {
             let (oid, name, relation, inner) = (row.oid(0), row.bytes(1), row.oid(2), row.oid(3));
-            catalog.data_type(&Type { oid, name, relation, inner, default: row.bytes(4) });
+            let (schema, input, default) = (row.oid(4), row.oid(5), row.bytes(6));
+            catalog.data_type(&Type { oid, name, schema, relation, inner, input, default });
+            if row.oid(8) != 0 {
+                catalog.domain(oid, row.type_use(8), row.is_true(7));
+            }
         },
     },
     Source {
         table: "pg_range",
         key: "rngtypid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "rngtypid, rngsubtype, rngsubdiff::oid, {14:rngmultitypid}",
         add: |catalog, row| catalog.range(row.oid(0), row.oid(1), row.oid(3), row.oid(2)),
@@ -144,15 +262,15 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_cast",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "castfunc <> 0",
         columns: "casttarget, castsource, castfunc",
-        add: |catalog, row| catalog.implied_function([row.oid(0), row.oid(1)], row.oid(2)),
+        add: |catalog, row| catalog.cast([row.oid(0), row.oid(1)], row.oid(2)),
     },
     Source {
         table: "pg_operator",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "oid, oprname, oprcode::oid, oprleft, oprright, oprcom, oprnegate, \
             (SELECT proretset FROM pg_proc p WHERE p.oid = oprcode)",
@@ -171,30 +289,26 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_amop",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
-        columns: "amoplefttype, amoprighttype, amopopr",
-        add: |catalog, row| catalog.implied_operator([row.oid(0), row.oid(1)], row.oid(2)),
+        columns: "amopfamily, amopmethod IN (403, 405), amoplefttype, amoprighttype, amopopr",
+        add: |catalog, row| catalog.family_operator(row.oid(0), row.is_true(1), [row.oid(2), row.oid(3)], row.oid(4)),
     },
     Source {
         table: "pg_amproc",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
-        columns: "amproclefttype, amprocrighttype, amproc::oid, \
-            (SELECT probin IS NOT NULL FROM pg_proc p WHERE p.oid = amproc)",
-        // The compiled support functions of an index are often declared volatile only because that is the default.
-        add: |catalog, row| {
-            if !row.is_true(3) {
-                catalog.implied_function([row.oid(0), row.oid(1)], row.oid(2));
-            }
-        },
+        columns: "amprocfamily, amproclefttype, amprocrighttype, amproc::oid, \
+            (SELECT probin IS NULL FROM pg_proc p WHERE p.oid = amproc) IS NOT TRUE",
+        add: |catalog, row| catalog.family_function(row.oid(0), [row.oid(1), row.oid(2)], row.oid(3), row.is_true(4)),
     },
     Source {
         table: "pg_attribute",
         key: "attrelid",
-        rows: Rows::Many,
-        filter: "(atttypid >= 16384 OR attidentity <> '' OR attgenerated <> '') AND attrelid NOT IN {temporary}",
+        scope: Scope::Own,
+        filter: "(atttypid >= 16384 OR atttypid = 790 OR attidentity <> '' OR attgenerated <> '') \
+            AND attrelid NOT IN {temporary}",
         columns: "attrelid, atttypid, attidentity <> '', \
             (SELECT adbin FROM pg_attrdef WHERE attgenerated <> '' AND adrelid = attrelid AND adnum = attnum)",
         add: |catalog, row| {
@@ -205,7 +319,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_attrdef",
         key: "oid",
-        rows: Rows::Many,
+        scope: Scope::Own,
         filter: "adbin NOT LIKE '{CONST %' AND adrelid NOT IN {temporary}",
         columns: "adrelid, adbin",
         add: |catalog, row| catalog.expression(row.oid(0), Expression::Default, row.bytes(1)),
@@ -213,7 +327,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_constraint",
         key: "oid",
-        rows: Rows::Many,
+        scope: Scope::Own,
         filter: "contype IN ('c', 'f') AND conrelid NOT IN {temporary}",
         columns: "conrelid, contypid, confrelid, confupdtype, confdeltype, conbin",
         add: |catalog, row| match (row.oid(0), row.oid(2)) {
@@ -228,15 +342,20 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_index",
         key: "indexrelid",
-        rows: Rows::Many,
-        filter: "(indexprs IS NOT NULL OR indpred IS NOT NULL) AND indrelid NOT IN {temporary}",
-        columns: "indrelid, concat(indexprs, indpred)",
-        add: |catalog, row| catalog.expression(row.oid(0), Expression::Index, row.bytes(1)),
+        scope: Scope::Own,
+        filter: "(indexprs IS NOT NULL OR indpred IS NOT NULL OR 16384 <= ANY (indclass)) \
+            AND indrelid NOT IN {temporary}",
+        columns: "indrelid, concat(indexprs, indpred), \
+            ARRAY(SELECT opcfamily FROM pg_opclass c WHERE c.oid = ANY (indclass) AND c.oid >= 16384)",
+        add: |catalog, row| {
+            catalog.expression(row.oid(0), Expression::Index, row.bytes(1));
+            row.oids(2).for_each(|family| catalog.index_family(row.oid(0), family));
+        },
     },
     Source {
         table: "pg_statistic_ext",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "stxrelid, {14:stxexprs}",
         add: |catalog, row| catalog.expression(row.oid(0), Expression::Index, row.bytes(1)),
@@ -244,7 +363,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_partitioned_table",
         key: "partrelid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "partexprs IS NOT NULL",
         columns: "partrelid, partexprs",
         add: |catalog, row| catalog.expression(row.oid(0), Expression::PartitionKey, row.bytes(1)),
@@ -252,7 +371,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_inherits",
         key: "inhrelid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "inhrelid, inhparent",
         add: |catalog, row| catalog.inheritance(row.oid(0), row.oid(1)),
@@ -260,7 +379,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_trigger",
         key: "oid",
-        rows: Rows::Many,
+        scope: Scope::Own,
         filter: "tgfoid >= 16384 OR tgqual IS NOT NULL",
         columns: "tgrelid, tgtype, tgfoid, tgqual",
         add: |catalog, row| catalog.trigger(row.oid(0), row.oid(1), row.oid(2), row.bytes(3)),
@@ -268,7 +387,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_event_trigger",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "evtevent <> 'login'",
         columns: "evtfoid",
         add: |catalog, row| catalog.event_trigger(row.oid(0)),
@@ -276,7 +395,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_rewrite",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "ev_class, ev_type, (SELECT relkind = 'm' FROM pg_class c WHERE c.oid = ev_class), ev_qual, ev_action",
         add: |catalog, row| {
@@ -287,7 +406,7 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_policy",
         key: "oid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
         columns: "polrelid, polcmd, polqual, polwithcheck",
         add: |catalog, row| catalog.policy(row.oid(0), row.letter(1), row.bytes(2), row.bytes(3)),
@@ -295,9 +414,10 @@ pub(super) const SOURCES: &[Source] = &[
     Source {
         table: "pg_foreign_table",
         key: "ftrelid",
-        rows: Rows::Few,
+        scope: Scope::Own,
         filter: "true",
-        columns: "ftrelid",
-        add: |catalog, row| catalog.foreign_table(row.oid(0)),
+        columns: "ftrelid, (SELECT concat_ws(' ', fdwhandler::oid, fdwhandler::regproc) FROM pg_foreign_server v \
+            JOIN pg_foreign_data_wrapper w ON w.oid = srvfdw WHERE v.oid = ftserver)",
+        add: |catalog, row| catalog.foreign_table(row.oid(0), row.oid(1), row.bytes(1)),
     },
 ];

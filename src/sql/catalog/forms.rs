@@ -1,0 +1,218 @@
+//! What a PL/pgSQL function becomes when it is compiled under one search path or another.
+//!
+//! A backend looks up the types of a function's variables at its first call, and keeps them whatever the search path
+//! is later. That matters only if a name stands for types that behave differently. A *form* is a hash of how a type
+//! behaves, so the tables of tenants with the same columns have the same form.
+
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::fast::FixedState;
+use foldhash::{HashMap, HashSet};
+
+use crate::sql::catalog::objects::{Objects, TypeInfo};
+use crate::sql::catalog::rows::{Attribute, Oid, TypeUse};
+use crate::sql::key::Key;
+use crate::sql::memory::{FunctionId, insert};
+use crate::sql::scan::Declared;
+
+const PG_CATALOG: &[u8] = b"pg_catalog";
+
+#[derive(Clone, Default)]
+pub(super) struct Forms {
+    schemas: HashMap<Oid, Schema>,
+    domains: HashMap<Oid, Domain>,
+    /// Of the relations in [`Forms::relations_to_describe`], by column number.
+    columns: HashMap<Oid, Vec<(i32, [Key; 2], TypeUse)>>,
+    /// A value passes as one of these only if it has that very type.
+    parameter_types: HashSet<Oid>,
+    /// Each function's name, and its declarations.
+    functions: HashMap<Oid, (Key, Vec<Declared>)>,
+    /// The declarations whose forms differ between schemas, and for each the forms by the key of the schema's name.
+    candidates: HashMap<Declared, HashMap<Key, Candidate>>,
+    ambiguous: HashMap<FunctionId, Vec<Declared>>,
+}
+
+#[derive(Clone, Copy)]
+struct Schema {
+    key: Key,
+    /// Every role may use it, so no search path skips it.
+    is_open: bool,
+}
+
+#[derive(Clone, Default)]
+struct Domain {
+    base: Option<(TypeUse, bool)>,
+    checks: Vec<u64>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Candidate {
+    form: u64,
+    is_open: bool,
+}
+
+impl Forms {
+    pub fn add_schema(&mut self, oid: Oid, name: &[u8], is_open: bool) {
+        self.schemas.insert(oid, Schema { key: Key::of(name), is_open });
+    }
+
+    pub fn add_domain(&mut self, oid: Oid, base: TypeUse, is_not_null: bool) {
+        self.domains.entry(oid).or_default().base = Some((base, is_not_null));
+    }
+
+    pub fn add_domain_check(&mut self, oid: Oid, tree: &[u8]) {
+        // The places in the text that made it say nothing of what it does.
+        let fields = tree.split(|&byte| byte == b':').map(|field| match field.strip_prefix(b"location ") {
+            Some(rest) => &rest[rest.iter().take_while(|&&byte| byte == b'-' || byte.is_ascii_digit()).count()..],
+            None => field,
+        });
+        insert(&mut self.domains.entry(oid).or_default().checks, &hash(fields.collect::<Vec<_>>()));
+    }
+
+    pub fn add_parameter_types(&mut self, types: impl Iterator<Item = Oid>) {
+        self.parameter_types.extend(types);
+    }
+
+    /// Replaces what was known of the function.
+    pub fn add_function(&mut self, oid: Oid, name: Key, declared: Vec<Declared>) {
+        if declared.is_empty() {
+            self.functions.remove(&oid);
+        } else {
+            self.functions.insert(oid, (name, declared));
+        }
+    }
+
+    /// The relations whose columns must be added before [`compare`](Self::compare), in order. Forgets all columns.
+    pub fn relations_to_describe(&mut self, objects: &Objects) -> Vec<Oid> {
+        self.columns.clear();
+        let names: HashSet<Key> = self.declarations().map(|declared| declared.name).collect();
+        let shared = names.into_iter().filter(|&name| objects.types_named(name).nth(1).is_some());
+        let relations = shared.flat_map(|name| objects.types_named(name)).map(|(_, info)| info.relation);
+        let mut relations: Vec<Oid> = relations.filter(|&oid| oid != 0).collect();
+        relations.sort_unstable();
+        relations.dedup();
+        relations
+    }
+
+    pub fn add_column(&mut self, row: &Attribute<'_>) {
+        insert(self.columns.entry(row.relation).or_default(), &(row.number, Key::all_of(row.name), row.data_type));
+    }
+
+    /// Returns the functions that some two search paths would compile differently.
+    pub fn compare(&mut self, objects: &Objects) -> Vec<(Oid, FunctionId)> {
+        let declarations: HashSet<Declared> = self.declarations().collect();
+        let candidates = declarations.into_iter().map(|declared| (declared, self.candidates_of(declared, objects)));
+        let differ = |candidates: &HashMap<Key, Candidate>| {
+            let mut forms = candidates.values().map(|candidate| candidate.form);
+            forms.next().is_some_and(|first| forms.any(|form| form != first))
+        };
+        self.candidates = candidates.filter(|(_, candidates)| differ(candidates)).collect();
+        let mut found = Vec::new();
+        for (&oid, (name, declared)) in &self.functions {
+            let declared: Vec<_> = declared.iter().copied().filter(|it| self.candidates.contains_key(it)).collect();
+            if !declared.is_empty() {
+                let id = FunctionId(hash((name, &declared)));
+                self.ambiguous.insert(id, declared);
+                found.push((oid, id));
+            }
+        }
+        found
+    }
+
+    pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
+        let Some(declarations) = self.ambiguous.get(&id) else { return hash((search_path, role)) };
+        let is_explicit = schemas_in(search_path, role).any(|schema| schema == Key::of(PG_CATALOG));
+        let first = (!is_explicit).then(|| Key::of(PG_CATALOG));
+        let mut form = 0;
+        for candidates in declarations.iter().filter_map(|declared| self.candidates.get(declared)) {
+            let on_path = first.into_iter().chain(schemas_in(search_path, role));
+            let mut found = None;
+            for candidate in on_path.filter_map(|schema| candidates.get(&schema)) {
+                if *found.get_or_insert(candidate.form) != candidate.form {
+                    // Which of them it gets depends on the schemas that the role may use.
+                    found = Some(hash((search_path, role)));
+                    break;
+                } else if candidate.is_open {
+                    break;
+                }
+            }
+            form = hash((form, found));
+        }
+        // A name outside ASCII has other bytes in a session with another encoding.
+        if search_path.is_ascii() && role.is_ascii() { form } else { hash((search_path, role)) }
+    }
+
+    fn declarations(&self) -> impl Iterator<Item = Declared> {
+        self.functions.values().flat_map(|(_, declared)| declared.iter().copied())
+    }
+
+    fn candidates_of(&self, declared: Declared, objects: &Objects) -> HashMap<Key, Candidate> {
+        let mut candidates: HashMap<Key, Candidate> = HashMap::default();
+        for (oid, info) in objects.types_named(declared.name) {
+            let Some(schema) = self.schemas.get(&info.schema) else { continue };
+            if declared.column.is_some() && info.relation == 0 {
+                continue;
+            }
+            let form = self.form_of(declared, oid, info);
+            let known = candidates.entry(schema.key).or_insert(Candidate { form, is_open: schema.is_open });
+            // Names that differ only in case share a key.
+            if known.form != form {
+                *known = Candidate { form: hash((known.form, oid)), is_open: false };
+            }
+        }
+        candidates
+    }
+
+    fn form_of(&self, declared: Declared, oid: Oid, info: TypeInfo) -> u64 {
+        let columns = self.columns.get(&info.relation).map_or(&[][..], Vec::as_slice);
+        let form = |data_type| if declared.is_array { hash(data_type) } else { self.type_form(data_type) };
+        match declared.column {
+            Some(column) => {
+                let columns = columns.iter().filter(|(_, keys, _)| keys.contains(&column));
+                hash(columns.map(|&(_, _, data_type)| form(data_type)).collect::<Vec<_>>())
+            }
+            None if info.relation != 0 && !declared.is_array && !self.parameter_types.contains(&oid) => {
+                hash(columns.iter().map(|&(_, keys, data_type)| (keys, form(data_type))).collect::<Vec<_>>())
+            }
+            None => form(TypeUse { oid, modifier: -1, collation: 0 }),
+        }
+    }
+
+    /// A domain is what its checks make of its base type. Any other type is itself: no operator takes two enums.
+    fn type_form(&self, mut data_type: TypeUse) -> u64 {
+        let mut form = 0;
+        while let Some(Domain { base: Some((base, is_not_null)), checks }) = self.domains.get(&data_type.oid) {
+            form = hash((form, data_type.collation, is_not_null, checks));
+            data_type = *base;
+        }
+        hash((form, data_type))
+    }
+}
+
+/// The keys of the schemas in a value of `search_path`, which Postgres splits in `SplitIdentifierString`.
+fn schemas_in<'a>(search_path: &'a [u8], role: &'a [u8]) -> impl Iterator<Item = Key> + 'a {
+    let mut is_quoted = false;
+    let items = search_path.split(move |&byte| {
+        is_quoted ^= byte == b'"';
+        byte == b',' && !is_quoted
+    });
+    items.map(move |item| {
+        let name = match item.trim_ascii() {
+            [b'"', name @ .., b'"'] => name,
+            name => name,
+        };
+        match name {
+            b"$user" => Key::of(role),
+            _ if name.contains(&b'"') => {
+                let runs = name.chunk_by(|left, right| left == right);
+                let halved = runs.map(|run| if run[0] == b'"' { &run[..run.len() / 2] } else { run });
+                Key::of(&halved.collect::<Vec<_>>().concat())
+            }
+            _ => Key::of(name),
+        }
+    })
+}
+
+fn hash(value: impl Hash) -> u64 {
+    FixedState::default().hash_one(value)
+}

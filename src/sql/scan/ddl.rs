@@ -1,0 +1,194 @@
+//! Which objects a `CREATE` or an `ALTER` touches, so that the snapshot stays trusted for all the others.
+
+use crate::sql::catalog::Clues;
+use crate::sql::hints::{Target, Traits};
+use crate::sql::key::Key;
+use crate::sql::lexer::{Token, TokenKind, Tokens, is_letter};
+use crate::sql::mentions::mentioned_settings;
+use crate::sql::scan::context::Context;
+use crate::sql::scan::findings::Findings;
+use crate::sql::settings::is_among;
+
+const MODIFIERS: [&str; 8] =
+    ["constraint", "foreign", "global", "local", "materialized", "recursive", "unique", "unlogged"];
+
+const ROUTINES: [&str; 3] = ["function", "procedure", "routine"];
+
+/// With the routines, the kinds of object that a statement reaches by their own name.
+const NAMED: [&str; 6] = ["aggregate", "domain", "sequence", "table", "type", "view"];
+
+/// The kinds of object that lead to no code.
+const INERT: [&str; 13] = [
+    "collation",
+    "database",
+    "default",
+    "group",
+    "large",
+    "publication",
+    "role",
+    "schema",
+    "server",
+    "subscription",
+    "system",
+    "tablespace",
+    "user",
+];
+
+/// `rest` starts after the first word of the statement.
+pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create: bool, mut rest: Tokens<'_>) {
+    rest.eat_phrase("or replace");
+    let is_table = rest.clone().eat("table");
+    while rest.eat_any(&MODIFIERS) {}
+    if rest.eat_any(&["temp", "temporary"]) {
+        found.note(Traits::NAMES_TEMP);
+        rest.eat("recursive");
+    }
+    let Some(kind) = rest.next() else { return };
+    let is = |words: &[&str]| words.iter().any(|word| kind.is(word));
+    let mut rest = whole_statement(found, rest);
+    let mut ddl = Ddl { found, context };
+    ddl.note_temporary(rest.clone());
+    if !is_create && is(&["database", "role", "user"]) {
+        ddl.found.note(Traits::ALTERS_DEFAULTS);
+    }
+    let has_elements = is(&["schema"]) && rest.clone().any(|token| token.is("create"));
+    if (is(&INERT) && !has_elements) || (!is_create && is(&["index", "rule", "statistics", "trigger"])) {
+        return;
+    }
+    let whole = rest.clone();
+    if is(&NAMED) || is(&ROUTINES) {
+        _ = rest.eat_phrase("if not exists") || rest.eat_phrase("if exists");
+        let name = take_object(&mut rest);
+        if is_create && is_table && is_plain_partition(rest.clone()) {
+            // It has only its parent's code, so nothing changes for a statement that names the parent.
+            let is_unnamed = name.is_some_and(|name| context.key(&name) == Key::ANY);
+            ddl.target(name, is_unnamed);
+            return ddl.note_named_setters(whole, false);
+        }
+        ddl.target(name, false);
+        ddl.note_related(rest);
+    } else if is(&["index", "policy", "rule", "statistics", "trigger"]) {
+        let word = [("rule", "to"), ("statistics", "from")].iter().find(|(it, _)| kind.is(it)).map_or("on", |it| it.1);
+        let mut depth = 0;
+        rest.find(|token| {
+            depth += i32::from(token.is_punct(b'(')) - i32::from(token.is_punct(b')'));
+            depth == 0 && token.is(word)
+        });
+        ddl.target(take_object(&mut rest), is(&["trigger"]));
+    } else {
+        ddl.found.target(Target::EVERYTHING);
+    }
+    if is(&["extension"]) {
+        ddl.found.note(Traits::DEFINES_SETTER);
+    }
+    ddl.note_named_setters(whole, is(&ROUTINES));
+    if context.has_holes || ddl.found.is_stored() {
+        ddl.note_unseen_setters();
+    }
+}
+
+/// `SELECT ... INTO`, where `rest` starts at the new table's name.
+pub(super) fn note_new_table(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) {
+    rest.eat("unlogged");
+    rest.eat("table");
+    let start = rest.at;
+    let name = rest.take_qualified();
+    let mut ddl = Ddl { found, context };
+    ddl.note_temporary(rest.within(start..rest.at));
+    ddl.target(name, false);
+}
+
+struct Ddl<'a, 'c> {
+    found: &'a mut Findings<'c>,
+    context: Context,
+}
+
+impl Ddl<'_, '_> {
+    fn target(&mut self, name: Option<Token<'_>>, only_writes: bool) {
+        // A name outside ASCII has another key in a session with another encoding.
+        let is_plain = |name: &Token<'_>| name.name(self.context.dialect).is_some_and(|name| name.is_ascii());
+        let name = name.filter(is_plain).map_or(Key::ANY, |name| self.context.key(&name));
+        self.found.target(Target { name, only_writes });
+    }
+
+    fn note_temporary(&mut self, mut rest: Tokens<'_>) {
+        if rest.any(|token| token.name(self.context.dialect).is_some_and(|name| name.starts_with(b"pg_temp"))) {
+            self.found.note(Traits::NAMES_TEMP);
+        }
+    }
+
+    /// The other objects that gain a way to the first one, or take its place.
+    fn note_related(&mut self, mut rest: Tokens<'_>) {
+        loop {
+            if rest.eat("references") {
+                self.target(rest.take_qualified(), true);
+            } else if rest.eat("inherit") {
+                // No name follows the `NO INHERIT` of a constraint.
+                rest.take_qualified().into_iter().for_each(|name| self.target(Some(name), false));
+            } else if ["partition of", "attach partition", "rename to"].iter().any(|it| rest.eat_phrase(it)) {
+                self.target(rest.take_qualified(), false);
+            } else if rest.eat("inherits") {
+                while rest.eat_symbol("(") || rest.eat_symbol(",") {
+                    self.target(rest.take_qualified(), false);
+                }
+            } else if rest.next().is_none() {
+                return;
+            }
+        }
+    }
+
+    /// Looks for a name that leads to code which sets a custom setting, and for such code in a routine's body.
+    fn note_named_setters(&mut self, mut rest: Tokens<'_>, is_routine: bool) {
+        while let Some(token) = rest.next() {
+            let sets = match token.kind {
+                TokenKind::String(_) if is_routine => self.is_setter(&token.string(rest.dialect).unwrap_or_default()),
+                TokenKind::Operator => self.found.may_set_custom(Key::of(token.text)),
+                _ if is_routine && token.is("language") => {
+                    let name = rest.peek().and_then(|it| it.name(rest.dialect).or_else(|| it.string(rest.dialect)));
+                    !name.is_some_and(|name| is_among(&name, &["sql", "plpgsql"]))
+                }
+                _ => token.is_name() && self.is_known_setter(self.context.key(&token)),
+            };
+            if sets {
+                return self.found.note(Traits::DEFINES_SETTER);
+            }
+        }
+    }
+
+    fn is_known_setter(&self, key: Key) -> bool {
+        key != Key::ANY && self.found.may_set_custom(key)
+    }
+
+    fn is_setter(&self, body: &[u8]) -> bool {
+        let mut runs = body.chunk_by(|left, right| is_letter(left) == is_letter(right)).map(<[u8]>::trim_ascii);
+        mentioned_settings(body).next().is_some()
+            || runs.any(|run| is_among(run, &["execute"]) || self.is_known_setter(self.context.key_of_name(run)))
+    }
+
+    /// The statement has names that cannot be looked up now, so any setter in the database may be among them.
+    fn note_unseen_setters(&mut self) {
+        self.found.clue(Clues::DEFINES_CODE);
+        if self.found.names().has_custom_setters() {
+            self.found.note(Traits::DEFINES_SETTER);
+        }
+    }
+}
+
+fn take_object<'t>(rest: &mut Tokens<'t>) -> Option<Token<'t>> {
+    _ = rest.eat("only") && rest.eat_symbol("(");
+    rest.take_qualified()
+}
+
+/// Whether what follows a new table's name makes it a partition with no columns, constraints or key of its own.
+fn is_plain_partition(mut rest: Tokens<'_>) -> bool {
+    rest.eat_phrase("partition of")
+        && rest.take_qualified().is_some()
+        && rest.eat_any(&["for", "default"])
+        && !rest.any(|token| token.is("partition"))
+}
+
+fn whole_statement<'t>(found: &mut Findings<'_>, rest: Tokens<'t>) -> Tokens<'t> {
+    let whole = if found.fuel.has_run_out() { rest.within(rest.at..rest.at) } else { rest.statement() };
+    found.fuel.spend(whole.text.len() - whole.at);
+    whole
+}

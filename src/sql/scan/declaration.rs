@@ -1,0 +1,43 @@
+//! The types of PL/pgSQL's variables, which a backend looks up once, under the search path of the first caller.
+
+use crate::sql::key::Key;
+use crate::sql::lexer::{Token, TokenKind, Tokens};
+use crate::sql::scan::context::Context;
+
+/// A cursor's parameters are looked for in this many tokens.
+const MAX_CURSOR_TOKENS: usize = 1024;
+
+/// A type that is named without a schema.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(in crate::sql) struct Declared {
+    /// Of a type, or of a relation.
+    pub name: Key,
+    /// In `name.column%TYPE`.
+    pub column: Option<Key>,
+    pub is_array: bool,
+}
+
+/// The types in one declaration. `rest` starts after the name of the variable.
+pub(super) fn types(context: Context, mut rest: Tokens<'_>) -> Vec<Declared> {
+    while rest.eat_any(&["constant", "no", "scroll"]) {}
+    if !rest.eat("cursor") {
+        return data_type(context, rest).into_iter().collect();
+    }
+    let is_in_list = |token: &Token<'_>| !token.is("for") && !token.is("is") && !token.is_punct(b';');
+    let marks = rest.clone().take(MAX_CURSOR_TOKENS).take_while(is_in_list);
+    let marks = marks.filter(|token| matches!(token.kind, TokenKind::Punct(b'(' | b',')));
+    let parameter = |mark: Token<'_>| {
+        let mut rest = rest.after(&mark);
+        rest.take_name().and_then(|_| data_type(context, rest))
+    };
+    marks.filter_map(parameter).collect()
+}
+
+fn data_type(context: Context, mut rest: Tokens<'_>) -> Option<Declared> {
+    let name = context.key(&rest.take_if(Token::is_name)?);
+    let column = if rest.eat_symbol(".") { Some(context.key(&rest.take_if(Token::is_name)?)) } else { None };
+    let is_copied = rest.eat_symbol("%") && !rest.eat("rowtype") && rest.eat("type");
+    let is_array = rest.eat_symbol("[") || rest.eat("array");
+    // The others are `schema.type`, `schema.relation.column%TYPE` and `variable%TYPE`.
+    (column.is_some() == is_copied).then_some(Declared { name, column, is_array })
+}
