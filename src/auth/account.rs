@@ -19,7 +19,7 @@ pub struct Accounts {
     /// Makes each name's salt the same at every login, whether or not the user exists.
     salt_key: Key,
     iterations: NonZeroU32,
-    /// Whether most users have a verifier, as a stranger must then seem to.
+    /// Whether most users have a verifier, as an unknown user must then seem to.
     verifiers_prevail: bool,
 }
 
@@ -60,7 +60,7 @@ impl Accounts {
 
     /// An account that goes through every step of a login as a real one does, and matches no password. Users that
     /// are `looked_up` have what Postgres stores by default: verifiers.
-    pub fn stranger(&self, user: &str, looked_up: bool) -> Account {
+    pub fn mock(&self, user: &str, looked_up: bool) -> Account {
         let mut account = self.account(user, None);
         if looked_up || self.verifiers_prevail {
             account.stored = Stored::Scram(account.unmatchable());
@@ -212,8 +212,8 @@ mod tests {
         assert_eq!((kept("a"), kept("b")), (true, false));
 
         let salt = after.listed("b").unwrap().verifier().await.salt.clone();
-        assert_eq!(before.stranger("b", false).verifier().await.salt, salt);
-        assert_ne!(before.stranger("c", false).verifier().await.salt, salt);
+        assert_eq!(before.mock("b", false).verifier().await.salt, salt);
+        assert_ne!(before.mock("c", false).verifier().await.salt, salt);
     }
 
     #[tokio::test]

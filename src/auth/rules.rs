@@ -8,7 +8,7 @@ use crate::config::{Auth, AuthMethod};
 
 /// What is known of a client before it has proved anything.
 #[derive(Clone, Copy, Debug)]
-pub struct Applicant<'a> {
+pub struct LoginAttempt<'a> {
     pub user: &'a str,
     pub database: &'a str,
     pub replication: Option<Replication>,
@@ -17,7 +17,7 @@ pub struct Applicant<'a> {
     pub tls: bool,
 }
 
-impl Applicant<'_> {
+impl LoginAttempt<'_> {
     /// The method, and the rule that chose it if rules are in use.
     pub fn method<'a>(&self, auth: &'a Auth) -> (AuthMethod, Option<&'a Rule>) {
         if auth.method != AuthMethod::Hba {
@@ -96,7 +96,7 @@ mod tests {
         ];
         let auth = Auth { method: AuthMethod::Hba, hba, ..Auth::default() };
         let method = |database, ip: &str, tls, replication| {
-            Applicant { user: "u", database, replication, ip: ip.parse().ok(), tls }.method(&auth).0
+            LoginAttempt { user: "u", database, replication, ip: ip.parse().ok(), tls }.method(&auth).0
         };
         assert_eq!(method("u", "", false, None), AuthMethod::Peer);
         assert_eq!(method("d", "", false, None), AuthMethod::Reject);

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD as BASE64;
 use pgwire::api::auth::sasl::scram::{ScramSecret, ScramServerAuth, ScramServerAuthWaitingForClientFinal};
 use pgwire::error::PgWireError;
 
-use super::Request;
+use super::AuthRequest;
 use super::keys::{ScramKeys, Verifier};
 use crate::wire::{Fields, PgError, SqlState};
 
@@ -30,7 +30,7 @@ impl Scram {
             true => b"SCRAM-SHA-256-PLUS\0SCRAM-SHA-256\0\0",
             false => b"SCRAM-SHA-256\0\0",
         };
-        Request::Sasl.put(out, mechanisms);
+        AuthRequest::Sasl.put(out, mechanisms);
     }
 
     /// Answers the body of a SASLInitialResponse.
@@ -49,7 +49,7 @@ impl Scram {
             server_key: verifier.server_key.into(),
         };
         let (challenge, server) = self.0.on_client_first_message_with_secret(first, secret).map_err(malformed)?;
-        Request::SaslContinue.put(out, challenge.as_bytes());
+        AuthRequest::SaslContinue.put(out, challenge.as_bytes());
         let bare = first.splitn(3, |&byte| byte == b',').last().unwrap_or_default();
         Ok(Challenge { server: Box::new(server), transcript: [bare, challenge.as_bytes(), b""].join(&b',') })
     }
@@ -69,7 +69,7 @@ impl Challenge {
     /// choose nor know it, so the time that the comparison takes tells it nothing.
     pub fn verify(&self, body: &[u8], out: &mut Vec<u8>) -> Result<bool, PgError> {
         match self.server.on_client_final_message(body) {
-            Ok(signature) => Request::SaslFinal.put(out, signature.as_bytes()),
+            Ok(signature) => AuthRequest::SaslFinal.put(out, signature.as_bytes()),
             Err(PgWireError::InvalidPassword(_)) => return Ok(false),
             Err(error) => return Err(malformed(error)),
         }

@@ -12,7 +12,7 @@ use crate::wire::{PgError, SqlState};
 
 const POLL: Duration = Duration::from_millis(20);
 /// How long the workers get to tell the last clients and to stop their statements.
-const LAST_WORDS: Duration = Duration::from_secs(2);
+const DISCONNECT_TIME: Duration = Duration::from_secs(2);
 const MOST_GRACES: usize = 10;
 
 /// From the most patient to the least.
@@ -33,12 +33,12 @@ impl Ending {
         let drain = async {
             let_logins_finish(&door, grace).await;
             shared.drain();
-            until_deserted(&shared).await;
+            until_no_client_is_left(&shared).await;
         };
         match self {
             Self::WaitForClients => {
                 door.close();
-                until_deserted(&shared).await;
+                until_no_client_is_left(&shared).await;
             }
             Self::Drain if timeout(deadline, drain).await.is_err() && shared.client_count() > 0 => {
                 let (clients, drain) = (shared.client_count(), humantime::format_duration(deadline));
@@ -51,7 +51,7 @@ impl Ending {
             database: None,
             error: PgError::new(SqlState::ADMIN_SHUTDOWN, "shutting down"),
         });
-        let _ = timeout(LAST_WORDS, async {
+        let _ = timeout(DISCONNECT_TIME, async {
             while !shared.snapshot(Scope::Active).await.backends.is_empty() {
                 sleep(POLL).await;
             }
@@ -71,7 +71,7 @@ async fn let_logins_finish(door: &Door, grace: Duration) {
 }
 
 /// A statement that its client sent just before a polite Terminate is still owed its run.
-async fn until_deserted(shared: &Shared) {
+async fn until_no_client_is_left(shared: &Shared) {
     let is_busy =
         async || shared.snapshot(Scope::Active).await.backends.iter().any(|it| it.state != BackendState::Free);
     while shared.client_count() > 0 || is_busy().await {

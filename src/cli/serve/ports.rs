@@ -11,13 +11,13 @@ use tracing::info;
 
 use crate::admin::Admin;
 use crate::net::Address;
-use crate::server::door::{Acceptor, Door, Listeners, Rendezvous, Successor};
+use crate::server::door::{AcceptLoop, Door, Listeners, Rendezvous, Successor};
 
 /// How long a stop waits for a takeover that is under way.
 const CLAIM_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Ports {
-    acceptors: Vec<Acceptor>,
+    accept_loops: Vec<AcceptLoop>,
     http: Option<JoinHandle<()>>,
     rendezvous: Weak<Rendezvous>,
     /// Waits for a successor, and keeps every listener open for it.
@@ -31,9 +31,10 @@ impl Ports {
         door: &Arc<Door>,
         admin: Arc<Admin>,
     ) -> io::Result<Self> {
-        let mut ports = Self { acceptors: Vec::new(), http: None, rendezvous: Weak::new(), succession: JoinSet::new() };
+        let mut ports =
+            Self { accept_loops: Vec::new(), http: None, rendezvous: Weak::new(), succession: JoinSet::new() };
         for listener in &listeners.postgres {
-            ports.acceptors.push(Acceptor::start(door, listener.clone())?);
+            ports.accept_loops.push(AcceptLoop::start(door, listener.clone())?);
             info!("listening on {}", listener.address);
         }
         if let Some(listener) = &listeners.http {
@@ -60,8 +61,8 @@ impl Ports {
 
     /// Leaves every socket to the successor.
     pub async fn hand_over(&mut self) {
-        for acceptor in self.acceptors.drain(..) {
-            acceptor.stop().await;
+        for accept_loop in self.accept_loops.drain(..) {
+            accept_loop.stop().await;
         }
         self.http.take().inspect(|http| http.abort());
     }
@@ -69,9 +70,10 @@ impl Ports {
     /// HTTP stays, to report that the process is not ready.
     pub async fn close(&mut self, chosen: fn(&Address) -> bool) {
         self.succession.shutdown().await;
-        let closing: Vec<_> = self.acceptors.extract_if(.., |acceptor| chosen(&acceptor.listener.address)).collect();
-        for acceptor in closing {
-            acceptor.close().await;
+        let closing: Vec<_> =
+            self.accept_loops.extract_if(.., |accept_loop| chosen(&accept_loop.listener.address)).collect();
+        for accept_loop in closing {
+            accept_loop.close().await;
         }
     }
 }

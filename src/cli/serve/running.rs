@@ -42,15 +42,15 @@ pub struct Opened {
 }
 
 pub async fn run(opened: Opened) -> io::Result<()> {
-    let (mut server, mut requests, mut deaths) = Server::start(opened)?;
+    let (mut server, mut requests, mut exits) = Server::start(opened)?;
     let mut signals = Signals::listen()?;
     let result = loop {
         tokio::select! {
             signal = signals.next() => server.obey_signal(signal).await,
             Some(request) = requests.recv() => server.obey_console(request).await,
-            Some(successor) = server.ports.successor() => server.make_way(successor).await,
+            Some(successor) = server.ports.successor() => server.hand_over_to(successor).await,
             Some(_) = OptionFuture::from(server.ending.as_mut().map(|(_, task)| task)) => break Ok(()),
-            _ = deaths.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
+            _ = exits.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
         }
     };
     server.ports.close(|_| true).await;
@@ -75,22 +75,27 @@ impl Server {
         let Opened { config, flags, logger, tls, listeners, rendezvous, predecessor, open_files } = opened;
         let (shared, engines) = Shared::new(config.clone(), Handle::current());
         check_server_tls(&shared, &config)?;
-        let (knell, deaths) = mpsc::unbounded_channel();
+        let (exit_signal, exits) = mpsc::unbounded_channel();
         let runtimes =
-            engines.into_iter().enumerate().map(|(index, engine)| start_worker(index, engine, knell.clone()));
+            engines.into_iter().enumerate().map(|(index, engine)| start_worker(index, engine, exit_signal.clone()));
         let runtimes = runtimes.collect::<io::Result<_>>()?;
         let watchdog = tokio::spawn(watchdog::run(shared.clone()));
-        tokio::spawn(async move { watchdog.await.map_err(|_| knell.send(())) });
+        tokio::spawn(async move { watchdog.await.map_err(|_| exit_signal.send(())) });
         tokio::spawn(process::feed_watchdog(shared.clone()));
 
         let (admin, requests) = Admin::new(shared.clone());
-        let door =
-            Door::new(shared.clone(), tls, runtimes, Box::new(Desk(admin.clone(), Handle::current())), open_files);
+        let door = Door::new(
+            shared.clone(),
+            tls,
+            runtimes,
+            Box::new(ConsoleDispatcher(admin.clone(), Handle::current())),
+            open_files,
+        );
         admin.attend(&door);
         let ports = Ports::serve(listeners, rendezvous, &door, admin)?;
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
-        match predecessor.map(Predecessor::relieve) {
+        match predecessor.map(Predecessor::confirm_takeover) {
             Some(Ok(relay)) => {
                 door.succeed(relay);
                 info!("took over the sockets of the old process, which now drains");
@@ -108,7 +113,7 @@ impl Server {
 
         let (first_config, ending, was_told_to_stop) = (config, None, false);
         let server = Self { shared, door, first_config, flags, logger, ports, ending, was_told_to_stop, _pidfile };
-        Ok((server, requests, deaths))
+        Ok((server, requests, exits))
     }
 
     async fn obey_signal(&mut self, signal: Signal) {
@@ -151,7 +156,7 @@ impl Server {
         self.stop(ending, Duration::ZERO, |address| address.port().is_some()).await;
     }
 
-    async fn make_way(&mut self, successor: Successor) {
+    async fn hand_over_to(&mut self, successor: Successor) {
         info!("a new process has taken over the sockets: draining");
         self.ports.hand_over().await;
         let door = self.door.clone();
@@ -161,7 +166,7 @@ impl Server {
 
     async fn stop(&mut self, ending: Ending, grace: Duration, listeners: fn(&Address) -> bool) {
         if let Some(successor) = self.ports.claimant().await {
-            self.make_way(successor).await;
+            self.hand_over_to(successor).await;
         }
         self.ports.close(listeners).await;
         // After a takeover, the service goes on.
@@ -234,20 +239,20 @@ fn check_server_tls(shared: &Shared, config: &Config) -> io::Result<()> {
 }
 
 /// A worker without its engine would take clients and never answer them, so its end is the end of the process.
-fn start_worker(index: usize, engine: Engine, knell: mpsc::UnboundedSender<()>) -> io::Result<Handle> {
+fn start_worker(index: usize, engine: Engine, exit_signal: mpsc::UnboundedSender<()>) -> io::Result<Handle> {
     let runtime = runtime()?;
     let (handle, engine) = (runtime.handle().clone(), runtime.spawn(engine.run()));
     std::thread::Builder::new().name(format!("pgpin-worker-{index}")).spawn(move || {
         let _ = runtime.block_on(engine);
-        let _ = knell.send(());
+        let _ = exit_signal.send(());
     })?;
     Ok(handle)
 }
 
 /// Takes console clients from the workers to the service runtime.
-struct Desk(Arc<Admin>, Handle);
+struct ConsoleDispatcher(Arc<Admin>, Handle);
 
-impl Console for Desk {
+impl Console for ConsoleDispatcher {
     fn admit(&self, login: ConsoleLogin) {
         self.1.spawn(self.0.clone().console(login));
     }

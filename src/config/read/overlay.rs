@@ -12,12 +12,12 @@ const PREFIX: &str = "PGPIN_";
 
 /// Adds the variables and then the flags, so that a flag wins over a variable, and both over the document.
 pub fn overlay(document: &mut Document, overrides: &Overrides) -> Result<(), Error> {
-    let mut strangers = Vec::new();
+    let mut unknowns = Vec::new();
     for (variable, text) in overrides.environment.iter() {
         let Some(name) = variable.strip_prefix(PREFIX) else { continue };
         match find(document, name, Spelling::Variable) {
             Some(target) => target.put(document, text, variable),
-            None => strangers.push(variable),
+            None => unknowns.push(variable),
         }
     }
     for assignment in &overrides.settings {
@@ -28,12 +28,12 @@ pub fn overlay(document: &mut Document, overrides: &Overrides) -> Result<(), Err
         target.unwrap_or_else(|| Target::unknown(document, name.trim())).put(document, text.trim(), "--set");
     }
 
-    // Kubernetes sets PGPIN_PORT and the like for a service named pgpin, so a stranger is no error.
+    // Kubernetes sets PGPIN_PORT and the like for a service named pgpin, so an unknown variable is no error.
     let sections = document.databases.values().chain(document.users.values());
     let pointers = sections.flat_map(|section| &section.entries).filter(|entry| entry.key.ends_with("_env"));
     let pointed_at: Vec<_> = pointers.flat_map(|entry| entry.raw.texts()).map(|name| name.expose()).collect();
     let known: Vec<_> = global_names(document).iter().map(|(name, _)| Spelling::Variable.spell(name)).collect();
-    for variable in strangers.into_iter().filter(|variable| !pointed_at.contains(variable)) {
+    for variable in unknowns.into_iter().filter(|variable| !pointed_at.contains(variable)) {
         let why = unknown("setting", &variable[PREFIX.len()..], known.iter().map(String::as_str));
         document.notes.push(format!("{variable} has no effect: {why}"));
     }

@@ -1,4 +1,4 @@
-//! Takes connections off the listeners, and deals them to the workers.
+//! Takes connections off the listeners, and assigns them to the workers.
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
@@ -16,13 +16,13 @@ use crate::net::{Address, Stream};
 const PAUSE: Duration = Duration::from_millis(50);
 
 /// Accepts connections from one listener until it is stopped.
-pub struct Acceptor {
+pub struct AcceptLoop {
     door: Arc<Door>,
     pub listener: Arc<Listener>,
     task: JoinHandle<()>,
 }
 
-impl Acceptor {
+impl AcceptLoop {
     /// On the first worker, so that with one worker a connection never changes threads.
     pub fn start(door: &Arc<Door>, listener: Arc<Listener>) -> io::Result<Self> {
         let _context = door.runtimes[0].enter();
@@ -50,7 +50,7 @@ impl Acceptor {
         }
         for _ in 0..door.state.load().config.listen.backlog {
             let Ok((stream, address)) = listener.accept_queued() else { break };
-            door.deal(stream, address, &listener);
+            door.assign(stream, address, &listener);
         }
     }
 }
@@ -70,7 +70,7 @@ async fn accept_forever(door: Arc<Door>, watched: Watched, listener: Arc<Listene
         match accepted {
             Ok((stream, address)) => {
                 is_failing = false;
-                door.deal(stream, address, &listener);
+                door.assign(stream, address, &listener);
                 tokio::task::coop::consume_budget().await;
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
@@ -85,8 +85,8 @@ async fn accept_forever(door: Arc<Door>, watched: Watched, listener: Arc<Listene
 }
 
 impl Door {
-    fn deal(self: &Arc<Self>, mut stream: Stream, address: Address, listener: &Listener) {
-        let worker = self.dealt.fetch_add(1, Ordering::Relaxed) % self.runtimes.len();
+    fn assign(self: &Arc<Self>, mut stream: Stream, address: Address, listener: &Listener) {
+        let worker = self.assigned.fetch_add(1, Ordering::Relaxed) % self.runtimes.len();
         let local = listener.local(&stream);
         if worker == 0 || stream.park().is_ok() {
             self.runtimes[worker].spawn(self.clone().receive(stream, address, local, worker));

@@ -39,7 +39,7 @@ impl Door {
     /// Whether the request was for a client of this process. If not, a predecessor has had its chance too.
     pub async fn cancel_here(&self, request: CancelRequest) -> bool {
         let key = CancelKey { pid: request.pid, secret: request.secret.as_slice().into() };
-        if self.shared.cancel(&key).await || self.replicas.cancel(&key).await || self.console.cancel(&key) {
+        if self.shared.cancel(&key).await || self.wal_senders.cancel(&key).await || self.console.cancel(&key) {
             return true;
         }
         if let Some(predecessor) = self.predecessor.get() {

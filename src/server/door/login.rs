@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::authenticate::{Proven, authenticate};
-use super::gate::{Deadline, too_many_logins};
+use super::limit::{Deadline, too_many_logins};
 use super::listeners::Local;
+use super::pending::{Failure, PendingClient, Purpose};
 use super::replication::Dialed;
-use super::visitor::{Failure, Purpose, Visitor};
 use super::{ConsoleLogin, Door, State, cancel};
 use crate::auth::keys::Credential;
 use crate::auth::startup::{Replication, Startup};
-use crate::auth::{Applicant, Request};
+use crate::auth::{AuthRequest, LoginAttempt};
 use crate::config::{CONSOLE_DATABASES, Config, PoolMode, Word};
 use crate::net::{Address, Stream};
 use crate::server::{Arrival, ClientPermit, Peer};
@@ -21,8 +21,8 @@ use crate::upstream::Greeting;
 use crate::wire::{Params, PgError, Severity, SqlState};
 
 /// How many connections that found no room may wait to be told so. Any more are told without being heard first.
-const PORCH: usize = 16;
-const PORCH_TIME: Duration = Duration::from_secs(2);
+const REFUSALS: usize = 16;
+const REFUSAL_TIME: Duration = Duration::from_secs(2);
 
 /// The startup setting by which one client asks for session pooling. Postgres never sees it.
 const POOL_MODE: &str = "pgpin.pool_mode";
@@ -37,33 +37,33 @@ enum Destination {
 impl Door {
     pub(super) async fn receive(self: Arc<Self>, stream: Stream, address: Address, local: Local, worker: usize) {
         let (state, connected_at) = (self.state.load_full(), Instant::now());
-        let visitor = Visitor::new(stream, address);
-        if visitor.stream.fd().is_ok_and(|fd| fd.as_raw_fd() as u64 >= self.descriptor_limit) {
+        let client = PendingClient::new(stream, address);
+        if client.stream.fd().is_ok_and(|fd| fd.as_raw_fd() as u64 >= self.descriptor_limit) {
             let error = PgError::new(SqlState::TOO_MANY_CONNECTIONS, "out of file descriptors");
             let error = error.hint("Raise the limit on open files (LimitNOFILE under systemd, or ulimit -n).");
-            return Box::pin(self.turn_away(visitor, &state, error)).await;
+            return Box::pin(self.refuse(client, &state, error)).await;
         }
-        let pass @ Some(_) = self.gate.enter(state.config.limits.logins, connected_at) else {
-            return Box::pin(self.turn_away(visitor, &state, too_many_logins())).await;
+        let permit @ Some(_) = self.logins.enter(state.config.limits.logins, connected_at) else {
+            return Box::pin(self.refuse(client, &state, too_many_logins())).await;
         };
         let limit = state.login_timeout.as_ref();
         let sleep = pin!(limit.map(|limit| tokio::time::sleep_until((connected_at + limit.value).into())));
-        let mut deadline = Deadline { pass, timeout: sleep.as_pin_mut().zip(limit) };
+        let mut deadline = Deadline { permit, timeout: sleep.as_pin_mut().zip(limit) };
 
-        let (mut visitor, mut startup) = match visitor.open(&state, &mut deadline).await {
-            Some((visitor, Purpose::Login(startup))) => (visitor, startup),
+        let (mut client, mut startup) = match client.open(&state, &mut deadline).await {
+            Some((client, Purpose::Login(startup))) => (client, startup),
             Some((_open_meanwhile, Purpose::Cancel(request))) => {
                 return drop(deadline.bound(Box::pin(self.cancel(request)).as_mut()).await);
             }
             None => return,
         };
-        let destination = match self.log_in(&mut visitor, &mut startup, &state, &mut deadline).await {
+        let destination = match self.log_in(&mut client, &mut startup, &state, &mut deadline).await {
             Ok(destination) => destination,
-            Err(failure) => return visitor.dismiss(failure, Some(&startup)),
+            Err(failure) => return client.close_with(failure, Some(&startup)),
         };
         drop(deadline);
 
-        let (address, tls) = (visitor.address.clone(), visitor.stream.is_tls());
+        let (address, tls) = (client.address.clone(), client.stream.is_tls());
         let key = cancel::new_key(startup.takes_long_keys());
         let Startup { user, database, settings, .. } = startup;
         match state.config.log.connections {
@@ -74,17 +74,17 @@ impl Door {
             && permit.timeouts().lease() != local.lease
         {
             // It fails only if the client has left, which whoever has it next will notice.
-            let _ = visitor.stream.set_keepalive(permit.timeouts().lease());
+            let _ = client.stream.set_keepalive(permit.timeouts().lease());
         }
         let peer = Peer { user: user.into(), address, local: local.address, tls, connected_at };
         match destination {
             Destination::Pool(permit, greeting) => {
-                let (stream, unread, unsent) = (visitor.stream, visitor.input.to_vec(), visitor.output);
+                let (stream, unread, unsent) = (client.stream, client.input.to_vec(), client.output);
                 let arrival = Arrival { stream, unread, unsent, seat: permit, peer, startup: settings, greeting, key };
                 self.shared.admit(worker, arrival);
             }
             Destination::Console { is_admin } => {
-                let (mut stream, unread, unsent) = (visitor.stream, visitor.input, visitor.output);
+                let (mut stream, unread, unsent) = (client.stream, client.input, client.output);
                 if stream.park().is_ok() {
                     let login =
                         ConsoleLogin { stream, unread, unsent, peer, database, is_admin, startup: settings, key };
@@ -93,20 +93,20 @@ impl Door {
             }
             Destination::Replication(_permit, dialed) => {
                 drop(state);
-                let reason = Box::pin(self.replicas.relay(visitor, *dialed, key)).await;
+                let reason = Box::pin(self.wal_senders.relay(client, *dialed, key)).await;
                 tracing::info!(client = %peer.address, user = peer.user, database, "closing because: {reason}");
             }
         }
     }
 
     /// Hears the client out, since drivers show an error only once they have asked to log in. A cancel needs no room.
-    async fn turn_away(&self, visitor: Visitor, state: &State, error: PgError) {
-        let pass @ Some(_) = self.porch.enter(PORCH, Instant::now()) else {
-            return visitor.dismiss(error.into(), None);
+    async fn refuse(&self, client: PendingClient, state: &State, error: PgError) {
+        let permit @ Some(_) = self.refusals.enter(REFUSALS, Instant::now()) else {
+            return client.close_with(error.into(), None);
         };
-        let mut deadline = Deadline { pass, timeout: None };
-        match tokio::time::timeout(PORCH_TIME, visitor.open(state, &mut deadline)).await {
-            Ok(Some((visitor, Purpose::Login(startup)))) => visitor.dismiss(error.into(), Some(&startup)),
+        let mut deadline = Deadline { permit, timeout: None };
+        match tokio::time::timeout(REFUSAL_TIME, client.open(state, &mut deadline)).await {
+            Ok(Some((client, Purpose::Login(startup)))) => client.close_with(error.into(), Some(&startup)),
             Ok(Some((_open_meanwhile, Purpose::Cancel(request)))) => {
                 drop(deadline.bound(pin!(self.cancel(request))).await)
             }
@@ -114,24 +114,24 @@ impl Door {
         }
     }
 
-    /// On success, the visitor's output ends the authentication, and `startup` has the settings to apply.
+    /// On success, the client's output ends the authentication, and `startup` has the settings to apply.
     async fn log_in(
         &self,
-        visitor: &mut Visitor,
+        client: &mut PendingClient,
         startup: &mut Startup,
         state: &State,
         deadline: &mut Deadline<'_>,
     ) -> Result<Destination, Failure> {
-        startup.put_negotiation(&mut visitor.output);
+        startup.put_negotiation(&mut client.output);
         let Startup { user, database, replication, .. } = &*startup;
-        let (ip, tls) = (visitor.address.ip(), visitor.stream.is_tls());
-        let who = Applicant { user, database, replication: *replication, ip, tls };
-        let proven = deadline.bound(pin!(authenticate(visitor, who, state))).await??;
-        deadline.pass = None;
-        Request::Ok.put(&mut visitor.output, b"");
+        let (ip, tls) = (client.address.ip(), client.stream.is_tls());
+        let who = LoginAttempt { user, database, replication: *replication, ip, tls };
+        let proven = deadline.bound(pin!(authenticate(client, who, state))).await??;
+        deadline.permit = None;
+        AuthRequest::Ok.put(&mut client.output, b"");
 
         let config = &state.config;
-        let settings = settings(startup, &visitor.address, config)?;
+        let settings = settings(startup, &client.address, config)?;
         let destination = match CONSOLE_DATABASES.contains(&who.database) {
             true => console(who, &proven, config)?,
             false => {
@@ -139,7 +139,7 @@ impl Door {
             }
         };
         if let Some(notice) = &config.login_notice {
-            PgError::verbatim(SqlState(*b"00000"), notice).put(&mut visitor.output, Severity::Notice);
+            PgError::verbatim(SqlState(*b"00000"), notice).put(&mut client.output, Severity::Notice);
         }
         startup.settings = settings;
         Ok(destination)
@@ -147,7 +147,7 @@ impl Door {
 
     async fn find_pool(
         &self,
-        who: Applicant<'_>,
+        who: LoginAttempt<'_>,
         proven: &Proven,
         settings: &Params,
         mode: Option<&[u8]>,
@@ -162,21 +162,21 @@ impl Door {
         }
         match who.replication {
             None => permit.greet(settings).await.map(|greeting| Destination::Pool(permit, greeting)),
-            Some(kind) => Box::pin(self.dial_replica(permit, credential, kind, settings)).await,
+            Some(kind) => Box::pin(self.dial_wal_sender(permit, credential, kind, settings)).await,
         }
     }
 
     /// By the newest config, or a login that began before a reload would hand the pool an old password.
-    fn credential(&self, who: Applicant<'_>, proven: &Proven) -> Credential {
+    fn credential(&self, who: LoginAttempt<'_>, proven: &Proven) -> Credential {
         let state = self.state.load();
         let forced = state.config.database(who.database).and_then(|database| database.url.user.as_deref());
-        match state.directory.credential_of(forced.unwrap_or(who.user)) {
+        match state.sources.credential_of(forced.unwrap_or(who.user)) {
             Credential::None if forced.is_none_or(|role| role == who.user) => proven.credential(),
             listed => listed,
         }
     }
 
-    async fn dial_replica(
+    async fn dial_wal_sender(
         &self,
         permit: ClientPermit,
         credential: Credential,
@@ -190,7 +190,7 @@ impl Door {
     }
 }
 
-fn console(who: Applicant<'_>, proven: &Proven, config: &Config) -> Result<Destination, PgError> {
+fn console(who: LoginAttempt<'_>, proven: &Proven, config: &Config) -> Result<Destination, PgError> {
     let is_among = |users: &[String]| users.iter().any(|user| user == who.user);
     let is_admin = matches!(proven, Proven::Owner) || is_among(&config.admins);
     if who.replication.is_some() || !(is_admin || is_among(&config.stats_users)) {

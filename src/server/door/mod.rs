@@ -3,27 +3,27 @@
 //! | file | job |
 //! |---|---|
 //! | `listeners`, `takeover` | the listening sockets, and their move to a new process |
-//! | `accept`, `gate` | new connections, and the limits on those that have not logged in |
-//! | `visitor`, `tls`, `certificates`, `proxy_header` | the packets up to the StartupMessage |
-//! | `authenticate`, `directory`, `recent`, `ldap` | the proof of who a client is, and where its password comes from |
+//! | `accept`, `limit` | new connections, and the limits on those that have not logged in |
+//! | `pending`, `tls`, `certificates`, `proxy_header` | the packets up to the StartupMessage |
+//! | `authenticate`, `passwords`, `answers`, `ldap` | the proof of who a client is, and where its password comes from |
 //! | `login` | one connection from start to hand-over |
 //! | `cancel`, `replication` | the connections that no worker's engine sees |
 
 mod accept;
+mod answers;
 mod authenticate;
 mod cancel;
 mod certificates;
-mod directory;
-mod gate;
 mod ldap;
+mod limit;
 mod listeners;
 mod login;
+mod passwords;
+mod pending;
 mod proxy_header;
-mod recent;
 mod replication;
 mod takeover;
 mod tls;
-mod visitor;
 
 use std::io;
 use std::net::SocketAddr;
@@ -34,15 +34,15 @@ use arc_swap::ArcSwap;
 use bytes::BytesMut;
 use tokio::runtime::Handle;
 
-pub use self::accept::Acceptor;
-use self::directory::Directory;
-use self::gate::Gate;
+pub use self::accept::AcceptLoop;
+use self::limit::LoginLimit;
 pub use self::listeners::{Listener, Listeners};
-use self::replication::Replicas;
+use self::passwords::PasswordSources;
+use self::replication::WalSenders;
 pub use self::takeover::{Predecessor, Relay, Rendezvous, Successor};
 pub use self::tls::Tls;
 use super::{CancelKey, Peer, Shared};
-use crate::auth::Applicant;
+use crate::auth::LoginAttempt;
 use crate::auth::keys::Credential;
 use crate::config::hba::Rule;
 use crate::config::{AuthMethod, CONSOLE_DATABASES, Config, Limit, Timeout};
@@ -54,14 +54,14 @@ pub struct Door {
     state: ArcSwap<State>,
     /// One for each worker.
     runtimes: Vec<Handle>,
-    dealt: AtomicUsize,
-    gate: Gate,
+    assigned: AtomicUsize,
+    logins: LoginLimit,
     /// For connections that found no room, while they are told so.
-    porch: Gate,
+    refusals: LoginLimit,
     /// A socket whose descriptor is this high is refused, so that some are left for backends.
     descriptor_limit: u64,
     is_closing: AtomicBool,
-    replicas: Replicas,
+    wal_senders: WalSenders,
     console: Box<dyn Console>,
     predecessor: OnceLock<Relay>,
 }
@@ -101,12 +101,12 @@ impl Door {
             state: ArcSwap::from_pointee(State::new(&shared, shared.config(), tls, None)),
             shared,
             runtimes,
-            dealt: AtomicUsize::new(0),
-            gate: Gate::default(),
-            porch: Gate::default(),
+            assigned: AtomicUsize::new(0),
+            logins: LoginLimit::default(),
+            refusals: LoginLimit::default(),
             descriptor_limit: open_files - (open_files / 4).min(1024),
             is_closing: AtomicBool::new(false),
-            replicas: Replicas::default(),
+            wal_senders: WalSenders::default(),
             console,
             predecessor: OnceLock::new(),
         });
@@ -130,15 +130,15 @@ impl Door {
         let config = &state.config;
         let pools = self.shared.pools().into_iter().map(|pool| pool.config());
         let running = pools.filter_map(|pool| config.route(&pool.database, &pool.user));
-        let running = running.filter(|route| state.directory.credential_of(&route.pool.user) != Credential::None);
+        let running = running.filter(|route| state.sources.credential_of(&route.pool.user) != Credential::None);
         let named = config.databases.iter().filter(|(name, _)| *name != "*");
         let eager = named.filter_map(|(name, database)| config.route(name, database.url.user.as_ref()?));
         for route in running.chain(eager.filter(|route| route.pool.min_size > 0)) {
-            if let Err(error) = self.shared.pool(&route, state.directory.credential_of(&route.pool.user)) {
+            if let Err(error) = self.shared.pool(&route, state.sources.credential_of(&route.pool.user)) {
                 tracing::warn!(database = route.pool.database, %error, "cannot start a pool");
             }
         }
-        self.shared.service().spawn(async move { state.directory.accounts.prepare().await });
+        self.shared.service().spawn(async move { state.sources.accounts.prepare().await });
     }
 
     /// How many connections there may be before the file descriptors run short.
@@ -148,7 +148,7 @@ impl Door {
 
     /// Connections that have not logged in yet.
     pub fn login_count(&self) -> usize {
-        self.gate.count()
+        self.logins.count()
     }
 
     /// From now on, only the console can be logged in to.
@@ -174,15 +174,15 @@ impl Door {
     /// compare it with.
     pub async fn check_password(&self, user: &str, password: &[u8], from: SocketAddr, tls: bool) -> bool {
         let state = self.state.load_full();
-        let (config, directory, database) = (&*state.config, &state.directory, CONSOLE_DATABASES[0]);
+        let (config, sources, database) = (&*state.config, &state.sources, CONSOLE_DATABASES[0]);
         let ip = Some(from.ip().to_canonical());
-        let (method, rule) = state.method(Applicant { user, database, replication: None, ip, tls });
+        let (method, rule) = state.method(LoginAttempt { user, database, replication: None, ip, tls });
         match method {
-            AuthMethod::Ldap => directory.check_in_ldap(config.auth.ldap_of(rule), user, password).await.is_ok(),
-            AuthMethod::Postgres => directory.check_on_server(config, database, user, password).await.is_ok(),
+            AuthMethod::Ldap => sources.check_in_ldap(config.auth.ldap_of(rule), user, password).await.is_ok(),
+            AuthMethod::Postgres => sources.check_on_server(config, database, user, password).await.is_ok(),
             AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Reject | AuthMethod::Hba => false,
-            method => match directory.find(config, database, user, method).await {
-                Ok(found) => directory.check_stored(&found.account, user, password).await,
+            method => match sources.find(config, database, user, method).await {
+                Ok(found) => sources.check_stored(&found.account, user, password).await,
                 Err(_) => false,
             },
         }
@@ -193,18 +193,18 @@ impl Door {
 struct State {
     config: Arc<Config>,
     tls: Option<Tls>,
-    directory: Directory,
+    sources: PasswordSources,
     login_timeout: Option<Limit>,
 }
 
 impl State {
     fn new(shared: &Arc<Shared>, config: Arc<Config>, tls: Option<Tls>, previous: Option<&Self>) -> Self {
-        let directory = Directory::new(&config, shared.clone(), previous.map(|state| &state.directory));
-        Self { login_timeout: config.global_timeouts().get(Timeout::Login).cloned(), config, tls, directory }
+        let sources = PasswordSources::new(&config, shared.clone(), previous.map(|state| &state.sources));
+        Self { login_timeout: config.global_timeouts().get(Timeout::Login).cloned(), config, tls, sources }
     }
 
     /// Postgres decides only for those who have no password here.
-    fn method(&self, who: Applicant<'_>) -> (AuthMethod, Option<&Rule>) {
+    fn method(&self, who: LoginAttempt<'_>) -> (AuthMethod, Option<&Rule>) {
         let is_listed = || self.config.auth.passwords.get(who.user).is_some_and(|it| !it.expose().is_empty());
         match who.method(&self.config.auth) {
             (AuthMethod::Postgres, rule) if is_listed() => (AuthMethod::Scram, rule),

@@ -8,7 +8,7 @@ use bytes::BufMut;
 use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, split};
 
-use super::visitor::Visitor;
+use super::pending::PendingClient;
 use crate::auth::startup::Replication;
 use crate::net::Stream;
 use crate::server::CancelKey;
@@ -19,7 +19,7 @@ const BUFFER_LEN: usize = 128 * 1024;
 
 /// The open ones, by the pid in their cancel key.
 #[derive(Default)]
-pub struct Replicas(Mutex<HashMap<i32, Arc<Sender>>>);
+pub struct WalSenders(Mutex<HashMap<i32, Arc<Sender>>>);
 
 /// A WAL sender, and the key that pgpin gave its client.
 struct Sender {
@@ -43,23 +43,23 @@ impl Dialed {
     }
 }
 
-impl Replicas {
+impl WalSenders {
     /// Finishes the login and relays until either side leaves. Returns the reason.
-    pub async fn relay(&self, mut visitor: Visitor, dialed: Dialed, key: CancelKey) -> String {
+    pub async fn relay(&self, mut client: PendingClient, dialed: Dialed, key: CancelKey) -> String {
         let Dialed { upstream, stream: mut server, identity, reported } = dialed;
-        reported.iter().for_each(|(name, value)| backend::put_parameter_status(&mut visitor.output, name, value));
-        put_frame(&mut visitor.output, backend::KEY_DATA, |body| {
+        reported.iter().for_each(|(name, value)| backend::put_parameter_status(&mut client.output, name, value));
+        put_frame(&mut client.output, backend::KEY_DATA, |body| {
             body.put_i32(key.pid);
             body.put_slice(&key.secret);
         });
-        backend::put_ready(&mut visitor.output, backend::Status::Idle);
+        backend::put_ready(&mut client.output, backend::Status::Idle);
 
         let pid = key.pid;
         self.0.lock().insert(pid, Arc::new(Sender { key, upstream, identity }));
-        let ((from_client, to_client), (from_server, to_server)) = (split(&mut visitor.stream), split(&mut server));
+        let ((from_client, to_client), (from_server, to_server)) = (split(&mut client.stream), split(&mut server));
         let (side, result) = tokio::select! {
-            result = pump(AsyncReadExt::chain(&visitor.input[..], from_client), to_server) => ("client", result),
-            result = pump(AsyncReadExt::chain(&visitor.output[..], from_server), to_client) => ("server", result),
+            result = pump(AsyncReadExt::chain(&client.input[..], from_client), to_server) => ("client", result),
+            result = pump(AsyncReadExt::chain(&client.output[..], from_server), to_client) => ("server", result),
         };
         self.0.lock().remove(&pid);
         result.map_or_else(|error| error.to_string(), |()| format!("the {side} ended the replication connection"))

@@ -117,7 +117,7 @@ impl Successor {
     }
 }
 
-/// The process that this one replaces. It carries on as before unless it is [relieved](Self::relieve).
+/// The process that this one replaces. It carries on as before until [the takeover is confirmed](Self::confirm_takeover).
 pub struct Predecessor(BlockingStream);
 
 impl Predecessor {
@@ -146,7 +146,7 @@ impl Predecessor {
     }
 
     /// Tells it that this process is accepting connections.
-    pub fn relieve(mut self) -> io::Result<Relay> {
+    pub fn confirm_takeover(mut self) -> io::Result<Relay> {
         self.0.write_all(&[HELLO])?;
         self.0.set_nonblocking(true)?;
         let mut link = UnixStream::from_std(self.0)?;

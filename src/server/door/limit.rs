@@ -11,34 +11,34 @@ use tokio::time::Sleep;
 use crate::config::Limit;
 use crate::wire::{PgError, SqlState};
 
-/// When the gate is full, a login that has taken this long gives way to a newcomer. Silent connections then cannot
+/// At the limit, a login that has taken this long gives way to a newcomer. Silent connections then cannot
 /// lock real clients out, while a burst of real clients cannot stop each other from finishing.
 const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Gate(Mutex<Inside>);
+pub struct LoginLimit(Mutex<Logins>);
 
 #[derive(Default)]
-struct Inside {
+struct Logins {
     next: u64,
     /// Oldest first. Dropping a sender ends that login.
     logins: BTreeMap<u64, (Instant, oneshot::Sender<()>)>,
 }
 
-impl Gate {
-    pub fn enter(&self, limit: usize, now: Instant) -> Option<Pass<'_>> {
-        let mut inside = self.0.lock();
-        if inside.logins.len() >= limit {
-            inside
+impl LoginLimit {
+    pub fn enter(&self, limit: usize, now: Instant) -> Option<LoginPermit<'_>> {
+        let mut state = self.0.lock();
+        if state.logins.len() >= limit {
+            state
                 .logins
                 .first_entry()
                 .filter(|oldest| now.saturating_duration_since(oldest.get().0) >= GRACE)?
                 .remove();
         }
-        let (number, (sender, displaced)) = (inside.next, oneshot::channel());
-        inside.next += 1;
-        inside.logins.insert(number, (now, sender));
-        Some(Pass { gate: self, number, displaced })
+        let (number, (sender, displaced)) = (state.next, oneshot::channel());
+        state.next += 1;
+        state.logins.insert(number, (now, sender));
+        Some(LoginPermit { owner: self, number, displaced })
     }
 
     pub fn count(&self) -> usize {
@@ -47,29 +47,29 @@ impl Gate {
 }
 
 /// One login's place.
-pub struct Pass<'a> {
-    gate: &'a Gate,
+pub struct LoginPermit<'a> {
+    owner: &'a LoginLimit,
     number: u64,
     displaced: oneshot::Receiver<()>,
 }
 
-impl Drop for Pass<'_> {
+impl Drop for LoginPermit<'_> {
     fn drop(&mut self) {
-        self.gate.0.lock().logins.remove(&self.number);
+        self.owner.0.lock().logins.remove(&self.number);
     }
 }
 
 /// What may cut a login short.
 pub struct Deadline<'a> {
-    pub pass: Option<Pass<'a>>,
+    pub permit: Option<LoginPermit<'a>>,
     pub timeout: Option<(Pin<&'a mut Sleep>, &'a Limit)>,
 }
 
 impl Deadline<'_> {
     /// Runs one step of the login. After an error, run no more.
     pub async fn bound<T>(&mut self, step: Pin<&mut impl Future<Output = T>>) -> Result<T, PgError> {
-        let (pass, timeout) = (&mut self.pass, &mut self.timeout);
-        let displaced = async { Some((&mut pass.as_mut()?.displaced).await) };
+        let (permit, timeout) = (&mut self.permit, &mut self.timeout);
+        let displaced = async { Some((&mut permit.as_mut()?.displaced).await) };
         let expired = async {
             let (sleep, limit) = timeout.as_mut()?;
             sleep.await;
@@ -98,13 +98,13 @@ mod tests {
 
     #[test]
     fn only_a_slow_login_gives_way() {
-        let (gate, start) = (Gate::default(), Instant::now());
-        let (mut first, mut second) = (gate.enter(2, start).unwrap(), gate.enter(2, start).unwrap());
-        assert!(gate.enter(2, start + GRACE / 2).is_none());
-        let third = gate.enter(2, start + GRACE).unwrap();
+        let (limit, start) = (LoginLimit::default(), Instant::now());
+        let (mut first, mut second) = (limit.enter(2, start).unwrap(), limit.enter(2, start).unwrap());
+        assert!(limit.enter(2, start + GRACE / 2).is_none());
+        let third = limit.enter(2, start + GRACE).unwrap();
         assert_eq!(first.displaced.try_recv(), Err(oneshot::error::TryRecvError::Closed));
         assert_eq!(second.displaced.try_recv(), Err(oneshot::error::TryRecvError::Empty));
         drop((first, third));
-        assert_eq!(gate.count(), 1);
+        assert_eq!(limit.count(), 1);
     }
 }

@@ -7,7 +7,7 @@ use bytes::{Buf, Bytes, BytesMut};
 use futures_util::FutureExt;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-use super::gate::Deadline;
+use super::limit::Deadline;
 use super::tls::{ALPN, Tls};
 use super::{State, proxy_header};
 use crate::auth::startup::{BadOpening, CancelRequest, Opening, Startup};
@@ -17,7 +17,7 @@ use crate::wire::{PgError, Severity, SqlState, frontend};
 /// Enough for a whole login, as a rule.
 const BUFFER_LEN: usize = 2048;
 
-pub struct Visitor {
+pub struct PendingClient {
     pub stream: Stream,
     pub input: BytesMut,
     pub output: Vec<u8>,
@@ -58,7 +58,7 @@ enum Step<'a> {
     Handshake { tls: &'a Tls, is_direct: bool },
 }
 
-impl Visitor {
+impl PendingClient {
     pub fn new(stream: Stream, address: Address) -> Self {
         let (input, output) = (BytesMut::with_capacity(BUFFER_LEN), Vec::with_capacity(BUFFER_LEN / 2));
         Self { stream, input, output, is_local: address.is_local(), address }
@@ -74,7 +74,7 @@ impl Visitor {
                 Ok(Step::Done(purpose)) => return Some((self, purpose)),
                 Ok(Step::Handshake { tls, is_direct }) => (tls, is_direct),
                 Err(failure) => {
-                    self.dismiss(failure, None);
+                    self.close_with(failure, None);
                     return None;
                 }
             };
@@ -202,7 +202,7 @@ impl Visitor {
     }
 
     /// Logs the reason and closes the connection. Never waits: a client that does not read loses the message.
-    pub fn dismiss(mut self, failure: Failure, startup: Option<&Startup>) {
+    pub fn close_with(mut self, failure: Failure, startup: Option<&Startup>) {
         let (user, database) = startup.map(|startup| (&*startup.user, &*startup.database)).unzip();
         let client = &self.address;
         let (error, cause) = match failure {

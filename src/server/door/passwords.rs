@@ -7,10 +7,10 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::answers::{AnswerCache, DatabaseAndUser};
 use super::authenticate::wrong_password;
 use super::ldap::{LdapClient, Verdict};
-use super::recent::{DatabaseAndUser, Recent};
-use super::visitor::Failure;
+use super::pending::Failure;
 use crate::auth::keys::{Credential, KeyCache};
 use crate::auth::{Account, Accounts, same_password};
 use crate::config::ldap::Ldap;
@@ -25,32 +25,32 @@ const LOOKUP_CONNECTIONS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const CHECKS: usize = 8;
 
 /// Lasts as long as one configuration, so a reload forgets all that Postgres has said.
-pub struct Directory {
+pub struct PasswordSources {
     pub accounts: Accounts,
     shared: Arc<Shared>,
-    lookers: Mutex<LruCache<DatabaseAndUser, Arc<Upstream>>>,
-    looked_up: Recent<Option<Arc<Account>>>,
+    lookup_connections: Mutex<LruCache<DatabaseAndUser, Arc<Upstream>>>,
+    looked_up: AnswerCache<Option<Arc<Account>>>,
     /// The password that Postgres accepted last.
-    accepted: Recent<Secret>,
+    accepted: AnswerCache<Secret>,
     keys: KeyCache,
     checks: Semaphore,
     ldap: Arc<LdapClient>,
 }
 
 pub struct Found {
-    /// A stranger's, unless the user `exists`.
+    /// A mock account, unless the user `exists`.
     pub account: Arc<Account>,
     pub exists: bool,
 }
 
-impl Directory {
+impl PasswordSources {
     pub fn new(config: &Config, shared: Arc<Shared>, previous: Option<&Self>) -> Self {
         Self {
             accounts: Accounts::new(&config.auth, previous.map(|previous| &previous.accounts)),
             shared,
-            lookers: Mutex::new(LruCache::new(LOOKUP_CONNECTIONS)),
-            looked_up: Recent::default(),
-            accepted: Recent::default(),
+            lookup_connections: Mutex::new(LruCache::new(LOOKUP_CONNECTIONS)),
+            looked_up: AnswerCache::default(),
+            accepted: AnswerCache::default(),
             keys: KeyCache::default(),
             checks: Semaphore::new(CHECKS),
             ldap: LdapClient::new(),
@@ -87,8 +87,8 @@ impl Directory {
                 Some(query) => self.looked_up.get(database, user, |_| true, |_| self.look_up(query, user)).await?,
                 None => None,
             };
-            let stranger = || self.accounts.stranger(user, query.is_some() || config.auth.lookup.user.is_some());
-            Ok(Found { exists: account.is_some(), account: account.unwrap_or_else(|| Arc::new(stranger())) })
+            let mock = || self.accounts.mock(user, query.is_some() || config.auth.lookup.user.is_some());
+            Ok(Found { exists: account.is_some(), account: account.unwrap_or_else(|| Arc::new(mock())) })
         };
         Box::pin(lookup).await
     }
@@ -105,9 +105,10 @@ impl Directory {
     async fn look_up(&self, query: &AuthQuery, user: &str) -> Result<Option<Arc<Account>>, Failure> {
         let pool = &query.pool;
         let open = || self.shared.upstreams().open(&pool.url, pool, Credential::None);
-        let looker = self.lookers.lock().try_get_or_insert((pool.database.clone(), pool.user.clone()), open)?.clone();
-        looker.set_credential(self.credential_of(&pool.user));
-        let rows = match looker.query_on_default_path(&query.sql, &[user]).await {
+        let connection =
+            self.lookup_connections.lock().try_get_or_insert((pool.database.clone(), pool.user.clone()), open)?.clone();
+        connection.set_credential(self.credential_of(&pool.user));
+        let rows = match connection.query_on_default_path(&query.sql, &[user]).await {
             Ok(rows) => rows,
             Err(error) if error.code() == SqlState::UNKNOWN_DATABASE => {
                 tracing::warn!(%error, "the auth_query has no database to run in");

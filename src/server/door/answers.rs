@@ -12,7 +12,7 @@ const LIFETIME: Duration = Duration::from_secs(5);
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 
 /// One answer for each database and user.
-pub struct Recent<T>(Mutex<LruCache<DatabaseAndUser, Arc<Slot<T>>>>);
+pub struct AnswerCache<T>(Mutex<LruCache<DatabaseAndUser, Arc<Slot<T>>>>);
 
 pub type DatabaseAndUser = (String, String);
 
@@ -23,7 +23,7 @@ struct Slot<T> {
     turns: [tokio::sync::Mutex<()>; 2],
 }
 
-impl<T: Clone> Recent<T> {
+impl<T: Clone> AnswerCache<T> {
     /// The recent answer if there is one that `suits`, or else the one that `ask` gets. That is told whether it renews
     /// an answer that has only grown old. Errors are not kept, and leave the old answer in place. Cancel-safe.
     pub async fn get<E, F: Future<Output = Result<T, E>>>(
@@ -58,7 +58,7 @@ impl<T: Clone> Recent<T> {
     }
 }
 
-impl<T> Default for Recent<T> {
+impl<T> Default for AnswerCache<T> {
     fn default() -> Self {
         let mut cache = LruCache::unbounded();
         cache.resize(CAPACITY);
@@ -76,15 +76,15 @@ mod tests {
 
     #[test]
     fn a_right_password_never_waits_behind_a_wrong_one() {
-        let recent = Recent::default();
+        let cache = AnswerCache::default();
         let check =
-            |password| recent.get("d", "u", move |known| *known == password, move |_| ready(Ok::<_, ()>(password)));
+            |password| cache.get("d", "u", move |known| *known == password, move |_| ready(Ok::<_, ()>(password)));
         assert_eq!(check("right").now_or_never(), Some(Ok("right")));
 
-        let mut wrong = Box::pin(recent.get("d", "u", |_| false, |_| pending::<Result<_, ()>>()));
+        let mut wrong = Box::pin(cache.get("d", "u", |_| false, |_| pending::<Result<_, ()>>()));
         assert_eq!(wrong.as_mut().now_or_never(), None);
         assert_eq!(check("another").now_or_never(), None);
-        recent.0.lock().peek_mru().unwrap().1.answer.lock().as_mut().unwrap().1 -= LIFETIME;
+        cache.0.lock().peek_mru().unwrap().1.answer.lock().as_mut().unwrap().1 -= LIFETIME;
         assert_eq!(check("right").now_or_never(), Some(Ok("right")));
     }
 }
