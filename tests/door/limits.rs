@@ -154,6 +154,9 @@ fn postgres_running_out_of_connections_degrades_and_recovers() {
     let (mut first, mut second) = (pgpin.connect("db"), pgpin.connect("db"));
     first.sql("BEGIN; SELECT 1");
     let hogs: Vec<_> = std::iter::from_fn(|| db.login().try_connect().ok()).collect();
+    // This one takes the control connection's place.
+    let mut third = pgpin.connect("db");
+    third.query("BEGIN; SELECT 1");
 
     assert_eq!(pgpin.login("db").user("other").refusal().code(), "53300");
     assert_eq!(second.query("SELECT 1").outcome(), "53300");
