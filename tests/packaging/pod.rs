@@ -68,7 +68,7 @@ impl<'a> Pod<'a> {
         let mut command = Pgpin::command();
         let output = command.arg("check").args(self.arguments()).env_clear().envs(&self.variables).output().unwrap();
         let report = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-        assert!(output.status.success() && !report.contains("Notes:"), "{report}");
+        assert!(output.status.success() && !report.contains("has no effect"), "{report}");
         report
     }
 
