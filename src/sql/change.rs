@@ -1,12 +1,15 @@
 //! What DDL can have changed, as far as its text tells.
 
 use crate::sql::hints::{Effects, Hints, Target, Traits};
+use crate::sql::memory::CustomNames;
 
 /// The sum of some statements' DDL. Once it is committed, the catalog snapshot cannot vouch for what it touched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Change {
     targets: Vec<Target>,
     traits: Traits,
+    /// The custom settings that a statement which reaches a target may now observe.
+    observes: CustomNames,
 }
 
 impl Change {
@@ -14,11 +17,16 @@ impl Change {
     pub fn add(&mut self, hints: &Hints) {
         if hints.effects.contains(Effects::DDL) {
             self.extend(hints.details.as_ref().map_or(&[], |details| &details.targets), hints.traits);
+            hints.details.iter().for_each(|details| self.observes.extend(&details.exposes));
+            hints.memory.iter().for_each(|memory| self.observes.extend(&memory.observes));
+            // The parameters are this statement's, and mean nothing to another.
+            self.observes.params.clear();
         }
     }
 
     pub fn merge(&mut self, other: &Self) {
         self.extend(&other.targets, other.traits);
+        self.observes.extend(&other.observes);
     }
 
     /// Whether it may have put code that sets a custom setting within some statement's reach.
@@ -40,8 +48,18 @@ impl Change {
         &self.targets
     }
 
+    pub(super) fn observes(&self) -> &CustomNames {
+        &self.observes
+    }
+
+    /// The traits of a statement that reaches a target.
+    pub(super) fn traits_in_doubt(&self) -> Traits {
+        let awaits = if self.defines_setter() { Traits::AWAITS_CATALOG } else { Traits::empty() };
+        Traits::IN_DOUBT | awaits | self.traits & Traits::WRITES_UNLOGGED
+    }
+
     fn extend(&mut self, targets: &[Target], traits: Traits) {
-        self.traits |= traits & (Traits::DEFINES_SETTER | Traits::ALTERS_DEFAULTS);
+        self.traits |= traits & (Traits::DEFINES_SETTER | Traits::ALTERS_DEFAULTS | Traits::WRITES_UNLOGGED);
         targets.iter().for_each(|target| target.add_to(&mut self.targets));
     }
 }

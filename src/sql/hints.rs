@@ -9,7 +9,7 @@ use crate::sql::dialect::Dialect;
 use crate::sql::key::Key;
 use crate::sql::lexer::{Token, tokens};
 pub use crate::sql::memory::Operand;
-use crate::sql::memory::{Memory, insert};
+use crate::sql::memory::{CustomNames, Memory, insert};
 
 /// The result of [`analyze`](super::analyze).
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -298,8 +298,10 @@ impl Hints {
             }
             Memory::merge(&mut self.memory, &Arc::new(memory));
         }
-        for target in inner.details.iter().flat_map(|details| &details.targets) {
-            target.add_to(&mut self.details_mut().targets);
+        if let Some(inner) = inner.details.as_ref().filter(|inner| !inner.targets.is_empty()) {
+            let details = self.details_mut();
+            inner.targets.iter().for_each(|target| target.add_to(&mut details.targets));
+            details.exposes.extend(&inner.exposes);
         }
     }
 
@@ -327,6 +329,8 @@ pub struct Details {
     pub role: Option<Operand<Box<[u8]>>>,
     /// What its DDL may change. [`Change`](super::Change) adds these up.
     pub targets: Vec<Target>,
+    /// The custom settings that the code which its DDL defines or names will observe when it runs.
+    pub exposes: CustomNames,
 }
 
 /// The whole text is `SELECT pg_cancel_backend(pid)` or `SELECT pg_terminate_backend(pid[, timeout])`, with any alias.

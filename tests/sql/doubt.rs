@@ -131,6 +131,40 @@ fn pending_changes_add_up() {
 }
 
 #[test]
+fn a_statement_in_doubt_observes_what_the_new_code_does() {
+    for (ddl, text) in [
+        ("CREATE POLICY p ON t USING (current_setting('app.y') = '')", "TABLE v"),
+        ("CREATE VIEW new AS SELECT reader()", "TABLE new"),
+        ("ALTER TABLE t ALTER v SET DEFAULT current_setting('app.y')::int", "INSERT INTO t DEFAULT VALUES"),
+        ("ALTER FUNCTION reader RENAME TO renamed", "SELECT renamed()"),
+        ("CREATE OR REPLACE FUNCTION f() RETURNS int LANGUAGE sql AS 'SELECT reader()'", "SELECT g()"),
+        (
+            "CREATE OR REPLACE FUNCTION f() RETURNS int LANGUAGE sql AS $$SELECT current_setting('app.y')::int$$",
+            "SELECT g()",
+        ),
+    ] {
+        let rig = Rig::new(&format!(
+            "{GRAB}{SCHEMA} CREATE FUNCTION reader() RETURNS int LANGUAGE sql AS $$SELECT current_setting('app.y')::int$$"
+        ));
+        commit(&rig, ddl);
+        assert!(rig.hints(text).memory.is_some_and(|memory| memory.observes.covers(b"app.y")), "{ddl}");
+        assert_eq!(rig.hints("TABLE other").memory, None, "{ddl}");
+    }
+}
+
+#[test]
+fn a_new_unlogged_table_is_known_as_such_at_once() {
+    let rig = Rig::new("CREATE TABLE t ()");
+    for (ddl, text) in
+        [("CREATE UNLOGGED TABLE a AS SELECT 1", "DELETE FROM a"), ("ALTER TABLE t SET UNLOGGED", "DELETE FROM t")]
+    {
+        assert!(rig.hints(ddl).traits.contains(Traits::WRITES_UNLOGGED), "{ddl}");
+        commit(&rig, ddl);
+        assert!(rig.hints(text).traits.contains(Traits::WRITES_UNLOGGED), "{ddl}");
+    }
+}
+
+#[test]
 fn an_expired_snapshot_makes_nobody_wait() {
     let mut rig = Rig::new(&format!("{GRAB}{SCHEMA}"));
     assert!(rig.catalog().has_custom_setters());

@@ -106,11 +106,18 @@ fn a_name_is_observed_exactly_where_an_earlier_client_changes_the_answer() {
 
 #[test]
 fn a_read_under_a_policy_is_pure_and_shares_the_snapshots_memory() {
-    let rig = Rig::new(READERS);
+    let mut rig = Rig::new(READERS);
     let [alone, joined] =
         ["TABLE strict", "SELECT * FROM helped, strict, plain WHERE x() = $1"].map(|it| rig.hints(it));
     assert_eq!((joined.effects, joined.traits, &joined.details), (Effects::empty(), Traits::empty(), &None));
     assert!(Arc::ptr_eq(&alone.memory.unwrap(), &joined.memory.unwrap()));
+    rig.database.admin().sql(
+        "CREATE FUNCTION quiet() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END';
+        CREATE TRIGGER t BEFORE INSERT ON strict FOR EACH ROW EXECUTE FUNCTION quiet()",
+    );
+    rig.refresh();
+    let [first, second] = ["INSERT INTO strict VALUES ('')"; 2].map(|text| rig.hints(text).memory.unwrap());
+    assert!(Arc::ptr_eq(&first, &second) && !first.observes.is_empty() && !first.loads.is_empty());
     assert_eq!(rig.hints("SELECT * FROM plain, lenient").memory, None);
 }
 

@@ -94,8 +94,12 @@ fn a_large_catalog_is_watched_too() {
     ] {
         assert!(!locks(&rig, text), "{text}");
         admin.sql(change);
+        rig.watch.request_refresh();
         assert_eq!((rig.refresh(), locks(&rig, text)), (SUSPECTS, true), "{change}");
     }
+    admin.sql("ALTER VIEW renamed RENAME TO unasked");
+    eventually("the rename is noticed", || rig.refresh() == SUSPECTS);
+    assert!(locks(&rig, "TABLE unasked"));
 }
 
 #[test]
@@ -106,6 +110,7 @@ fn a_large_catalog_misses_no_slow_transaction_and_forgets_what_was_dropped() {
     admin.sql("CREATE TRIGGER t AFTER DELETE ON t2 EXECUTE FUNCTION on_event()");
     assert_eq!(rig.refresh(), SUSPECTS);
     slow.sql("COMMIT");
+    rig.watch.request_refresh();
     assert_eq!((rig.refresh(), locks(&rig, "DELETE FROM t1")), (SUSPECTS, true));
 
     admin.sql("DROP TRIGGER t ON t1");
@@ -162,6 +167,11 @@ fn freshness_and_tickets() {
     assert!(rig.watch.wanted().now_or_never().is_some());
     rig.refresh();
     assert!(rig.watch.has_refreshed(ticket) && rig.watch.wanted().now_or_never().is_none());
+
+    eventually("a snapshot that nobody refreshes expires", || {
+        rig.watch.expire_if_late();
+        !rig.watch.is_fresh()
+    });
 
     // A refresh that began before the DDL cannot vouch for it.
     rig.runtime.block_on(async {

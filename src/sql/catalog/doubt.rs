@@ -4,9 +4,11 @@ use foldhash::HashSet;
 
 use crate::sql::catalog::graph::{Graph, Node};
 use crate::sql::catalog::objects::Objects;
+use crate::sql::catalog::reach::Reach;
 use crate::sql::change::Change;
-use crate::sql::hints::Traits;
+use crate::sql::hints::{Effects, Traits};
 use crate::sql::key::{Key, Use};
+use crate::sql::memory::Memory;
 
 /// A worker follows this many edges between two statements. Past that, everything is in doubt.
 const MAX_STEPS: usize = 50_000;
@@ -18,50 +20,50 @@ const ROOTS: [Node; 3] = [
     Node::Name(Key::STORED_EXPRESSIONS, Use::Read),
 ];
 
-const AWAITED: Traits = Traits::IN_DOUBT.union(Traits::AWAITS_CATALOG);
-
 pub(in crate::sql) struct Doubt {
     nodes: HashSet<Node>,
     /// DDL has touched a relation whose name is not known, but not what reading it does.
     has_all_writes: bool,
-    /// The traits of a statement that reaches one of `nodes`.
-    level: Traits,
-    /// DDL from elsewhere may have gone unnoticed.
-    is_expired: bool,
+    /// What a statement gains by reaching one of `nodes`.
+    changed: Reach,
+    /// What every statement gains, if DDL from elsewhere may have gone unnoticed.
+    expired: Option<Reach>,
 }
 
 impl Doubt {
     /// That of a snapshot which knows nothing of its database.
     pub(super) fn total() -> Self {
-        Self { nodes: ROOTS.into_iter().collect(), has_all_writes: false, level: AWAITED, is_expired: true }
+        let changed = Reach::of(Effects::empty(), Traits::IN_DOUBT | Traits::AWAITS_CATALOG);
+        Self { nodes: ROOTS.into_iter().collect(), has_all_writes: false, changed, expired: None }
     }
 
     pub(super) fn new(change: &Change, is_expired: bool, graph: &Graph, objects: &Objects) -> Self {
-        let level = if change.defines_setter() { AWAITED } else { Traits::IN_DOUBT };
-        let has_all_writes = change.targets().iter().any(|target| target.name == Key::ANY);
-        let nodes = affected(change, graph, objects).unwrap_or_else(|| ROOTS.into_iter().collect());
-        Self { nodes, has_all_writes, level, is_expired }
-    }
-
-    /// The traits of a statement that reaches `node`.
-    pub fn on(&self, node: Node) -> Traits {
-        if self.nodes.contains(&node) {
-            self.level
-        } else if self.is_expired && ROOTS.contains(&node) {
-            Traits::IN_DOUBT
-        } else {
-            Traits::empty()
+        let mut changed = Reach::of(Effects::empty(), change.traits_in_doubt());
+        changed.extend(&Reach::of_memory(Memory { observes: change.observes().clone(), ..Memory::default() }));
+        Self {
+            nodes: affected(change, graph, objects).unwrap_or_else(|| ROOTS.into_iter().collect()),
+            has_all_writes: change.targets().iter().any(|target| target.name == Key::ANY),
+            changed,
+            expired: is_expired.then(|| Reach::of(Effects::empty(), Traits::IN_DOUBT)),
         }
     }
 
-    /// The traits of any statement that may write.
-    pub fn on_writes(&self) -> Traits {
-        if self.has_all_writes { self.level } else { Traits::empty() }
+    /// What a statement gains by reaching `node`.
+    pub fn on(&self, node: Node) -> Option<&Reach> {
+        match self.nodes.contains(&node) {
+            true => Some(&self.changed),
+            false => self.expired.as_ref().filter(|_| ROOTS.contains(&node)),
+        }
     }
 
-    /// The traits of running `node` with no statement around it.
-    pub(super) fn on_call(&self, node: Node) -> Traits {
-        self.on(node) | self.on(ROOTS[0]) | self.on_writes()
+    /// What any statement that may write gains.
+    pub fn on_writes(&self) -> Option<&Reach> {
+        self.has_all_writes.then_some(&self.changed)
+    }
+
+    /// What running `node` with no statement around it gains.
+    pub(super) fn on_call(&self, node: Node) -> Option<&Reach> {
+        self.on(node).or(self.on_writes()).or(self.on(ROOTS[0]))
     }
 }
 

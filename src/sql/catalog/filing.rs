@@ -31,6 +31,7 @@ pub(super) fn suspect_hidden_functions(graph: &mut Graph, read: &CustomNames) {
 pub(super) fn file(graph: &mut Graph, objects: &Objects, names: &mut Names) -> CustomNames {
     graph.spread(|node, runners| objects.implied(node, runners));
     let keys_by_pid = keys_by_pid(graph, objects);
+    widen_writes(graph);
     let is_own = |node| matches!(node, Node::Function(FIRST_USER_OID..) | Node::Name(Key::ANY | Key::UNNAMED, _));
     let has_custom_setters = graph.reaches().any(|(node, reach)| is_own(node) && reach.sets_custom());
     names.clear_reaches(has_custom_setters);
@@ -54,6 +55,21 @@ pub(super) fn file(graph: &mut Graph, objects: &Objects, names: &mut Names) -> C
     let unknown = || Reach::of(Effects::UNKNOWN | Effects::IMPURE, Traits::IN_DOUBT | Traits::AWAITS_CATALOG);
     names.set_unknown_call(graph.reach(Node::Hidden).map_or_else(unknown, |hidden| filer.finished(hidden, true)));
     observed
+}
+
+/// Gives a write the memory of the uses that always come with it, so that a statement can share it and merge nothing.
+fn widen_writes(graph: &mut Graph) {
+    let mut marks = Vec::new();
+    for (node, _) in graph.reaches().filter(|(_, reach)| reach.memory.is_some()) {
+        let (key, others): (_, &[Use]) = match node {
+            Node::Name(key, Use::Insert) => (key, &[Use::Read, Use::Defaults]),
+            Node::Name(key, Use::Update | Use::Delete) => (key, &[Use::Read]),
+            _ => continue,
+        };
+        let memories = others.iter().filter_map(|&how| graph.reach(Node::Name(key, how))?.memory.clone());
+        marks.extend(memories.map(|memory| (node, Reach { memory: Some(memory), ..Reach::default() })));
+    }
+    marks.into_iter().for_each(|(node, reach)| graph.mark(node, reach));
 }
 
 /// Whether a policy or a view finds the rows of a user's table by `pg_backend_pid()`.

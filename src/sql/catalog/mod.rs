@@ -139,13 +139,17 @@ impl Catalog {
             }
             None => Reach::of(self.everywhere() | Effects::UNKNOWN, Traits::IN_DOUBT).add_to(&mut hints),
         }
-        hints.traits |= self.doubt().map_or(Traits::empty(), |doubt| doubt.on_call(Node::Function(oid)));
+        if let Some(reach) = self.doubt().and_then(|doubt| doubt.on_call(Node::Function(oid))) {
+            reach.add_to(&mut hints);
+        }
         hints
     }
 
     /// Adds what a parameter of this type may do, such as through a domain's check. No text need name the type.
     pub fn add_parameter_type(&self, oid: u32, hints: &mut Hints) {
-        hints.traits |= self.doubt().map_or(Traits::empty(), |doubt| doubt.on(Node::Type(oid)));
+        if let Some(reach) = self.doubt().and_then(|doubt| doubt.on(Node::Type(oid))) {
+            reach.add_to(hints);
+        }
         let Some(reach) = self.names().data_type(oid) else { return };
         reach.add_to(hints);
         if let Some(call) = hints.details.as_mut().and_then(|details| details.lock.as_mut()) {

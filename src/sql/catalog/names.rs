@@ -129,14 +129,6 @@ impl Names {
         self.traits
     }
 
-    /// Whether any use of a name may set a custom setting.
-    pub fn sets_custom(&self, key: Key) -> bool {
-        self.entry(key).is_some_and(|entry| {
-            matches!(entry.special, Some(Special::SetConfig | Special::RunsSql(_)))
-                || entry.reaches.iter().any(|&id| self.reach(id).sets_custom())
-        })
-    }
-
     /// Whether a statement may leave something behind that `older` gave no reason to expect.
     pub(super) fn has_suspects_beyond(&self, older: &Self) -> bool {
         let exceeds = |new: ReachId, old: ReachId| {

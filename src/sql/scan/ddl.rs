@@ -4,13 +4,13 @@ use crate::sql::catalog::Clues;
 use crate::sql::hints::{Target, Traits};
 use crate::sql::key::Key;
 use crate::sql::lexer::{Token, TokenKind, Tokens, is_letter};
+use crate::sql::memory::CustomNames;
 use crate::sql::mentions::mentioned_settings;
 use crate::sql::scan::context::Context;
 use crate::sql::scan::findings::Findings;
 use crate::sql::settings::is_among;
 
-const MODIFIERS: [&str; 8] =
-    ["constraint", "foreign", "global", "local", "materialized", "recursive", "unique", "unlogged"];
+const MODIFIERS: [&str; 7] = ["constraint", "foreign", "global", "local", "materialized", "recursive", "unique"];
 
 const ROUTINES: [&str; 3] = ["function", "procedure", "routine"];
 
@@ -39,6 +39,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     rest.eat_phrase("or replace");
     let is_table = rest.clone().eat("table");
     while rest.eat_any(&MODIFIERS) {}
+    note_unlogged(found, &mut rest);
     if rest.eat_any(&["temp", "temporary"]) {
         found.note(Traits::NAMES_TEMP);
         rest.eat("recursive");
@@ -63,7 +64,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
             // It has only its parent's code, so nothing changes for a statement that names the parent.
             let is_unnamed = name.is_some_and(|name| context.key(&name) == Key::ANY);
             ddl.target(name, is_unnamed);
-            return ddl.note_named_setters(whole, false);
+            return ddl.note_code(whole, false);
         }
         ddl.target(name, false);
         ddl.note_related(rest);
@@ -81,7 +82,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     if is(&["extension"]) {
         ddl.found.note(Traits::DEFINES_SETTER);
     }
-    ddl.note_named_setters(whole, is(&ROUTINES));
+    ddl.note_code(whole, is(&ROUTINES));
     if context.has_holes || ddl.found.is_stored() {
         ddl.note_unseen_setters();
     }
@@ -89,13 +90,19 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
 
 /// `SELECT ... INTO`, where `rest` starts at the new table's name.
 pub(super) fn note_new_table(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) {
-    rest.eat("unlogged");
+    note_unlogged(found, &mut rest);
     rest.eat("table");
     let start = rest.at;
     let name = rest.take_qualified();
     let mut ddl = Ddl { found, context };
     ddl.note_temporary(rest.within(start..rest.at));
     ddl.target(name, false);
+}
+
+fn note_unlogged(found: &mut Findings<'_>, rest: &mut Tokens<'_>) {
+    if rest.eat("unlogged") {
+        found.note(Traits::WRITES_UNLOGGED);
+    }
 }
 
 struct Ddl<'a, 'c> {
@@ -137,32 +144,46 @@ impl Ddl<'_, '_> {
         }
     }
 
-    /// Looks for a name that leads to code which sets a custom setting, and for such code in a routine's body.
-    fn note_named_setters(&mut self, mut rest: Tokens<'_>, is_routine: bool) {
+    /// Notes what the code that the statement names does with custom settings, and the same of a routine's body.
+    fn note_code(&mut self, mut rest: Tokens<'_>, is_routine: bool) {
         while let Some(token) = rest.next() {
-            let sets = match token.kind {
-                TokenKind::String(_) if is_routine => self.is_setter(&token.string(rest.dialect).unwrap_or_default()),
-                TokenKind::Operator => self.found.may_set_custom(Key::of(token.text)),
+            match token.kind {
+                TokenKind::String(_) if is_routine => self.note_body(&token.string(rest.dialect).unwrap_or_default()),
+                TokenKind::Operator => self.found.define_with(Key::of(token.text)),
                 _ if is_routine && token.is("language") => {
                     let name = rest.peek().and_then(|it| it.name(rest.dialect).or_else(|| it.string(rest.dialect)));
-                    !name.is_some_and(|name| is_among(&name, &["sql", "plpgsql"]))
+                    if !name.is_some_and(|name| is_among(&name, &["sql", "plpgsql"])) {
+                        self.found.note(Traits::DEFINES_SETTER);
+                    }
                 }
-                _ => token.is_name() && self.is_known_setter(self.context.key(&token)),
-            };
-            if sets {
-                return self.found.note(Traits::DEFINES_SETTER);
+                _ if is_routine && token.is("current_setting") => self.note_body(token.text),
+                _ if token.is("unlogged") => self.found.note(Traits::WRITES_UNLOGGED),
+                _ if token.is_name() => self.note_name(self.context.key(&token)),
+                _ => {}
             }
         }
     }
 
-    fn is_known_setter(&self, key: Key) -> bool {
-        key != Key::ANY && self.found.may_set_custom(key)
+    fn note_name(&mut self, key: Key) {
+        if key != Key::ANY {
+            self.found.define_with(key);
+        }
     }
 
-    fn is_setter(&self, body: &[u8]) -> bool {
-        let mut runs = body.chunk_by(|left, right| is_letter(left) == is_letter(right)).map(<[u8]>::trim_ascii);
-        mentioned_settings(body).next().is_some()
-            || runs.any(|run| is_among(run, &["execute"]) || self.is_known_setter(self.context.key_of_name(run)))
+    /// The body is not analysed, as its language may be told only after it. Any word in it may be a name.
+    fn note_body(&mut self, body: &[u8]) {
+        if mentioned_settings(body).next().is_some() {
+            self.found.note(Traits::DEFINES_SETTER);
+        }
+        for run in body.chunk_by(|left, right| is_letter(left) == is_letter(right)).map(<[u8]>::trim_ascii) {
+            if is_among(run, &["execute"]) {
+                self.found.note(Traits::DEFINES_SETTER);
+            } else if is_among(run, &["current_setting", "show"]) {
+                self.found.expose(&CustomNames { any: true, ..CustomNames::default() });
+            } else {
+                self.note_name(self.context.key_of_name(run));
+            }
+        }
     }
 
     /// The statement has names that cannot be looked up now, so any setter in the database may be among them.

@@ -223,8 +223,8 @@ impl<'c> Findings<'c> {
     #[inline]
     pub(super) fn touch_entry(&mut self, key: Key, entry: Option<&Entry>, how: Use) {
         self.link(Node::Name(key, how));
-        if let Some(doubt) = self.doubt {
-            self.note(doubt.on(Node::Name(key, how)));
+        if let Some(reach) = self.doubt.and_then(|doubt| doubt.on(Node::Name(key, how))) {
+            self.absorb(reach, how);
         }
         if let Some(entry) = entry {
             self.reach(entry.reaches[how as usize], how);
@@ -246,7 +246,8 @@ impl<'c> Findings<'c> {
         reach.targets.iter().for_each(|&target| self.target(target));
         let Some(memory) = &reach.memory else { return };
         match (self.statement.evaluates, how) {
-            (Evaluates::Nothing, _) | (Evaluates::Calls, Use::Read) => {
+            (Evaluates::Nothing, _) | (Evaluates::Calls, Use::Read) if !memory.observes.is_empty() => {
+                self.expose(&memory.observes);
                 let memory = Memory { observes: CustomNames::default(), ..Memory::clone(memory) };
                 Memory::merge(&mut self.hints.memory, &Arc::new(memory))
             }
@@ -259,8 +260,9 @@ impl<'c> Findings<'c> {
     pub(super) fn touch_unnamed(&mut self) {
         self.reach(self.names.unnamed(), Use::Read);
         self.touch_entry(Key::UNNAMED, None, Use::Read);
-        if let Some(doubt) = self.doubt.filter(|_| self.hints.effects.contains(Effects::IMPURE)) {
-            self.note(doubt.on_writes());
+        if let Some(reach) = self.doubt.and_then(Doubt::on_writes).filter(|_| self.effects().contains(Effects::IMPURE))
+        {
+            self.absorb(reach, Use::Insert);
         }
     }
 
@@ -271,11 +273,28 @@ impl<'c> Findings<'c> {
         }
     }
 
-    /// Whether code of this name may set a custom setting, now or once pending DDL has been seen.
-    pub(super) fn may_set_custom(&self, key: Key) -> bool {
-        let awaits =
-            |doubt: &Doubt| Use::ALL.iter().any(|&how| doubt.on(Node::Name(key, how)).contains(Traits::AWAITS_CATALOG));
-        self.names.sets_custom(key) || self.doubt.is_some_and(awaits)
+    /// DDL names some code. Notes whether that may set a custom setting, now or once pending DDL has been seen, and
+    /// which ones it observes.
+    pub(super) fn define_with(&mut self, key: Key) {
+        let (names, doubt) = (self.names, self.doubt);
+        let entry = names.entry(key).copied().unwrap_or_default();
+        let known = entry.reaches.into_iter().map(|id| names.reach(id));
+        for reach in known.chain(Use::ALL.into_iter().filter_map(|how| doubt?.on(Node::Name(key, how)))) {
+            if reach.sets_custom() || reach.traits.contains(Traits::AWAITS_CATALOG) {
+                self.note(Traits::DEFINES_SETTER);
+            }
+            reach.memory.iter().for_each(|memory| self.expose(&memory.observes));
+        }
+        if matches!(entry.special, Some(Special::SetConfig | Special::RunsSql(_))) {
+            self.note(Traits::DEFINES_SETTER);
+        }
+    }
+
+    /// DDL defines code that observes these settings.
+    pub(super) fn expose(&mut self, names: &CustomNames) {
+        if !names.is_empty() {
+            self.details().exposes.extend(names);
+        }
     }
 
     /// Code runs a statement that is known only in part.
@@ -339,9 +358,12 @@ impl<'c> Findings<'c> {
 
     /// Code can tell whether a setting exists. `None` is a computed name.
     pub(super) fn observe(&mut self, name: Option<Operand<&[u8]>>) {
-        let is_counted = CustomNames::may_take(name) && self.statement.evaluates != Evaluates::Nothing;
-        if is_counted && !name.is_some_and(|name| self.settled.lists(name)) {
-            self.memory().observes.add(name);
+        if !CustomNames::may_take(name) || name.is_some_and(|name| self.settled.lists(name)) {
+            return;
+        }
+        match self.statement.evaluates {
+            Evaluates::Nothing => self.details().exposes.add(name),
+            Evaluates::All | Evaluates::Calls => self.memory().observes.add(name),
         }
     }
 

@@ -4,10 +4,12 @@
 //! 2. Otherwise a fingerprint of the rows that the snapshot was made from tells, and all is loaded again if it differs.
 //! 3. A large catalog is too slow for that. There, a refresh fetches only the rows that newer transactions wrote, and
 //!    adds them to the snapshot. What was dropped or replaced stays suspect until the fingerprint is next taken.
+//! 4. If even the search for those rows is too slow for every refresh, those in between search only the newest of the
+//!    objects that belong to tables. That misses a rename, or a trigger replaced in place, until the next whole search.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashSet;
 use foldhash::fast::FixedState;
@@ -24,6 +26,10 @@ const LARGE: usize = 3000;
 /// The fingerprint of a large catalog is next due after this many times as long as it took, with any load it caused.
 const FINGERPRINT_SPACING: u32 = 50;
 
+/// The next whole search for young rows is due after this many times as long as the last took, or after the interval.
+const SEARCH_SPACING: u32 = 10;
+const SEARCH_INTERVAL: Duration = Duration::from_secs(5);
+
 /// A standby's snapshot does not list the transactions in progress, so it can stay the same while one commits.
 const STATUS: &str = "SELECT CASE WHEN NOT pg_catalog.pg_is_in_recovery() THEN pg_catalog.txid_current_snapshot() END, \
     pg_catalog.date_part('epoch', pg_catalog.pg_postmaster_start_time()), \
@@ -35,10 +41,10 @@ const PREAMBLE: &str = "SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SET LOC
     SET LOCAL client_encoding = SQL_ASCII; SET LOCAL statement_timeout = 0; SET LOCAL jit = off; \
     SET LOCAL max_parallel_workers_per_gather = 0;";
 
-/// The first row of a load. Every transaction before this one had ended when the rows were read.
-const HORIZON: &str = "SELECT txid_snapshot_xmin(txid_current_snapshot()) % 4294967296;";
+/// The last row of a load. Every transaction before this one had ended when the rows were read.
+const HORIZON: &str = "SELECT txid_snapshot_xmin(txid_current_snapshot()) % 4294967296, max(oid) FROM pg_class;";
 
-/// Each later row starts with its place in `SOURCES`, or with this.
+/// Each other row starts with its place in `SOURCES`, or with this.
 const KEYWORD_TAG: usize = SOURCES.len();
 
 #[derive(Default)]
@@ -56,6 +62,7 @@ struct Loaded {
     verified: Option<Vec<u8>>,
     /// `None` unless the catalog is large.
     next_fingerprint: Option<Instant>,
+    next_search: Instant,
 }
 
 struct Status {
@@ -75,6 +82,8 @@ struct Contents {
     described: Vec<Oid>,
     /// Only this transaction and later ones can have written rows that were not seen.
     horizon: u32,
+    /// The OID of the newest relation at that time.
+    newest: Oid,
     /// Hashes of the rows that they wrote and that were seen.
     young: HashSet<u64>,
     is_large: bool,
@@ -82,22 +91,32 @@ struct Contents {
 }
 
 impl Loader {
-    /// Returns a new snapshot if `old` is out of date.
+    /// Returns a new snapshot if `old` is out of date. If it `is_urgent`, no change may be left for a later refresh.
     pub async fn refresh(
         &mut self,
         connection: &mut Connection,
         old: Arc<Catalog>,
         stateful_libraries: Vec<String>,
+        is_urgent: bool,
     ) -> Result<Option<Reloaded>, PgError> {
+        let asked = Instant::now();
         let status = Status::take(connection, stateful_libraries).await?;
         let began = Instant::now();
         let next_fingerprint = || Some(Instant::now() + began.elapsed() * FINGERPRINT_SPACING);
         if let Some(loaded) = self.loaded.as_mut().filter(|loaded| loaded.status.server == status.server) {
             let is_quiet = |since: &Option<Vec<u8>>| status.activity.is_some() && *since == status.activity;
             if loaded.next_fingerprint.is_some_and(|due| began < due) && loaded.status.started == status.started {
-                let is_quiet = is_quiet(&loaded.status.activity);
-                let reloaded = if is_quiet { None } else { loaded.add_young_rows(connection, old).await? };
-                loaded.status = status;
+                if is_quiet(&loaded.status.activity) {
+                    return Ok(None);
+                }
+                let is_whole = is_urgent || began >= loaded.next_search;
+                let rows = loaded.young_rows(connection, is_whole).await?;
+                let cost = began.elapsed().saturating_sub(began - asked);
+                let reloaded = loaded.add_young_rows(connection, old, rows, is_whole).await?;
+                if is_whole {
+                    (loaded.status, loaded.next_search) =
+                        (status, began + (cost * SEARCH_SPACING).min(SEARCH_INTERVAL));
+                }
                 return Ok(reloaded);
             }
             if is_quiet(&loaded.verified) || loaded.has_same_fingerprint(connection).await? {
@@ -118,7 +137,8 @@ impl Loader {
         };
         let reloaded = finish(builder, old).await?;
         let next_fingerprint = next_fingerprint().filter(|_| contents.is_large);
-        self.loaded = Some(Loaded { verified: status.activity.clone(), status, contents, next_fingerprint });
+        self.loaded =
+            Some(Loaded { verified: status.activity.clone(), status, contents, next_fingerprint, next_search: began });
         Ok(Some(reloaded))
     }
 }
@@ -144,20 +164,29 @@ impl Loaded {
         }
     }
 
+    async fn young_rows(&self, connection: &mut Connection, is_whole: bool) -> Result<Rows, PgError> {
+        let Contents { horizon, newest, .. } = self.contents;
+        let (server, recent) = (&self.status.server, (!is_whole).then_some(newest));
+        let selects = SOURCES.iter().enumerate().map(|(tag, source)| source.load_young(tag, server, horizon, recent));
+        connection.batch(&format!("{PREAMBLE}{}{HORIZON}", selects.collect::<String>())).await
+    }
+
     async fn add_young_rows(
         &mut self,
         connection: &mut Connection,
         old: Arc<Catalog>,
+        rows: Rows,
+        is_whole: bool,
     ) -> Result<Option<Reloaded>, PgError> {
-        let (server, horizon) = (&self.status.server, self.contents.horizon);
-        let selects = SOURCES.iter().enumerate().map(|(tag, source)| source.load_young(tag, server, horizon));
-        let rows = connection.batch(&format!("{PREAMBLE}{HORIZON}{}", selects.collect::<String>())).await?;
-        let mut contents = Contents { fingerprint: None, ..self.contents.clone() };
-        let seen = std::mem::take(&mut contents.young);
-        if rows.iter().skip(1).all(|row| seen.contains(&row_hash(&row))) {
-            self.contents.horizon = rows.one()?.parse(0)?;
+        let (mut contents, seen) = (self.contents.clone(), self.contents.young.clone());
+        if is_whole {
+            contents.advance(&rows)?;
+        }
+        if but_last(&rows).all(|row| seen.contains(&row_hash(&row))) {
+            self.contents = Contents { young: seen, ..contents };
             return Ok(None);
         }
+        contents.fingerprint = None;
         let base = Arc::clone(&old);
         let (mut contents, mut builder) = off_thread(move || {
             let mut builder = base.reopen();
@@ -165,7 +194,7 @@ impl Loaded {
             Ok((contents, builder))
         })
         .await?;
-        contents.describe(connection, server, &mut builder).await?;
+        contents.describe(connection, &self.status.server, &mut builder).await?;
         let reloaded = finish(builder, old).await?;
         (self.contents, self.verified) = (contents, None);
         Ok(Some(reloaded))
@@ -173,11 +202,17 @@ impl Loaded {
 }
 
 impl Contents {
+    /// `rows` leave out nothing that has changed.
+    fn advance(&mut self, rows: &Rows) -> Result<(), PgError> {
+        let last = rows.one()?;
+        (self.horizon, self.newest, self.young) = (last.parse(0)?, last.parse(1)?, HashSet::default());
+        Ok(())
+    }
+
     /// Gives `builder` the rows of a load, but for those that were `seen`. Returns how many are not built in.
     fn add(&mut self, builder: &mut Builder, rows: &Rows, seen: &HashSet<u64>) -> Result<usize, PgError> {
-        self.horizon = rows.one()?.parse(0)?;
         let mut count = 0;
-        for row in rows.iter().skip(1) {
+        for row in but_last(rows) {
             let Some(source) = SOURCES.get(row.parse::<usize>(0)?) else {
                 builder.keyword(row.bytes(1).unwrap_or_default());
                 continue;
@@ -216,12 +251,14 @@ impl Contents {
 }
 
 async fn load_all(connection: &mut Connection, server: &Server) -> Result<(Contents, Builder), PgError> {
-    let mut sql = format!("{PREAMBLE}{HORIZON} SELECT {KEYWORD_TAG}, word FROM pg_get_keywords();");
+    let mut sql = format!("{PREAMBLE} SELECT {KEYWORD_TAG}, word FROM pg_get_keywords();");
     sql.extend(SOURCES.iter().enumerate().map(|(tag, source)| source.load(tag, server, &[])));
+    sql.push_str(HORIZON);
     let rows = connection.batch(&sql).await?;
     let mut builder = Builder::for_server(server);
     let (mut contents, mut builder) = off_thread(move || {
         let mut contents = Contents { fingerprint: Some(0), ..Contents::default() };
+        contents.advance(&rows)?;
         contents.is_large = contents.add(&mut builder, &rows, &HashSet::default())? > LARGE;
         Ok((contents, builder))
     })
@@ -247,4 +284,8 @@ async fn off_thread<T: Send + 'static>(
 
 fn row_hash(row: &Row<'_>) -> u64 {
     (0..row.width()).fold(0, |hash, column| FixedState::with_seed(hash).hash_one(row.bytes(column)))
+}
+
+fn but_last(rows: &Rows) -> impl Iterator<Item = Row<'_>> {
+    rows.iter().take(rows.len().saturating_sub(1))
 }

@@ -19,6 +19,9 @@ use crate::wire::PgError;
 /// With the time that a refresh takes, this keeps DDL from elsewhere from going unnoticed for more than a second.
 const REFRESH_INTERVAL: Duration = Duration::from_millis(700);
 
+/// A snapshot expires when the last refresh that succeeded began longer ago than this.
+const MAX_AGE: Duration = Duration::from_secs(1);
+
 pub type Look = Refresh;
 
 /// The snapshot of one database on one server, shared by its pools.
@@ -52,6 +55,8 @@ struct State {
     awaited: Change,
     /// The DDL since then.
     later: Change,
+    /// When the last refresh that succeeded began.
+    confirmed_at: Option<Instant>,
     /// What the published catalog was made from: a snapshot's generation, DDL, and whether it had expired.
     published: (u64, Change, bool),
 }
@@ -104,6 +109,13 @@ impl CatalogWatch {
         self.update(|_| _ = self.expired.fetch_max(self.draw(), SeqCst));
     }
 
+    /// Expires the snapshot if DDL from elsewhere may have gone unnoticed for longer than is promised.
+    pub fn expire_if_late(&self) {
+        if self.is_fresh() && self.state.lock().confirmed_at.is_none_or(|at| at.elapsed() > MAX_AGE) {
+            self.invalidate();
+        }
+    }
+
     /// Returns a ticket for [`has_refreshed`](Self::has_refreshed).
     pub fn request_refresh(&self) -> u64 {
         let ticket = self.draw();
@@ -122,7 +134,8 @@ impl CatalogWatch {
         self.confirmed.load(SeqCst) > ticket
     }
 
-    /// How many refreshes have found new suspects. Only one caller of [`refresh`](Self::refresh) is told; others watch this.
+    /// How many refreshes have found new suspects. Only one caller of [`refresh`](Self::refresh) is told, and the
+    /// others watch this.
     pub fn alarms(&self) -> u64 {
         self.alarms.load(SeqCst)
     }
@@ -152,19 +165,20 @@ impl CatalogWatch {
         if self.ended.load(SeqCst) != ended_before && self.is_fresh() && !self.is_wanted() {
             return Ok(Refresh::Unchanged);
         }
-        *self.last_began.lock() = Some(Instant::now());
+        let began = Some(Instant::now());
+        *self.last_began.lock() = began;
         let attempt = Attempt { watch: self, ticket: self.draw() };
-        let old = {
+        let (old, is_urgent) = {
             let state = &mut *self.state.lock();
             state.awaited.merge(&std::mem::take(&mut state.later));
-            Arc::clone(&state.snapshot)
+            (Arc::clone(&state.snapshot), self.is_wanted() || !state.awaited.is_harmless())
         };
         let libraries = self.stateful_libraries.lock().clone();
-        let reloaded = loader.refresh(connection, Arc::clone(&old), libraries).await?;
+        let reloaded = loader.refresh(connection, Arc::clone(&old), libraries, is_urgent).await?;
         let outcome =
             reloaded.as_ref().map_or(Refresh::Unchanged, |&(_, new_suspects)| Refresh::Changed { new_suspects });
         self.update(|state| {
-            state.awaited = Change::default();
+            (state.awaited, state.confirmed_at) = (Change::default(), began);
             if let Some((catalog, _)) = reloaded {
                 state.snapshot = Arc::new(catalog);
             }

@@ -17,6 +17,10 @@ const BUILT_IN_FUNCTIONS: &str = "pg_proc AS MATERIALIZED (SELECT n::oid AS oid,
     NULL AS proargtypes, NULL AS proallargtypes, false AS proretset, NULL AS proconfig, NULL AS proargdefaults, \
     NULL AS prosqlbody FROM generate_series(1, 9999) n WHERE n::regproc::text <> n::text)";
 
+/// The catalogs that may have rows for every table, besides `pg_attribute`.
+const PER_TABLE: [&str; 7] =
+    ["pg_attrdef", "pg_class", "pg_constraint", "pg_index", "pg_sequence", "pg_trigger", "pg_type"];
+
 pub(super) struct Source {
     table: &'static str,
     /// The column that tells a user's objects from built-in ones.
@@ -46,16 +50,23 @@ impl Source {
         format!("{} {};", self.select(tag, server), self.rows_from(floor, described))
     }
 
-    /// The same for the rows that the transactions from `horizon` on have written.
-    pub fn load_young(&self, tag: usize, server: &Server, horizon: u32) -> String {
+    /// The same for the rows that the transactions from `horizon` on have written. Of what each table may have, only
+    /// the objects from the OID `recent` on are covered, if that is given.
+    pub fn load_young(&self, tag: usize, server: &Server, horizon: u32, recent: Option<Oid>) -> String {
         // Rows that are frozen keep their `xmin`, which may since have come to look like a future one.
-        let is_young = format!("age(xmin) BETWEEN 0 AND (SELECT age('{horizon}'::xid))");
+        let is_young = format!("age(xmin) <= (SELECT age('{horizon}'::xid)) AND age(xmin) >= 0");
         // There are too many columns to look at all. Nearly every change to one changes its relation's row too.
-        let relations = match self.table {
-            "pg_attribute" => format!("AND attrelid = ANY (ARRAY(SELECT oid FROM pg_class WHERE {is_young}))"),
-            _ => String::new(),
+        let scanned = match (self.table, recent) {
+            ("pg_attribute", _) => {
+                let is_recent = recent.map(|oid| format!("oid >= {oid} AND ")).unwrap_or_default();
+                format!("attrelid = ANY (ARRAY(SELECT oid FROM pg_class WHERE {is_recent}{is_young}))")
+            }
+            (table, Some(oid)) if PER_TABLE.contains(&table) => format!("{} >= {oid}", self.key),
+            _ => "true".into(),
         };
-        format!("{} {} AND {is_young} {relations};", self.select(tag, server), self.rows_from(self.watched_from(), &[]))
+        // The `CASE` keeps the costlier tests from the old rows.
+        let filter = format!("CASE WHEN {is_young} THEN {} END", self.condition(self.watched_from(), &[]));
+        format!("{} FROM {} s WHERE {scanned} AND {filter};", self.select(tag, server), self.table)
     }
 
     /// Selects a number that changes when any row of any source does.
@@ -95,13 +106,17 @@ impl Source {
     }
 
     fn rows_from(&self, floor: Oid, described: &[Oid]) -> String {
+        format!("FROM {} s WHERE {}", self.table, self.condition(floor, described))
+    }
+
+    fn condition(&self, floor: Oid, described: &[Oid]) -> String {
         let filter = self.filter.replace("{temporary}", "(SELECT oid FROM temporary)");
         let mut filter = filter.replace("{temporary_types}", "(SELECT reltype FROM temporary WHERE reltype <> 0)");
         if filter.contains("{described}") {
             let oids: Vec<_> = described.iter().map(Oid::to_string).collect();
             filter = filter.replace("{described}", &format!("'{{{}}}'::oid[]", oids.join(",")));
         }
-        format!("FROM {} s WHERE {} >= {floor} AND ({filter})", self.table, self.key)
+        format!("{} >= {floor} AND ({filter})", self.key)
     }
 }
 
