@@ -5,10 +5,12 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use super::access::{Access, As};
 use super::connection::Connection;
-use super::handle::Upstream;
+use super::facts::ServerId;
+use super::identity::Identity;
+use super::role::Spare;
 use super::rows::{Row, array};
-use super::server::{Identity, ServerId};
 use crate::session::LockKey;
 use crate::wire::PgError;
 
@@ -108,26 +110,29 @@ impl Activity {
 
 impl Connection {
     pub async fn activity(&mut self) -> Result<Activity, PgError> {
-        self.scan(None).await
-    }
-
-    /// With `holders`, only their advisory locks are listed, and sessions only if one waits.
-    async fn scan(&mut self, holders: Option<&[i32]>) -> Result<Activity, PgError> {
-        let rows = self.query(LOCKS, &[&holders.map(array).unwrap_or_default()]).await?;
-        let locks = rows.iter().map(|row| read_lock(&row)).collect::<Result<_, _>>()?;
-        let mut activity = Activity { server: self.identity.server, sessions: Vec::new(), locks };
-        if holders.is_none() || activity.waits().next().is_some() {
-            let rows = self.query(SESSIONS, &[]).await?;
-            let waits: std::collections::HashMap<_, _> = activity.waits().map(|lock| (lock.pid, lock)).collect();
-            let read = |row| {
-                let session = read_session(&row)?;
-                let blocked_by = waits.get(&session.pid).map(|lock| lock.blocked_by.clone()).unwrap_or_default();
-                Ok(Session { blocked_by, ..session })
-            };
-            activity.sessions = rows.iter().map(read).collect::<Result<_, PgError>>()?;
-        }
+        let mut activity = read_locks(self, None).await?;
+        read_sessions(self, &mut activity).await?;
         Ok(activity)
     }
+}
+
+/// With `holders`, only their advisory locks are listed.
+async fn read_locks(connection: &mut Connection, holders: Option<&[i32]>) -> Result<Activity, PgError> {
+    let rows = connection.query(LOCKS, &[&holders.map(array).unwrap_or_default()]).await?;
+    let locks = rows.iter().map(|row| read_lock(&row)).collect::<Result<_, _>>()?;
+    Ok(Activity { server: connection.identity.server, sessions: Vec::new(), locks })
+}
+
+async fn read_sessions(connection: &mut Connection, activity: &mut Activity) -> Result<(), PgError> {
+    let rows = connection.query(SESSIONS, &[]).await?;
+    let waits: std::collections::HashMap<_, _> = activity.waits().map(|lock| (lock.pid, lock)).collect();
+    let read = |row| {
+        let session = read_session(&row)?;
+        let blocked_by = waits.get(&session.pid).map(|lock| lock.blocked_by.clone()).unwrap_or_default();
+        Ok(Session { blocked_by, ..session })
+    };
+    activity.sessions = rows.iter().map(read).collect::<Result<_, PgError>>()?;
+    Ok(())
 }
 
 fn read_lock(row: &Row) -> Result<Lock, PgError> {
@@ -193,45 +198,36 @@ impl fmt::Display for Holder {
     }
 }
 
-impl Upstream {
-    /// On the control connection, which is opened if need be.
-    pub async fn activity(&self) -> Result<Activity, PgError> {
-        self.hop(|this| async move {
-            this.note_use();
-            this.borrow().await?.activity().await
-        })
-        .await
+/// Any role can read the locks. The sessions are read as the pool's own, as its clients may be told of them, and only if
+/// one of `suspects` blocks another.
+pub(super) async fn waits_beside(access: Access, backend: Identity, suspects: Vec<i32>) -> Result<Activity, PgError> {
+    if access.role.is_evicted() {
+        return Ok(Activity::default());
     }
+    let connection = async |who| match access.control_on(backend.server, who, CONTROL_WAIT).await {
+        Some(control) => Ok(control),
+        None => access.beside(&backend, Spare::On(backend.server)).await,
+    };
+    let mut activity = read_locks(&mut *connection(As::AnyRole).await?, Some(&suspects)).await?;
+    if activity.waits().any(|wait| wait.blocked_by.iter().any(|pid| suspects.contains(pid))) {
+        // Without them the waiters are named by their pids alone. That must not hold up the verdict.
+        let sessions = async { read_sessions(&mut *connection(As::OwnRole).await?, &mut activity).await };
+        let _ = tokio::time::timeout(2 * CONTROL_WAIT, sessions).await;
+    }
+    Ok(activity)
+}
 
-    /// Every wait on the server that `backend` is on, and the advisory locks of `holders`. Empty while evicted.
-    pub async fn waits_beside(&self, backend: &Identity, holders: Vec<i32>) -> Result<Activity, PgError> {
-        let backend = backend.clone();
-        self.hop(|this| async move {
-            if this.is_evicted() {
-                return Ok(Activity::default());
-            }
-            match this.main_on(backend.server, CONTROL_WAIT).await {
-                Some(mut control) => control.scan(Some(&holders)).await,
-                None => this.spare(&backend).await?.scan(Some(&holders)).await,
-            }
-        })
-        .await
-    }
-
-    /// Who holds an advisory lock in this database. `key` is the lock function's argument list, as SQL that has no
-    /// side effects: `7`, `1, 2` or `hashtext('nightly')`.
-    pub async fn lock_holder(&self, key: impl fmt::Display) -> Result<Option<Holder>, PgError> {
-        let sql = format!(
-            "SELECT l.pid, a.usename, a.application_name, host(a.client_addr) \
-             FROM (SELECT ARRAY[{key}\n]::int8[]) AS wanted (key), pg_locks l JOIN pg_stat_activity a USING (pid) \
-             WHERE l.locktype = 'advisory' AND l.granted AND a.datname = current_database() \
-                 AND l.objsubid = cardinality(key) AND l.objid::int8 = key[cardinality(key)] & 4294967295 \
-                 AND l.classid::int8 = (key[1] >> 32 * (2 - l.objsubid)) & 4294967295 \
-             ORDER BY l.pid LIMIT 1"
-        );
-        let rows = self.query_after(Some("SELECT set_config('statement_timeout', '1s', true)"), &sql, &[]).await?;
-        let Some(row) = rows.first() else { return Ok(None) };
-        let (user, application) = (row.text(1).into_owned(), row.text(2).into_owned());
-        Ok(Some(Holder { pid: row.parse(0)?, user, application, address: row.get(3).map(String::from) }))
-    }
+pub(super) async fn lock_holder(access: Access, key: String) -> Result<Option<Holder>, PgError> {
+    let sql = format!(
+        "SELECT l.pid, a.usename, a.application_name, host(a.client_addr) \
+         FROM (SELECT ARRAY[{key}\n]::int8[]) AS wanted (key), pg_locks l JOIN pg_stat_activity a USING (pid) \
+         WHERE l.locktype = 'advisory' AND l.granted AND a.datname = current_database() \
+             AND l.objsubid = cardinality(key) AND l.objid::int8 = key[cardinality(key)] & 4294967295 \
+             AND l.classid::int8 = (key[1] >> 32 * (2 - l.objsubid)) & 4294967295 \
+         ORDER BY l.pid LIMIT 1"
+    );
+    let rows = access.query(As::OwnRole, Some("SELECT set_config('statement_timeout', '1s', true)"), &sql, &[]).await?;
+    let Some(row) = rows.first() else { return Ok(None) };
+    let (user, application) = (row.text(1).into_owned(), row.text(2).into_owned());
+    Ok(Some(Holder { pid: row.parse(0)?, user, application, address: row.get(3).map(String::from) }))
 }

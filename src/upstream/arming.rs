@@ -37,6 +37,11 @@ impl Arming {
         Ok(Self { values, shown })
     }
 
+    /// Those of `settings` that are not the lease's.
+    pub fn others(&self, settings: &Params) -> Params {
+        settings.filtered(|name| self.shown.get(name).is_none())
+    }
+
     /// For the startup packet, where they outlast a `RESET`.
     pub fn options(&self) -> Params {
         let options: Vec<_> = self.values.iter().map(|(name, value)| format!("-c {name}={value}")).collect();

@@ -1,12 +1,10 @@
 //! Keeps a pool from hammering a server that is down or full.
 
+use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use super::target::is_passing;
+use super::errors::is_transient;
 use crate::wire::PgError;
-
-const FIRST: Duration = Duration::from_millis(50);
-const LONGEST: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Backoff {
@@ -20,10 +18,11 @@ impl Backoff {
         self.pause.as_ref().filter(|(until, _)| now < *until).map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
 
-    /// Attempts that fail together count once. The jitter keeps pools and instances out of step.
-    pub fn fail(&mut self, now: Instant, error: &PgError, lease: Duration) {
+    /// Each pause is twice the last, within `pauses`. Attempts that fail together count once. The jitter keeps pools and
+    /// instances out of step.
+    pub fn fail(&mut self, now: Instant, error: &PgError, pauses: RangeInclusive<Duration>) {
         if self.check(now).is_ok() {
-            let longest = FIRST.saturating_mul(1 << self.failures.min(16)).min(LONGEST).min(lease / 10);
+            let longest = pauses.start().saturating_mul(1 << self.failures.min(16)).min(*pauses.end());
             self.failures = self.failures.saturating_add(1);
             self.pause = Some((now + longest.mul_f64(rand::random_range(0.5..=1.0)), error.clone()));
         }
@@ -31,7 +30,7 @@ impl Backoff {
 
     /// A new client may have just created the role or the database, so it gets an attempt of its own.
     pub fn forgive_refusal(&mut self) {
-        self.pause.take_if(|(_, error)| !is_passing(error));
+        self.pause.take_if(|(_, error)| !is_transient(error));
     }
 }
 
@@ -40,20 +39,23 @@ mod tests {
     use super::*;
     use crate::wire::SqlState;
 
+    const FIRST: Duration = Duration::from_millis(50);
+    const LONGEST: Duration = Duration::from_secs(2);
+
     #[test]
     fn pauses_grow_up_to_a_limit() {
         let (mut backoff, mut now) = (Backoff::default(), Instant::now());
         let error = PgError::new(SqlState::UNABLE_TO_CONNECT, "down");
         for failures in 0..40 {
-            backoff.fail(now, &error, Duration::MAX);
-            backoff.fail(now, &error, Duration::MAX);
+            backoff.fail(now, &error, FIRST..=LONGEST);
+            backoff.fail(now, &error, FIRST..=LONGEST);
             backoff.forgive_refusal();
             let longest = (FIRST * (1 << failures.min(10))).min(LONGEST);
             assert_eq!(backoff.check(now + longest / 3), Err(error.clone()));
             now += longest;
             assert_eq!(backoff.check(now), Ok(()));
         }
-        backoff.fail(now, &PgError::new(SqlState::UNKNOWN_DATABASE, "not yet"), Duration::MAX);
+        backoff.fail(now, &PgError::new(SqlState::UNKNOWN_DATABASE, "not yet"), FIRST..=LONGEST);
         backoff.forgive_refusal();
         assert_eq!(backoff.check(now), Ok(()));
     }

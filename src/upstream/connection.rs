@@ -7,14 +7,19 @@ use std::time::{Duration, Instant};
 use bytes::{Bytes, BytesMut};
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use tokio::io::AsyncWriteExt;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use super::caps::Permit;
+use super::facts::Facts;
+use super::identity::Identity;
 use super::rows::Rows;
-use super::server::Identity;
 use crate::net::{Stream, read_frame};
 use crate::wire::backend::{self, Status};
 use crate::wire::frontend::{self, Format, Parse};
 use crate::wire::{Fields, MAX_BODY_LEN, Malformed, Params, PgError, SqlState, Tag};
+
+/// How long a connection that has said goodbye waits for its backend to exit.
+const EXIT_WAIT: Duration = Duration::from_secs(1);
 
 /// No query is cancel-safe: once one has been dropped half-way, the connection is no longer
 /// [usable](Self::is_usable), and later queries fail.
@@ -28,6 +33,14 @@ pub struct Connection {
     pub(super) silence: Silence,
     /// How long the server may stay silent in the middle of an exchange.
     pub(super) patience: Option<Duration>,
+    /// As of its login.
+    pub(super) facts: Facts,
+    /// The defaults that it logged in with. Known only of a control connection.
+    pub(super) defaults: Option<Params>,
+    /// Its place under the caps, unless that is held for it elsewhere.
+    pub(super) permit: Option<Permit>,
+    /// It leads to one of pgpin's own pools, as a client's would.
+    pub(super) is_borrowed: bool,
     scope: Scope,
 }
 
@@ -46,6 +59,10 @@ impl Connection {
             stream,
             buffer,
             identity: Arc::new(identity),
+            facts: Facts::reported(&reported),
+            defaults: None,
+            permit: None,
+            is_borrowed: false,
             reported,
             status: Status::Idle,
             broken: false,
@@ -146,11 +163,22 @@ impl Connection {
         self.broken && self.silence.since().is_none()
     }
 
-    /// Says goodbye, if the socket takes that at once.
-    pub fn close(mut self) {
-        if !self.broken {
-            self.stream.write_all(&[frontend::TERMINATE.0, 0, 0, 0, 4]).now_or_never();
+    /// Says goodbye, and waits a moment for the server to close its end. Postgres does that only once the backend has
+    /// left its connection limits. Cancel-safe.
+    pub async fn close(mut self) {
+        if !self.broken && !self.stream.peer_has_closed() {
+            let goodbye = async {
+                send(&mut self.stream, &[frontend::TERMINATE.0, 0, 0, 0, 4]).await?;
+                while self.stream.read(&mut [0; 256]).await? > 0 {}
+                Ok(())
+            };
+            let _ = within(Some(EXIT_WAIT.min(self.identity.target.lease / 30)), goodbye).await;
         }
+    }
+
+    /// Whether its queries all run on one backend.
+    pub(super) fn keeps_backend(&self) -> bool {
+        matches!(self.scope, Scope::Session(_))
     }
 
     /// The socket, parked, for others to use.

@@ -3,27 +3,33 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::access::Access;
 use super::arming::IDLE_IN_TRANSACTION;
+use super::caps::Permit;
+use super::connect::Purpose;
 use super::connection::Connection;
-use super::handle::Upstream;
-use super::profile::{Kind, Profile, Survey};
-use super::rows::array;
-use super::server::Identity;
-use super::target::{Purpose, Reached, is_unanswered};
-use crate::config::LoadBalance;
+use super::facts::ServerId;
+use super::identity::Identity;
+use super::keeper::wait_for_catalog;
+use super::kind::ArmedBy;
+use super::probe::Probe;
+use super::profile::Profile;
+use super::refresh::{Place, current_probe};
+use super::setup;
+use super::target::Order;
+use super::verify::settle_replaced_password;
 use crate::net::Stream;
-use crate::sql::{self, Catalog, Dialect};
 use crate::wire::{Params, PgError, SqlState};
 
-/// How long the first backend of a pool waits for the catalog, without which every statement is suspect.
+/// How long the first backend of a database waits for the catalog, without which every statement is suspect.
 const CATALOG_WAIT: Duration = Duration::from_millis(500);
 
-/// The session's own settings. Those that are not in `pg_settings` are asked for by name.
-const MADE: &str = "SELECT name, pg_catalog.current_setting(name), setting FROM pg_catalog.pg_settings \
-    WHERE source OPERATOR(pg_catalog.=) 'session' AND name OPERATOR(pg_catalog.!~) '^transaction_(iso|read|def)' \
-    UNION ALL SELECT name, pg_catalog.current_setting(name, true), NULL FROM ( \
-        SELECT pg_catalog.convert_from(pg_catalog.decode(digits, 'hex'), 'UTF8') \
-        FROM pg_catalog.unnest($1::pg_catalog.text[]) AS digits) AS named (name)";
+/// The `application_name` of the connection that listens for all clients.
+const LISTENER_NAME: &[u8] = b"pgpin listen";
+
+/// After a backend that contradicts the probe, the server is probed and dialled again. A login trigger gets one more try,
+/// in which it is known to vary.
+const TRIES: usize = 3;
 
 /// A backend that is idle, with nothing unread. Unless it is a transaction pooler's, it has [`Profile::base`].
 pub struct Dialed {
@@ -33,130 +39,159 @@ pub struct Dialed {
     pub reported: Params,
     pub profile: Arc<Profile>,
     pub epoch: u64,
+    /// [`Upstream::crashes`](super::Upstream::crashes), once this backend had been heard.
+    pub crashes: u64,
 }
 
-impl Upstream {
-    /// A new backend, armed with the lease unless the server is a transaction pooler. While the pool backs off after a
-    /// failure, that failure is returned at once.
-    pub async fn dial(&self) -> Result<Dialed, PgError> {
-        self.hop(|this| async move {
-            this.note_use();
-            let was_closed = this.state.lock().line.is_none();
-            let catalog = async {
-                if was_closed {
-                    this.wait_for_catalog(CATALOG_WAIT).await;
-                }
-            };
-            this.survey().await?;
-            let backend = async {
-                // A second try follows a change of server.
-                match this.dial_once().await? {
-                    Ok(dialed) => Ok(dialed),
-                    Err(_) => this.dial_once().await?,
-                }
-            };
-            tokio::try_join!(backend, async {
-                catalog.await;
-                Ok(())
-            })
-            .map(|(dialed, ())| dialed)
-        })
-        .await
-    }
+/// What a backend is wanted for.
+struct Wish {
+    /// The server to try first, if backends are spread over several.
+    server: Option<ServerId>,
+    /// It only listens, and has these startup settings.
+    listener: Option<Params>,
+}
 
-    /// A parked connection with exactly these startup parameters, and nothing run on it: for replication.
-    pub async fn dial_raw(&self, startup: &Params) -> Result<(Stream, Arc<Identity>, Params), PgError> {
-        let startup = startup.clone();
-        self.hop(|this| async move {
-            let connection = this.reach(&this.target(), Purpose::Bare, &startup).await?.connection;
-            let (identity, reported) = (connection.identity.clone(), connection.reported().clone());
-            Ok((connection.into_stream()?, identity, reported))
-        })
-        .await
-    }
+/// How a new backend differs from what the probe promised.
+enum Surprise {
+    /// Its role's defaults, postgresql.conf or its server are newer.
+    Outdated,
+    /// A login trigger has done something else.
+    Trigger,
+    /// It cannot be used at all.
+    Unfit(PgError),
+}
 
-    /// The current survey, and the epoch that goes with it. A server with one slot left gives it to a backend.
-    async fn survey(&self) -> Result<(Arc<Survey>, u64), PgError> {
-        loop {
-            let (known, is_current) = {
-                let state = self.state.lock();
-                let known = state.survey.clone().map(|survey| (survey, self.epoch()));
-                (known, state.line.as_ref().is_some_and(|line| !line.is_stale))
-            };
-            match known {
-                Some(known) if is_current => return Ok(known),
-                _ => match (self.borrow().await, known) {
-                    (Ok(_), _) => {
-                        let state = self.state.lock();
-                        if let Some(survey) = &state.survey {
-                            return Ok((survey.clone(), self.epoch()));
-                        }
-                    }
-                    (Err(error), Some(known)) if !is_unanswered(&error) => return Ok(known),
-                    (Err(error), _) => return Err(error),
-                },
-            }
+/// The caller holds its permit.
+pub(super) async fn backend(access: Access, server: Option<ServerId>) -> Result<Dialed, PgError> {
+    access.role.note_use();
+    let is_cold = !access.database.control.is_open();
+    settle_replaced_password(&access.role, Place::Held).await;
+    current_probe(&access, Place::Held).await?;
+    let catalog = async {
+        if is_cold {
+            wait_for_catalog(&access, CATALOG_WAIT).await;
         }
-    }
+        Ok(())
+    };
+    let wish = Wish { server, listener: None };
+    Ok(tokio::try_join!(dial(&access, &wish), catalog)?.0)
+}
 
-    /// The inner error says that the server is not what the survey found.
-    async fn dial_once(&self) -> Result<Result<Dialed, PgError>, PgError> {
-        let (survey, epoch) = self.survey().await?;
-        let (target, profile) = (self.target(), survey.profile.clone());
-        let Reached { mut connection, facts, .. } = match profile.kind {
-            Kind::Direct => self.reach(&target, Purpose::Backend, &survey.arming.options()).await?,
-            Kind::Proxied => self.reach(&target, Purpose::Backend, &Params::default()).await?,
-            Kind::Pooled => self.reach(&target, Purpose::PooledBackend, &Params::default()).await?,
+pub(super) async fn listener(access: Access, client_encoding: Vec<u8>) -> Result<(Dialed, Permit), PgError> {
+    access.role.note_use();
+    let permit = access.role.target().demand_permit().await?;
+    if !current_probe(&access, Place::Held).await?.0.profile.kind.keeps_backend() {
+        return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, "cannot listen through a transaction pooler")
+            .hint("Set session_url for this database."));
+    }
+    let startup = [(&b"application_name"[..], LISTENER_NAME), (b"client_encoding", &client_encoding)];
+    let wish = Wish { server: None, listener: Some(startup.into_iter().collect()) };
+    Ok((dial(&access, &wish).await?, permit))
+}
+
+/// A connection with exactly these startup parameters, and nothing run on it. Its identity holds its permit.
+pub(super) async fn raw(access: Access, startup: Params) -> Result<(Stream, Arc<Identity>, Params), PgError> {
+    let permit = access.role.target().demand_permit().await?;
+    let mut attempt = access.attempt(Purpose::Bare);
+    attempt.startup = startup;
+    let connection = access.role.log_in(&attempt).await?;
+    let identity = Identity { _permit: Some(Arc::new(permit)), ..Identity::clone(&connection.identity) };
+    let reported = connection.reported().clone();
+    Ok((connection.into_stream()?, Arc::new(identity), reported))
+}
+
+async fn dial(access: &Access, wish: &Wish) -> Result<Dialed, PgError> {
+    let (role, mut tries) = (&access.role, 0);
+    loop {
+        tries += 1;
+        let (probe, epoch) = current_probe(access, Place::Held).await?;
+        let mut connection = log_in(access, &probe, wish).await?;
+        let is_outdated = follow(access, &probe, &connection);
+        let surprise = match is_outdated && tries == 1 {
+            true => Some(Surprise::Outdated),
+            false => prepare(&mut connection, &probe, wish).await?,
         };
-        let is_armed = profile.arming.get(IDLE_IN_TRANSACTION) == Some(facts.idle_limit.as_bytes());
-        if profile.kind == Kind::Direct && (!is_armed || connection.identity.is_indirect()) {
-            return Ok(Err(self.disbelieve(connection, unarmed())));
-        }
-        self.follow(&connection.identity);
-
-        connection.patience = target.connect.lock().as_ref().map(|limit| limit.value);
-        if let Some(sql) = target.connect_query.as_ref().filter(|_| profile.kind != Kind::Pooled) {
-            let made = run_connect_query(&mut connection, sql, false).await?;
-            let kept = made.shown.filtered(|name| profile.arming.get(name).is_none());
-            if !kept.iter().map(|(name, _)| name).eq(survey.made.iter().map(|(name, _)| name)) {
-                return Ok(Err(self.disbelieve(connection, erratic())));
-            }
-            if kept != made.shown {
-                connection.batch(&survey.arming.reset_statements()).await?;
-            }
-        }
-        match profile.kind {
-            Kind::Direct => {}
-            Kind::Proxied => drop(connection.batch(&survey.arming.set_statements()).await?),
-            Kind::Pooled => Arc::make_mut(&mut connection.identity).backend_start = None,
-        }
-        let (identity, reported) = (connection.identity.clone(), connection.reported().clone());
-        let stream = connection.into_stream()?;
-        // The kernel must give up on a dead link before the server does, whose lease may be shorter than configured.
-        let _ = stream.set_keepalive(profile.lease * 2 / 3);
-        Ok(Ok(Dialed { stream, identity, reported, profile, epoch }))
-    }
-
-    /// Gives up a backend that contradicts the survey, and has the server surveyed again.
-    fn disbelieve(&self, backend: Connection, error: PgError) -> PgError {
-        backend.close();
-        self.replace_control(&mut self.state.lock());
-        error
-    }
-
-    /// A backend that ended up elsewhere than the control connection means that the server may have moved.
-    fn follow(&self, backend: &Identity) {
-        let mut state = self.state.lock();
-        let has_moved = state.line.as_ref().is_some_and(|line| {
-            let is_other_server = backend.backend_start.is_some() && line.identity.server != backend.server;
-            let is_balanced = backend.target.url.load_balance != LoadBalance::Disable;
-            (line.identity.address != backend.address && !is_balanced)
-                || (is_other_server && backend.target.wants_the_primary())
-        });
-        if has_moved {
-            self.replace_control(&mut state);
+        let Some(surprise) = surprise else {
+            let (identity, reported) = (connection.identity.clone(), connection.reported().clone());
+            let (stream, profile) = (connection.into_stream()?, probe.profile.clone());
+            // The kernel must give up on a dead link before the server does, whose lease may be shorter than configured.
+            let _ = stream.set_keepalive(profile.lease * 2 / 3);
+            return Ok(Dialed { stream, identity, reported, profile, epoch, crashes: role.crashes.count() });
+        };
+        connection.close().await;
+        role.profiles.doubt();
+        match surprise {
+            Surprise::Unfit(error) if tries > 1 => return Err(error),
+            Surprise::Trigger if tries == TRIES => return Err(erratic("a login trigger")),
+            Surprise::Trigger if tries > 1 => role.profiles.note_logins_vary(),
+            _ => {}
         }
     }
+}
+
+async fn log_in(access: &Access, probe: &Probe, wish: &Wish) -> Result<Connection, PgError> {
+    let kind = probe.profile.kind;
+    let mut attempt = access.attempt(if kind.keeps_backend() { Purpose::Backend } else { Purpose::PooledBackend });
+    attempt.startup = wish.listener.clone().unwrap_or_default();
+    if kind.armed_by() == ArmedBy::Options {
+        attempt.startup = attempt.startup.merged(&probe.arming.options());
+    }
+    let target = &attempt.target;
+    let server = wish.server.filter(|_| target.is_balanced());
+    if let Some(address) = server.and_then(|server| target.common.hosts.address_of(server, &target.url.hosts)) {
+        attempt.order = Order::Near(address);
+    }
+    access.role.log_in(&attempt).await
+}
+
+/// A backend that ended up elsewhere than the control connection means that the server may have moved. Returns whether
+/// the probe is out of date.
+fn follow(access: &Access, probe: &Probe, backend: &Connection) -> bool {
+    let (identity, target) = (&backend.identity, &backend.identity.target);
+    if target.is_balanced() {
+        return false;
+    }
+    let is_known = backend.facts.are_complete() && probe.profile.kind.keeps_backend();
+    let has_left = |server| is_known && target.wants_the_primary() && server != identity.server;
+    let control = access.database.control.occupant().map(|control| control.identity);
+    if control.is_some_and(|control| control.address != identity.address || has_left(control.server)) {
+        access.database.control.close();
+        access.database.nudge.notify_one();
+    }
+    is_known && (access.role.profiles.note_facts(&backend.facts) || has_left(probe.facts.server))
+}
+
+/// Runs the setup, arms the lease, and checks both.
+async fn prepare(connection: &mut Connection, probe: &Probe, wish: &Wish) -> Result<Option<Surprise>, PgError> {
+    let (Probe { profile, arming, setup: expected, .. }, target) = (probe, connection.identity.target.clone());
+    let armed_by = profile.kind.armed_by();
+    let is_armed = profile.arming.get(IDLE_IN_TRANSACTION) == Some(connection.facts.idle_limit.as_bytes());
+    // A login trigger may have set it since.
+    let was_armed = is_armed || probe.triggers.is_some();
+    if armed_by == ArmedBy::Options && (!was_armed || connection.identity.is_indirect()) {
+        return Ok(Some(Surprise::Unfit(unarmed())));
+    }
+    if armed_by == ArmedBy::Nothing {
+        Arc::make_mut(&mut connection.identity).backend_start = None;
+        return Ok(None);
+    }
+    let connect_query = target.connect_query.as_deref().filter(|_| wish.listener.is_none());
+    let made = setup::run(connection, probe.triggers.as_ref(), connect_query, false).await?;
+    if wish.listener.is_none() && !expected.leaves_state {
+        if made.leaves_state || arming.others(&made.at_login) != arming.others(&expected.at_login) {
+            return Ok(Some(Surprise::Trigger));
+        }
+        let (made, expected) = (arming.others(&made.shown), arming.others(&expected.shown));
+        if !made.iter().map(|(name, _)| name).eq(expected.iter().map(|(name, _)| name)) {
+            return Ok(Some(Surprise::Unfit(erratic("connect_query"))));
+        }
+    }
+    if armed_by == ArmedBy::Statements {
+        connection.batch(&arming.set_statements()).await?;
+    } else if arming.others(&made.shown) != made.shown {
+        connection.batch(&arming.reset_statements()).await?;
+    }
+    Ok(None)
 }
 
 fn unarmed() -> PgError {
@@ -165,41 +200,9 @@ fn unarmed() -> PgError {
         .hint("Point the database's URL at Postgres itself.")
 }
 
-fn erratic() -> PgError {
-    PgError::new(SqlState::CONNECTION_REJECTED, "connect_query did not make the same settings on each connection")
-}
-
-/// The settings that `connect_query` has made.
-#[derive(Default)]
-pub(super) struct Made {
-    pub shown: Params,
-    /// In each setting's own unit.
-    raw: Params,
-}
-
-impl Made {
-    pub fn number(&self, name: &str) -> Option<u64> {
-        str::from_utf8(self.raw.get(name)?).ok()?.parse().ok()
-    }
-}
-
-/// An error in it refuses the connection, which would otherwise serve clients with the wrong role or settings.
-pub(super) async fn run_connect_query(connection: &mut Connection, sql: &str, undo: bool) -> Result<Made, PgError> {
-    let text = if undo { format!("BEGIN; {sql}") } else { sql.to_owned() };
-    connection.batch(&text).await.map_err(|error| match is_unanswered(&error) {
-        true => error,
-        false => PgError::new(SqlState::CONNECTION_REJECTED, format_args!("connect_query failed: {error}"))
-            .detail(format_args!("Its SQLSTATE was {}.", error.code()))
-            .hint("No backend is used until it succeeds. Correct it, or remove it from the database's entry."),
-    })?;
-    let hints = sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default());
-    let is_unlisted = |name: &&[u8]| name.contains(&b'.') || matches!(*name, b"role" | b"session_authorization");
-    let names = hints.details.iter().flat_map(|details| &details.settings).map(|name| &**name).filter(is_unlisted);
-    let rows = connection.query(MADE, &[&array(names.map(hex::encode))]).await?;
-    if undo {
-        connection.batch("ROLLBACK").await?;
-    }
-    let column =
-        |column| rows.iter().filter_map(|row| Some((row.bytes(0)?.to_ascii_lowercase(), row.bytes(column)?))).collect();
-    Ok(Made { shown: column(1), raw: column(2) })
+fn erratic(what: &str) -> PgError {
+    PgError::new(
+        SqlState::CONNECTION_REJECTED,
+        format_args!("{what} did not make the same settings on each connection"),
+    )
 }

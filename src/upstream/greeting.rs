@@ -2,30 +2,18 @@
 
 use std::num::NonZeroUsize;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::{Duration, Instant};
 
 use lru::LruCache;
 
 use super::connection::Connection;
-use super::handle::Upstream;
-use super::profile::{Profile, Survey};
+use super::defaults::PER_TRANSACTION;
+use super::passwords::PasswordId;
+use super::probe::Probe;
+use super::profile::Profile;
 use super::rows::array;
-use super::target::Purpose;
 use crate::wire::{Params, PgError};
 
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(512).unwrap();
-
-/// Each custom name that is tried stays in the control connection's memory, so that is replaced after this many trials.
-const TRIALS_PER_CONNECTION: usize = 10_000;
-
-/// How old the last look at the role's defaults may be, normally and just after DDL.
-const DEFAULTS_AGE: Duration = Duration::from_secs(1);
-const DEFAULTS_AGE_AFTER_DDL: Duration = Duration::from_millis(20);
-
-/// How long a login waits for that look; and for the catalog's first load, or a look that is likely to find a change.
-const POLL_WAIT: Duration = Duration::from_millis(250);
-const CATALOG_WAIT: Duration = Duration::from_secs(3);
 
 const APPLICATION_NAME: &[u8] = b"application_name";
 
@@ -34,7 +22,7 @@ const TRY: &str = "SELECT count(set_config(convert_from(decode(name, 'hex'), get
         convert_from(decode(value, 'hex'), getdatabaseencoding()), true)) \
     FROM unnest($1::text[], $2::text[]) AS tried (name, value)";
 
-/// These could end the control connection, so each is turned off again as soon as it has been tried.
+/// These could end the connection, so each is turned off again as soon as it has been tried.
 const DANGEROUS: [&str; 5] = [
     "statement_timeout",
     "transaction_timeout",
@@ -47,137 +35,74 @@ const DANGEROUS: [&str; 5] = [
 pub struct Greeting {
     pub profile: Arc<Profile>,
     pub reported: Params,
+    /// [`PasswordId::UNRELATED`], until the login puts in the result of
+    /// [`confirm_password`](super::Upstream::confirm_password).
+    pub password: PasswordId,
+}
+
+impl Greeting {
+    pub(super) fn new(probe: &Probe, reported: Params) -> Self {
+        Self { profile: probe.profile.clone(), reported, password: PasswordId::UNRELATED }
+    }
 }
 
 /// By startup settings.
 pub(super) struct Greetings {
     cache: LruCache<Params, Params>,
-    trials: usize,
 }
 
 impl Default for Greetings {
     fn default() -> Self {
         let mut cache = LruCache::unbounded();
         cache.resize(CAPACITY);
-        Self { cache, trials: 0 }
+        Self { cache }
     }
 }
 
 impl Greetings {
-    fn get(&mut self, startup: &Params) -> Option<Params> {
+    pub fn get(&mut self, probe: &Probe, startup: &Params) -> Option<Params> {
         if let Some(reported) = self.cache.get(startup) {
             return Some(reported.clone());
         }
-        let (name, rest) = split_name(startup)?;
-        let reported = self.cache.get(&rest)?.with(APPLICATION_NAME, name);
+        let rest = trial_settings(startup);
+        let needs_no_trial =
+            rest.is_empty() && probe.arming.others(&probe.profile.base) == probe.profile.login_settings;
+        let reported = if needs_no_trial { probe.baseline.clone() } else { self.cache.get(&rest)?.clone() };
+        let name = plain_name(startup).filter(|_| probe.setup.at_login.get(APPLICATION_NAME).is_none());
+        let reported = name.map_or(reported.clone(), |name| reported.with(APPLICATION_NAME, name));
         self.cache.put(startup.clone(), reported.clone());
         Some(reported)
     }
 
     /// Equal results share their memory, which also makes them quick to compare.
-    fn put(&mut self, startup: Params, reported: Params) {
+    pub fn put(&mut self, startup: Params, reported: Params) {
         let same = self.cache.iter().map(|(_, known)| known).find(|&known| *known == reported).cloned();
         self.cache.put(startup, same.unwrap_or(reported));
     }
 }
 
-/// An `application_name` that Postgres would report unchanged, and the other settings.
-fn split_name(startup: &Params) -> Option<(&[u8], Params)> {
-    let is_plain = |name: &&[u8]| name.len() < 64 && name.iter().all(|byte| (b' '..=b'~').contains(byte));
-    let name = startup.get(APPLICATION_NAME).filter(is_plain)?;
-    Some((name, startup.filtered(|other| !other.eq_ignore_ascii_case(APPLICATION_NAME))))
+/// An `application_name` that Postgres would report unchanged.
+fn plain_name(startup: &Params) -> Option<&[u8]> {
+    startup.get(APPLICATION_NAME).filter(|name| name.len() < 64 && name.iter().all(|byte| (b' '..=b'~').contains(byte)))
 }
 
-impl Upstream {
-    /// What a direct login with these startup settings would be told, or the error that it would get. It takes no
-    /// backend: settings that have not been seen before are tried on the control connection.
-    pub async fn greet(&self, startup: &Params) -> Result<Greeting, PgError> {
-        let announcements = self.common.announcements.load(SeqCst);
-        let has_news = self.state.lock().announcements < announcements;
-        if has_news || self.defaults_are_due() {
-            let poll = self.hop(|this| async move { this.poll(this.main().await?).await });
-            // Boxed, like the miss below, so that the usual login's future is small.
-            let _ = Box::pin(tokio::time::timeout(if has_news { CATALOG_WAIT } else { POLL_WAIT }, poll)).await;
-            let seen = &mut self.state.lock().announcements;
-            *seen = announcements.max(*seen);
-        }
-        if self.state.lock().line.as_ref().is_some_and(|line| !line.may_log_in) {
-            Box::pin(self.hop(|this| async move { this.try_login().await })).await?;
-        }
-        if let Some(greeting) = self.known_greeting(startup) {
-            return Ok(greeting);
-        }
-        let startup = startup.clone();
-        Box::pin(self.hop(|this| async move { this.find_greeting(&startup).await })).await
-    }
-
-    /// The backends that are open must not let in a client that Postgres would now refuse.
-    async fn try_login(&self) -> Result<(), PgError> {
-        self.reach(&self.target(), Purpose::Bare, &Params::default()).await?.connection.close();
-        if let Some(line) = &mut self.state.lock().line {
-            line.may_log_in = true;
-        }
-        Ok(())
-    }
-
-    fn defaults_are_due(&self) -> bool {
-        let age = if self.catalog().is_fresh() { DEFAULTS_AGE } else { DEFAULTS_AGE_AFTER_DDL };
-        let mut state = self.state.lock();
-        let line = state.line.as_mut().filter(|line| line.polled_at.elapsed() > age);
-        line.map(|line| line.polled_at = Instant::now()).is_some()
-    }
-
-    fn known_greeting(&self, startup: &Params) -> Option<Greeting> {
-        let mut state = self.state.lock();
-        state.backoff.forgive_refusal();
-        Some(Greeting { reported: state.greetings.get(startup)?, profile: state.survey.as_ref()?.profile.clone() })
-    }
-
-    async fn find_greeting(&self, startup: &Params) -> Result<Greeting, PgError> {
-        self.note_use();
-        let is_first = self.state.lock().line.is_none();
-        let key = split_name(startup).map_or_else(|| startup.clone(), |(_, rest)| rest);
-        let mut may_retry = true;
-        let greeting = loop {
-            let mut control = self.borrow().await?;
-            if let Some(greeting) = self.known_greeting(startup) {
-                break greeting;
-            }
-            let Some(survey) = self.state.lock().survey.clone() else { continue };
-            let reported = match try_out(&mut control, &survey, &key).await {
-                Err(_) if control.was_closed() && std::mem::take(&mut may_retry) => continue,
-                reported => reported?,
-            };
-            let mut state = self.state.lock();
-            state.greetings.trials += 1;
-            if state.greetings.trials.is_multiple_of(TRIALS_PER_CONNECTION) {
-                self.replace_control(&mut state);
-            }
-            if state.survey.as_ref().is_some_and(|current| Arc::ptr_eq(current, &survey)) {
-                state.greetings.put(key.clone(), reported);
-                if let Some(reported) = state.greetings.get(startup) {
-                    break Greeting { profile: survey.profile.clone(), reported };
-                }
-            }
-        };
-        if is_first {
-            self.wait_for_catalog(CATALOG_WAIT).await;
-        }
-        Ok(greeting)
-    }
+/// The startup settings whose effect only the server can tell.
+pub(super) fn trial_settings(startup: &Params) -> Params {
+    let is_plain = plain_name(startup).is_some();
+    startup.filtered(|name| !(is_plain && name.eq_ignore_ascii_case(APPLICATION_NAME)))
 }
 
-/// Makes the settings in a transaction that is rolled back, and notes what the server reports meanwhile.
-async fn try_out(control: &mut Connection, survey: &Survey, startup: &Params) -> Result<Params, PgError> {
-    let settings = survey.made.merged(startup);
+/// Makes the settings in a transaction that is rolled back, and notes what the server reports meanwhile. `control` must
+/// have logged in as the pool's role, whose privileges decide what may be set.
+pub(super) async fn try_out(control: &mut Connection, probe: &Probe, startup: &Params) -> Result<Params, PgError> {
+    let at_login = probe.setup.at_login.filtered(|name| probe.setup.at_login.get(name) == probe.setup.shown.get(name));
+    let settings = probe.arming.others(&probe.profile.base).merged(startup).merged(&probe.arming.others(&at_login));
     if settings.is_empty() {
-        return Ok(survey.baseline.clone());
+        return Ok(probe.baseline.clone());
     }
     let is = |name: &[u8], other: &str| name.eq_ignore_ascii_case(other.as_bytes());
-    // At startup these three are accepted and lost, but here they would be refused.
-    let is_idle = |name: &[u8]| {
-        ["transaction_isolation", "transaction_read_only", "transaction_deferrable"].iter().any(|other| is(name, other))
-    };
+    // Here they would be refused.
+    let is_idle = |name: &[u8]| PER_TRANSACTION.iter().any(|other| is(name, other));
     let mut tried: Vec<_> = settings.iter().filter(|(name, _)| !is_idle(name)).collect();
     // Last, as they take privileges away.
     tried.sort_by_key(|(name, _)| (is(name, "role"), is(name, "session_authorization")));
@@ -193,7 +118,7 @@ async fn try_out(control: &mut Connection, survey: &Survey, startup: &Params) ->
     let after = control.reported().clone();
     let undone = control.batch("ROLLBACK").await;
     outcome.and(undone)?;
-    // The control connection's own settings are not the baseline's, so a value that equals one of them is not reported.
+    // The connection's own settings are not the baseline's, so a value that equals one of them is not reported.
     let is_set = |name: &[u8]| settings.get(if is(name, "is_superuser") { b"role" } else { name }).is_some();
-    Ok(survey.baseline.merged(&after.filtered(|name| is_set(name) || after.get(name) != before.get(name))))
+    Ok(probe.baseline.merged(&after.filtered(|name| is_set(name) || after.get(name) != before.get(name))))
 }

@@ -1,125 +1,145 @@
 //! One pool's way to its server.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use arc_swap::{ArcSwap, Guard};
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 
-use super::backoff::Backoff;
-use super::control::{Control, Line};
-use super::greeting::Greetings;
-use super::profile::{Profile, Survey};
-use super::strays::Sweeps;
-use super::target::{Purpose, Reached, Request, Target, is_passing};
-use super::{CatalogWatch, Common, Identity, ServerId, SharedCatalog, keeper};
-use crate::auth::keys::{Credential, Md5Hash};
+use super::access::{Access, As};
+use super::activity::{self, Activity, Holder};
+use super::admission::Admission;
+use super::caps::Permit;
+use super::catalog::CatalogWatch;
+use super::database::Database;
+use super::dial::{self, Dialed};
+use super::facts::ServerId;
+use super::greeting::Greeting;
+use super::identity::Identity;
+use super::liveness::{self, Evidence};
+use super::passwords::PasswordId;
+use super::profile::Profile;
+use super::refresh::Place;
+use super::role::Role;
+use super::room::{self, Room};
+use super::rows::Rows;
+use super::target::Target;
+use super::verify::settle_replaced_password;
+use super::{Common, interrupt};
+use crate::auth::keys::Credential;
 use crate::config::{PoolConfig, Url};
+use crate::net::Stream;
 use crate::wire::{Params, PgError};
 
-/// One that cannot wait a second for the watchdog to hear of it.
+/// A lease that cannot wait a second for the watchdog to hear of it.
 const SHORT_LEASE: Duration = Duration::from_secs(12);
+
+/// The database's owner chooses the default path, and must not choose what `pg_authid` or `now()` means to a superuser.
+const DEFAULT_PATH: &str = "SELECT set_config('search_path', \
+    concat_ws(', ', 'pg_catalog', nullif(btrim(set_config('search_path', NULL, true)), '')), true)";
 
 /// Every async method may be awaited on any runtime. Dropping one's future does not stop its work.
 pub struct Upstream {
-    this: Weak<Self>,
-    pub(super) common: Arc<Common>,
-    pub(super) state: Mutex<State>,
-    pub(super) control: Control,
+    common: Arc<Common>,
+    role: Arc<Role>,
+    database: ArcSwap<Database>,
+    /// The database's, for the workers to reach in one step.
     catalog: ArcSwap<CatalogWatch>,
-    epoch: AtomicU64,
-    /// Wakes the keeper.
-    pub(super) nudge: Arc<Notify>,
-}
-
-pub(super) struct State {
-    pub target: Arc<Target>,
-    pub catalog: Arc<SharedCatalog>,
-    given: Credential,
-    in_url: Option<Credential>,
-    pub backoff: Backoff,
-    pub survey: Option<Arc<Survey>>,
-    pub greetings: Greetings,
-    pub sweeps: Sweeps,
-    /// The control connection, while it is open.
-    pub line: Option<Line>,
-    /// The pool has backends.
-    pub active: bool,
-    pub evicted_at: Option<Instant>,
-    /// A backend has been closed to make room for the control connection, which has not opened since.
-    pub has_made_room: bool,
-    /// When the control connection was last needed for more than its chores.
-    pub used_at: Instant,
-    /// The count of announcements of new defaults when the last look that was made for one began.
-    pub announcements: u64,
+    admission: Admission,
     /// The catalog's count of alarms when this pool last took one.
-    alarms: u64,
+    alarms: AtomicU64,
 }
 
 impl Upstream {
-    pub(super) fn start(url: &Url, target: Arc<Target>, credential: Credential) -> Arc<Self> {
-        let common = target.common.clone();
-        let catalog = common.catalog(&target);
-        let announcements = common.announcements.load(Ordering::SeqCst);
-        let upstream = Arc::new_cyclic(|this| Self {
-            this: this.clone(),
-            common,
-            catalog: ArcSwap::new(catalog.watch.clone()),
-            state: Mutex::new(State {
-                alarms: catalog.watch.alarms(),
-                announcements,
-                target,
-                catalog,
-                given: credential,
-                in_url: credential_in(url),
-                backoff: Backoff::default(),
-                survey: None,
-                greetings: Greetings::default(),
-                sweeps: Sweeps::default(),
-                line: None,
-                active: false,
-                evicted_at: None,
-                has_made_room: false,
-                used_at: Instant::now(),
-            }),
-            control: Control::default(),
-            epoch: AtomicU64::new(0),
-            nudge: Arc::default(),
-        });
-        upstream.common.service.spawn(keeper::run(Arc::downgrade(&upstream), upstream.nudge.clone()));
-        upstream
-    }
-
-    /// For logins from now on, unless the URL has a password.
-    pub fn set_credential(&self, credential: Credential) {
-        let mut state = self.state.lock();
-        if state.given != credential {
-            state.given = credential;
-            state.backoff.forgive_refusal();
-        }
+    pub(super) fn start(url: &Url, target: Target, credential: Credential) -> Arc<Self> {
+        let (common, database) = (target.common.clone(), target.common.database(&target));
+        Arc::new_cyclic(|this: &Weak<Self>| {
+            let this = this.clone();
+            let lender = move |client| {
+                this.upgrade()
+                    .is_some_and(|this| this.common.permits.pools().is_some_and(|it| it.borrow(&this, client)))
+            };
+            let role = Arc::new(Role::new(url, target, credential, Box::new(lender)));
+            database.add(&role);
+            Self {
+                common,
+                role,
+                catalog: ArcSwap::new(database.catalog.clone()),
+                alarms: AtomicU64::new(database.catalog.alarms()),
+                database: ArcSwap::new(database),
+                admission: Admission::default(),
+            }
+        })
     }
 
     /// Returns whether open backends must be replaced. If so, the epoch has risen.
     pub fn reconfigure(&self, url: &Url, pool: &PoolConfig) -> bool {
         let target = Target::new(url, pool, self.common.clone());
-        let mut state = self.state.lock();
-        (state.in_url, state.backoff) = (credential_in(url), Backoff::default());
-        if state.target.is_like(&target) {
-            *state.target.connect.lock() = target.connect.into_inner();
+        let (old, new) = (self.database.load_full(), self.common.database(&target));
+        self.role.passwords.set_url(url);
+        self.role.forgive_failures();
+        if self.role.target().absorb(&target) {
             return false;
         }
-        let catalog = self.common.catalog(&target);
-        if !Arc::ptr_eq(&catalog, &state.catalog) {
+        self.close_control_if_own();
+        if !Arc::ptr_eq(&old, &new) {
+            old.remove(&self.role);
             // Tickets from the old watch must still be answered.
-            let last = state.catalog.watch.request_look();
-            while catalog.watch.request_look() < last {}
-            self.catalog.store(catalog.watch.clone());
+            let last = old.catalog.request_refresh();
+            while new.catalog.request_refresh() < last {}
+            self.catalog.store(new.catalog.clone());
+            self.database.store(new.clone());
         }
-        (state.target, state.catalog, state.survey) = (Arc::new(target), catalog, None);
-        self.renew(&mut state);
+        self.role.retarget(target);
+        if !Arc::ptr_eq(&old, &new) {
+            new.add(&self.role);
+        }
+        new.nudge.notify_one();
         true
+    }
+
+    /// Has every connection replaced, the control connection included.
+    pub fn outdate(&self) {
+        self.role.forgive_failures();
+        self.role.profiles.doubt();
+        self.role.profiles.raise_epoch();
+        self.role.close_spares();
+        self.admission.forget();
+        self.close_control_if_own();
+    }
+
+    /// While a pool has backends, its database's control connection stays open and watches the catalog.
+    pub fn set_active(&self, active: bool) {
+        if !self.role.set_has_backends(active) {
+            return;
+        }
+        self.database.load().nudge.notify_one();
+        if !active {
+            self.note_terminated();
+        } else if self.lease() < SHORT_LEASE {
+            self.common.alarm.notify_one();
+        }
+    }
+
+    /// The database is about to be dropped, renamed or copied. This pool's own connections close now, and stay closed
+    /// until they are next needed.
+    pub fn evict(&self) {
+        self.role.evict();
+        self.admission.forget();
+        let database = self.database.load();
+        if database.roles_in_use().is_empty() {
+            database.evicted.notify_waiters();
+        }
+        self.close_control_if_own();
+    }
+
+    fn close_control_if_own(&self) {
+        let database = self.database.load();
+        if database.control.occupant().is_some_and(|control| self.role.owns(&control.identity)) {
+            database.control.close();
+        }
+        database.nudge.notify_one();
     }
 
     /// It is another one after a reload that points the pool at another database.
@@ -130,149 +150,214 @@ impl Upstream {
     /// Whether the catalog has gained suspects since the last call, so that recent statements may have been misjudged.
     pub fn take_alarm(&self) -> bool {
         let alarms = self.catalog().alarms();
-        std::mem::replace(&mut self.state.lock().alarms, alarms) != alarms
+        self.alarms.swap(alarms, SeqCst) != alarms
     }
 
     /// Its name on the server.
     pub fn database(&self) -> String {
-        self.target().url.dbname.clone()
-    }
-
-    /// False if its control connection is open on another server.
-    pub fn may_be_on(&self, server: ServerId) -> bool {
-        self.state.lock().line.as_ref().is_none_or(|line| line.identity.server == server)
+        self.role.target().url.dbname.clone()
     }
 
     pub fn profile(&self) -> Option<Arc<Profile>> {
-        self.state.lock().survey.as_ref().map(|survey| survey.profile.clone())
+        self.role.profiles.probe().map(|probe| probe.profile.clone())
+    }
+
+    /// The one in effect.
+    pub fn lease(&self) -> Duration {
+        self.role.lease()
     }
 
     /// Rises when the backends that are open should give way to new ones.
     #[inline]
     pub fn epoch(&self) -> u64 {
-        self.epoch.load(Ordering::Acquire)
+        self.role.profiles.epoch()
     }
 
-    /// Has every connection replaced, the control connection included.
-    pub fn outdate(&self) {
-        let mut state = self.state.lock();
-        state.backoff = Backoff::default();
-        self.renew(&mut state);
+    /// How often Postgres has crashed or failed over, as opposed to a clean restart. It rises before the next backend is
+    /// handed out; behind a transaction pooler, within a seventh of the lease.
+    #[inline]
+    pub fn crashes(&self) -> u64 {
+        self.role.crashes.count()
     }
 
-    fn renew(&self, state: &mut State) {
-        self.raise_epoch(state);
-        self.replace_control(state);
+    /// Why the pool's last login to Postgres failed, unless one has succeeded since.
+    pub fn last_error(&self) -> Option<PgError> {
+        self.role.last_error()
     }
 
-    pub(super) fn raise_epoch(&self, state: &mut State) {
-        self.epoch.fetch_add(1, Ordering::AcqRel);
-        state.greetings = Greetings::default();
+    /// Whether backends are spread over the URL's hosts.
+    pub fn balances_hosts(&self) -> bool {
+        self.role.target().is_balanced()
     }
 
-    pub(super) fn replace_control(&self, state: &mut State) {
-        if let Some(line) = &mut state.line {
-            line.is_stale = true;
-            self.nudge.notify_one();
-        }
-    }
-
-    /// While a pool has backends, its control connection stays open and watches the catalog.
-    pub fn set_active(&self, active: bool) {
-        let mut state = self.state.lock();
-        if state.active != active {
-            (state.active, state.used_at) = (active, Instant::now());
-            self.nudge.notify_one();
-            drop(state);
-            if active && self.lease() < SHORT_LEASE {
-                self.common.alarm.notify_one();
-            }
-        }
-    }
-
-    /// The database is about to be dropped, renamed or copied. The control connection closes now, and stays closed
-    /// until it is next needed.
-    pub fn evict(&self) {
-        let mut state = self.state.lock();
-        (state.evicted_at, state.greetings) = (Some(Instant::now()), Greetings::default());
-        self.control.evicted.notify_waiters();
-        self.nudge.notify_one();
+    /// False if the control connection is open on another server.
+    pub fn may_be_on(&self, server: ServerId) -> bool {
+        self.database.load().control.occupant().is_none_or(|control| control.identity.server == server)
     }
 
     /// Whether a backend is on a server that `target_session_attrs` no longer allows.
     pub fn is_misplaced(&self, backend: &Identity) -> bool {
-        let state = self.state.lock();
-        let is_superseded = |line: &Line| {
-            let control = &line.identity;
-            Arc::ptr_eq(&control.target, &backend.target)
-                && backend.target.wants_the_primary()
+        let is_superseded = |control: &Identity| {
+            self.role.owns(backend)
                 && backend.backend_start.is_some()
                 && control.server != backend.server
                 // Otherwise it may be the control connection that is on the old primary.
                 && control.opened_at > backend.opened_at
         };
-        backend.target.is_unfit(backend.server) || state.line.as_ref().is_some_and(is_superseded)
+        let control = || self.database.load().control.occupant();
+        backend.target.is_unfit(backend.server)
+            || (backend.target.wants_the_primary() && control().is_some_and(|it| is_superseded(&it.identity)))
     }
 
-    pub(super) fn target(&self) -> Arc<Target> {
-        self.state.lock().target.clone()
-    }
-
-    pub(super) fn credential(&self) -> Credential {
-        let state = self.state.lock();
-        state.in_url.as_ref().unwrap_or(&state.given).clone()
-    }
-
-    /// A new connection, unless the pool is backing off.
-    pub(super) async fn reach(
-        &self,
-        target: &Arc<Target>,
-        purpose: Purpose,
-        startup: &Params,
-    ) -> Result<Reached, PgError> {
-        let near = {
-            let state = self.state.lock();
-            state.backoff.check(Instant::now())?;
-            state.line.as_ref().map(|line| line.identity.clone())
-        };
-        let credential = &self.credential();
-        let reached = target.reach(&Request { credential, startup, purpose, near: near.as_deref() }).await;
-        let mut state = self.state.lock();
-        match &reached {
-            Ok(_) => state.backoff = Backoff::default(),
-            // Its own parameters may be at fault.
-            Err(error) if purpose == Purpose::Bare && !is_passing(error) => {}
-            Err(error) => {
-                state.backoff.fail(Instant::now(), error, target.lease);
-                if !is_passing(error) {
-                    // New clients should hear of it when they log in.
-                    state.greetings = Greetings::default();
-                }
-            }
+    /// For logins from now on, unless the URL has a password.
+    pub fn set_credential(&self, credential: Credential) {
+        if self.role.passwords.set(credential) {
+            self.role.forgive_refusal();
         }
-        reached
     }
 
-    /// Runs `work` on the service runtime, to its end.
-    pub(super) async fn hop<T, F>(&self, work: impl FnOnce(Arc<Self>) -> F) -> Result<T, PgError>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T, PgError>> + Send + 'static,
-    {
-        self.common.run(work(self.this.upgrade().expect("an Upstream is made in an Arc"))).await
+    /// For a client whose own password has just become the pool's credential. If that replaced another, Postgres is asked
+    /// whether the other is still good.
+    pub async fn confirm_password(&self) -> Result<PasswordId, PgError> {
+        if self.role.passwords.replaced().is_some() {
+            let role = self.role.clone();
+            let settled = self.common.run(async move {
+                settle_replaced_password(&role, Place::Wanted).await;
+                Ok(())
+            });
+            Box::pin(settled).await?;
+        }
+        Ok(self.role.passwords.issue())
+    }
+
+    /// Whether the sessions that logged in with this password must end. The epoch rises with each revocation.
+    #[inline]
+    pub fn is_revoked(&self, password: PasswordId) -> bool {
+        self.role.passwords.is_revoked(password)
+    }
+
+    /// A backend has been ended by an administrator or by a shutdown.
+    pub fn note_terminated(&self) {
+        if self.role.passwords.note_interruption() {
+            self.role.profiles.raise_epoch();
+        }
+    }
+
+    /// What a direct login with these startup settings would be told, or the error that it would get.
+    pub async fn greet(&self, startup: &Params) -> Result<Greeting, PgError> {
+        self.admission.greet(&self.access(), startup).await
+    }
+
+    /// For the client that [borrows](super::Pools::borrow) backends.
+    pub fn own_greeting(&self) -> Option<Greeting> {
+        let probe = self.role.profiles.probe()?;
+        Some(
+            self.role
+                .profiles
+                .greeting(&Params::default())
+                .unwrap_or_else(|| Greeting::new(&probe, probe.baseline.clone())),
+        )
+    }
+
+    /// A new backend, armed with the lease unless the server is a transaction pooler. The caller holds its place under the
+    /// caps. While the pool backs off after a failure, that failure is returned at once.
+    pub async fn dial(&self) -> Result<Dialed, PgError> {
+        self.common.run(dial::backend(self.access(), None)).await
+    }
+
+    /// The same, but with `load_balance_hosts` the host on which `server` was last seen is tried first.
+    pub async fn dial_on(&self, server: ServerId) -> Result<Dialed, PgError> {
+        self.common.run(dial::backend(self.access(), Some(server))).await
+    }
+
+    /// A connection to `LISTEN` on, named `pgpin listen`. It is armed with the lease, so it needs heartbeats, and
+    /// `connect_query` has not run on it. It never gives way: keep the permit until it has closed.
+    pub async fn dial_listener(&self, client_encoding: &[u8]) -> Result<(Dialed, Permit), PgError> {
+        self.common.run(dial::listener(self.access(), client_encoding.to_vec())).await
+    }
+
+    /// A parked connection with exactly these startup parameters, and nothing run on it: for replication. It counts in
+    /// the caps for as long as its identity is kept.
+    pub async fn dial_raw(&self, startup: &Params) -> Result<(Stream, Arc<Identity>, Params), PgError> {
+        self.common.run(dial::raw(self.access(), startup.clone())).await
+    }
+
+    /// Counted afresh, on the control connection's server.
+    pub async fn room(&self) -> Result<Room, PgError> {
+        self.common.run(room::measure(self.used())).await
+    }
+
+    /// Runs one statement that is safe to run twice, as the pool's role and with only `pg_catalog` on the search path.
+    pub async fn query(&self, sql: &str, params: &[&str]) -> Result<Rows, PgError> {
+        self.query_after(None, sql, params).await
+    }
+
+    /// The same with the role's own search path behind it, for a query that the configuration supplies.
+    pub async fn query_on_default_path(&self, sql: &str, params: &[&str]) -> Result<Rows, PgError> {
+        self.query_after(Some(DEFAULT_PATH), sql, params).await
+    }
+
+    async fn query_after(&self, first: Option<&'static str>, sql: &str, params: &[&str]) -> Result<Rows, PgError> {
+        let (access, sql) = (self.used(), sql.to_owned());
+        let params: Vec<_> = params.iter().map(|&param| param.to_owned()).collect();
+        let query = async move {
+            let params: Vec<_> = params.iter().map(String::as_str).collect();
+            access.query(As::OwnRole, first, &sql, &params).await
+        };
+        self.common.run(query).await
+    }
+
+    /// As the pool's role sees it.
+    pub async fn activity(&self) -> Result<Activity, PgError> {
+        let access = self.used();
+        self.common.run(async move { access.connection(As::OwnRole).await?.activity().await }).await
+    }
+
+    /// Every wait on the server that `backend` is on, the advisory locks of the pids in `suspects`, and the sessions if
+    /// one of those blocks another. Empty while evicted.
+    pub async fn waits_beside(&self, backend: &Identity, suspects: Vec<i32>) -> Result<Activity, PgError> {
+        self.common.run(activity::waits_beside(self.access(), backend.clone(), suspects)).await
+    }
+
+    /// Who holds an advisory lock in this database. `key` is the lock function's argument list, as SQL that has no
+    /// side effects: `7`, `1, 2` or `hashtext('nightly')`.
+    pub async fn lock_holder(&self, key: impl fmt::Display) -> Result<Option<Holder>, PgError> {
+        self.common.run(activity::lock_holder(self.used(), key.to_string())).await
+    }
+
+    /// All `backends` must be on one server, and not behind a transaction pooler. If one `may_hold_locks`, an answer is
+    /// worth disturbing other work for.
+    pub async fn check_on(&self, backends: Vec<Arc<Identity>>, may_hold_locks: bool) -> Evidence {
+        let gathered = liveness::gather(self.access(), backends, may_hold_locks);
+        self.common.run(async move { Ok(gathered.await) }).await.unwrap_or(Evidence::Silence)
+    }
+
+    /// Returns once the server has closed the cancel's socket, which it does after signalling the backend. After an
+    /// error the cancel may still arrive, at any time.
+    pub async fn cancel(&self, backend: &Identity) -> Result<(), PgError> {
+        let backend = backend.clone();
+        self.common.run(async move { interrupt::cancel(&backend).await }).await
+    }
+
+    /// Ends a backend that may not have noticed that its socket is closed. Behind a pooler this does nothing: the same
+    /// process may already be serving someone else.
+    pub async fn terminate(&self, backend: &Identity) -> Result<(), PgError> {
+        self.common.run(interrupt::terminate(self.access(), backend.clone())).await
+    }
+
+    fn access(&self) -> Access {
+        Access { role: self.role.clone(), database: self.database.load_full() }
+    }
+
+    /// For work that keeps the control connection open, and ends an eviction.
+    fn used(&self) -> Access {
+        self.role.note_use();
+        self.access()
     }
 }
 
 impl Drop for Upstream {
     fn drop(&mut self) {
-        if self.state.get_mut().line.is_some() {
-            self.catalog.load().invalidate();
-        }
-        self.nudge.notify_one();
+        self.database.load().remove(&self.role);
     }
-}
-
-pub(super) fn credential_in(url: &Url) -> Option<Credential> {
-    let password = url.password.as_ref()?;
-    Some(Md5Hash::parse(password.expose()).map_or_else(|| Credential::Password(password.clone()), Credential::Md5))
 }

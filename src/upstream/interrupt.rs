@@ -5,11 +5,12 @@ use std::time::{Duration, Instant};
 use tokio::io::AsyncReadExt;
 use tokio::time::{sleep, timeout};
 
+use super::access::{Access, As};
 use super::connection::{Connection, send};
-use super::handle::Upstream;
+use super::errors::timed_out;
+use super::identity::Identity;
 use super::login::{Encryption, Fault, open, packet};
-use super::server::Identity;
-use super::target::timed_out;
+use super::role::Spare;
 use crate::wire::{PgError, SqlState};
 
 const CANCEL_REQUEST: u32 = 80877102;
@@ -20,58 +21,39 @@ const TERMINATE: &str = "SELECT pg_terminate_backend(pid) FROM pg_stat_get_activ
 /// How long an orphan waits for the control connection, whose link may have died with its own.
 const CONTROL_WAIT: Duration = Duration::from_millis(250);
 
-impl Upstream {
-    /// Returns once the server has closed the cancel's socket, which it does after signalling the backend. After an
-    /// error the cancel may still arrive, at any time.
-    pub async fn cancel(&self, backend: &Identity) -> Result<(), PgError> {
-        let backend = backend.clone();
-        let cancel = async move {
-            let limit = backend.target.connect.lock().clone();
-            let sent = async { send_cancel(&backend).await.map_err(|fault| fault.at(&backend.address)) };
-            let Some(limit) = limit else { return sent.await };
-            let late = |_| timed_out(SqlState::UNABLE_TO_CONNECT, "the server to take a cancel", &limit);
-            timeout(limit.value, sent).await.map_err(late)?
-        };
-        self.common.run(cancel).await
-    }
+pub(super) async fn cancel(backend: &Identity) -> Result<(), PgError> {
+    let sent = async { send_cancel(backend).await.map_err(|fault| fault.at(&backend.address)) };
+    let Some(limit) = backend.target.connect_limit() else { return sent.await };
+    let late = |_| timed_out(SqlState::UNABLE_TO_CONNECT, "the server to take a cancel", &limit);
+    timeout(limit.value, sent).await.map_err(late)?
+}
 
-    /// Ends a backend that may not have noticed that its socket is closed. Keeps trying for a lease, after which the
-    /// server has let go by itself.
-    ///
-    /// Behind a pooler this does nothing: the same process may already be serving someone else.
-    pub async fn terminate(&self, backend: &Identity) -> Result<(), PgError> {
-        if backend.is_indirect() {
+/// Keeps trying for a lease, after which the server has let go by itself.
+pub(super) async fn terminate(access: Access, backend: Identity) -> Result<(), PgError> {
+    if backend.is_indirect() {
+        return Ok(());
+    }
+    let (began, lease) = (Instant::now(), access.role.lease());
+    if let Some(mut control) = access.control_on(backend.server, As::OwnRole, CONTROL_WAIT).await {
+        let orphan = backend.clone();
+        let ended = backend.target.common.run(async move { end(&mut control, &orphan).await });
+        if timeout(CONTROL_WAIT, ended).await == Ok(Ok(())) {
             return Ok(());
         }
-        let backend = backend.clone();
-        self.hop(|this| async move {
-            let (began, lease) = (Instant::now(), this.lease());
-            if let Some(mut control) = this.main_on(backend.server, CONTROL_WAIT).await {
-                let backend = backend.clone();
-                let ended = this.common.run(async move { end(&mut control, &backend).await });
-                if timeout(CONTROL_WAIT, ended).await == Ok(Ok(())) {
-                    return Ok(());
-                }
-            }
-            loop {
-                let attempt =
-                    async { end(&mut *this.fill_beside(&this.control.reaper, &backend).await?, &backend).await };
-                let error = match timeout(lease / 3, attempt).await {
-                    Ok(Ok(())) => return Ok(()),
-                    // Postgres drops no database that has a backend.
-                    Ok(Err(error)) if error.code() == SqlState::UNKNOWN_DATABASE => return Ok(()),
-                    Ok(Err(error)) => error,
-                    Err(_) => {
-                        PgError::new(SqlState::UNABLE_TO_CONNECT, format_args!("no answer from {}", backend.address))
-                    }
-                };
-                if began.elapsed() > lease {
-                    return Err(error);
-                }
-                sleep((lease / 15).mul_f64(rand::random_range(0.5..1.5))).await;
-            }
-        })
-        .await
+    }
+    loop {
+        let attempt = async { end(&mut *access.beside(&backend, Spare::Reaper).await?, &backend).await };
+        let error = match timeout(lease / 3, attempt).await {
+            Ok(Ok(())) => return Ok(()),
+            // Postgres drops no database that has a backend.
+            Ok(Err(error)) if error.code() == SqlState::UNKNOWN_DATABASE => return Ok(()),
+            Ok(Err(error)) => error,
+            Err(_) => PgError::new(SqlState::UNABLE_TO_CONNECT, format_args!("no answer from {}", backend.address)),
+        };
+        if began.elapsed() > lease {
+            return Err(error);
+        }
+        sleep((lease / 15).mul_f64(rand::random_range(0.5..1.5))).await;
     }
 }
 

@@ -1,26 +1,24 @@
-//! The chores of one pool's control connection: watching the catalog and the role's defaults, and closing when the
-//! pool has no backends, so that a serverless database can go to sleep.
+//! The chores of one database's control connection: watching the catalog and the roles' defaults, and closing when no
+//! pool has backends, so that a serverless database can go to sleep.
 
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
-use super::control::Lent;
-use super::handle::{State, Upstream};
-use super::profile::{Kind, Poll};
-use super::{CatalogWatch, Look, SharedCatalog, strays};
+use super::access::{Access, As};
+use super::catalog::{CatalogWatch, Refresh};
+use super::database::Database;
+use super::liveness::control_is_lost;
+use super::refresh::{Place, current_probe, poll};
+use super::role::Role;
+use super::shield::patience;
+use super::slot::Lent;
+use super::strays;
 use crate::wire::PgError;
 
-/// Just over the catalog's own interval, so that a look is due each time.
+/// Just over the catalog's own interval, so that a refresh is due each time.
 const ROUND: Duration = Duration::from_millis(705);
-
-/// How long the control connection outlives the last need for it.
-const GRACE: Duration = Duration::from_secs(2);
-
-/// Postgres waits five seconds for others to leave a database. After that an evicted pool may come back unasked.
-const EVICTION: Duration = Duration::from_secs(6);
 
 /// After a failure, and between checks that a slow round has not let the catalog go stale.
 const PAUSE: Duration = Duration::from_millis(250);
@@ -28,171 +26,198 @@ const PAUSE: Duration = Duration::from_millis(250);
 /// Each failure in a row adds one.
 const MOST_PAUSES: u32 = 8;
 
+#[derive(Default)]
+struct Keeper {
+    /// The catalog is being kept fresh.
+    is_watching: bool,
+    /// When the last poll was, and when the control connection of that time had opened.
+    polled: Option<(Instant, Option<Instant>)>,
+    /// Says which role is tried next for the control connection.
+    turn: usize,
+    failures: u32,
+    last_error: Option<PgError>,
+}
+
 enum Next {
-    Watch(Arc<CatalogWatch>, Duration),
+    /// Until the catalog is wanted, or for this long.
+    Watch(Duration),
     Sleep(Duration),
+    BackOff(Duration),
     Rest,
 }
 
-/// Ends with its upstream.
-pub(super) async fn run(upstream: Weak<Upstream>, nudge: Arc<Notify>) {
-    let (mut last_error, mut failures) = (None, 0);
-    while let Some(upstream) = upstream.upgrade() {
-        let next = upstream.round().await;
-        let error = next.as_ref().err().cloned();
-        if let Some(error) = error.as_ref().filter(|_| error != last_error) {
-            let target = upstream.target();
-            tracing::warn!(%error, database = target.url.dbname, user = target.user, "the control connection failed");
-        }
-        failures = if error.is_some() { (failures + 1).min(MOST_PAUSES) } else { 0 };
-        last_error = error;
-        let pause = (failures * PAUSE).min(upstream.lease() / 6);
-        drop(upstream);
+/// The roles that are in use, with the shortest and the longest of their leases.
+struct Users {
+    roles: Vec<Arc<Role>>,
+    shortest_lease: Duration,
+    longest_lease: Duration,
+}
+
+/// Ends with its database.
+pub(super) async fn run(database: Weak<Database>) {
+    let mut keeper = Keeper::default();
+    while let Some(database) = database.upgrade() {
+        let next = keeper.round(&database).await;
+        let (nudge, catalog) = (database.nudge.clone(), database.catalog.clone());
+        drop(database);
         match next {
-            Ok(Next::Watch(catalog, pause)) => tokio::select! {
+            Next::Watch(pause) => tokio::select! {
                 () = catalog.wanted() => {}
                 _ = timeout(pause, nudge.notified()) => {}
             },
-            Ok(Next::Sleep(pause)) => drop(timeout(pause, nudge.notified()).await),
-            Ok(Next::Rest) => nudge.notified().await,
-            Err(_) => sleep(pause).await,
+            Next::Sleep(pause) => drop(timeout(pause, nudge.notified()).await),
+            Next::BackOff(pause) => sleep(pause).await,
+            Next::Rest => nudge.notified().await,
         }
     }
 }
 
-impl State {
-    fn is_evicted(&self) -> bool {
-        self.evicted_at.is_some_and(|at| at.elapsed() < EVICTION)
+/// Returns once the catalog is fresh, a refresh has failed, nobody is left to make one, or `limit` has passed.
+pub(super) async fn wait_for_catalog(access: &Access, limit: Duration) {
+    let Access { role, database } = access;
+    let catalog = &database.catalog;
+    if catalog.is_fresh() {
+        return;
+    }
+    let (ticket, began) = (catalog.request_refresh(), Instant::now());
+    let is_pending = || !catalog.is_fresh() && !catalog.has_refreshed(ticket);
+    while is_pending() && (database.control.is_open() || role.has_backends()) && began.elapsed() < limit {
+        role.note_use();
+        sleep(Duration::from_millis(1).max(began.elapsed() / 10)).await;
     }
 }
 
-impl Upstream {
-    async fn round(&self) -> Result<Next, PgError> {
-        let evicted = self.control.evicted.notified();
-        let lease = self.lease();
-        let catalog = self.state.lock().catalog.clone();
-        if !self.needs_control() {
-            let has_spares = self.control.close_spares(Duration::ZERO);
-            if self.close_main(|| self.needs_control()).await {
-                // Any other pool of this database takes over the watch.
-                catalog.watch.invalidate();
+impl Keeper {
+    async fn round(&mut self, database: &Arc<Database>) -> Next {
+        let evicted = database.evicted.notified();
+        let (catalog, roles) = (&database.catalog, database.roles_in_use());
+        let control = database.control.occupant();
+        // A role that has gone quiet keeps no connection for the others.
+        if control.is_some_and(|control| !roles.iter().any(|role| role.owns(&control.identity))) {
+            database.control.close();
+        }
+        let Some(users) = Users::of(roles, database.control.is_open()) else {
+            if std::mem::take(&mut self.is_watching) {
+                catalog.invalidate();
             }
-            let state = self.state.lock();
-            return Ok(if has_spares || state.active || state.line.is_some() {
+            // An eviction ends by itself.
+            return if database.roles().iter().any(|role| role.has_backends()) {
                 Next::Sleep(PAUSE)
             } else {
                 Next::Rest
-            });
-        }
-        self.control.close_spares(GRACE.max(lease / 2));
-        let doubt = || {
-            if catalog.watch.is_fresh() && catalog.watch.is_due() {
-                catalog.watch.invalidate();
-            }
+            };
         };
+        self.is_watching = true;
         let overdue = async {
             loop {
                 sleep(PAUSE).await;
-                doubt();
+                doubt_if_overdue(catalog);
             }
         };
-        tokio::select! {
-            done = self.chores(&catalog, lease) => done.inspect_err(|_| doubt())?,
-            () = evicted => return Ok(Next::Sleep(Duration::ZERO)),
-            () = overdue => {}
-        }
-        Ok(Next::Watch(catalog.watch.clone(), ROUND.min(lease / 6)))
-    }
-
-    fn needs_control(&self) -> bool {
-        let state = self.state.lock();
-        !state.is_evicted() && (state.active || (state.line.is_some() && state.used_at.elapsed() < GRACE))
-    }
-
-    pub(super) fn is_evicted(&self) -> bool {
-        self.state.lock().is_evicted()
-    }
-
-    /// The one in effect.
-    pub fn lease(&self) -> Duration {
-        let state = self.state.lock();
-        state.survey.as_ref().map_or(state.target.lease, |survey| survey.profile.lease)
-    }
-
-    async fn chores(&self, catalog: &SharedCatalog, lease: Duration) -> Result<(), PgError> {
-        let mut control = self.main().await?;
-        let now = Instant::now();
-        if self.state.lock().sweeps.is_due(lease) && self.common.pace.begin(now) {
-            self.state.lock().sweeps.note_sweep();
-            let swept = strays::sweep(&mut control, lease).await;
-            self.common.pace.ended(now);
-            if let Err(error) = swept {
-                tracing::debug!(%error, "could not look for stray connections");
-                return if control.is_usable() { Ok(()) } else { Err(error) };
-            }
-        }
-        // The poll is also what keeps the link warm. DDL may have been an ALTER ROLE.
-        let age = if catalog.watch.is_fresh() { lease / 7 } else { PAUSE / 10 };
-        if self.state.lock().line.as_ref().is_some_and(|line| line.polled_at.elapsed() > age) {
-            self.poll(control).await?;
-        } else {
-            drop(control);
-        }
-        if !catalog.watch.is_due() {
-            return Ok(());
-        }
-        let Ok(_turn) = timeout(ROUND.min(lease / 6), catalog.turn.lock()).await else { return Ok(()) };
-        if !catalog.watch.is_due() {
-            return Ok(());
-        }
-        let mut control = self.main().await?;
-        if !Arc::ptr_eq(&self.catalog(), &catalog.watch) {
-            return Ok(());
-        }
-        // A big catalog may keep the server silent for longer than any other question would.
-        let patience = control.patience.take();
-        let looked = tokio::select! {
-            looked = catalog.watch.look(&mut control) => looked,
-            error = self.control_is_lost() => Err(error),
+        let access = Access { role: self.choose_role(database, &users), database: database.clone() };
+        let done = tokio::select! {
+            done = self.chores(&access, &users) => done,
+            () = evicted => return Next::Sleep(Duration::ZERO),
+            () = overdue => Ok(()),
         };
-        control.patience = patience;
-        if looked? == (Look::Changed { new_suspects: true }) {
-            self.common.alarm.notify_one();
+        let longest_pause = users.shortest_lease / 6;
+        let Err(error) = done else {
+            (self.failures, self.last_error) = (0, None);
+            return Next::Watch(ROUND.min(longest_pause));
+        };
+        doubt_if_overdue(catalog);
+        if self.last_error.as_ref() != Some(&error) {
+            let target = access.role.target();
+            tracing::warn!(%error, database = target.url.dbname, user = target.user, "the control connection failed");
+        }
+        (self.failures, self.last_error) = ((self.failures + 1).min(MOST_PAUSES), Some(error));
+        Next::BackOff((self.failures * PAUSE).min(longest_pause))
+    }
+
+    /// The control connection's role. While there is none, the roles that have backends take turns to try.
+    fn choose_role(&mut self, database: &Database, users: &Users) -> Arc<Role> {
+        let control = database.control.occupant().filter(|_| self.failures == 0);
+        let owner = control.and_then(|control| users.roles.iter().find(|role| role.owns(&control.identity)));
+        let role = owner.unwrap_or_else(|| {
+            self.turn = self.turn.wrapping_add(1);
+            let busy: Vec<_> = users.roles.iter().filter(|role| role.has_backends()).collect();
+            busy.get(self.turn % busy.len().max(1)).copied().unwrap_or(&users.roles[0])
+        });
+        role.clone()
+    }
+
+    async fn chores(&mut self, access: &Access, users: &Users) -> Result<(), PgError> {
+        let (database, catalog) = (&access.database, &access.database.catalog);
+        let connection = async || {
+            let mut connection = access.for_a_chore(As::AnyRole).await?;
+            connection.patience = Some(patience(users.longest_lease));
+            Ok::<_, PgError>(connection)
+        };
+        // The poll is also what keeps the link warm.
+        let age = users.shortest_lease / 7;
+        let opened_at = || database.control.occupant().map(|control| control.identity.opened_at);
+        if self.polled.is_none_or(|(at, on)| at.elapsed() > age || on != opened_at()) {
+            poll(&mut connection().await?, &users.roles, true).await?;
+            self.polled = Some((Instant::now(), opened_at()));
+        }
+        for role in &users.roles {
+            attend_to(Access { role: role.clone(), database: database.clone() });
+        }
+        if catalog.is_due() {
+            refresh_catalog(connection().await?, database, users.longest_lease).await?;
         }
         Ok(())
     }
+}
 
-    /// Looks for changes to what a new backend would start with. After one, the server is surveyed again.
-    pub(super) async fn poll(&self, mut control: Lent) -> Result<(), PgError> {
-        let poll = Poll::take(&mut control).await?;
-        let identity = control.identity.clone();
-        let fits = identity.target.admit(identity.server, &poll.facts);
-        {
-            let state = &mut *self.state.lock();
-            let (Some(line), Some(survey)) = (&mut state.line, &state.survey) else { return Ok(()) };
-            (line.polled_at, line.may_log_in) = (Instant::now(), poll.may_log_in);
-            let keeps_backend = poll.pid == identity.pid || survey.profile.kind == Kind::Pooled;
-            // A pooler's backends each read the file at their own moment.
-            let is_reloaded = poll.loaded != line.loaded && survey.profile.kind != Kind::Pooled;
-            if fits && keeps_backend && !is_reloaded && poll.defaults == survey.defaults {
-                return Ok(());
-            }
-            line.is_stale = true;
-        }
-        drop(control);
-        self.main().await.map(drop)
+impl Users {
+    /// `None` if nothing needs watching.
+    fn of(roles: Vec<Arc<Role>>, is_control_open: bool) -> Option<Self> {
+        let leases = || roles.iter().map(|role| role.lease());
+        let (shortest_lease, longest_lease) = (leases().min()?, leases().max()?);
+        let is_needed = is_control_open || roles.iter().any(|role| role.has_backends());
+        is_needed.then_some(Self { roles, shortest_lease, longest_lease })
     }
+}
 
-    /// Returns once the catalog is fresh, a look has failed, or `limit` has passed.
-    pub(super) async fn wait_for_catalog(&self, limit: Duration) {
-        let catalog = Arc::clone(&self.catalog());
-        if catalog.is_fresh() {
-            return;
-        }
-        let (ticket, began) = (catalog.request_look(), Instant::now());
-        while !catalog.is_fresh() && !catalog.has_looked(ticket) && began.elapsed() < limit {
-            self.state.lock().used_at = Instant::now();
-            sleep(Duration::from_millis(1).max(began.elapsed() / 10)).await;
-        }
+/// Starts what must be done as one role, without waiting for it.
+fn attend_to(access: Access) {
+    let (role, now) = (&access.role, Instant::now());
+    let (lease, common) = (role.lease(), role.target().common.clone());
+    let is_in_doubt = role.profiles.known().is_some() && role.profiles.current().is_none();
+    if is_in_doubt && role.has_backends() && role.profiles.queue.try_lock().is_ok() {
+        let access = access.clone();
+        tokio::spawn(async move { drop(current_probe(&access, Place::Wanted).await) });
+    }
+    if role.sweeps.lock().begin(lease, &common.pace, now) {
+        tokio::spawn(async move {
+            let swept = async { strays::sweep(&mut *access.for_a_chore(As::OwnRole).await?, lease).await };
+            if let Err(error) = swept.await {
+                tracing::debug!(%error, "could not look for stray connections");
+            }
+            common.pace.ended(now);
+        });
+    }
+}
+
+async fn refresh_catalog(mut connection: Lent, database: &Arc<Database>, lease: Duration) -> Result<(), PgError> {
+    let common = connection.identity.target.common.clone();
+    let is_control = database.control.occupant().is_some_and(|it| Arc::ptr_eq(&it.identity, &connection.identity));
+    // A big catalog may keep the server silent for longer than any other query would.
+    let patience = connection.patience.take_if(|_| is_control);
+    let refreshed = tokio::select! {
+        refreshed = database.catalog.refresh(&mut connection) => refreshed,
+        error = control_is_lost(database, lease), if is_control => Err(error),
+    };
+    connection.patience = connection.patience.or(patience);
+    if refreshed? == (Refresh::Changed { new_suspects: true }) {
+        common.alarm.notify_one();
+    }
+    Ok(())
+}
+
+fn doubt_if_overdue(catalog: &CatalogWatch) {
+    if catalog.is_fresh() && catalog.is_due() {
+        catalog.invalidate();
     }
 }

@@ -4,15 +4,14 @@ use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Instant;
 
 use bytes::{BufMut, Bytes, BytesMut};
 use rustls::pki_types::ServerName;
 use tokio::io::AsyncReadExt;
 
 use super::connection::{Connection, malformed, send, with_status};
+use super::identity::Identity;
 use super::scram::{self, Binding, Opened};
-use super::server::{Identity, ServerId};
 use super::target::Target;
 use super::tls::ALPN;
 use crate::auth::keys::{Credential, KeyCache, Md5Hash, ScramKeys};
@@ -49,12 +48,8 @@ pub(super) struct Login<'a> {
     /// Set once the server has said anything, for whoever gives up on it later. AuthenticationOk would be too late:
     /// `sendAuthRequest` does not flush it.
     pub answered: &'a AtomicBool,
-}
-
-pub(super) struct LoggedIn {
-    pub connection: Connection,
-    /// The server asked for the password, as opposed to `trust`, `peer` or `cert`.
-    pub was_checked: bool,
+    /// Set once the server has asked for the password and accepted it, as opposed to `trust`, `peer` or `cert`.
+    pub password_accepted: &'a AtomicBool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -97,7 +92,7 @@ impl Fault {
 impl Login<'_> {
     /// `allow` and `prefer` try the other way when `pg_hba.conf` rejects the first. libpq also does so after a failed
     /// handshake or password, but rustls refuses certificates that OpenSSL takes, and that must not cost the encryption.
-    pub async fn run(&self) -> Result<LoggedIn, PgError> {
+    pub async fn run(&self) -> Result<Connection, PgError> {
         let (first, second) = match (self.address, self.target.url.tls.mode) {
             (Address::Unix(_), _) | (_, SslMode::Disable) => (Encryption::Off, None),
             (_, SslMode::Allow) => (Encryption::Off, Some(Encryption::Required)),
@@ -106,7 +101,7 @@ impl Login<'_> {
         };
         let mut was_tls = false;
         let error = match self.attempt(first, &mut was_tls).await {
-            Ok(logged_in) => return Ok(logged_in),
+            Ok(connection) => return Ok(connection),
             Err(Fault::Rejected(error)) => error,
             Err(fault @ Fault::Handshake(_)) if first == Encryption::IfOffered => {
                 return Err(fault.at(self.address).hint(NO_FALLBACK));
@@ -122,39 +117,14 @@ impl Login<'_> {
         })
     }
 
-    async fn attempt(&self, encryption: Encryption, was_tls: &mut bool) -> Result<LoggedIn, Fault> {
+    async fn attempt(&self, encryption: Encryption, was_tls: &mut bool) -> Result<Connection, Fault> {
         let stream = open(self.target, self.host, self.address, encryption).await?;
         *was_tls = stream.is_tls();
         self.answered.fetch_or(encryption != Encryption::Off, Ordering::Relaxed);
         let mut talk = Talk { stream, buffer: BytesMut::new(), received: 0 };
         send(&mut talk.stream, &self.startup_packet()).await?;
-        let was_checked = self.authenticate(&mut talk).await?;
-
-        let (mut reported, mut key_data) = (Params::default(), (0, Vec::new()));
-        loop {
-            match talk.receive().await? {
-                (backend::PARAMETER_STATUS, body) => reported = with_status(&reported, &body)?,
-                (backend::KEY_DATA, body) => {
-                    let mut fields = Fields(&body);
-                    key_data = (fields.i32().map_err(malformed)?, fields.0.to_vec());
-                }
-                (backend::READY, _) => break,
-                (tag, _) => return Err(unexpected(tag)),
-            }
-        }
-        let identity = Identity {
-            pid: key_data.0,
-            key_data,
-            address: self.address.clone(),
-            local: talk.stream.local_address().unwrap_or_else(|| self.address.clone()),
-            tls: *was_tls,
-            backend_start: None,
-            server: ServerId::default(),
-            target: self.target.clone(),
-            host: self.host,
-            opened_at: Instant::now(),
-        };
-        Ok(LoggedIn { connection: Connection::new(talk.stream, talk.buffer, identity, reported), was_checked })
+        self.password_accepted.store(self.authenticate(&mut talk).await?, Ordering::Relaxed);
+        talk.finish(Identity::new(self.target, self.host, self.address)).await
     }
 
     fn startup_packet(&self) -> Vec<u8> {
@@ -270,6 +240,12 @@ impl From<PgError> for Fault {
     }
 }
 
+/// A connection whose other end needs no login, and begins with the parameters.
+pub(super) async fn accept_welcome(stream: Stream, identity: Identity) -> Result<Connection, PgError> {
+    let (address, talk) = (identity.address.clone(), Talk { stream, buffer: BytesMut::new(), received: 0 });
+    talk.finish(identity).await.map_err(|fault| fault.at(&address))
+}
+
 /// A connection on which nothing has been said but what TLS needs.
 pub(super) async fn open(
     target: &Target,
@@ -334,6 +310,25 @@ struct Talk {
 }
 
 impl Talk {
+    /// Reads what follows AuthenticationOk.
+    async fn finish(mut self, mut identity: Identity) -> Result<Connection, Fault> {
+        let mut reported = Params::default();
+        loop {
+            match self.receive().await? {
+                (backend::PARAMETER_STATUS, body) => reported = with_status(&reported, &body)?,
+                (backend::KEY_DATA, body) => {
+                    let mut fields = Fields(&body);
+                    identity.key_data = (fields.i32().map_err(malformed)?, fields.0.to_vec());
+                }
+                (backend::READY, _) => break,
+                (tag, _) => return Err(unexpected(tag)),
+            }
+        }
+        (identity.pid, identity.tls) = (identity.key_data.0, self.stream.is_tls());
+        identity.local = self.stream.local_address().unwrap_or(identity.local);
+        Ok(Connection::new(self.stream, self.buffer, identity, reported))
+    }
+
     async fn receive(&mut self) -> Result<(Tag, Bytes), Fault> {
         while self.received < MAX_MESSAGES {
             self.received += 1;

@@ -1,40 +1,69 @@
-//! Everything towards Postgres but the relayed traffic: logging in, arming the lease, and the control connection.
+//! Everything towards Postgres but the relayed traffic: logging in, arming the lease, and pgpin's own connections.
+//!
+//! Each file imports only those below it.
 //!
 //! | file | job |
 //! |---|---|
-//! | `handle` | [`Upstream`], one per pool |
-//! | `target`, `backoff` | which host is tried, and when |
-//! | `login`, `scram`, `tls` | one login |
-//! | `connection`, `rows` | pgpin's own queries |
-//! | `control`, `keeper`, `strays` | the control connection, and its chores |
-//! | `profile`, `pooler`, `greeting` | what is learnt about a server, and what a client is told at login |
-//! | `dial`, `arming` | new backends, and the settings that hold their lease |
+//! | `handle` | [`Upstream`], one for each pool |
+//! | `dial`, `admission`, `verify` | new backends; what a client's login asks of the server; checking a password |
+//! | `keeper` | the chores of a database's control connection |
 //! | `liveness`, `interrupt` | whether a silent backend is at work; cancelling and ending one |
-//! | `activity`, `blocking` | who holds which lock, and who blocks whom |
+//! | `blocking`, `activity`, `room` | who blocks whom; who holds which lock; how full the server is |
+//! | `refresh` | polling for new defaults, and probing again |
+//! | `access` | which connection does a piece of pgpin's own work |
+//! | `database`, `role` | what the pools of one database share; what one pool has to itself |
+//! | `profiles`, `greeting`, `passwords`, `crashes`, `backoff` | the parts of a role |
+//! | `probe`, `defaults`, `setup`, `arming`, `profile` | what is learnt about a server, and the settings of the lease |
+//! | `permits`, `slot`, `shield`, `strays`, `at_work`, `kind` | pgpin's own connections |
+//! | `connect`, `login`, `scram`, `tls` | one login |
 //! | `catalog` | which functions and relations can reach session state |
+//! | `connection`, `identity`, `rows` | pgpin's own queries |
+//! | `target`, `hosts`, `facts`, `caps`, `errors`, `interner` | where a pool connects, and what servers have said |
 
+mod access;
 mod activity;
+mod admission;
 mod arming;
+mod at_work;
 mod backoff;
 mod blocking;
+mod caps;
 mod catalog;
+mod connect;
 mod connection;
-mod control;
+mod crashes;
+mod database;
+mod defaults;
 mod dial;
+mod errors;
+mod facts;
 mod greeting;
 mod handle;
+mod hosts;
+mod identity;
+mod interner;
 mod interrupt;
 mod keeper;
+mod kind;
 mod liveness;
 mod login;
-mod pooler;
+mod passwords;
+mod permits;
+mod probe;
 mod profile;
+mod profiles;
+mod refresh;
+mod role;
+mod room;
 mod rows;
 mod scram;
-mod server;
+mod setup;
+mod shield;
+mod slot;
 mod strays;
 mod target;
 mod tls;
+mod verify;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -46,20 +75,46 @@ use tokio::sync::Notify;
 
 pub use self::activity::{Activity, Holder, Lock, Object, Session};
 pub use self::blocking::{Blocking, WaitGraph};
+pub use self::caps::{Cap, Permit};
 pub use self::catalog::{CatalogWatch, Look, Refresh};
+use self::connect::{Attempt, Purpose};
 pub use self::connection::Connection;
+use self::database::{Database, DatabaseKey};
 pub use self::dial::Dialed;
+pub use self::facts::ServerId;
 pub use self::greeting::Greeting;
 pub use self::handle::Upstream;
+pub use self::hosts::Host;
+pub use self::identity::Identity;
+use self::interner::Interner;
+pub use self::kind::Kind;
 pub use self::liveness::Evidence;
-pub use self::profile::{Inherited, Kind, Profile};
+pub use self::passwords::{PasswordId, password_revoked};
+pub use self::profile::{Inherited, Profile};
+pub use self::room::{Limits, PERCENT_FOR_POOLS, Room};
 pub use self::rows::{Row, Rows};
-pub use self::server::{Identity, ServerId};
-use self::target::{Purpose, Request, Target};
-use self::tls::TlsConfigs;
+use self::target::Target;
 use crate::auth::keys::{Credential, KeyCache};
-use crate::config::{Endpoint, PoolConfig, SslMode, Url};
+use crate::config::{PoolConfig, SslMode, Url};
+use crate::net::Stream;
 use crate::wire::{Params, PgError, SqlState};
+
+/// What pgpin's own connections need from the pools. There may be no pool for a config: an `auth_query`, a password check
+/// and a replication connection have none.
+pub trait Pools: Send + Sync {
+    /// A place in every cap but `pool_size` and `pinned_pool_size`, or the cap that is reached. It ignores demands.
+    fn permit(&self, pool: &PoolConfig) -> Result<Permit, Cap>;
+
+    /// While the result lives, backends see this cap as one lower: one closes as soon as it is free, and none is dialled.
+    fn demand(&self, pool: &PoolConfig, cap: Cap) -> Permit;
+
+    /// Serves this parked socket as a client of the pool that has this upstream, outside the limits on clients and in
+    /// transaction mode. False if there is no such pool, or it is paused or closing.
+    fn borrow(&self, upstream: &Upstream, client: Stream) -> bool;
+
+    /// Whether the console has paused this pool's database.
+    fn is_paused(&self, pool: &PoolConfig) -> bool;
+}
 
 /// What all pools share.
 #[derive(Clone)]
@@ -68,36 +123,48 @@ pub struct Upstreams(Arc<Common>);
 struct Common {
     service: Handle,
     keys: KeyCache,
-    tls: TlsConfigs,
-    alarm: Notify,
+    tls: tls::TlsConfigs,
+    permits: permits::Permits,
+    hosts: hosts::Hosts,
     pace: strays::Pace,
-    names: profile::NameSets,
+    unmovable: Interner<profile::Names>,
+    starting_values: Interner<Params>,
+    /// Wakes the watchdog.
+    alarm: Notify,
     /// How often a client may have changed the defaults of a role or a database.
     announcements: AtomicU64,
-    catalogs: Mutex<HashMap<CatalogKey, Weak<SharedCatalog>>>,
-}
-
-/// The hosts, the database, and the part of the user's name by which hosted poolers choose a server.
-type CatalogKey = (Vec<Endpoint>, String, String);
-
-#[derive(Default)]
-struct SharedCatalog {
-    watch: Arc<CatalogWatch>,
-    /// Taken before a pool's control connection is, so that no pool's connection is tied up by another's look.
-    turn: tokio::sync::Mutex<()>,
+    databases: Mutex<HashMap<DatabaseKey, Weak<Database>>>,
 }
 
 impl Upstreams {
     /// All network work happens on `service`.
     pub fn new(service: Handle) -> Self {
-        let (keys, tls, alarm, pace, names, announcements, catalogs) = Default::default();
-        Self(Arc::new(Common { service, keys, tls, alarm, pace, names, announcements, catalogs }))
+        let (keys, tls, permits, hosts, pace, unmovable, starting_values, alarm, announcements, databases) =
+            Default::default();
+        Self(Arc::new(Common {
+            service,
+            keys,
+            tls,
+            permits,
+            hosts,
+            pace,
+            unmovable,
+            starting_values,
+            alarm,
+            announcements,
+            databases,
+        }))
+    }
+
+    /// Until this is called, there are no caps and no backend can be borrowed.
+    pub fn set_pools(&self, pools: Arc<dyn Pools>) {
+        self.0.permits.set_pools(pools);
     }
 
     /// Uses no network. A user or a password in `url` wins over the pool's user and `credential`.
     pub fn open(&self, url: &Url, pool: &PoolConfig, credential: Credential) -> Result<Arc<Upstream>, PgError> {
         self.check(url)?;
-        Ok(Upstream::start(url, self.target(url, pool), credential))
+        Ok(Upstream::start(url, Target::new(url, pool, self.0.clone()), credential))
     }
 
     /// Whether the certificates and keys that `url` names can be used.
@@ -108,31 +175,51 @@ impl Upstreams {
         Ok(())
     }
 
-    /// A connection like a pool's control connection, on the caller's runtime and for the caller alone.
+    /// A connection like a control connection, on the caller's runtime and for the caller alone.
     pub async fn connect(&self, url: &Url, pool: &PoolConfig, credential: Credential) -> Result<Connection, PgError> {
-        let credential = &handle::credential_in(url).unwrap_or(credential);
-        let request = Request { credential, startup: &Params::default(), purpose: Purpose::Control, near: None };
-        let mut reached = self.target(url, pool).reach(&request).await?;
-        let is_indirect = reached.connection.identity.is_indirect();
-        control::shield(&mut reached, None, is_indirect).await?;
-        Ok(reached.connection)
+        let target = Arc::new(Target::new(url, pool, self.0.clone()));
+        let permit = target.demand_permit().await?;
+        let credential = passwords::credential_in(url).unwrap_or(credential);
+        let mut connection = Attempt::new(&target, credential, Purpose::Own).run().await?;
+        connection.permit = Some(permit);
+        let kind = Kind::presumed(&connection);
+        shield::shield(&mut connection, kind, None).await?;
+        Ok(connection)
     }
 
     /// Logs in once with exactly this credential, and leaves. `Ok(false)`: the server let pgpin in without asking for
     /// a password, as under `trust`, `peer` or `cert`.
     pub async fn verify(&self, url: &Url, pool: &PoolConfig, credential: Credential) -> Result<bool, PgError> {
-        let target = self.target(url, pool);
+        let target = Arc::new(Target::new(url, pool, self.0.clone()));
+        let database = self.0.databases.lock().get(&DatabaseKey::of(&target)).and_then(Weak::upgrade);
+        let has_backends = database
+            .iter()
+            .flat_map(|database| database.roles())
+            .any(|role| role.has_backends() && role.target().user == target.user && !role.profiles.may_be_locked_out());
         let login = async move {
-            let (credential, startup) = (&credential, &Params::default());
-            let reached =
-                target.reach(&Request { credential, startup, purpose: Purpose::PasswordCheck, near: None }).await?;
-            reached.connection.close();
-            Ok(reached.was_checked)
+            let _permit = target.demand_permit().await?;
+            verify::verify(&target, credential, has_backends).await
         };
         self.0.run(login).await
     }
 
-    /// Makes each pool look at its role's defaults before it lets another client in.
+    /// A client of `pool` waits for a backend because `cap` is reached. Returns whether one of pgpin's own connections
+    /// closes to make room.
+    pub fn give_way(&self, pool: &PoolConfig, cap: Cap) -> bool {
+        self.0.permits.give_way(pool, cap).is_some()
+    }
+
+    /// pgpin's control connections and their short-lived helpers.
+    pub fn own_connections(&self) -> Vec<Arc<Identity>> {
+        self.0.permits.optional().iter().filter_map(|slot| Some(slot.occupant()?.identity)).collect()
+    }
+
+    /// Every address that has been tried.
+    pub fn hosts(&self) -> Vec<Host> {
+        self.0.hosts.list()
+    }
+
+    /// Makes each pool poll its role's defaults before it lets another client in.
     pub fn announce_new_defaults(&self) {
         self.0.announcements.fetch_add(1, SeqCst);
     }
@@ -142,32 +229,31 @@ impl Upstreams {
     pub async fn alarmed(&self) {
         self.0.alarm.notified().await;
     }
-
-    fn target(&self, url: &Url, pool: &PoolConfig) -> Arc<Target> {
-        Arc::new(Target::new(url, pool, self.0.clone()))
-    }
 }
 
 impl Common {
     /// Runs `work` on the service runtime. It goes on to its end even if the caller loses interest.
-    async fn run<T: Send + 'static>(
+    fn run<T: Send + 'static, F: Future<Output = Result<T, PgError>> + Send + 'static>(
         &self,
-        work: impl Future<Output = Result<T, PgError>> + Send + 'static,
-    ) -> Result<T, PgError> {
-        self.service.spawn(work).await.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error))?
+        work: F,
+    ) -> impl Future<Output = Result<T, PgError>> + use<T, F> {
+        let task = self.service.spawn(work);
+        async { task.await.map_err(|error| PgError::new(SqlState::INTERNAL_ERROR, error))? }
     }
 
-    fn catalog(&self, target: &Target) -> Arc<SharedCatalog> {
-        let tenant = target.user.find(['.', '@']).map_or("", |at| &target.user[at..]);
-        let key = (target.url.hosts.clone(), target.url.dbname.clone(), tenant.to_owned());
-        let mut catalogs = self.catalogs.lock();
-        catalogs.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
-            if catalogs.len() == catalogs.capacity() {
-                catalogs.retain(|_, catalog| catalog.strong_count() > 0);
+    /// The database that a target leads to. A new one gets a keeper.
+    fn database(&self, target: &Target) -> Arc<Database> {
+        let (mut databases, key) = (self.databases.lock(), DatabaseKey::of(target));
+        let database = databases.get(&key).and_then(Weak::upgrade).unwrap_or_else(|| {
+            if databases.len() == databases.capacity() {
+                databases.retain(|_, database| database.strong_count() > 0);
             }
-            let catalog = Arc::default();
-            catalogs.insert(key, Arc::downgrade(&catalog));
-            catalog
-        })
+            let database = Arc::default();
+            self.service.spawn(keeper::run(Arc::downgrade(&database)));
+            databases.insert(key, Arc::downgrade(&database));
+            database
+        });
+        database.catalog.set_stateful_libraries(&target.pool().stateful_libraries);
+        database
     }
 }

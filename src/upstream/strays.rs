@@ -39,7 +39,8 @@ pub(super) async fn sweep(control: &mut Connection, lease: Duration) -> Result<(
     control.query(SWEEP, &[NAME, &lease.as_secs_f64().to_string()]).await.map(drop)
 }
 
-/// A sweep reads every session, so it runs only for a while after a login.
+/// A sweep reads every session, so it runs only for a while after a login that may have left a stray: that of a control
+/// connection, which may follow another instance's failure, or one that got no answer.
 #[derive(Default)]
 pub(super) struct Sweeps {
     last_login: Option<Instant>,
@@ -51,13 +52,11 @@ impl Sweeps {
         self.last_login = Some(Instant::now());
     }
 
-    pub fn is_due(&self, lease: Duration) -> bool {
+    /// Whether a sweep is to begin now. If so, `pace` must be told of its end.
+    pub fn begin(&mut self, lease: Duration, pace: &Pace, now: Instant) -> bool {
         let Some(login) = self.last_login else { return false };
-        self.last_sweep.is_none_or(|sweep| sweep.elapsed() > lease / 2 && sweep < login + lease * 3 / 2)
-    }
-
-    pub fn note_sweep(&mut self) {
-        self.last_sweep = Some(Instant::now());
+        let is_due = self.last_sweep.is_none_or(|sweep| now - sweep > lease / 2 && sweep < login + lease * 3 / 2);
+        (is_due && pace.begin(now)).then(|| self.last_sweep = Some(now)).is_some()
     }
 }
 
@@ -69,7 +68,7 @@ impl Pace {
     const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
     /// Whether a sweep may begin. If so, no other does until it has [`ended`](Self::ended), or for the longest pause.
-    pub fn begin(&self, now: Instant) -> bool {
+    fn begin(&self, now: Instant) -> bool {
         let mut next = self.0.lock();
         next.is_none_or(|next| now >= next).then(|| *next = Some(now + Self::LONGEST_PAUSE)).is_some()
     }

@@ -5,23 +5,10 @@ use std::time::Duration;
 use pgpin::session::LockKey;
 use pgpin::upstream::{Kind, Object, WaitGraph};
 
-use crate::dialer::{Dialer, assert_error, pool_config, to_map, url};
+use crate::dialer::{Dialer, assert_error, pool_config, scene, set_defaults, to_map, url};
 use crate::support::link::Fault;
 use crate::support::message::query;
 use crate::support::{Cluster, Database, Link, PgBouncer, World, eventually, eventually_eq};
-
-fn scene() -> (Database, Dialer) {
-    let db = Cluster::shared().database();
-    let dialer = Dialer::new(&url(db.port, &db.name));
-    (db, dialer)
-}
-
-fn set_defaults(db: &Database, settings: &[&str]) {
-    let mut admin = db.admin();
-    settings
-        .iter()
-        .for_each(|setting| drop(admin.sql(format!("ALTER ROLE app IN DATABASE {} SET {setting}", db.name))));
-}
 
 fn sessions(db: &Database) -> String {
     let sql = "SELECT count(*) FROM pg_stat_activity WHERE datname = $1 AND usename = 'app'";
@@ -132,10 +119,10 @@ fn a_reload_replaces_backends_only_when_it_must() {
     };
     assert_eq!(dialer.sql("SELECT current_database()"), db.name);
     assert!(!reload(&format!("{}?application_name=new", db.url()), "pool_size = 3\n[timeouts]\nconnect = \"9s\""));
-    let ticket = dialer.upstream.catalog().request_look();
+    let ticket = dialer.upstream.catalog().request_refresh();
     assert!(reload(&other.url(), ""));
     assert_eq!(dialer.sql("SELECT current_database()"), other.name);
-    eventually("a look at the new catalog", || dialer.upstream.catalog().has_looked(ticket));
+    eventually("a refresh of the new catalog", || dialer.upstream.catalog().has_refreshed(ticket));
 }
 
 #[test]
@@ -180,7 +167,7 @@ fn it_comes_back_when_killed_and_closes_with_the_last_backend() {
     eventually_eq("sessions", "0", || sessions(&db));
     eventually("a stale catalog", || !dialer.upstream.catalog().is_fresh());
     dialer.greet(&[("application_name", "late")]).unwrap();
-    assert_eq!(sessions(&db), "0");
+    eventually_eq("sessions after a login", "0", || sessions(&db));
 }
 
 #[test]

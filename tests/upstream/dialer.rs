@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use pgpin::auth::keys::Credential;
 use pgpin::config::{Config, PoolConfig};
-use pgpin::upstream::{Dialed, Greeting, Upstream, Upstreams};
+use pgpin::upstream::{Dialed, Greeting, Profile, Upstream, Upstreams};
 use pgpin::wire::{Params, PgError};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::support::PASSWORD;
+use crate::support::{Cluster, Database, PASSWORD};
 
 pub struct Dialer {
     pub upstream: Arc<Upstream>,
@@ -45,6 +45,13 @@ impl Dialer {
         self.run(self.upstream.greet(&startup.iter().copied().collect()))
     }
 
+    /// The profile that a client gets who logs in after a change through pgpin.
+    #[track_caller]
+    pub fn profile(&self) -> Arc<Profile> {
+        self.upstreams.announce_new_defaults();
+        self.greet(&[]).unwrap().profile
+    }
+
     /// One value, from the control connection.
     #[track_caller]
     pub fn sql(&self, sql: &str) -> String {
@@ -59,6 +66,21 @@ impl Dialer {
     #[track_caller]
     pub fn refusal(&self) -> PgError {
         self.dial().err().expect("a refusal")
+    }
+}
+
+/// An empty database on the shared server, and an upstream for it.
+pub fn scene() -> (Database, Dialer) {
+    let db = Cluster::shared().database();
+    let dialer = Dialer::new(&url(db.port, &db.name));
+    (db, dialer)
+}
+
+/// Each is what follows `ALTER ROLE app IN DATABASE … SET`.
+pub fn set_defaults(db: &Database, settings: &[&str]) {
+    let mut admin = db.admin();
+    for setting in settings {
+        admin.sql(format!("ALTER ROLE app IN DATABASE {} SET {setting}", db.name));
     }
 }
 

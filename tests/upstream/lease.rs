@@ -121,6 +121,46 @@ fn a_slow_reader_is_not_cut() {
 }
 
 #[test]
+fn a_stall_of_postgres_cuts_only_those_who_hold_something() {
+    let cluster = Cluster::start();
+    let world = leased(4).schema(TABLE).start_on(&cluster);
+    let mut gate = world.db.admin();
+    gate.sql("BEGIN; LOCK t");
+    let mut bystanders = ["CREATE INDEX ON t (id)", "DO $$BEGIN EXECUTE 'TABLE ' || 't'; END$$"]
+        .map(|sql| blocked(&world, world.connect(), sql));
+    let mut holders =
+        ["SELECT pg_advisory_lock(7)", "BEGIN; SELECT 1"].map(|sql| blocked(&world, after(&world, sql), "TABLE t"));
+    let backends = world.observe("SELECT string_agg(pid::text, ' ') FROM pg_stat_activity WHERE usename = 'app'");
+    let signal = |signal| {
+        cluster.process().signal(signal);
+        // One that was about to exit may be gone.
+        backends.split(' ').for_each(|pid| kill(Pid::from_raw(pid.parse().unwrap()), signal).unwrap_or_default());
+    };
+
+    signal(Signal::SIGSTOP);
+    sleep(PAST_THE_LEASE);
+    let errors = holders.each_mut().map(|holder| holder.within(LEASE * 4, |holder| holder.try_reply().is_err()));
+    signal(Signal::SIGCONT);
+    assert_eq!(errors, [true; 2]);
+    gate.sql("COMMIT");
+    assert_eq!(bystanders.each_mut().map(|client| client.reply().commands().concat()), ["CREATE INDEX", "DO"]);
+    assert!(holders.iter_mut().all(Client::is_closed));
+}
+
+#[test]
+fn a_client_that_holds_nothing_hears_of_a_lost_link_once_its_answer_is_due() {
+    let world = leased(2).schema(TABLE).start();
+    let mut gate = world.db.admin();
+    gate.sql("BEGIN; LOCK t");
+    let mut client = blocked(&world, world.connect(), "INSERT INTO t VALUES (1)");
+    world.link().forget();
+    sleep(PAST_THE_LEASE);
+    assert!(!client.is_closed());
+    gate.sql("COMMIT");
+    expect_end(&mut client, "08007", "pgpin:");
+}
+
+#[test]
 fn a_replication_connection_is_not_armed() {
     let world = leased(1).start();
     let mut replica = world.login().user("postgres").param("replication", "database").connect();
@@ -209,9 +249,9 @@ fn a_lost_link_is_noticed_while_the_server_is_full() {
         // The observer and the two backends.
         Cluster::shared().admin().sql(format!("ALTER DATABASE {} CONNECTION LIMIT 3", world.db.name));
         let control = format!("FROM pg_stat_activity WHERE datname = current_database() AND {CONTROL}");
-        let old = world.observe(&format!("SELECT pid, pg_terminate_backend(pid) {control}"));
-        let is_back = || world.sessions(&format!("{CONTROL} AND pid <> {old} AND query <> ''")) > 0;
-        eventually("a control connection, while the query still runs", is_back);
+        assert_eq!(world.observe(&format!("SELECT count(pg_terminate_backend(pid)) {control}")), "1");
+        let has_asked = || world.sessions(&format!("NOT {CONTROL} AND query LIKE '%pg_stat_get_activity%'")) > 0;
+        eventually("a query on the free backend, while the long one still runs", has_asked);
     };
     expect_a_lost_link_noticed(&world, fill, || ());
 }

@@ -172,7 +172,7 @@ impl<'a> Patient<'a> {
         let mut connection = upstreams.connect(&visit.url, &visit.route.pool, visit.credential.clone()).await?;
         let (mut activity, capacity) = (connection.activity().await?, Capacity::read(&mut connection).await?);
         activity.sessions.retain(|session| session.pid != connection.identity().pid);
-        connection.close();
+        connection.close().await;
         Ok(Self { visit, urls: vec![&visit.url], activity, capacity })
     }
 

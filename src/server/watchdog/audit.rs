@@ -1,4 +1,4 @@
-//! Looks for session state that no client is known to own. The workers question the backends that it names.
+//! Looks for session state that no client is known to own. The workers check the backends that it names.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -8,11 +8,11 @@ use futures_util::FutureExt;
 use rand::seq::IndexedRandom;
 use tokio::task::JoinHandle;
 
-use super::{Site, scan};
+use super::site::{Site, scan};
 use crate::server::{BackendId, BackendState, BackendView, Command, Shared, Snapshot};
 use crate::upstream::Object;
 
-/// A snapshot of the catalog is trusted for about a second after the look that confirmed it. The rest is margin.
+/// A snapshot of the catalog is trusted for about a second after the refresh that confirmed it. The rest is margin.
 const MISJUDGED_FOR: Duration = Duration::from_secs(5);
 
 /// One scan of `pg_locks` audits all pools of a server, as its cost grows with their backends.
@@ -55,7 +55,7 @@ impl Audit {
             let scanned = scan(&pool, &beside, audited.keys().copied().collect()).await;
             // An evicted pool asks no server.
             let Some(activity) = scanned.filter(|activity| activity.server == beside.server) else { return false };
-            // A lock may have been taken honestly since the snapshot, so this only raises a question.
+            // A lock may have been taken honestly since the snapshot, so this only calls for a state check.
             let held = activity.locks.iter().filter(|lock| lock.granted && matches!(lock.object, Object::Advisory(_)));
             let holders: HashSet<_> = held.filter_map(|lock| audited.get(&lock.pid).copied()).collect();
             recheck(&shared, holders.into_iter().collect());

@@ -7,7 +7,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::{Idler, STATEMENT_LEN, Site, Spell};
+use super::idler::{Idler, STATEMENT_LEN, Spell};
+use super::site::Site;
 use crate::config::{Limit, Timeout, Timeouts};
 use crate::server::{Command, Shared};
 use crate::session::Pins;
@@ -53,7 +54,7 @@ impl Clock {
 }
 
 pub(super) struct Transaction {
-    idler: Idler,
+    pub idler: Idler,
     timeouts: Arc<Timeouts>,
     may_idle: bool,
 }

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::time::Instant;
 
 use super::blockers::describe;
-use super::{Idler, Site, Spell};
+use super::idler::{Idler, Spell};
+use super::site::Site;
 use crate::server::{ClientState, Count, Snapshot};
 use crate::session::{LockKey, Pins};
 use crate::upstream::{Activity, Object, WaitGraph};

@@ -1,51 +1,110 @@
 //! Renews the leases of backends that are at work, and ends those that are on the wrong server.
+//!
+//! A client that holds a lock or a transaction must learn of a lost link before the server lets go, so its lease is
+//! renewed only on evidence. Nobody can take anything from a client that holds nothing. Its running statement outlasts
+//! any stall, as on a direct connection, until the server says that the backend is no longer at work.
 
+use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
-use super::Site;
-use crate::server::{BackendState, ClientState, Command, Shared};
+use parking_lot::Mutex;
+use tokio::task::JoinHandle;
+
+use super::site::Site;
+use crate::server::{BackendId, BackendState, BackendView, ClientState, ClientView, Command, Shared};
 use crate::session::Pins;
 use crate::upstream::Evidence;
 use crate::wire::{PgError, SqlState};
 
-/// Asks about the backends that have owed an answer for as long as the pause between two heartbeats.
-pub(super) fn check(shared: &Arc<Shared>, site: &Site) -> Option<impl Future<Output = ()> + use<>> {
-    let upstream = site.pool.upstream().clone();
-    let pause = upstream.lease() / 6;
-    let silent = site.known().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause);
-    let may_hold_locks = silent.clone().any(|(backend, client)| {
-        backend.may_hold_locks || client.is_some_and(|client| client.pins.contains(Pins::TRANSACTION))
-    });
-    let (identities, asked): (Vec<_>, Vec<_>) = silent
-        .map(|(backend, client)| {
-            // An unanswered heartbeat speaks for itself.
-            let has_work =
-                backend.state != BackendState::Free && client.is_none_or(|client| client.state != ClientState::Idle);
-            (backend.identity.clone(), (backend.id, has_work))
-        })
-        .unzip();
-    let free = site.known().find(|(backend, _)| may_hold_locks && backend.state == BackendState::Free);
-    let (shared, free) = (shared.clone(), free.map(|(backend, _)| backend.id));
-    (!asked.is_empty()).then_some(async move {
-        let evidence = upstream.check_on(identities, may_hold_locks).await;
-        if let (Evidence::Full { .. }, Some(backend)) = (&evidence, free)
-            && upstream.should_make_room()
-        {
-            shared.tell(Command::Release { backend });
+/// One site's leases. At most one check is under way.
+#[derive(Default)]
+pub(super) struct Leases {
+    check: Option<JoinHandle<()>>,
+    /// When the server last said of a silent backend that it was not at work.
+    seen_idle: Arc<Mutex<HashMap<BackendId, Instant>>>,
+}
+
+/// What the loss of a silent backend would cost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stake {
+    /// Only a heartbeat is unanswered, which speaks for itself.
+    Heartbeat,
+    Statement,
+    /// A statement, and a lock or a transaction.
+    Holdings,
+}
+
+impl Stake {
+    fn of(backend: &BackendView, client: Option<&ClientView>) -> Self {
+        match client {
+            _ if backend.state == BackendState::Free => Self::Heartbeat,
+            Some(client) if client.state == ClientState::Idle => Self::Heartbeat,
+            _ if may_hold(backend, client) => Self::Holdings,
+            _ => Self::Statement,
         }
-        let (at, renewed) = match evidence {
-            Evidence::Seen { at, at_work } => (at, at_work),
-            Evidence::Reachable { at } | Evidence::Full { at } => {
-                (at, asked.iter().map(|&(_, has_work)| has_work).collect())
+    }
+}
+
+/// Whether a client may believe that it holds something. What its running statement takes, it has yet to hear of.
+fn may_hold(backend: &BackendView, client: Option<&ClientView>) -> bool {
+    let Some(client) = client else { return backend.may_hold_locks };
+    let is_first_statement = client.state == ClientState::Running && client.attached_at >= Some(client.since);
+    client.pins.intersects(Pins::TRANSACTION | Pins::LOCK) || (backend.may_hold_locks && !is_first_statement)
+}
+
+impl Leases {
+    /// Asks about the backends that have owed an answer for as long as the pause between two heartbeats.
+    pub fn attend(&mut self, shared: &Arc<Shared>, site: &Site) {
+        let upstream = site.pool.upstream().clone();
+        let pause = upstream.lease() / 6;
+        let silent: Vec<_> =
+            site.known().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause).collect();
+
+        let mut seen_idle = self.seen_idle.lock();
+        let was_idle = |backend: &BackendView| seen_idle.get(&backend.id).filter(|&&at| at >= backend.confirmed_at);
+        *seen_idle = silent.iter().filter_map(|(backend, _)| Some((backend.id, *was_idle(backend)?))).collect();
+        let unproven = silent.iter().filter(|&&(backend, client)| {
+            site.now - backend.confirmed_at >= 2 * pause
+                && Stake::of(backend, client) == Stake::Statement
+                && !seen_idle.contains_key(&backend.id)
+        });
+        renew(shared, unproven.map(|(backend, _)| backend.id), site.now);
+
+        if silent.is_empty() || self.check.as_ref().is_some_and(|check| !check.is_finished()) {
+            return;
+        }
+        let may_hold_locks =
+            silent.iter().any(|&(backend, client)| backend.may_hold_locks || may_hold(backend, client));
+        let (identities, asked): (Vec<_>, Vec<_>) = silent
+            .iter()
+            .map(|&(backend, client)| (backend.identity.clone(), (backend.id, Stake::of(backend, client))))
+            .unzip();
+        let (shared, seen_idle) = (shared.clone(), self.seen_idle.clone());
+        self.check = Some(tokio::spawn(async move {
+            match upstream.check_on(identities, may_hold_locks).await {
+                Evidence::Seen { at, at_work, doubts_links } => {
+                    let (busy, idle): (Vec<_>, Vec<_>) = asked.into_iter().zip(at_work).partition(|&(_, works)| works);
+                    seen_idle.lock().extend(idle.into_iter().map(|((id, _), _)| (id, at)));
+                    let cleared =
+                        busy.into_iter().filter(|&((_, stake), _)| !doubts_links || stake == Stake::Statement);
+                    renew(&shared, cleared.map(|((id, _), _)| id), at);
+                }
+                Evidence::Unable { at } => {
+                    let running = asked.into_iter().filter(|&(_, stake)| stake != Stake::Heartbeat);
+                    renew(&shared, running.map(|(id, _)| id), at);
+                }
+                Evidence::Silence => {}
             }
-            Evidence::Silence => return,
-        };
-        let backends: Arc<[_]> =
-            asked.iter().zip(renewed).filter_map(|(&(id, _), renewed)| renewed.then_some(id)).collect();
-        if !backends.is_empty() {
-            shared.tell(Command::Renew { backends, at });
-        }
-    })
+        }));
+    }
+}
+
+fn renew(shared: &Shared, backends: impl Iterator<Item = BackendId>, at: Instant) {
+    let backends: Arc<[_]> = backends.collect();
+    if !backends.is_empty() {
+        shared.tell(Command::Renew { backends, at });
+    }
 }
 
 pub(super) fn retire_misplaced(shared: &Shared, site: &Site) {

@@ -1,16 +1,19 @@
 //! Asks the server what the workers cannot see: whether a silent backend is at work, whom an idle transaction blocks,
 //! and whether a free backend holds a lock.
 //!
-//! It reads a snapshot a few times per lease, and uses a pool's control connection only when there is something to ask.
+//! It reads a snapshot a few times per lease, and uses a connection only when there is something to ask.
 
 mod audit;
 mod blockers;
 mod idle_locks;
+mod idler;
 mod lease;
+mod lender;
+mod site;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
@@ -18,18 +21,17 @@ use tokio::task::JoinHandle;
 use self::audit::Audit;
 use self::blockers::Blockers;
 use self::idle_locks::IdleLocks;
-use super::{BackendView, ClientId, ClientState, ClientView, Pool, Scope, Shared, Snapshot};
-use crate::config::Timeout;
-use crate::upstream::{Activity, Identity, ServerId, WaitGraph};
+use self::lease::Leases;
+use self::site::{Site, SiteKey, scan};
+use super::{Scope, Shared, Snapshot};
+use crate::upstream::{Identity, ServerId, WaitGraph};
 
 const SHORTEST_TICK: Duration = Duration::from_millis(20);
 const LONGEST_TICK: Duration = Duration::from_secs(1);
 
-/// How much of a statement is shown.
-const STATEMENT_LEN: usize = 200;
-
 /// Runs on the service runtime, and never returns.
 pub async fn run(shared: Arc<Shared>) {
+    shared.upstreams().set_pools(Arc::new(lender::Lender(Arc::downgrade(&shared))));
     let mut watches = HashMap::<SiteKey, Watch>::new();
     let mut audits = HashMap::<ServerId, Audit>::new();
     loop {
@@ -55,55 +57,10 @@ pub async fn run(shared: Arc<Shared>) {
     }
 }
 
-/// The address of a pool, and a server.
-type SiteKey = (usize, ServerId);
-
-/// The backends of one pool on one server, with their clients. Most pools are on a single server.
-struct Site<'a> {
-    pool: &'a Arc<Pool>,
-    backends: Vec<(&'a BackendView, Option<&'a ClientView>)>,
-    now: Instant,
-}
-
-impl<'a> Site<'a> {
-    fn all(snapshot: &'a Snapshot) -> HashMap<SiteKey, Self> {
-        let clients: HashMap<ClientId, _> = snapshot.clients.iter().map(|client| (client.id, client)).collect();
-        let mut sites = HashMap::new();
-        for backend in &snapshot.backends {
-            let key = (Arc::as_ptr(&backend.pool).addr(), backend.identity.server);
-            let new = || Self { pool: &backend.pool, backends: Vec::new(), now: snapshot.taken };
-            let client = backend.client.and_then(|id| clients.get(&id).copied());
-            sites.entry(key).or_insert_with(new).backends.push((backend, client));
-        }
-        sites
-    }
-
-    /// Those whose process on the server is known, which behind a transaction pooler it is not.
-    fn known(&self) -> impl Iterator<Item = (&'a BackendView, Option<&'a ClientView>)> + Clone {
-        self.backends.iter().copied().filter(|(backend, _)| backend.identity.backend_start.is_some())
-    }
-
-    /// The clients that sit idle on a backend, with its pid.
-    fn idlers(&self) -> impl Iterator<Item = (i32, &'a ClientView)> {
-        self.known().filter_map(|(backend, client)| {
-            client.filter(|client| client.state == ClientState::Idle).map(|client| (backend.identity.pid, client))
-        })
-    }
-
-    /// Often enough to end a blocker on time.
-    fn tick(&self) -> Duration {
-        let clients = self.backends.iter().filter_map(|(_, client)| *client);
-        let limits = clients.flat_map(|client| {
-            [Timeout::IdleBlocker, Timeout::IdleRowBlocker].map(|timeout| client.timeouts.get(timeout))
-        });
-        limits.flatten().map(|limit| limit.value / 8).fold(LONGEST_TICK, Duration::min)
-    }
-}
-
 /// What is remembered about one site. It has at most one check and one scan under way, and neither waits for the other.
 #[derive(Default)]
 struct Watch {
-    check: Option<JoinHandle<()>>,
+    leases: Leases,
     scan: Option<JoinHandle<()>>,
     blockers: Arc<Mutex<Blockers>>,
     idle_locks: Arc<Mutex<IdleLocks>>,
@@ -112,15 +69,13 @@ struct Watch {
 impl Watch {
     fn attend(&mut self, shared: &Arc<Shared>, snapshot: &Snapshot, site: &Site) {
         lease::retire_misplaced(shared, site);
-        if self.check.as_ref().is_none_or(JoinHandle::is_finished) {
-            self.check = lease::check(shared, site).map(tokio::spawn);
-        }
+        self.leases.attend(shared, site);
         if self.scan.as_ref().is_none_or(JoinHandle::is_finished) {
             self.scan = self.scan(shared, snapshot, site).map(tokio::spawn);
         }
     }
 
-    /// One scan of `pg_locks` serves all who have a question. It is the pool's own, as what it shows depends on the role.
+    /// One scan of `pg_locks` serves both the idle transactions and the idle locks.
     fn scan(
         &mut self,
         shared: &Arc<Shared>,
@@ -132,7 +87,8 @@ impl Watch {
         if transactions.is_empty() && holders.is_empty() {
             return None;
         }
-        let pids = holders.iter().map(|holder| holder.idler.pid).collect();
+        let idlers = holders.iter().map(|holder| &holder.idler).chain(transactions.iter().map(|it| &it.idler));
+        let pids = idlers.map(|idler| idler.pid).collect();
         let beside: Arc<Identity> = site.backends[0].0.identity.clone();
         let (shared, pool) = (shared.clone(), site.pool.clone());
         let (blockers, idle_locks) = (self.blockers.clone(), self.idle_locks.clone());
@@ -144,60 +100,3 @@ impl Watch {
         })
     }
 }
-
-/// The waits on the server that `beside` is on, and the advisory locks of `holders`.
-async fn scan(pool: &Pool, beside: &Identity, holders: Vec<i32>) -> Option<Activity> {
-    let scanned = pool.upstream().waits_beside(beside, holders).await;
-    scanned
-        .inspect_err(|error| tracing::debug!(%error, database = pool.config().database, "could not read pg_locks"))
-        .ok()
-}
-
-/// A client that sits idle on its backend, as it is named in the log.
-struct Idler {
-    id: ClientId,
-    pid: i32,
-    since: Instant,
-    database: String,
-    user: Box<str>,
-    address: String,
-    application: String,
-    statement: String,
-}
-
-impl Idler {
-    fn new(pid: i32, client: &ClientView) -> Self {
-        Self {
-            id: client.id,
-            pid,
-            since: client.since,
-            database: client.pool.config().database.clone(),
-            user: client.peer.user.clone(),
-            address: client.peer.address.to_string(),
-            application: String::from_utf8_lossy(client.reported.get("application_name").unwrap_or_default()).into(),
-            statement: crate::sql::redact(&client.statement, STATEMENT_LEN),
-        }
-    }
-
-    /// Names one spell of idleness.
-    fn spell(&self) -> Spell {
-        (self.id, self.since)
-    }
-
-    fn warn(&self, what: &str, detail: &str) {
-        tracing::warn!(
-            client = self.id.0,
-            database = self.database,
-            user = self.user,
-            address = self.address,
-            application = self.application,
-            pid = self.pid,
-            idle = %format_args!("{:.1?}", self.since.elapsed()),
-            last_statement = self.statement,
-            detail,
-            "{what}"
-        );
-    }
-}
-
-type Spell = (ClientId, Instant);

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::caps::Permit;
+use super::facts::ServerId;
 use super::target::Target;
 use crate::net::Address;
 
@@ -24,13 +26,28 @@ pub struct Identity {
     /// The position of its host in the target's URL.
     pub(super) host: usize,
     pub(super) opened_at: Instant,
+    /// Only a replication connection keeps its permit here.
+    pub(super) _permit: Option<Arc<Permit>>,
 }
 
-/// One run of one Postgres server, known by when its postmaster started. Several may stand behind one address.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct ServerId(pub(super) i64);
-
 impl Identity {
+    /// Of a connection that has yet to log in.
+    pub(super) fn new(target: &Arc<Target>, host: usize, address: &Address) -> Self {
+        Self {
+            pid: 0,
+            key_data: (0, Vec::new()),
+            address: address.clone(),
+            local: address.clone(),
+            tls: false,
+            backend_start: None,
+            server: ServerId::default(),
+            target: target.clone(),
+            host,
+            opened_at: Instant::now(),
+            _permit: None,
+        }
+    }
+
     /// Whether something between pgpin and the backend speaks the protocol, and so made up a key of its own.
     pub(super) fn is_indirect(&self) -> bool {
         self.backend_start.is_none() || self.pid != self.key_data.0

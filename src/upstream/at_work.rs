@@ -1,0 +1,39 @@
+//! Asks the server whether backends are at work. Only their own role may see that.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::connection::Connection;
+use super::facts::ServerId;
+use super::identity::Identity;
+use super::rows::array;
+use crate::wire::{PgError, SqlState};
+
+/// An idle backend is not at work even while it handles a signal, since its idle timer runs. The last row, which has no
+/// pid, names the server.
+const AT_WORK: &str = "SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8 FROM pg_stat_get_activity(NULL) \
+    WHERE pid = ANY ($1::int4[]) AND coalesce(state, '') NOT LIKE 'idle%' \
+        AND coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite') \
+    UNION ALL SELECT 0, (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8";
+
+/// One answer for each of `backends`, which are all on one server.
+pub(super) async fn ask(connection: &mut Connection, backends: &[Arc<Identity>]) -> Result<Vec<bool>, PgError> {
+    let rows = connection.query_often(AT_WORK, &[&array(backends.iter().map(|backend| backend.pid))]).await?;
+    let server = ServerId(rows.one()?.parse(1)?);
+    if connection.is_borrowed && backends.iter().any(|backend| backend.server != server) {
+        return Err(PgError::new(SqlState::INTERNAL_ERROR, "the borrowed backend is on another server"));
+    }
+    let busy = rows.iter().map(|row| Ok((row.parse(0)?, row.parse_optional(1)?)));
+    let busy: HashSet<(i32, Option<i64>)> = busy.collect::<Result<_, PgError>>()?;
+    Ok(backends.iter().map(|backend| busy.contains(&(backend.pid, backend.backend_start))).collect())
+}
+
+/// Prepares the query, and loads what it needs of the catalog into the backend's caches. It then works even while the
+/// catalog is locked.
+pub(super) async fn rehearse(connection: &mut Connection) -> Result<(), PgError> {
+    if connection.keeps_backend() {
+        let own = [connection.identity.clone()];
+        ask(connection, &own).await?;
+    }
+    Ok(())
+}

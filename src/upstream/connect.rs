@@ -1,0 +1,163 @@
+//! A new connection to a target: which host it goes to, and what is asked of it first.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use super::connection::Connection;
+use super::errors::{is_transient, summary, timed_out};
+use super::facts::{Facts, OWN_FACTS};
+use super::identity::Identity;
+use super::login::Login;
+use super::strays;
+use super::target::{Order, Target};
+use crate::auth::keys::Credential;
+use crate::config::{Limit, TargetSessionAttrs};
+use crate::net::Address;
+use crate::wire::{Params, PgError, SqlState};
+
+/// The role's defaults must not get in the way: `pg_stat_get_activity` hides a session from any other role.
+const BEFORE_FACTS: &str = "SET LOCAL statement_timeout = 0; SET TRANSACTION ISOLATION LEVEL READ COMMITTED; \
+    SET LOCAL role = none; SET LOCAL search_path = pg_catalog, pg_temp; ";
+
+/// One try at getting a connection.
+pub(super) struct Attempt {
+    pub target: Arc<Target>,
+    pub credential: Credential,
+    pub purpose: Purpose,
+    pub startup: Params,
+    pub order: Order,
+    /// Whether one of pgpin's optional connections gives way if the server is full.
+    pub makes_room: bool,
+    password_accepted: AtomicBool,
+}
+
+/// What a connection is wanted for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// For pgpin's own queries.
+    Own,
+    Backend,
+    /// A backend of a transaction pooler, where a query would wait its turn and say nothing about the next one.
+    PooledBackend,
+    /// Nothing is asked of it, as it may not even take SQL.
+    Bare,
+    PasswordCheck,
+}
+
+impl Attempt {
+    pub fn new(target: &Arc<Target>, credential: Credential, purpose: Purpose) -> Self {
+        let is_own = matches!(purpose, Purpose::Own | Purpose::PasswordCheck);
+        Self {
+            target: target.clone(),
+            credential,
+            purpose,
+            startup: is_own.then_some(("application_name", strays::NAME)).into_iter().collect(),
+            order: if purpose == Purpose::Own { Order::Listed } else { Order::Balanced },
+            makes_room: true,
+            password_accepted: AtomicBool::new(false),
+        }
+    }
+
+    /// Whether the last server to decide asked for the password and accepted it, even if it then refused the login.
+    pub fn was_password_accepted(&self) -> bool {
+        self.password_accepted.load(Relaxed)
+    }
+
+    /// Logs in to the first host that matches `target_session_attrs`.
+    pub async fn run(&self) -> Result<Connection, PgError> {
+        match self.search().await {
+            Err(error) if self.make_room(&error).await => self.search().await,
+            outcome => outcome,
+        }
+    }
+
+    /// Logs in at the address of another connection, whatever kind of server is there.
+    pub async fn run_beside(&self, other: &Identity, limit: Option<Limit>) -> Result<Connection, PgError> {
+        match self.log_in_at(other.host, &other.address, limit.clone()).await {
+            Err(error) if self.make_room(&error).await => self.log_in_at(other.host, &other.address, limit).await,
+            outcome => outcome,
+        }
+    }
+
+    async fn make_room(&self, refusal: &PgError) -> bool {
+        self.makes_room && self.target.common.permits.make_room(&self.target.pool(), refusal).await
+    }
+
+    /// As in libpq, the `connect` timeout applies to each address, and a server's refusal ends the search.
+    async fn search(&self) -> Result<Connection, PgError> {
+        let (target, attrs) = (&self.target, self.target.url.target_session_attrs);
+        let (mut errors, mut fallback) = (Vec::new(), None::<(usize, Address)>);
+        let mut candidates = target.candidates(&self.order, &mut errors).await.into_iter();
+        while let Some((host, address)) = candidates.next() {
+            let error = match self.log_in_at(host, &address, target.connect_limit()).await {
+                Ok(connection) if target.admit(&connection.facts) => {
+                    target.note_outcome(&address, false);
+                    let is_last = candidates.len() == 0 && fallback.is_none();
+                    if attrs != TargetSessionAttrs::PreferStandby || connection.facts.is_standby || is_last {
+                        return Ok(connection);
+                    }
+                    // It is not kept meanwhile, as one permit covers one connection.
+                    connection.close().await;
+                    fallback.get_or_insert((host, address));
+                    continue;
+                }
+                Ok(connection) => {
+                    connection.close().await;
+                    let message =
+                        format_args!("the server at {address} is not {attrs}, as target_session_attrs requires");
+                    PgError::new(SqlState::UNABLE_TO_CONNECT, message)
+                }
+                Err(error) if is_transient(&error) || fallback.is_some() => error,
+                Err(error) => return Err(error),
+            };
+            target.note_outcome(&address, true);
+            errors.push(error);
+        }
+        let (host, address) = fallback.ok_or_else(|| summary(errors))?;
+        self.log_in_at(host, &address, target.connect_limit()).await
+    }
+
+    async fn log_in_at(&self, host: usize, address: &Address, limit: Option<Limit>) -> Result<Connection, PgError> {
+        let Self { target, credential, startup, password_accepted, .. } = self;
+        let answered = &AtomicBool::new(false);
+        let keys = (self.purpose != Purpose::PasswordCheck).then_some(&target.common.keys);
+        let attempt = async {
+            let login = Login { target, host, address, credential, keys, startup, answered, password_accepted };
+            let mut connection = login.run().await?;
+            self.learn_facts(&mut connection).await?;
+            connection.patience = target.connect_limit().map(|limit| limit.value);
+            Ok(connection)
+        };
+        let outcome = match limit {
+            None => attempt.await,
+            Some(limit) => tokio::time::timeout(limit.value, attempt).await.unwrap_or_else(|_| {
+                let (code, awaited) = match answered.load(Relaxed) {
+                    true => (SqlState::CANNOT_CONNECT_NOW, " to be ready"),
+                    false => (SqlState::UNABLE_TO_CONNECT, ""),
+                };
+                Err(timed_out(code, format_args!("the server at {address}{awaited}"), &limit))
+            }),
+        };
+        let is_the_clients_fault = |error| self.purpose == Purpose::PasswordCheck && !is_transient(error);
+        if !outcome.as_ref().is_err_and(is_the_clients_fault) {
+            target.common.hosts.note(&target.url.hosts[host], address, outcome.as_ref().map(|it| &it.facts));
+        }
+        outcome
+    }
+
+    async fn learn_facts(&self, connection: &mut Connection) -> Result<(), PgError> {
+        let must_match = self.target.url.target_session_attrs != TargetSessionAttrs::Any;
+        let arm = match self.purpose {
+            Purpose::Own => strays::arm(connection.identity.pid, self.target.lease),
+            Purpose::PasswordCheck if must_match => strays::arm(connection.identity.pid, self.target.lease),
+            Purpose::Backend => String::new(),
+            Purpose::PooledBackend if must_match => String::new(),
+            Purpose::PasswordCheck | Purpose::PooledBackend | Purpose::Bare => return Ok(()),
+        };
+        let facts = Facts::read(&connection.batch(&format!("{BEFORE_FACTS}{arm}{OWN_FACTS}")).await?.one()?)?;
+        let identity = Arc::make_mut(&mut connection.identity);
+        (identity.pid, identity.backend_start, identity.server) = (facts.pid, facts.backend_start, facts.server);
+        connection.facts = facts;
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! What pgpin last heard from each address that it has tried.
+
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use lru::LruCache;
+use parking_lot::Mutex;
+
+use super::facts::{Facts, ServerId};
+use crate::config::Endpoint;
+use crate::net::Address;
+use crate::wire::PgError;
+
+/// Names may resolve to new addresses for ever.
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+
+/// One address of one host.
+#[derive(Clone)]
+pub struct Host {
+    /// As a URL names it.
+    pub endpoint: Endpoint,
+    pub address: Address,
+    pub last_answer: Option<Answer>,
+    /// Of a login. A password that a client supplied and Postgres refused does not count.
+    pub last_error: Option<(Instant, PgError)>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Answer {
+    pub at: Instant,
+    pub server: ServerId,
+    /// As in `server_version_num`.
+    pub version: u32,
+    pub is_standby: bool,
+}
+
+pub(super) struct Hosts(Mutex<LruCache<Address, Host>>);
+
+impl Default for Hosts {
+    fn default() -> Self {
+        let mut hosts = LruCache::unbounded();
+        hosts.resize(CAPACITY);
+        Self(Mutex::new(hosts))
+    }
+}
+
+impl Hosts {
+    pub fn note(&self, endpoint: &Endpoint, address: &Address, outcome: Result<&Facts, &PgError>) {
+        let (mut hosts, at) = (self.0.lock(), Instant::now());
+        let new = || Host { endpoint: endpoint.clone(), address: address.clone(), last_answer: None, last_error: None };
+        let host = hosts.get_or_insert_mut(address.clone(), new);
+        match outcome {
+            Ok(facts @ &Facts { server, version, is_standby, .. }) if facts.are_complete() => {
+                host.last_answer = Some(Answer { at, server, version, is_standby });
+            }
+            Ok(_) => {}
+            Err(error) => host.last_error = Some((at, error.clone())),
+        }
+    }
+
+    /// Where a server was last seen, among these hosts.
+    pub fn address_of(&self, server: ServerId, among: &[Endpoint]) -> Option<Address> {
+        let is_it = |host: &&Host| {
+            host.last_answer.is_some_and(|answer| answer.server == server) && among.contains(&host.endpoint)
+        };
+        self.0.lock().iter().map(|(_, host)| host).find(is_it).map(|host| host.address.clone())
+    }
+
+    pub fn list(&self) -> Vec<Host> {
+        self.0.lock().iter().map(|(_, host)| host.clone()).collect()
+    }
+}

@@ -1,0 +1,137 @@
+//! What a pool logs in with, and which of its clients' passwords are no longer good.
+//!
+//! In Postgres a session outlives a change of its password, until its backend is terminated. A client of pgpin has no
+//! one backend, and the pool goes on with whichever password it was given last. So a session whose password Postgres no
+//! longer accepts lasts only as long as the pool's backends do: it ends when one of them is terminated, or none is left.
+
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+
+use parking_lot::Mutex;
+
+use crate::auth::keys::{Credential, Md5Hash};
+use crate::config::Url;
+use crate::wire::{PgError, SqlState};
+
+/// Stands for the password that a client logged in with. Passwords that were valid at the same time share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct PasswordId(u32);
+
+impl PasswordId {
+    /// Of a client whose password is not the pool's, and so is never revoked.
+    pub const UNRELATED: Self = Self(u32::MAX);
+}
+
+/// What a client is disconnected with once its password [is revoked](super::Upstream::is_revoked).
+pub fn password_revoked() -> PgError {
+    PgError::new(SqlState::ADMIN_SHUTDOWN, "terminating connection whose password is no longer valid")
+        .detail("The role's password has changed since this session logged in, and the role's backends have ended.")
+        .hint("Connect again with the current password.")
+}
+
+pub(super) struct Passwords {
+    state: Mutex<State>,
+    /// The ids below this are revoked.
+    oldest_good: AtomicU32,
+    /// Held while a replaced credential is being tried.
+    pub turn: tokio::sync::Mutex<()>,
+}
+
+struct State {
+    given: Credential,
+    in_url: Option<Credential>,
+    current: u32,
+    /// A client has been given the current id.
+    is_issued: bool,
+    /// The credential that those clients had, until it is known whether Postgres still accepts it.
+    replaced: Option<Credential>,
+    /// A backend has been terminated or the last has closed, and none has logged in since.
+    is_interrupted: bool,
+}
+
+impl Passwords {
+    pub fn new(url: &Url, given: Credential) -> Self {
+        let in_url = credential_in(url);
+        let state = State { given, in_url, current: 0, is_issued: false, replaced: None, is_interrupted: true };
+        Self { state: Mutex::new(state), oldest_good: AtomicU32::new(0), turn: tokio::sync::Mutex::default() }
+    }
+
+    /// A password in the URL wins.
+    pub fn credential(&self) -> Credential {
+        let state = self.state.lock();
+        state.in_url.as_ref().unwrap_or(&state.given).clone()
+    }
+
+    pub fn set_url(&self, url: &Url) {
+        self.state.lock().in_url = credential_in(url);
+    }
+
+    /// Returns whether it differs from the last one.
+    pub fn set(&self, credential: Credential) -> bool {
+        let state = &mut *self.state.lock();
+        if state.given == credential {
+            return false;
+        }
+        let old = std::mem::replace(&mut state.given, credential);
+        if state.is_issued && state.in_url.is_none() {
+            state.replaced.get_or_insert(old);
+        }
+        true
+    }
+
+    /// The id for a client that has just logged in, once the credential that it replaced has been [settled](Self::settle).
+    pub fn issue(&self) -> PasswordId {
+        let mut state = self.state.lock();
+        state.is_issued = true;
+        PasswordId(state.current)
+    }
+
+    pub fn replaced(&self) -> Option<Credential> {
+        self.state.lock().replaced.clone()
+    }
+
+    /// Records Postgres's verdict on the replaced credential. Like the next two, returns whether sessions were revoked.
+    pub fn settle(&self, is_still_valid: bool) -> bool {
+        let mut state = self.state.lock();
+        state.replaced = None;
+        state.current += u32::from(!is_still_valid);
+        state.is_interrupted && self.revoke_all_but_current(&state)
+    }
+
+    /// Postgres has refused this credential.
+    pub fn note_refusal(&self, credential: &Credential) -> bool {
+        let mut state = self.state.lock();
+        let ends_sessions = state.is_issued && state.is_interrupted && state.in_url.is_none();
+        if !ends_sessions || state.given != *credential {
+            return false;
+        }
+        (state.current, state.is_issued) = (state.current + 1, false);
+        self.revoke_all_but_current(&state)
+    }
+
+    /// A backend has been terminated, or the last one has closed.
+    pub fn note_interruption(&self) -> bool {
+        let mut state = self.state.lock();
+        state.is_interrupted = true;
+        self.revoke_all_but_current(&state)
+    }
+
+    /// A backend has logged in with this credential.
+    pub fn note_backend(&self, credential: &Credential) {
+        let mut state = self.state.lock();
+        state.is_interrupted &= state.replaced.is_some() || state.given != *credential;
+    }
+
+    #[inline]
+    pub fn is_revoked(&self, id: PasswordId) -> bool {
+        id.0 < self.oldest_good.load(SeqCst)
+    }
+
+    fn revoke_all_but_current(&self, state: &State) -> bool {
+        self.oldest_good.swap(state.current, SeqCst) != state.current
+    }
+}
+
+pub(super) fn credential_in(url: &Url) -> Option<Credential> {
+    let password = url.password.as_ref()?;
+    Some(Md5Hash::parse(password.expose()).map_or_else(|| Credential::Password(password.clone()), Credential::Md5))
+}

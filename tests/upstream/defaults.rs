@@ -1,0 +1,77 @@
+//! `ALTER ROLE … SET` and `ALTER DATABASE … SET` reach new sessions, and only those.
+
+use std::collections::BTreeMap;
+
+use crate::dialer::{Dialer, scene, set_defaults, to_map, url};
+use crate::support::{Cluster, eventually_eq};
+
+fn map<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {
+    pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
+#[test]
+fn a_profile_has_the_defaults_that_win_and_what_they_hide() {
+    let cluster = Cluster::builder().conf("work_mem = '5MB'\napp.region = 'north'").start();
+    let db = cluster.database();
+    let dialer = Dialer::new(&url(db.port, &db.name));
+    dialer.upstream.set_active(true);
+    let first = dialer.profile();
+    assert!(first.defaults.is_empty() && first.fallbacks.is_empty() && !first.async_commit);
+
+    let mut admin = db.admin();
+    admin.sql(format!(
+        "ALTER ROLE ALL SET work_mem = '6MB'; ALTER DATABASE {0} SET work_mem = '7MB'; ALTER ROLE app SET work_mem = '8MB'; \
+         ALTER DATABASE {0} SET TimeZone = 'Asia/Tokyo'; ALTER ROLE other SET DateStyle = 'German'; \
+         ALTER ROLE app SET search_path = 'a, b', c; ALTER ROLE app SET \"App.Tenant\" = 'caf\u{e9}=1'; \
+         ALTER ROLE app SET synchronous_commit = false; ALTER ROLE app SET default_text_search_config = 'no.such'",
+        db.name
+    ));
+    set_defaults(&db, &["role = tenant", "app.region = 'south'", "idle_session_timeout = '1h'"]);
+    let second = dialer.profile();
+    let expected = [
+        ("app.region", "south", Some("north")),
+        ("app.tenant", "caf\u{e9}=1", None),
+        ("default_text_search_config", "pg_catalog.simple", Some("pg_catalog.simple")),
+        ("role", "tenant", Some("none")),
+        ("search_path", "\"a, b\", c", Some("\"$user\", public")),
+        ("synchronous_commit", "off", Some("on")),
+        ("timezone", "Asia/Tokyo", Some("UTC")),
+        ("work_mem", "8192", Some("5120")),
+    ];
+    let fallbacks = expected.iter().filter_map(|&(name, _, old)| Some((name, old?))).collect();
+    assert_eq!(to_map(&second.defaults), map(expected.map(|(name, value, _)| (name, value))));
+    assert_eq!(to_map(&second.fallbacks), to_map(&fallbacks));
+    assert!(second.serial > first.serial && second.async_commit);
+
+    admin.sql(format!(
+        "ALTER ROLE ALL RESET ALL; ALTER ROLE app RESET ALL; ALTER ROLE app IN DATABASE {0} RESET ALL; \
+         ALTER DATABASE {0} RESET TimeZone",
+        db.name
+    ));
+    let third = dialer.profile();
+    assert_eq!((to_map(&third.defaults), &third.fallbacks), (map([("work_mem", "7168")]), &fallbacks));
+}
+
+#[test]
+fn a_backend_always_has_the_defaults_of_its_profile() {
+    let (db, dialer) = scene();
+    dialer.dial().unwrap();
+    for zone in ["Asia/Tokyo", "Europe/Paris", "America/Lima"] {
+        set_defaults(&db, &[&format!("TimeZone = '{zone}'")]);
+        let backend = dialer.dial().unwrap();
+        assert_eq!(to_map(&backend.reported)["TimeZone"], zone);
+        assert_eq!(to_map(&backend.profile.defaults), map([("timezone", zone)]));
+        assert_eq!(backend.epoch, dialer.upstream.epoch());
+    }
+}
+
+#[test]
+fn a_login_to_a_pool_that_has_gone_quiet_gets_the_latest_defaults() {
+    let (db, dialer) = scene();
+    dialer.greet(&[]).unwrap();
+    let mut admin = db.admin();
+    let own = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND usename = 'app'";
+    eventually_eq("pgpin's connections", "0", || admin.sql(own));
+    set_defaults(&db, &["TimeZone = 'Asia/Tokyo'"]);
+    assert_eq!(to_map(&dialer.greet(&[]).unwrap().profile.defaults), map([("timezone", "Asia/Tokyo")]));
+}
