@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::{iter, mem};
 
-use super::survey::Party;
+use super::party::Party;
 
 /// One session's wait.
 pub struct Edge {

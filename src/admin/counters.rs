@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::console::DATABASE;
+use super::CONSOLE;
 use crate::server::{Count, Snapshot, Stats};
 
 /// Each with its name and its meaning.
@@ -35,7 +35,7 @@ pub const COUNTERS: [(Count, &str, &str); 24] = [
 
 /// The sums over each database's pools. The console counts as a database, as in PgBouncer.
 pub fn by_database(snapshot: &Snapshot, console: Stats) -> BTreeMap<String, Stats> {
-    let mut databases = BTreeMap::from([(DATABASE.to_owned(), console)]);
+    let mut databases = BTreeMap::from([(CONSOLE.to_owned(), console)]);
     for view in &snapshot.pools {
         databases.entry(view.pool.config().database.clone()).or_default().merge(&view.stats);
     }

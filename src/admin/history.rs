@@ -5,11 +5,10 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::time::{MissedTickBehavior, interval};
+use parking_lot::Mutex;
 
-use super::Admin;
 use super::counters::by_database;
-use crate::server::{BackendState, ClientState, Pool, Scope, Snapshot, Stats};
+use crate::server::{BackendState, ClientState, Pool, Snapshot, Stats};
 
 pub const STEP: Duration = Duration::from_secs(2);
 /// Five minutes of steps.
@@ -18,9 +17,9 @@ pub const STEPS: usize = 150;
 #[derive(Default)]
 pub struct History {
     /// Oldest first, for the pools that were in use at some step.
-    uses: HashMap<PoolKey, VecDeque<Use>>,
-    older: Baseline,
-    newer: Baseline,
+    uses: Mutex<HashMap<PoolKey, VecDeque<Use>>>,
+    /// The older and the newer.
+    baselines: Mutex<(Baseline, Baseline)>,
 }
 
 /// The counters of each database at one instant.
@@ -50,44 +49,30 @@ pub struct PoolKey {
     pub is_session_route: bool,
 }
 
-impl Admin {
-    pub(super) async fn keep_history(self: Arc<Self>) {
-        let mut steps = interval(STEP);
-        steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        loop {
-            steps.tick().await;
-            let config = self.shared.config();
-            let is_due = self.history.lock().newer.at.elapsed() >= config.stats_period;
-            if !is_due && config.http_listen.is_none() {
-                continue;
-            }
-            let snapshot = self.shared.snapshot(Scope::Active).await;
-            let console = self.roster.lock().stats.clone();
-            let mut history = self.history.lock();
-            if config.http_listen.is_some() {
-                history.record(&snapshot);
-            }
-            if is_due {
-                let databases = Arc::new(by_database(&snapshot, console));
-                history.older = mem::replace(&mut history.newer, Baseline { at: snapshot.taken, databases });
-            }
-        }
-    }
-}
-
 impl History {
     /// Between one and two periods old, as in PgBouncer.
     pub fn baseline(&self) -> Baseline {
-        self.older.clone()
+        self.baselines.lock().0.clone()
+    }
+
+    pub fn is_period_over(&self, period: Duration) -> bool {
+        self.baselines.lock().1.at.elapsed() >= period
+    }
+
+    pub fn begin_period(&self, snapshot: &Snapshot, console: Stats) {
+        let now = Baseline { at: snapshot.taken, databases: Arc::new(by_database(snapshot, console)) };
+        let (older, newer) = &mut *self.baselines.lock();
+        *older = mem::replace(newer, now);
     }
 
     pub fn uses(&self, pool: &PoolKey) -> Vec<Use> {
-        self.uses.get(pool).into_iter().flatten().copied().collect()
+        self.uses.lock().get(pool).into_iter().flatten().copied().collect()
     }
 
-    fn record(&mut self, snapshot: &Snapshot) {
-        let mut now = Use::of_pools(snapshot);
-        self.uses.retain(|pool, uses| {
+    /// Adds a step.
+    pub fn record(&self, snapshot: &Snapshot) {
+        let (mut all, mut now) = (self.uses.lock(), Use::of_pools(snapshot));
+        all.retain(|pool, uses| {
             if uses.len() == STEPS {
                 uses.pop_front();
             }
@@ -95,7 +80,7 @@ impl History {
             uses.iter().any(|step| *step != Use::default())
         });
         let newly_used = now.into_iter().filter(|(_, step)| *step != Use::default());
-        self.uses.extend(newly_used.map(|(pool, step)| (pool, VecDeque::from([step]))));
+        all.extend(newly_used.map(|(pool, step)| (pool, VecDeque::from([step]))));
     }
 }
 

@@ -9,35 +9,41 @@ mod counters;
 pub mod doctor;
 mod history;
 mod http;
+mod lock_scan;
 mod logins;
-mod survey;
+mod party;
 mod text;
 
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
+use tokio::time::{MissedTickBehavior, interval};
 
 use self::console::Roster;
 use self::history::History;
-use crate::server::Shared;
 use crate::server::door::Door;
+use crate::server::{CancelKey, Scope, Shared};
+
+/// What the console is called in its own views, under either name: PgBouncer's dashboards filter on it.
+const CONSOLE: &str = "pgbouncer";
 
 pub struct Admin {
     shared: Arc<Shared>,
     /// Weak, because the door holds the console.
     door: OnceLock<Weak<Door>>,
-    requests: mpsc::Sender<Request>,
-    roster: Mutex<Roster>,
-    history: Mutex<History>,
+    requests: mpsc::Sender<ProcessCommand>,
+    roster: Roster,
+    history: History,
 }
 
 /// What the console asks of the process.
-pub enum Request {
+pub enum ProcessCommand {
     Reload(Reply),
     Set { name: String, value: String, reply: Reply },
     Shutdown(Shutdown),
 }
+
+pub type Request = ProcessCommand;
 
 /// Sent once the change is in effect, or with the reason why it is not.
 pub type Reply = oneshot::Sender<Result<(), String>>;
@@ -53,7 +59,7 @@ pub enum Shutdown {
 
 impl Admin {
     /// Starts to keep the recent history of the pools, on the service runtime.
-    pub fn new(shared: Arc<Shared>) -> (Arc<Self>, mpsc::Receiver<Request>) {
+    pub fn new(shared: Arc<Shared>) -> (Arc<Self>, mpsc::Receiver<ProcessCommand>) {
         let (requests, receiver) = mpsc::channel(1);
         let (door, roster, history) = Default::default();
         let admin = Arc::new(Self { shared, door, requests, roster, history });
@@ -64,6 +70,31 @@ impl Admin {
     /// The door is made later, since it needs the console.
     pub fn attend(&self, door: &Arc<Door>) {
         self.door.get_or_init(|| Arc::downgrade(door));
+    }
+
+    /// Cancels a console's command that is waiting. False if the key is no console's.
+    pub fn cancel(&self, key: &CancelKey) -> bool {
+        self.roster.cancel(key)
+    }
+
+    async fn keep_history(self: Arc<Self>) {
+        let mut steps = interval(history::STEP);
+        steps.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            steps.tick().await;
+            let config = self.shared.config();
+            let (has_page, is_due) = (config.http_listen.is_some(), self.history.is_period_over(config.stats_period));
+            if !is_due && !has_page {
+                continue;
+            }
+            let snapshot = self.shared.snapshot(Scope::Active).await;
+            if has_page {
+                self.history.record(&snapshot);
+            }
+            if is_due {
+                self.history.begin_period(&snapshot, self.roster.stats());
+            }
+        }
     }
 
     fn door(&self) -> Option<Arc<Door>> {

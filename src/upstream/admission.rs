@@ -58,7 +58,7 @@ impl Admission {
             if let Some(poll) = self.pending_poll(access, is_cold, target.common.announcements.load(SeqCst)) {
                 Box::pin(poll.finish(access)).await?;
             }
-            let was_refused = || !role.has_backends() && role.last_error().is_some_and(|error| !is_outage(&error));
+            let was_refused = || !role.has_backends() && role.last_error().is_some_and(|(_, error)| !is_outage(&error));
             if role.profiles.may_be_locked_out() || was_refused() {
                 Box::pin(target.common.run(try_login(access.clone()))).await?;
             }
@@ -168,7 +168,7 @@ async fn find_greeting(
             connection.retire();
         }
     };
-    if is_cold {
+    if is_cold || access.database.catalog.current().generation() == 0 {
         wait_for_catalog(&access, LONG_WAIT).await;
     }
     Ok(greeting)

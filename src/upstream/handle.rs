@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, Guard};
 
@@ -26,7 +26,7 @@ use super::room::{self, Room};
 use super::rows::Rows;
 use super::target::Target;
 use super::verify::settle_replaced_password;
-use super::{Common, interrupt};
+use super::{Common, interrupt, keeper};
 use crate::auth::keys::Credential;
 use crate::config::{PoolConfig, Url};
 use crate::net::Stream;
@@ -147,6 +147,11 @@ impl Upstream {
         self.catalog.load()
     }
 
+    /// Returns once the catalog has been loaded, that has failed, or `limit` has passed.
+    pub async fn wait_for_catalog(&self, limit: Duration) {
+        keeper::wait_for_catalog(&self.used(), limit).await;
+    }
+
     /// Whether the catalog has gained suspects since the last call, so that recent statements may have been misjudged.
     pub fn take_alarm(&self) -> bool {
         let alarms = self.catalog().alarms();
@@ -180,8 +185,8 @@ impl Upstream {
         self.role.crashes.count()
     }
 
-    /// Why the pool's last login to Postgres failed, unless one has succeeded since.
-    pub fn last_error(&self) -> Option<PgError> {
+    /// When and why the pool's last login to Postgres failed, unless one has succeeded since.
+    pub fn last_error(&self) -> Option<(Instant, PgError)> {
         self.role.last_error()
     }
 

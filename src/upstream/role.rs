@@ -67,7 +67,7 @@ struct Logins {
     /// Of optional connections, after the server had no room for one. Each refusal is a line in the server's log.
     optional_backoff: Backoff,
     /// Unless a login has succeeded since.
-    last_error: Option<PgError>,
+    last_error: Option<(Instant, PgError)>,
 }
 
 struct Usage {
@@ -159,13 +159,13 @@ impl Role {
     pub fn note_failure(&self, error: &PgError) {
         let mut logins = self.logins.lock();
         logins.backoff.fail(Instant::now(), error, FIRST_PAUSE..=LONGEST_PAUSE.min(self.target.load().lease / 10));
-        logins.last_error = Some(error.clone());
+        logins.last_error = Some((Instant::now(), error.clone()));
         if is_outage(error) {
             self.sweeps.lock().note_login();
         }
     }
 
-    pub fn last_error(&self) -> Option<PgError> {
+    pub fn last_error(&self) -> Option<(Instant, PgError)> {
         self.logins.lock().last_error.clone()
     }
 

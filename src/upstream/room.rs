@@ -6,7 +6,7 @@ use super::refresh::{Place, current_probe};
 use crate::wire::PgError;
 
 /// The rest of each limit is for migrations, monitoring, people, and instances that overlap in a deploy.
-pub const PERCENT_FOR_POOLS: i64 = 80;
+pub const PERCENT_FOR_POOLS: usize = 80;
 
 /// Any role may see which database and role a session has. `reserved_connections` is new in Postgres 16.
 const USAGE: &str = "SELECT current_setting('max_connections'), current_setting('superuser_reserved_connections')::int \
@@ -30,9 +30,11 @@ pub struct Room {
 /// The server's limits on connections, for one database and role.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub max_connections: i64,
+    pub max_connections: usize,
     /// For superusers and the like.
-    pub reserved: i64,
+    pub reserved: usize,
+    /// The share of the others that pools may take.
+    pub budget: usize,
     pub room: Room,
 }
 
@@ -45,14 +47,15 @@ impl Limits {
     async fn read_for(connection: &mut Connection, role: u32) -> Result<Self, PgError> {
         let rows = connection.query_often(USAGE, &[&role.to_string()]).await?;
         let row = rows.one()?;
-        let (max_connections, reserved): (i64, i64) = (row.parse(0)?, row.parse(1)?);
-        let left = |limit: i64, column| Ok::<_, PgError>(limit * PERCENT_FOR_POOLS / 100 - row.parse::<i64>(column)?);
+        let (max_connections, reserved): (usize, usize) = (row.parse(0)?, row.parse(1)?);
+        let (open, share) = (max_connections.saturating_sub(reserved), |limit: usize| limit * PERCENT_FOR_POOLS / 100);
+        let left = |limit, column| Ok::<_, PgError>(share(limit) as i64 - row.parse::<i64>(column)?);
         let room = Room {
-            server: left(max_connections - reserved, 4)?,
+            server: left(open, 4)?,
             database: row.parse_optional(2)?.map(|limit| left(limit, 5)).transpose()?,
             role: row.parse_optional(3)?.map(|limit| left(limit, 6)).transpose()?,
         };
-        Ok(Self { max_connections, reserved, room })
+        Ok(Self { max_connections, reserved, budget: share(open), room })
     }
 }
 

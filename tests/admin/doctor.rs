@@ -50,16 +50,23 @@ fn a_healthy_server_passes_and_is_left_as_it_was() {
     let one = report(&config, &[]);
     assert_eq!(one["healthy"], true, "{one:#}");
     let server = &one["servers"][0];
-    let capacity =
-        json!({"max_connections": 53, "reserved": 3, "budget": 40, "pools": 3, "instances": 1, "demand": 21});
+    let capacity = json!({"max_connections": 53, "reserved": 3, "budget": 40, "pools": 3, "instances": 1, "demand": 19, "allowance": 21});
     assert_eq!(server["capacity"], capacity);
     let app = server["connections"].as_array().unwrap().iter().find(|group| group["user"] == "app").unwrap();
     assert_eq!((&app["host"], &app["idle_in_transaction"]), (&json!("127.0.0.1"), &json!(1)));
     assert!(app["total"].as_u64() >= Some(2));
     assert_eq!(clients[1].sql("SELECT count(*) FROM visits"), "0");
 
-    let two = report(&config, &["--instances", "2"]);
-    assert!(findings(&two, "problem", "capacity")[0]["message"].as_str().unwrap().contains("42"), "{two:#}");
+    let capacity = |setting: &str| {
+        let report = report(&format!("{setting}\n{config}"), &[]);
+        ["demand", "allowance"].map(|name| report["servers"][0]["capacity"][name].as_u64().unwrap())
+    };
+    assert_eq!(capacity("pinned_pool_size = 2"), [25, 0]);
+    assert_eq!(capacity("limits.server_backends = 10"), [10, 0]);
+    assert_eq!(capacity("limits.server_backends = 30"), [19, 11]);
+
+    let three = report(&config, &["--instances", "3"]);
+    assert!(findings(&three, "problem", "capacity")[0]["message"].as_str().unwrap().contains("57"), "{three:#}");
     let (success, text) = run(&db.url(), &[]);
     assert!(success && text.contains("up to 21 connections") && text.ends_with("No problem found.\n"), "{text}");
 }
@@ -141,6 +148,30 @@ fn a_transaction_pooler_needs_a_session_url() {
     let both = report(&World::builder(1).database(&session_url).config(&db.name, shared.port), &[]);
     assert!(findings(&both, "problem", "pooler").is_empty(), "{both:#}");
     assert_eq!((both["servers"].as_array().unwrap().len(), &both["servers"][0]["capacity"]["pools"]), (1, &json!(3)));
+}
+
+#[test]
+fn unknown_c_libraries_are_named_once_until_they_are_listed() {
+    let cluster = Cluster::start();
+    let db = cluster.database();
+    // A copy of a known library, under a name of its own.
+    let mut admin = db.admin();
+    let known = admin.sql("SELECT setting FROM pg_config WHERE name = 'PKGLIBDIR'");
+    let copy = cluster.data_dir().join("homemade.so");
+    std::fs::copy(format!("{known}/tsm_system_rows.so"), &copy).unwrap();
+    admin.sql(format!(
+        "CREATE FUNCTION homemade(internal) RETURNS tsm_handler LANGUAGE c AS '{}', 'tsm_system_rows_handler'",
+        copy.display()
+    ));
+    let config = World::builder(1).config(&db.name, db.port);
+    let unknown = report(&config, &[]);
+    let [note] = findings(&unknown, "note", "code")[..] else { panic!("{unknown:#}") };
+    assert!(note["message"].to_string().contains("homemade"), "{note}");
+    assert!(findings(&report(&format!("stateful_libraries = ['homemade']\n{config}"), &[]), "note", "code").is_empty());
+
+    admin.sql("REVOKE SELECT ON pg_proc FROM PUBLIC");
+    let hidden = report(&db.url(), &[]);
+    assert!(findings(&hidden, "note", "code")[0]["cure"].to_string().contains("GRANT SELECT ON pg_proc"), "{hidden:#}");
 }
 
 #[test]

@@ -6,7 +6,7 @@ use tracing::info;
 use super::command::{Action, refusal};
 use super::roster::Member;
 use super::wait::{Goal, Wait, is_in};
-use crate::admin::{Admin, Reply, Request, Shutdown};
+use crate::admin::{Admin, ProcessCommand, Reply, Shutdown};
 use crate::config::CONSOLE_DATABASES;
 use crate::server::{ClientId, Command, Scope, Shared};
 use crate::wire::{PgError, SqlState};
@@ -21,12 +21,13 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
     info!(user = ?member.peer.user, address = %member.peer.address, target, "{} command issued", tag(action));
     let goal = match action {
         Action::Set { name, value } => {
-            let set = ask(admin, |reply| Request::Set { name: name.clone(), value: value.clone(), reply }).await?;
+            let set =
+                ask(admin, |reply| ProcessCommand::Set { name: name.clone(), value: value.clone(), reply }).await?;
             set.map_err(|reason| refusal("SET failed").detail(reason))?;
             None
         }
         Action::Reload => {
-            ask(admin, Request::Reload).await?.map_err(|reason| {
+            ask(admin, ProcessCommand::Reload).await?.map_err(|reason| {
                 PgError::new(SqlState::CONFIG_FILE_ERROR, "RELOAD failed, see logs for additional details")
                     .detail(reason)
                     .hint("The old configuration is still in effect.")
@@ -66,7 +67,7 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
             None
         }
         Action::Shutdown(mode) => {
-            admin.requests.send(Request::Shutdown(*mode)).await.map_err(|_| shutting_down())?;
+            admin.requests.send(ProcessCommand::Shutdown(*mode)).await.map_err(|_| shutting_down())?;
             // As in PgBouncer, the connection's end tells a script that the process has gone.
             (*mode == Shutdown::Now).then_some(Goal::Exit)
         }
@@ -112,7 +113,7 @@ fn target(action: &Action) -> Option<String> {
     }
 }
 
-async fn ask(admin: &Admin, request: impl FnOnce(Reply) -> Request) -> Result<Result<(), String>, PgError> {
+async fn ask(admin: &Admin, request: impl FnOnce(Reply) -> ProcessCommand) -> Result<Result<(), String>, PgError> {
     let (reply, answer) = oneshot::channel();
     admin.requests.send(request(reply)).await.map_err(|_| shutting_down())?;
     answer.await.map_err(|_| shutting_down())
@@ -141,8 +142,7 @@ fn resume(shared: &Shared, database: Option<&str>) -> Result<(), PgError> {
 }
 
 async fn kill_client(admin: &Admin, id: ClientId) -> Result<Option<Goal>, PgError> {
-    if let Some(console) = admin.roster.lock().members.get(&id) {
-        console.kill.notify_one();
+    if admin.roster.kill(id) {
         return Ok(None);
     }
     let clients = admin.shared.snapshot(Scope::Everything).await.clients;

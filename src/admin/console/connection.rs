@@ -41,7 +41,7 @@ impl Admin {
     /// Serves one client of the console until it leaves.
     pub async fn console(self: Arc<Self>, login: ConsoleLogin) {
         let (user, address) = (login.peer.user.clone(), login.peer.address.clone());
-        let mut link = Link { stream: login.stream, input: login.unread, output: login.unsent };
+        let mut socket = Socket { stream: login.stream, input: login.unread, output: login.unsent };
         let member = Member {
             id: ClientId(self.shared.next_id()),
             peer: login.peer,
@@ -52,13 +52,13 @@ impl Admin {
             cancel: Notify::new(),
             kill: Notify::new(),
         };
-        let reason = match link.serve(self, member).await {
+        let reason = match socket.serve(&self, member).await {
             Ok(()) => "it left".to_owned(),
-            Err(Stop::Link(error)) => error.to_string(),
+            Err(Stop::Io(error)) => error.to_string(),
             Err(Stop::Error(error) | Stop::Fatal(error)) => {
-                error.put(&mut link.output, Severity::Fatal);
+                error.put(&mut socket.output, Severity::Fatal);
                 // One attempt: a client that does not read must not keep its socket.
-                let _ = link.flush().now_or_never();
+                let _ = socket.flush().now_or_never();
                 error.to_string()
             }
         };
@@ -71,23 +71,24 @@ enum Stop {
     /// The connection goes on.
     Error(PgError),
     Fatal(PgError),
-    Link(io::Error),
+    Io(io::Error),
 }
 
-struct Link {
+struct Socket {
     stream: Stream,
     input: BytesMut,
     output: Vec<u8>,
 }
 
-impl Link {
-    async fn serve(&mut self, admin: Arc<Admin>, member: Member) -> Result<(), Stop> {
+impl Socket {
+    async fn serve(&mut self, admin: &Admin, member: Member) -> Result<(), Stop> {
         self.stream.resume()?;
         self.stream.set_keepalive(admin.shared.config().global_timeouts().lease())?;
-        let membership = admin.enrol(member).await?;
+        let membership = admin.roster.enrol(&admin.shared, member).await?;
         let member = membership.member.clone();
         self.greet(&member);
-        let connection = Connection { link: self, membership, statements: HashMap::new(), portals: HashMap::new() };
+        let connection =
+            Connection { socket: self, admin, membership, statements: HashMap::new(), portals: HashMap::new() };
         tokio::select! {
             ended = connection.run() => ended,
             () = member.kill.notified() => Err(Stop::Fatal(act::killed())),
@@ -124,8 +125,9 @@ impl Link {
 }
 
 struct Connection<'a> {
-    link: &'a mut Link,
-    membership: Membership,
+    socket: &'a mut Socket,
+    admin: &'a Admin,
+    membership: Membership<'a>,
     /// `None` is the empty statement.
     statements: HashMap<Vec<u8>, Option<Command>>,
     portals: HashMap<Vec<u8>, Portal>,
@@ -146,11 +148,11 @@ struct Answer {
 
 impl Connection<'_> {
     async fn run(mut self) -> Result<(), Stop> {
-        self.link.flush().await?;
+        self.socket.flush().await?;
         // After an error in the extended protocol, everything up to the next Sync is ignored.
         let mut is_skipping = false;
         loop {
-            let (tag, body) = match read_frame(&mut self.link.stream, &mut self.link.input, MAX_MESSAGE_LEN).await {
+            let (tag, body) = match read_frame(&mut self.socket.stream, &mut self.socket.input, MAX_MESSAGE_LEN).await {
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => return Err(Stop::Fatal(refusal(error))),
                 frame => frame?,
             };
@@ -168,7 +170,7 @@ impl Connection<'_> {
             };
             match result {
                 Err(Stop::Error(error)) => {
-                    error.put(&mut self.link.output, Severity::Error);
+                    error.put(&mut self.socket.output, Severity::Error);
                     is_skipping = true;
                 }
                 other => other?,
@@ -177,10 +179,10 @@ impl Connection<'_> {
             if is_ready {
                 is_skipping = false;
                 self.portals.clear();
-                backend::put_ready(&mut self.link.output, Status::Idle);
+                backend::put_ready(&mut self.socket.output, Status::Idle);
             }
-            if is_ready || is_skipping || tag == frontend::FLUSH || self.link.output.len() >= FLUSH_LEN {
-                self.link.flush().await?;
+            if is_ready || is_skipping || tag == frontend::FLUSH || self.socket.output.len() >= FLUSH_LEN {
+                self.socket.flush().await?;
             }
         }
     }
@@ -188,16 +190,16 @@ impl Connection<'_> {
     async fn query(&mut self, text: &[u8]) -> Result<(), Stop> {
         let commands = parse(text)?;
         if commands.is_empty() {
-            self.link.put(backend::EMPTY_QUERY);
+            self.socket.put(backend::EMPTY_QUERY);
         }
         for command in &commands {
-            self.link.flush().await?;
+            self.socket.flush().await?;
             let Answer { table, tag } = self.answer(command).await?;
             if let Some(table) = table {
-                table.put_description(&mut self.link.output, &[]);
-                table.put_rows(&mut self.link.output, 0..table.len(), &[]);
+                table.put_description(&mut self.socket.output, &[]);
+                table.put_rows(&mut self.socket.output, 0..table.len(), &[]);
             }
-            backend::put_command_complete(&mut self.link.output, tag.as_bytes());
+            backend::put_command_complete(&mut self.socket.output, tag.as_bytes());
         }
         Ok(())
     }
@@ -214,7 +216,7 @@ impl Connection<'_> {
             return fail(SqlState::PROGRAM_LIMIT_EXCEEDED, "too many prepared statements on the console");
         }
         self.statements.insert(message.name.to_vec(), commands.pop());
-        self.link.put(backend::PARSE_COMPLETE);
+        self.socket.put(backend::PARSE_COMPLETE);
         Ok(())
     }
 
@@ -233,7 +235,7 @@ impl Connection<'_> {
             return fail(SqlState::PROGRAM_LIMIT_EXCEEDED, "too many portals on the console");
         }
         self.portals.insert(message.portal.to_vec(), Portal { command, formats, answer: None, rows_sent: 0 });
-        self.link.put(backend::BIND_COMPLETE);
+        self.socket.put(backend::BIND_COMPLETE);
         Ok(())
     }
 
@@ -241,7 +243,7 @@ impl Connection<'_> {
         let (heading, formats) = match target {
             Target::Statement(name) => {
                 let heading = self.heading(self.statement(name)?);
-                put_frame(&mut self.link.output, backend::PARAMETER_DESCRIPTION, |body| body.extend(Parse::NO_TYPES));
+                put_frame(&mut self.socket.output, backend::PARAMETER_DESCRIPTION, |body| body.extend(Parse::NO_TYPES));
                 (heading, &[][..])
             }
             Target::Portal(name) => {
@@ -250,8 +252,8 @@ impl Connection<'_> {
             }
         };
         match heading {
-            Some(table) => table.put_description(&mut self.link.output, formats),
-            None => self.link.put(backend::NO_DATA),
+            Some(table) => table.put_description(&mut self.socket.output, formats),
+            None => self.socket.put(backend::NO_DATA),
         }
         Ok(())
     }
@@ -263,17 +265,17 @@ impl Connection<'_> {
             portal.answer = Some(self.answer(command).await?);
         }
         match &portal.answer {
-            None => self.link.put(backend::EMPTY_QUERY),
+            None => self.socket.put(backend::EMPTY_QUERY),
             Some(Answer { table, tag }) => {
                 let len = table.as_ref().map_or(0, Table::len);
                 let rows = portal.rows_sent..limit.map_or(len, |limit| len.min(portal.rows_sent + limit));
                 portal.rows_sent = rows.end;
                 if let Some(table) = table {
-                    table.put_rows(&mut self.link.output, rows, &portal.formats);
+                    table.put_rows(&mut self.socket.output, rows, &portal.formats);
                 }
                 match portal.rows_sent < len {
-                    true => self.link.put(backend::PORTAL_SUSPENDED),
-                    false => backend::put_command_complete(&mut self.link.output, tag.as_bytes()),
+                    true => self.socket.put(backend::PORTAL_SUSPENDED),
+                    false => backend::put_command_complete(&mut self.socket.output, tag.as_bytes()),
                 }
             }
         }
@@ -286,7 +288,7 @@ impl Connection<'_> {
             Target::Statement(name) => drop(self.statements.remove(name)),
             Target::Portal(name) => drop(self.portals.remove(name)),
         }
-        self.link.put(backend::CLOSE_COMPLETE);
+        self.socket.put(backend::CLOSE_COMPLETE);
         Ok(())
     }
 
@@ -298,23 +300,23 @@ impl Connection<'_> {
     /// The columns of a command's result, if it has one.
     fn heading(&self, command: &Option<Command>) -> Option<Table> {
         match command {
-            Some(Command::Show(view)) => Some(show::heading(&self.membership.admin, *view)),
+            Some(Command::Show(view)) => Some(show::heading(self.admin, *view)),
             _ => None,
         }
     }
 
     async fn answer(&mut self, command: &Command) -> Result<Answer, Stop> {
         self.membership.count_command();
-        let Membership { admin, member } = &self.membership;
+        let (admin, member) = (self.admin, &self.membership.member);
         match command {
             Command::Ignored => Ok(Answer { table: None, tag: "SET" }),
             Command::Help => {
-                show::help().put(&mut self.link.output, Severity::Notice);
+                show::help().put(&mut self.socket.output, Severity::Notice);
                 Ok(Answer { table: None, tag: "SHOW" })
             }
             Command::Show(view) => {
                 let (table, warnings) = show::table(admin, *view).await;
-                warnings.iter().for_each(|warning| warning.put(&mut self.link.output, Severity::Warning));
+                warnings.iter().for_each(|warning| warning.put(&mut self.socket.output, Severity::Warning));
                 Ok(Answer { table: Some(table), tag: "SHOW" })
             }
             Command::Act(action) => {
@@ -327,23 +329,23 @@ impl Connection<'_> {
     }
 
     async fn wait(&mut self, mut wait: Wait) -> Result<(), Stop> {
-        let Membership { admin, member } = &self.membership;
+        let (admin, member) = (self.admin, &self.membership.member);
         let mut cancelled = pin!(member.cancel.notified());
         loop {
             match wait.progress(&admin.shared).await? {
                 Progress::Done => return Ok(()),
                 Progress::Pending => {}
                 Progress::News(notice) => {
-                    notice.put(&mut self.link.output, Severity::Notice);
-                    self.link.flush().await?;
+                    notice.put(&mut self.socket.output, Severity::Notice);
+                    self.socket.flush().await?;
                 }
             }
             tokio::select! {
                 () = sleep(wait.pause()) => {}
                 () = &mut cancelled => return Err(Stop::Error(wait.abandon(&admin.shared))),
             }
-            if self.link.stream.peer_has_closed() {
-                return Err(Stop::Link(io::ErrorKind::UnexpectedEof.into()));
+            if self.socket.stream.peer_has_closed() {
+                return Err(Stop::Io(io::ErrorKind::UnexpectedEof.into()));
             }
         }
     }
@@ -380,6 +382,6 @@ impl From<Malformed> for Stop {
 
 impl From<io::Error> for Stop {
     fn from(error: io::Error) -> Self {
-        Self::Link(error)
+        Self::Io(error)
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::report::{Check, Finding};
-use crate::admin::survey::Party;
+use crate::admin::party::Party;
 use crate::admin::text;
 use crate::config::{Timeout, Timeouts};
 use crate::upstream::{Activity, Lock, Object, WaitGraph};

@@ -1,12 +1,13 @@
 //! `pgpin doctor`: looks at the live servers of a configuration. It needs no running proxy, and changes nothing.
 
 mod capacity;
+mod code;
 mod locks;
 mod report;
 mod settings;
+mod visit;
 
 use std::collections::HashSet;
-use std::sync::Arc;
 
 use futures_util::{StreamExt, stream};
 use tokio::runtime::Handle;
@@ -14,30 +15,18 @@ use tokio::runtime::Handle;
 use self::capacity::Capacity;
 pub use self::report::Report;
 use self::report::{Check, Finding, Server};
+use self::visit::Visit;
 use super::logins::routes;
-use crate::auth::configured_credential;
-use crate::auth::keys::Credential;
-use crate::config::{Config, Database, Route, Url};
-use crate::upstream::{Activity, Kind, Profile, Upstreams};
-use crate::wire::{Params, PgError};
+use crate::config::{AuthMethod, Config, Database, Url};
+use crate::upstream::{Activity, Upstreams};
+use crate::wire::PgError;
 
 /// How many roles log in to each database. The rest still count towards capacity.
 const MAX_ROLES: usize = 8;
 const LOGINS_AT_ONCE: usize = 4;
 
-/// One pool that the configuration would open.
-struct Visit {
-    route: Route,
-    /// The route's `url`, or its `session_url`.
-    url: Url,
-    is_session_url: bool,
-    credential: Credential,
-    /// `None` if no login was tried.
-    profile: Option<Result<Arc<Profile>, PgError>>,
-}
-
 /// One running Postgres, which several URLs may lead to.
-struct Patient<'a> {
+struct Postgres<'a> {
     /// The first that got in.
     visit: &'a Visit,
     urls: Vec<&'a Url>,
@@ -58,17 +47,18 @@ pub async fn examine(config: &Config, instances: usize) -> Report {
         report.findings.extend(logins(name, &made));
         for visit in &made {
             report.findings.extend(visit.profile().into_iter().flat_map(|profile| settings::check(visit, profile)));
+            report.findings.extend(code::check(visit));
         }
         visits.extend(made);
     }
-    for patient in patients(&upstreams, &visits, &mut report).await {
-        let name = patient.name();
+    for server in servers(&upstreams, &visits, &mut report).await {
+        let name = server.name();
         let here: Vec<_> =
-            visits.iter().filter(|visit| patient.urls.iter().any(|url| url.hosts == visit.url.hosts)).collect();
-        report.findings.extend(locks::check(&name, &patient.activity, &patient.visit.route.timeouts));
-        let capacity = patient.capacity.against(&here, instances);
-        report.findings.extend(capacity.check(&name, config));
-        report.servers.push(Server::new(name, patient.visit.profile(), capacity, &patient.activity));
+            visits.iter().filter(|visit| server.urls.iter().any(|url| url.hosts == visit.url.hosts)).collect();
+        report.findings.extend(locks::check(&name, &server.activity, &server.visit.route.timeouts));
+        let capacity = server.capacity.against(&here, instances);
+        report.findings.extend(shortages(&capacity, &name, config));
+        report.servers.push(Server::new(name, server.visit.profile(), capacity, &server.activity));
     }
     report.finish()
 }
@@ -80,47 +70,30 @@ fn entries(config: &Config) -> impl Iterator<Item = &String> {
     config.databases.iter().filter(move |(name, entry)| *name != "*" || !is_covered(entry)).map(|(name, _)| name)
 }
 
-impl Visit {
-    fn plan(config: &Config, route: Route) -> impl Iterator<Item = Self> + use<> {
-        let credential = configured_credential(config, &route.pool);
-        let urls = [Some(route.pool.url.clone()), route.pool.session_url.clone()];
-        urls.into_iter().flatten().enumerate().map(move |(index, url)| Self {
-            route: route.clone(),
-            url,
-            is_session_url: index == 1,
-            credential: credential.clone(),
-            profile: None,
-        })
+/// Whether the pools can outgrow the server.
+fn shortages(capacity: &Capacity, server: &str, config: &Config) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if capacity.demand > capacity.budget {
+        let cure = match (capacity.budget / capacity.pools.saturating_mul(capacity.instances)).saturating_sub(1) {
+            0 => "Run fewer pools or instances, or raise max_connections.".to_owned(),
+            size => {
+                format!("Keep pool_size plus its reserve to {size}, run fewer instances, or raise max_connections.")
+            }
+        };
+        let message =
+            format!("pgpin may open {} connections, and there is room for {}", capacity.demand, capacity.budget);
+        findings.push(Finding::problem(Check::Capacity, server, message, cure));
     }
-
-    async fn make(mut self, upstreams: &Upstreams, is_tried: bool) -> Self {
-        if is_tried {
-            self.profile = Some(self.greet(upstreams).await);
-        }
-        self
+    let is_open_ended = |(name, entry): (&String, &Database)| {
+        let any_user = config.auth.method == AuthMethod::Postgres || config.auth_query(name).is_some();
+        name == "*" || any_user && entry.url.user.is_none() && entry.caps.or(config.database_caps).backends.is_none()
+    };
+    if capacity.pools > 0 && config.databases.iter().any(is_open_ended) {
+        let message = "clients can open pools that are not counted here, one for each database and role";
+        let cure = "Leave room for them, or cap the backends of each database and of each user.";
+        findings.push(Finding::note(Check::Capacity, server, message, cure));
     }
-
-    async fn greet(&self, upstreams: &Upstreams) -> Result<Arc<Profile>, PgError> {
-        let upstream = upstreams.open(&self.url, &self.route.pool, self.credential.clone())?;
-        Ok(upstream.greet(&Params::default()).await?.profile)
-    }
-
-    fn profile(&self) -> Option<&Profile> {
-        self.profile.as_ref()?.as_deref().ok()
-    }
-
-    fn error(&self) -> Option<&PgError> {
-        self.profile.as_ref()?.as_ref().err()
-    }
-
-    fn is_pooled(&self) -> bool {
-        self.profile().is_some_and(|profile| profile.kind == Kind::Pooled)
-    }
-
-    fn name(&self) -> String {
-        let suffix = if self.is_session_url { " (session_url)" } else { "" };
-        format!("{} as {}{suffix}", self.route.pool.database, self.route.pool.user)
-    }
+    findings
 }
 
 /// A user list may name roles that never use this database, so it is a problem only if no role gets in.
@@ -140,7 +113,7 @@ fn logins(database: &str, visits: &[Visit]) -> Vec<Finding> {
         let message = format!("cannot log in to {}: {error}", visit.url);
         findings.push(Finding::problem(Check::Login, visit.name(), message, cure).only_if(!another_got_in));
     }
-    let untried = visits.iter().filter(|visit| visit.profile.is_none() && !visit.is_session_url).count();
+    let untried = visits.iter().filter(|visit| !visit.was_tried() && !visit.is_session_url).count();
     if untried > 0 {
         let message = format!("{untried} more roles were not logged in with");
         findings.push(Finding::note(Check::Login, database, message, "To examine one, give its URL."));
@@ -149,14 +122,14 @@ fn logins(database: &str, visits: &[Visit]) -> Vec<Finding> {
 }
 
 /// Each role looks once at each server, because it may see only what its own sessions are doing.
-async fn patients<'a>(upstreams: &Upstreams, visits: &'a [Visit], report: &mut Report) -> Vec<Patient<'a>> {
-    let (mut patients, mut seen) = (Vec::<Patient<'_>>::new(), HashSet::new());
+async fn servers<'a>(upstreams: &Upstreams, visits: &'a [Visit], report: &mut Report) -> Vec<Postgres<'a>> {
+    let (mut servers, mut seen) = (Vec::<Postgres<'_>>::new(), HashSet::new());
     let admitted = visits.iter().filter(|visit| visit.profile().is_some());
     for visit in admitted.filter(|visit| seen.insert((&visit.url.hosts, &visit.route.pool.user))) {
-        match Patient::see(upstreams, visit).await {
-            Ok(new) => match patients.iter_mut().find(|known| known.activity.server == new.activity.server) {
+        match Postgres::read(upstreams, visit).await {
+            Ok(new) => match servers.iter_mut().find(|known| known.activity.server == new.activity.server) {
                 Some(known) => known.merge(new),
-                None => patients.push(new),
+                None => servers.push(new),
             },
             Err(error) => {
                 let (message, cure) = (format!("cannot read its locks: {error}"), "Run the doctor again.");
@@ -164,11 +137,11 @@ async fn patients<'a>(upstreams: &Upstreams, visits: &'a [Visit], report: &mut R
             }
         }
     }
-    patients
+    servers
 }
 
-impl<'a> Patient<'a> {
-    async fn see(upstreams: &Upstreams, visit: &'a Visit) -> Result<Self, PgError> {
+impl<'a> Postgres<'a> {
+    async fn read(upstreams: &Upstreams, visit: &'a Visit) -> Result<Self, PgError> {
         let mut connection = upstreams.connect(&visit.url, &visit.route.pool, visit.credential.clone()).await?;
         let (mut activity, capacity) = (connection.activity().await?, Capacity::read(&mut connection).await?);
         activity.sessions.retain(|session| session.pid != connection.identity().pid);

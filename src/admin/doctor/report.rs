@@ -1,7 +1,7 @@
 //! What the doctor found: `Display` for people, `Serialize` for scripts.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 
 use serde::Serialize;
@@ -64,6 +64,7 @@ pub(super) enum Check {
     Pooler,
     Capacity,
     Visibility,
+    Code,
 }
 
 impl Report {
@@ -73,6 +74,9 @@ impl Report {
     }
 
     pub(super) fn finish(mut self) -> Self {
+        // The roles of one database find the same things in it.
+        let mut seen = HashSet::new();
+        self.findings.retain(|finding| seen.insert((finding.subject.clone(), finding.message.clone())));
         self.findings.sort_by_key(|finding| finding.level);
         self.healthy = self.problems() == 0;
         self

@@ -1,10 +1,10 @@
 //! What one pool finds at its server: a transaction pooler, or timeouts that contradict the configuration.
 
-use super::Visit;
 use super::report::{Check, Finding};
+use super::visit::Visit;
 use crate::admin::text;
 use crate::config::{Limit, Timeout, Timeouts};
-use crate::upstream::{Inherited, Kind, Profile};
+use crate::upstream::{Inherited, Profile};
 
 /// The first release with `idle_session_timeout`.
 const FULL_LEASE_VERSION: u32 = 140_000;
@@ -20,16 +20,16 @@ pub(super) fn check(visit: &Visit, profile: &Profile) -> Vec<Finding> {
         let message = format!("the lease is cut to {} by the server's idle timeouts", text::duration(profile.lease));
         findings.push(Finding::note(Check::Timeouts, &subject, message, "Raise them, or lower `lease` to match."));
     }
-    if profile.version < FULL_LEASE_VERSION && profile.kind != Kind::Pooled {
+    if profile.version < FULL_LEASE_VERSION && profile.kind.keeps_backend() {
         let message = "this server has no idle_session_timeout, so a lock can outlive a frozen pgpin";
         findings.push(Finding::note(Check::Timeouts, &subject, message, "Upgrade to PostgreSQL 14 or later."));
     }
-    if profile.kind == Kind::Pooled && (visit.is_session_url || visit.route.pool.session_url.is_none()) {
+    if !profile.kind.keeps_backend() && (visit.is_session_url || visit.route.pool.session_url.is_none()) {
         let message =
             format!("{} is a transaction pooler, so session locks and other session state are refused", visit.url);
         let cure = "Set session_url to a URL of Postgres itself, or of a pooler in session mode.";
         findings.push(Finding::problem(Check::Pooler, &subject, message, cure));
-    } else if profile.kind == Kind::Pooled {
+    } else if !profile.kind.keeps_backend() {
         let message = format!("{} is a transaction pooler; session state goes to session_url", visit.url);
         findings.push(Finding::note(Check::Pooler, &subject, message, "None is needed."));
     }

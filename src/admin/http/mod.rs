@@ -29,7 +29,7 @@ use tracing::{debug, warn};
 
 use self::guard::Caller;
 use super::Admin;
-use super::survey::{Reach, Survey};
+use super::lock_scan::{LockScan, Reach};
 use crate::auth::startup::TLS_HANDSHAKE;
 use crate::net::Stream;
 use crate::server::Scope;
@@ -167,8 +167,8 @@ impl Site {
 
     async fn page(&self, is_live: bool) -> Response {
         let _turn = self.drawing.acquire().await;
-        let (snapshot, survey) = Survey::take(&self.admin.shared, Reach::InUse).await;
-        let html = page::render(&self.admin, &snapshot, &survey, is_live);
+        let (snapshot, scan) = LockScan::take(&self.admin.shared, Reach::InUse).await;
+        let html = page::render(&self.admin, &snapshot, &scan, is_live);
         let response = response(StatusCode::OK, "text/html; charset=utf-8", html);
         with(response, header::CONTENT_SECURITY_POLICY, &page::policy())
     }

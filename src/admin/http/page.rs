@@ -9,7 +9,8 @@ use ring::digest::{SHA256, digest};
 use super::chart::chart;
 use crate::admin::blockers::Blocker;
 use crate::admin::history::{History, PoolKey, Use};
-use crate::admin::survey::{AdvisoryLock, Party, Survey};
+use crate::admin::lock_scan::{AdvisoryLock, LockScan};
+use crate::admin::party::Party;
 use crate::admin::{Admin, text};
 use crate::server::{PoolView, Shared, Snapshot};
 
@@ -32,7 +33,7 @@ pub fn policy() -> String {
     )
 }
 
-pub fn render(admin: &Admin, snapshot: &Snapshot, survey: &Survey, is_live: bool) -> String {
+pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, is_live: bool) -> String {
     let state = match (admin.is_ending(), admin.shared.is_paused(None)) {
         (true, _) => "draining",
         (_, true) => "paused",
@@ -40,8 +41,8 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, survey: &Survey, is_live: bool
     };
     let time = humantime::format_rfc3339_seconds(snapshot.wall_clock).to_string();
     let nothing = |sentence| {
-        let unasked = if survey.failures.is_empty() { "Not asked, as pgpin has no backend open." } else { "Unknown." };
-        html! { p.empty { (if survey.servers == 0 { unasked } else { sentence }) } }
+        let unasked = if scan.failures.is_empty() { "Not asked, as pgpin has no backend open." } else { "Unknown." };
+        html! { p.empty { (if scan.servers == 0 { unasked } else { sentence }) } }
     };
     let page = html! {
         (DOCTYPE)
@@ -62,20 +63,20 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, survey: &Survey, is_live: bool
                     @if is_live { a href={ "?" (STILL) } { "stop refreshing" } } @else { a href="." { "refresh" } }
                 }
                 main {
-                    @for failure in &survey.failures { p.failure role="alert" { (failure) } }
-                    (totals(snapshot, survey))
-                    section #pools { (pools(&admin.shared, snapshot, &admin.history.lock())) }
+                    @for failure in &scan.failures { p.failure role="alert" { (failure) } }
+                    (totals(snapshot, scan))
+                    section #pools { (pools(&admin.shared, snapshot, &admin.history)) }
                     section #blockers {
                         h2 { "Who blocks whom" }
                         div.card {
-                            @if survey.blockers.is_empty() { (nothing("Nobody is waiting for a lock.")) }
-                            @else { (tree(&survey.blockers)) }
+                            @if scan.blockers.is_empty() { (nothing("Nobody is waiting for a lock.")) }
+                            @else { (tree(&scan.blockers)) }
                         }
                     }
                     section #locks {
                         h2 { "Advisory locks" }
                         div.card {
-                            @if survey.locks.is_empty() { (nothing("None is held.")) } @else { (locks(&survey.locks)) }
+                            @if scan.locks.is_empty() { (nothing("None is held.")) } @else { (locks(&scan.locks)) }
                         }
                     }
                 }
@@ -85,15 +86,15 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, survey: &Survey, is_live: bool
     page.into_string()
 }
 
-fn totals(snapshot: &Snapshot, survey: &Survey) -> Markup {
+fn totals(snapshot: &Snapshot, scan: &LockScan) -> Markup {
     let sum = |read: fn(&PoolView) -> usize| snapshot.pools.iter().map(read).sum::<usize>();
     let totals = [
         ("clients", sum(|view| view.clients), false),
         ("backends", snapshot.backends.len(), false),
         ("pinned clients", snapshot.clients.iter().filter(|client| !client.pins.is_empty()).count(), false),
-        ("advisory locks held", survey.locks.iter().filter(|lock| lock.granted).count(), false),
+        ("advisory locks held", scan.locks.iter().filter(|lock| lock.granted).count(), false),
         ("waiting in pgpin", sum(|view| view.waiting), true),
-        ("blocked by a lock", survey.blockers.iter().map(Blocker::blocked_count).sum(), true),
+        ("blocked by a lock", scan.blockers.iter().map(Blocker::blocked_count).sum(), true),
     ];
     html! {
         dl.totals {

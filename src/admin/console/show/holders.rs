@@ -5,12 +5,12 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use crate::admin::console::table::Table;
-use crate::admin::survey::Survey;
+use crate::admin::lock_scan::LockScan;
 use crate::admin::text;
 use crate::server::{ClientState, Snapshot};
 
-pub fn locks(survey: &Survey) -> Table {
-    Table::of(&survey.locks)
+pub fn locks(scan: &LockScan) -> Table {
+    Table::of(&scan.locks)
         .column("key", |lock| lock.key.map(|key| key.to_string()))
         .column("mode", |lock| lock.mode)
         .column("granted", |lock| lock.granted)

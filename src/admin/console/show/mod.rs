@@ -13,7 +13,7 @@ use super::roster::Member;
 use super::table::Table;
 use crate::admin::Admin;
 use crate::admin::history::Baseline;
-use crate::admin::survey::{Reach, Survey};
+use crate::admin::lock_scan::{LockScan, Reach};
 use crate::config::Config;
 use crate::server::{Scope, Shared, Snapshot, Stats};
 use crate::wire::{PgError, SqlState};
@@ -27,21 +27,21 @@ struct Facts<'a> {
     logins: usize,
     baseline: Baseline,
     snapshot: Snapshot,
-    survey: Survey,
+    scan: LockScan,
 }
 
 /// The view's rows, and a warning for each server that is missing from them.
 pub async fn table(admin: &Admin, view: View) -> (Table, Vec<PgError>) {
     let mut facts = Facts::at_hand(admin);
     match view {
-        View::Locks => (facts.snapshot, facts.survey) = Survey::take(&admin.shared, Reach::Configured).await,
+        View::Locks => (facts.snapshot, facts.scan) = LockScan::take(&admin.shared, Reach::Configured).await,
         View::Clients | View::Sockets | View::Usage | View::Users => {
             facts.snapshot = admin.shared.snapshot(Scope::Everything).await;
         }
         View::Config | View::State | View::Version | View::DriverSetting(..) => {}
         _ => facts.snapshot = admin.shared.snapshot(Scope::Active).await,
     }
-    let warnings = facts.survey.failures.iter().map(|failure| PgError::new(SqlState::WARNING, failure));
+    let warnings = facts.scan.failures.iter().map(|failure| PgError::new(SqlState::WARNING, failure));
     (facts.table(view), warnings.collect())
 }
 
@@ -66,16 +66,15 @@ pub fn help() -> PgError {
 }
 
 impl<'a> Facts<'a> {
-    /// With an empty snapshot and survey.
+    /// With an empty snapshot and scan.
     fn at_hand(admin: &'a Admin) -> Self {
-        let roster = admin.roster.lock();
         Self {
             shared: &admin.shared,
             config: admin.shared.config(),
-            consoles: roster.members.values().cloned().collect(),
-            console_stats: roster.stats.clone(),
+            consoles: admin.roster.members(),
+            console_stats: admin.roster.stats(),
             logins: admin.door().map_or(0, |door| door.login_count()),
-            baseline: admin.history.lock().baseline(),
+            baseline: admin.history.baseline(),
             snapshot: Snapshot {
                 taken: Instant::now(),
                 wall_clock: SystemTime::now(),
@@ -83,14 +82,14 @@ impl<'a> Facts<'a> {
                 clients: Vec::new(),
                 backends: Vec::new(),
             },
-            survey: Survey::default(),
+            scan: LockScan::default(),
         }
     }
 
     fn table(&self, view: View) -> Table {
         let none = || Table::of::<()>(&[]);
         match view {
-            View::Locks => holders::locks(&self.survey),
+            View::Locks => holders::locks(&self.scan),
             View::Pins => holders::pins(&self.snapshot),
             View::Usage => holders::usage(&self.snapshot),
             View::Counters => stats::counters(&self.snapshot),

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Facts;
-use crate::admin::console::DATABASE;
+use crate::admin::CONSOLE;
 use crate::admin::console::table::Table;
 use crate::admin::history::{PoolKey, Use};
 use crate::config::{Config, Database, Endpoint, PoolMode, PoolSettings, Timeout, Url, Word};
@@ -32,7 +32,7 @@ struct PoolRow {
 /// Exporters label by database and user, so the pool that serves a `session_url` shares its twin's row.
 pub fn pools(facts: &Facts<'_>) -> Table {
     let console = PoolRow { mode: PoolMode::Statement, clients: facts.consoles.len(), ..PoolRow::default() };
-    let mut rows = BTreeMap::from([((DATABASE.to_owned(), DATABASE.to_owned()), console)]);
+    let mut rows = BTreeMap::from([((CONSOLE.to_owned(), CONSOLE.to_owned()), console)]);
     let uses = Use::of_pools(&facts.snapshot);
     for view in &facts.snapshot.pools {
         let (config, key) = (view.pool.config(), PoolKey::of(&view.pool));
@@ -69,7 +69,7 @@ pub fn pools(facts: &Facts<'_>) -> Table {
 pub fn databases(facts: &Facts<'_>) -> Table {
     let (config, console) = (&*facts.config, console_entry(&facts.config));
     let entries = database_loads(facts).into_iter().filter_map(|(name, load)| {
-        Some((if name == DATABASE { &console } else { config.database(&name)? }, name, load))
+        Some((if name == CONSOLE { &console } else { config.database(&name)? }, name, load))
     });
     let hosts = |url: &Url| url.hosts.iter().map(Endpoint::host).collect::<Vec<_>>().join(",");
     let lifetime = |entry: &Database| {
@@ -77,7 +77,7 @@ pub fn databases(facts: &Facts<'_>) -> Table {
     };
     Table::of(&entries.collect::<Vec<_>>())
         .column("name", |(_, name, _)| name.as_str())
-        .column("host", |(entry, name, _)| (name != DATABASE).then(|| hosts(&entry.url)))
+        .column("host", |(entry, name, _)| (name != CONSOLE).then(|| hosts(&entry.url)))
         .column("port", |(entry, ..)| entry.url.hosts.first().map(|host| i32::from(host.port())))
         .column("database", |(entry, name, _)| {
             if entry.url.dbname.is_empty() { name } else { &entry.url.dbname }.as_str()
@@ -138,7 +138,7 @@ pub fn lists(facts: &Facts<'_>) -> Table {
 fn database_loads(facts: &Facts<'_>) -> BTreeMap<String, Load> {
     let configured = facts.config.databases.keys().filter(|name| *name != "*");
     let mut loads: BTreeMap<_, _> = configured.map(|name| (name.clone(), Load::default())).collect();
-    loads.insert(DATABASE.to_owned(), Load { backends: 0, clients: facts.consoles.len() });
+    loads.insert(CONSOLE.to_owned(), Load { backends: 0, clients: facts.consoles.len() });
     for view in &facts.snapshot.pools {
         let load = loads.entry(view.pool.config().database.clone()).or_default();
         load.backends += view.pool.backend_count();
@@ -165,7 +165,7 @@ fn user_loads(facts: &Facts<'_>) -> BTreeMap<String, Load> {
 fn console_entry(config: &Config) -> Database {
     let url = Url { hosts: Vec::from_iter(config.listen.addresses.first().cloned()), ..Url::default() };
     Database {
-        url: Url { user: Some(DATABASE.to_owned()), ..url },
+        url: Url { user: Some(CONSOLE.to_owned()), ..url },
         pool: PoolSettings { mode: Some(PoolMode::Statement), ..PoolSettings::default() },
         ..Database::default()
     }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::Facts;
-use crate::admin::console::DATABASE;
+use crate::admin::CONSOLE;
 use crate::admin::console::table::{Builder, Table};
 use crate::admin::text;
 use crate::net::Address;
@@ -85,7 +85,7 @@ fn idle_console(id: u64, peer: &Peer, application: String, last_request: Instant
         kind: "C",
         id,
         user: peer.user.to_string(),
-        database: DATABASE.to_owned(),
+        database: CONSOLE.to_owned(),
         state: "idle",
         address: &peer.address,
         local: &peer.local,

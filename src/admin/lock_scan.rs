@@ -11,12 +11,13 @@ use tokio::time::timeout;
 
 use super::blockers::{Blocker, Edge, forest};
 use super::logins::routes;
+use super::party::Party;
 use super::text;
 use crate::auth::configured_credential;
 use crate::config::{Config, Url};
 use crate::server::{BackendView, ClientId, ClientState, ClientView, Pool, Scope, Shared, Snapshot};
 use crate::session::{LockKey, Pins};
-use crate::upstream::{Activity, Kind, Lock, Object, Session, Upstream};
+use crate::upstream::{Activity, Lock, Object, Session, Upstream};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const SCANS_AT_ONCE: usize = 16;
@@ -24,7 +25,7 @@ const SCANS_AT_ONCE: usize = 16;
 const NAMED: usize = 10;
 
 #[derive(Default)]
-pub struct Survey {
+pub struct LockScan {
     /// By database and key, holders first.
     pub locks: Vec<AdvisoryLock>,
     pub blockers: Vec<Blocker>,
@@ -57,86 +58,28 @@ pub struct AdvisoryLock {
     pub waiters: String,
 }
 
-/// A session: one of pgpin's clients, or someone else's connection to Postgres.
-#[derive(Clone, Debug, Default)]
-pub struct Party {
-    pub client: Option<ClientId>,
-    pub pid: Option<i32>,
-    pub database: String,
-    pub user: String,
-    pub application: String,
-    pub host: Option<String>,
-    pub state: String,
-    pub in_state: Option<Duration>,
-    /// Its latest one, without literals.
-    pub statement: Option<String>,
-}
-
-impl Party {
-    pub fn idle(&self) -> Option<Duration> {
-        self.in_state.filter(|_| self.state.starts_with("idle"))
-    }
-
-    fn of_client(client: &ClientView, pid: Option<i32>, now: Instant) -> Self {
-        Self {
-            client: Some(client.id),
-            pid,
-            database: client.pool.config().database.clone(),
-            user: client.peer.user.to_string(),
-            application: text::application(&client.reported),
-            host: Some(text::host(&client.peer.address)),
-            state: text::state(client).to_owned(),
-            in_state: Some(now - client.since),
-            statement: (!client.statement.is_empty()).then(|| text::statement(&client.statement)),
-        }
-    }
-
-    /// Pid 0 is a prepared transaction, which has no session.
-    pub fn of_session(pid: i32, session: Option<&Session>) -> Self {
-        let Some(session) = session else {
-            let state = if pid == 0 { "prepared transaction" } else { "no client session" };
-            return Self { pid: Some(pid), state: state.to_owned(), ..Self::default() };
-        };
-        Self {
-            client: None,
-            pid: Some(pid),
-            database: session.database.clone(),
-            user: session.user.clone(),
-            application: session.application.clone(),
-            host: session.client_addr.map(|address| address.to_string()),
-            state: session.state.clone().unwrap_or_else(|| "state hidden from this role".to_owned()),
-            in_state: session.in_state,
-            statement: session.state.as_ref().map(|_| text::statement(session.query.as_bytes())),
-        }
-    }
-
-    fn label(&self) -> String {
-        self.client.map_or_else(|| format!("pid {}", self.pid.unwrap_or(0)), |client| format!("client {}", client.0))
-    }
-}
-
-impl Survey {
+impl LockScan {
     /// With the snapshot that it was joined with.
     pub async fn take(shared: &Shared, reach: Reach) -> (Snapshot, Self) {
         let config = shared.config();
         let sources = sources(shared, &shared.snapshot(Scope::Active).await, reach);
         let began = Instant::now();
-        let scans: Vec<_> = stream::iter(sources).map(scan).buffered(SCANS_AT_ONCE).collect().await;
+        let scans: Vec<_> = stream::iter(sources).map(read).buffered(SCANS_AT_ONCE).collect().await;
         let snapshot = shared.snapshot(Scope::Active).await;
 
-        let (mut survey, mut seen) = (Self::default(), HashSet::new());
-        for scan in scans {
-            match scan {
+        let (mut scan, mut seen) = (Self::default(), HashSet::new());
+        for outcome in scans {
+            match outcome {
                 Ok(activity) if seen.insert(activity.server) => {
-                    Join::new(&activity, &snapshot, began).add_to(&mut survey, &config);
+                    Join::new(&activity, &snapshot, began).add_to(&mut scan, &config);
                 }
                 Ok(_) => {}
-                Err(failure) => survey.failures.push(failure),
+                Err(failure) => scan.failures.push(failure),
             }
         }
-        survey.servers = seen.len();
-        survey.blockers.sort_by_key(|blocker| Reverse(blocker.blocked_count()));
-        (snapshot, survey)
+        scan.servers = seen.len();
+        scan.blockers.sort_by_key(|blocker| Reverse(blocker.blocked_count()));
+        (snapshot, scan)
     }
 }
 
@@ -169,7 +112,7 @@ fn sources(shared: &Shared, snapshot: &Snapshot, reach: Reach) -> Vec<(Url, Arc<
     sources
 }
 
-async fn scan((url, upstream): (Url, Arc<Upstream>)) -> Result<Activity, String> {
+async fn read((url, upstream): (Url, Arc<Upstream>)) -> Result<Activity, String> {
     match timeout(PATIENCE, upstream.activity()).await {
         Ok(scanned) => scanned.map_err(|error| format!("the locks of {url} are missing: {error}")),
         Err(_) => Err(format!("the locks of {url} are missing: no answer in {}", text::duration(PATIENCE))),
@@ -191,7 +134,7 @@ struct Join<'a> {
 impl<'a> Join<'a> {
     fn new(activity: &'a Activity, snapshot: &'a Snapshot, began: Instant) -> Self {
         let here = snapshot.backends.iter().filter(|backend| {
-            let is_pooled = backend.pool.upstream().profile().is_some_and(|profile| profile.kind == Kind::Pooled);
+            let is_pooled = backend.pool.upstream().profile().is_some_and(|profile| !profile.kind.keeps_backend());
             backend.identity.server == activity.server && !is_pooled
         });
         let pools: HashSet<_> = here.clone().map(|backend| Arc::as_ptr(&backend.pool)).collect();
@@ -212,7 +155,7 @@ impl<'a> Join<'a> {
         }
     }
 
-    fn add_to(&self, survey: &mut Survey, config: &Config) {
+    fn add_to(&self, scan: &mut LockScan, config: &Config) {
         let is_shown = |lock: &&Lock| {
             let database = self.sessions.get(&lock.pid).map_or(&lock.database, |session| &session.database);
             is_served(config, database) && !self.has_changed_hands(lock.pid)
@@ -244,9 +187,9 @@ impl<'a> Join<'a> {
             let holders = rows.partition_point(|row| row.granted);
             let waiters = list(&rows[holders..]);
             rows[..holders].iter_mut().for_each(|row| row.waiters.clone_from(&waiters));
-            survey.locks.extend(rows);
+            scan.locks.extend(rows);
         }
-        survey.blockers.extend(forest(edges, |pid| self.party(pid)));
+        scan.blockers.extend(forest(edges, |pid| self.party(pid)));
     }
 
     /// Whether the backend left or joined a client after the scan began. What the scan saw there is then over, and
