@@ -213,7 +213,7 @@ impl WorldBuilder {
         self
     }
 
-    /// A line for the top of pgpin.toml. `threads` is 1 unless a line sets it.
+    /// A line for the top of pgpin.toml. `threads` is 1 and `pinned_pool_size` 0 unless a line sets them.
     pub fn top(mut self, line: &str) -> Self {
         self.top += &format!("{line}\n");
         self
@@ -267,7 +267,8 @@ impl WorldBuilder {
         let Self { pool_size, top, database, timeouts, tables, .. } = self;
         let defaults = format!(
             "{}
-threads = 1",
+threads = 1
+pinned_pool_size = 0",
             env::var("PGPIN_SETTINGS").unwrap_or_default()
         );
         let mut keys = BTreeSet::new();
