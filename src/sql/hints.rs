@@ -260,7 +260,7 @@ impl Traits {
 }
 
 impl Effects {
-    /// What is assumed of code that is only partly known. It costs a question to Postgres, and never a pin by itself.
+    /// What is assumed of code that is only partly known. It costs a state check, and never a pin by itself.
     pub(super) const DYNAMIC: Self = Self::LOCK
         .union(Self::UNLOCK)
         .union(Self::SET_ANY)

@@ -2,7 +2,8 @@
 
 use pgpin::sql::Operand::{Param, Value};
 use pgpin::sql::{
-    BoundSetting, Catalog, CommandKind, Details, Dialect, Effects, Hints, KeyExpr, LockAction, NewValue, Verb, analyze,
+    BoundSetting, Catalog, CommandKind, Details, Dialect, Effects, Hints, KeyExpr, LockAction, NewValue, Traits, Verb,
+    analyze, first_statement_end,
 };
 
 fn hints(text: &str) -> Hints {
@@ -300,6 +301,24 @@ fn a_long_text_says_what_a_short_one_does() {
         assert_eq!(short, long, "{text:?}");
     }
     assert_eq!(effects(&format!("VALUES (1, 'now', 2) {padding}")), Effects::NOW_LITERAL);
+}
+
+#[test]
+fn any_sequence_of_words_gets_consistent_hints() {
+    let pieces: Vec<&str> = "SELECT |set_config(|current_setting(|nullif(|nextval(|pg_cancel_backend(|'a.b'|'a.'|''|$1|true|NULL|,|(|)|;|.|\
+        ::text| SET | LOCAL | RESET | a.b | = | role | search_path | CREATE | ALTER | TABLE | FUNCTION | PARTITION OF | t |\
+        INHERITS | BEGIN | ATOMIC | END | DO $$| $$| EXECUTE | DECLARE | CURSOR |%TYPE| INTO | SHOW | LANGUAGE plperl |'|\""
+        .split('|')
+        .collect();
+    let mut random = fastrand::Rng::with_seed(2);
+    for _ in 0..20_000 {
+        let text: String = (0..random.usize(..16)).map(|_| pieces[random.usize(..pieces.len())]).collect();
+        let hints = hints(&text);
+        let memory = hints.memory.as_deref().cloned().unwrap_or_default();
+        assert!(memory.surely_defines.names.iter().all(|name| memory.defines.covers(name)), "{text}");
+        assert!(!hints.traits.contains(Traits::ONLY_SETS) || !hints.effects.contains(Effects::DDL), "{text}");
+        assert!(first_statement_end(text.as_bytes(), Dialect::default()) <= text.len(), "{text}");
+    }
 }
 
 #[test]

@@ -363,7 +363,7 @@ fn a_foreign_table_keeps_a_session_unless_it_is_a_file() {
     assert_eq!(rig.hints("TABLE v").effects, Effects::IMPURE);
 }
 
-/// These languages and libraries are not installed with the server, so their rows are made up.
+/// Most of these languages and libraries do not come with the server, so their rows are made up.
 #[test]
 fn foreign_code_and_its_state() {
     let (foreign, none) = (Traits::RUNS_FOREIGN_CODE, Traits::empty());
@@ -423,6 +423,27 @@ fn foreign_code_and_its_state() {
         hints(12).memory.unwrap().loads.iter().map(|it| &*it.prefix).collect::<Vec<_>>(),
         [&b"hnsw"[..], b"ivfflat"]
     );
+}
+
+#[test]
+fn an_interpreters_globals_are_distrusted() {
+    let rig = Rig::new(
+        "CREATE EXTENSION plperl; CREATE EXTENSION plpython3u;
+        CREATE FUNCTION perl_count() RETURNS int LANGUAGE plperl AS 'return ++$_SHARED{n};';
+        CREATE FUNCTION perl_one() RETURNS int LANGUAGE plperl AS 'my $n; return ++$n;';
+        CREATE FUNCTION python_count() RETURNS int LANGUAGE plpython3u AS $$SD['n'] = SD.get('n', 0) + 1; return SD['n']$$;
+        CREATE FUNCTION python_reads() RETURNS int LANGUAGE plpython3u
+            AS $$return len(plpy.execute(\"SELECT current_setting('app.x', true)\"))$$;",
+    );
+    for name in ["perl_count", "perl_one", "python_count", "python_reads"] {
+        let (text, mut client) = (format!("SELECT {name}()"), rig.database.connect());
+        let (hints, keeps_state) = (rig.hints(&text), client.sql(&text) != client.sql(&text));
+        assert_eq!(hints.effects.contains(Effects::OPAQUE), keeps_state, "{name}");
+        assert!(hints.traits.contains(Traits::RUNS_FOREIGN_CODE), "{name}");
+    }
+    assert_eq!(rig.hints("SELECT python_reads()").memory.unwrap().observes.names, [b"app.x"[..].into()]);
+    assert_eq!(*rig.hints("DO LANGUAGE plperl ''").memory.unwrap().loads[0].prefix, *b"plperl");
+    assert!(rig.catalog().unknown_libraries().is_empty());
 }
 
 #[test]

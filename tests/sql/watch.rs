@@ -51,6 +51,10 @@ fn each_kind_of_change_is_noticed() {
     admin.sql("DROP TRIGGER t ON t1; CREATE TABLE harmless (id int)");
     assert_eq!(rig.refresh(), Refresh::Changed { new_suspects: false });
     assert!(!locks(&rig, "DELETE FROM t1"));
+    admin.sql("CREATE FUNCTION to_int(point) RETURNS int LANGUAGE sql AS 'SELECT grab(1)'");
+    rig.refresh();
+    admin.sql("CREATE CAST (point AS int) WITH FUNCTION to_int AS IMPLICIT");
+    assert_eq!(rig.refresh(), SUSPECTS);
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub(super) fn suspect_hidden_functions(graph: &mut Graph, read: &CustomNames) {
     hidden.into_iter().for_each(|function| graph.link(function, Node::Hidden));
     graph.link(Node::Name(Key::ANY, Use::Call), Node::Hidden);
     graph.link(Node::Hidden, Node::Name(Key::NAMED_SETTINGS, Use::Read));
-    let mut reach = Reach::of(Effects::DYNAMIC, Traits::RUNS_FOREIGN_CODE);
+    let mut reach = Reach::of(Effects::DYNAMIC, Traits::RUNS_FOREIGN_CODE | Traits::PLANS | Traits::PLANS_KEEP_CONTEXT);
     if !read.names.is_empty() {
         reach.extend(&Reach { effects: Effects::SET, settings: read.names.clone(), ..defining(&read.names) });
     }

@@ -136,12 +136,13 @@ impl Names {
             !(old.effects | Effects::IMPURE).contains(new.effects)
                 || new.settings.iter().any(|name| old.settings.binary_search(name).is_err())
         };
-        self.entries.iter().any(|(&key, entry)| {
-            let old = older.entry(key).copied().unwrap_or_default();
-            // A call may have been counted for what it no longer does.
-            let is_miscounted = old.wraps.is_some() && old.wraps != entry.wraps;
-            is_miscounted || entry.reaches.into_iter().zip(old.reaches).any(|(new, old)| exceeds(new, old))
-        })
+        exceeds(self.unnamed, older.unnamed)
+            || self.entries.iter().any(|(&key, entry)| {
+                let old = older.entry(key).copied().unwrap_or_default();
+                // A call may have been counted for what it no longer does.
+                let is_miscounted = old.wraps.is_some() && old.wraps != entry.wraps;
+                is_miscounted || entry.reaches.into_iter().zip(old.reaches).any(|(new, old)| exceeds(new, old))
+            })
     }
 
     pub(super) fn entry_mut(&mut self, key: Key) -> &mut Entry {

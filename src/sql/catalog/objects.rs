@@ -108,7 +108,7 @@ impl Objects {
             }
             Node::Relation(oid, how) => {
                 // Dynamic SQL is not taken to name a built-in relation that it does not spell out.
-                let names = names(oid).filter(|&key| key != Key::ANY || oid >= FIRST_USER_OID || how != Use::Read);
+                let names = names(oid).filter(|&key| key != Key::ANY || oid >= FIRST_USER_OID);
                 runners.extend(names.map(|key| Node::Name(key, how)));
                 for parent in self.parents.get(oid) {
                     runners.push(Node::Relation(parent, how));

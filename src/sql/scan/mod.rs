@@ -3,6 +3,7 @@
 //! [`walk`] sees every token. From the few that matter, the other files look ahead, and report to [`findings`].
 
 mod bulk;
+mod calls;
 mod context;
 mod cursor;
 mod ddl;
@@ -18,6 +19,7 @@ mod reset;
 mod setting;
 mod statement;
 mod walk;
+mod writes;
 
 pub(super) use declaration::Declared;
 pub(super) use findings::{Code, Findings};

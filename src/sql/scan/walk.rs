@@ -4,13 +4,14 @@ use crate::sql::catalog::{Clues, Entry};
 use crate::sql::hints::{Begin, Command, CommandKind, Effects, Head, Traits, Verb};
 use crate::sql::key::{Key, Use, mix};
 use crate::sql::lexer::{Token, TokenKind, Tokens, tokens};
+use crate::sql::scan::calls::{self, Calls, Site};
 use crate::sql::scan::context::Context;
-use crate::sql::scan::dynamic::{Dynamic, Fragments};
 use crate::sql::scan::findings::{Evaluates, Findings};
 use crate::sql::scan::parentheses::Parentheses;
 use crate::sql::scan::statement::{self, Kind, Opening};
-use crate::sql::scan::{bulk, declaration, foreign, literal, lone, reading, reset, setting};
-use crate::sql::vocabulary::{Keyword, Language, QUERIES, Special};
+use crate::sql::scan::writes::Writes;
+use crate::sql::scan::{bulk, declaration, foreign, literal, reset};
+use crate::sql::vocabulary::{Keyword, Language};
 
 /// Text in text, such as a `DO` block that runs a `DO` block, is followed this deep.
 const MAX_NESTING: u8 = 4;
@@ -33,9 +34,9 @@ pub(super) struct Outline {
 }
 
 pub(super) fn walk(found: &mut Findings<'_>, text: &[u8], context: Context) -> Outline {
-    let (statement, outline, past, fragments) = Default::default();
+    let (statement, outline, past, calls) = Default::default();
     let tokens = tokens(text, context.dialect);
-    let mut walk = Walk { found, context, tokens, statement, outline, past, place: Place::Start, fragments };
+    let mut walk = Walk { found, context, tokens, statement, outline, past, place: Place::Start, calls };
     walk.run();
     walk.outline
 }
@@ -64,7 +65,7 @@ struct Walk<'w, 'c, 't> {
     outline: Outline,
     past: Past,
     place: Place,
-    fragments: Fragments,
+    calls: Calls,
 }
 
 /// What the tokens so far, in any statement, mean for those that follow.
@@ -75,7 +76,6 @@ struct Past {
     /// A statement from here on need not run before those that follow it.
     has_branched: bool,
     has_ended_transaction: bool,
-    has_called_wrapper: bool,
     /// Some statement does more than begin a transaction or set settings.
     does_more_than_set: bool,
 }
@@ -101,13 +101,7 @@ struct Statement {
     previous: Keyword,
     lead: Lead,
     follows_dot: bool,
-    /// What is done to the relation that is named next.
-    target: &'static [Use],
-    inserted: Option<Key>,
-    updated: Option<Key>,
-    has_set_config: bool,
-    /// Where a call of `current_setting` starts that cannot tell a missing setting from an empty one.
-    blind_read: Option<usize>,
+    writes: Writes,
     /// The effects of earlier statements, while those of this one are kept apart.
     set_aside: Effects,
 }
@@ -121,7 +115,7 @@ enum Lead {
     List,
 }
 
-impl<'c, 't> Walk<'_, 'c, 't> {
+impl<'t> Walk<'_, '_, 't> {
     fn run(&mut self) {
         let (mut next, mut shape) = (self.tokens.next(), 0);
         let is_long = self.context.is_clients() && self.tokens.text.len() >= bulk::MIN_TEXT_LEN;
@@ -138,7 +132,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
         }
         self.outline.shape = shape;
         if !self.context.is_clients() {
-            self.fragments.conclude(self.found);
+            self.calls.conclude(self.found);
         } else if !self.past.does_more_than_set && self.outline.count > 0 {
             // The seed is set at once and for good.
             let is_repeatable = !self.found.effects().contains(Effects::OPAQUE);
@@ -193,7 +187,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
         } else {
             let is_called = next_kind == Some(TokenKind::Punct(b'('));
             self.mention(key, entry, follows_dot && !is_called);
-            let is_inserted = !self.statement.target.is_empty() && self.take_target(key, entry, keyword);
+            let is_inserted = self.statement.writes.name(self.found, key, entry, keyword);
             if is_called && !is_inserted {
                 self.call(token, key, entry);
             }
@@ -214,13 +208,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
     fn mention(&mut self, key: Key, entry: Option<&Entry>, is_field: bool) {
         self.found.touch_entry(key, entry, Use::Read);
         if is_field {
-            self.found.touch_entry(key, entry, Use::Field);
-            // `x.f` may call `f(x)`.
-            match entry.and_then(|entry| entry.special) {
-                Some(Special::Lock { action, shared }) => lone::lock_call(self.found, action, shared, None),
-                Some(Special::SetConfig) | None => {}
-                Some(special) => self.found.unseen_call(special),
-            }
+            calls::field_call(self.found, key, entry);
         }
         match self.statement.kind {
             Kind::Each(how) => self.found.touch_entry(key, entry, how),
@@ -229,126 +217,33 @@ impl<'c, 't> Walk<'_, 'c, 't> {
         }
     }
 
-    /// Returns whether the name is that of a table which gets new rows.
-    fn take_target(&mut self, key: Key, entry: Option<&Entry>, keyword: Keyword) -> bool {
-        if keyword == Keyword::Only {
-            return false;
+    fn call(&mut self, name: &Token<'t>, key: Key, entry: Option<&Entry>) {
+        let Statement { kind, lead, open, start, .. } = self.statement;
+        let is_in_query = matches!(kind, Kind::Query | Kind::Prepare) || open.select_depth.is_some();
+        let site = Site {
+            name,
+            key,
+            entry,
+            statement: self.tokens.within(start..self.tokens.text.len()),
+            context: self.context,
+            may_be_call: lead == Lead::Call && is_in_query,
+            is_own: self.context.is_clients() && kind != Kind::Prepare,
+        };
+        if let Some(command) = self.calls.call(self.found, &site) {
+            self.statement.command = Some(command);
         }
-        let uses = std::mem::take(&mut self.statement.target);
-        uses.iter().for_each(|&how| self.found.touch_entry(key, entry, how));
-        // A keyword follows the `UPDATE` of `FOR UPDATE OF` or `DO UPDATE SET`.
-        if keyword == Keyword::None || uses[0] != Use::Update {
-            self.found.check_relation(entry);
-        }
-        match uses[0] {
-            Use::Insert => self.statement.inserted = Some(key),
-            Use::Update => self.statement.updated = Some(self.statement.updated.map_or(key, |_| Key::ANY)),
-            _ => {}
-        }
-        uses[0] == Use::Insert
-    }
-
-    fn call(&mut self, token: &Token<'t>, key: Key, entry: Option<&Entry>) {
-        let Statement { kind, lead, open, .. } = self.statement;
-        let may_be_call =
-            lead == Lead::Call && (matches!(kind, Kind::Query | Kind::Prepare) || open.select_depth.is_some());
-        if key == Key::ANY {
-            return if may_be_call {
-                self.call_of_hole(token)
-            };
-        }
-        self.found.touch_entry(key, entry, Use::Call);
-        match entry {
-            Some(entry @ &Entry { wraps: Some(action), .. }) => {
-                if let Some(call) = self.own_call(token, entry).filter(|_| !self.past.has_called_wrapper) {
-                    self.past.has_called_wrapper = true;
-                    lone::wrapper_call(self.found, action, call);
-                }
-            }
-            Some(entry @ &Entry { special: Some(special), .. }) => self.special_call(token, entry, special),
-            Some(Entry { is_callable: true, .. }) => {}
-            _ if may_be_call && self.found.names().is_loaded() && !defines_query(self.tokens.after(token)) => {
-                self.found.reach(self.found.names().unknown_call(), Use::Call);
-            }
-            _ => {}
-        }
-    }
-
-    fn special_call(&mut self, token: &Token<'t>, entry: &Entry, special: Special) {
-        let (rest, own) = (self.arguments_of(token), self.own_call(token, entry));
-        let statement = self.tokens.within(self.statement.start..self.tokens.text.len());
-        match special {
-            Special::Lock { action, shared } => lone::lock_call(self.found, action, shared, own),
-            Special::Signal { terminate } => {
-                self.found.raise(special.effects());
-                own.into_iter().for_each(|call| lone::signal_call(self.found, terminate, call));
-            }
-            Special::SetConfig => {
-                let had_reset = self.found.traits().contains(Traits::RESETS_INSIDE);
-                setting::set_config_call(self.found, self.context, rest, own.is_some());
-                let is_first = !std::mem::replace(&mut self.statement.has_set_config, true);
-                if is_first && self.context.is_outermost && !entry.is_user_function {
-                    self.statement.only_sets =
-                        setting::set_config_list(self.found, self.context, statement) == Some(true);
-                }
-                if !had_reset && self.found.traits().contains(Traits::RESETS_INSIDE) && !self.statement.only_sets {
-                    self.found.note(Traits::RESETS_EARLY);
-                }
-            }
-            Special::CurrentSetting => {
-                let can_tell = self.statement.blind_read != Some(token.start);
-                let command =
-                    reading::current_setting_call(self.found, (token, statement), rest, own.is_some(), can_tell);
-                self.statement.command = command.or(self.statement.command.take());
-            }
-            Special::Nextval => reading::nextval_call(self.found, self.context, rest),
-            Special::RunsSql(places) => self.dynamic().call(places, rest),
-        }
-    }
-
-    /// A call of a function whose name is filled in.
-    fn call_of_hole(&mut self, token: &Token<'t>) {
-        self.found.touch(Key::ANY, Use::Call);
-        let rest = self.arguments_of(token);
-        if self.found.fuel.arguments(&mut rest.clone()).is_some_and(|arguments| arguments.count == 3) {
-            setting::set_config_call(self.found, self.context, rest, false);
-        }
-    }
-
-    /// `None` unless the call is in the client's own text, and runs with the parameters of the client's Bind.
-    fn own_call<'a>(&self, name: &'a Token<'t>, entry: &'a Entry) -> Option<lone::Call<'a, 't>> {
-        let is_own = self.context.is_clients() && self.statement.kind != Kind::Prepare;
-        is_own.then(|| lone::Call { name, entry, rest: self.arguments_of(name) })
-    }
-
-    /// The tokens after the parenthesis that follows `name`.
-    fn arguments_of(&self, name: &Token<'t>) -> Tokens<'t> {
-        let mut rest = self.tokens.after(name);
-        rest.next();
-        rest
-    }
-
-    fn dynamic(&mut self) -> Dynamic<'_, 'c, 't> {
-        Dynamic::new(self.found, &mut self.fragments, self.context, self.tokens.text)
     }
 
     /// A keyword that is not reserved may be a column's name, so each arm must be harmless in that case.
     fn keyword(&mut self, token: &Token<'t>, keyword: Keyword) {
         let statement = &mut self.statement;
+        statement.writes.keyword(self.found, statement.previous, keyword);
         match (statement.previous, keyword) {
             (_, Keyword::Select) => _ = statement.open.select_depth.get_or_insert(statement.open.depth),
             (_, Keyword::Null) => self.found.note(Traits::DEPENDS_ON_CONTEXT),
             (_, Keyword::Session) => self.found.clue(Clues::READS_SESSION),
-            (_, Keyword::Fallback) => statement.blind_read = reading::blind_read(self.found, self.tokens.after(token)),
-            (Keyword::Insert, Keyword::Into) => self.write(Use::INSERT),
-            (Keyword::Merge, Keyword::Into) => self.write(Use::MERGE),
-            (Keyword::Delete, Keyword::From) => self.write(&[Use::Delete]),
-            (Keyword::Do, Keyword::Update) if statement.inserted.is_some() => {
-                statement.inserted.into_iter().for_each(|key| self.found.touch(key, Use::Update));
-            }
-            (_, Keyword::Update) => self.write(&[Use::Update]),
+            (_, Keyword::Fallback) => self.calls.fallback(self.found, self.tokens.after(token)),
             (Keyword::For | Keyword::Key, Keyword::Share) => self.found.raise(Effects::IMPURE),
-            (_, Keyword::Default) => statement.updated.into_iter().for_each(|key| self.found.touch(key, Use::Defaults)),
             (Keyword::As, Keyword::Execute) if statement.kind == Kind::Utility && statement.open.depth == 0 => {
                 statement.command = statement::execute(self.found, self.tokens.after(token));
             }
@@ -369,8 +264,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
     fn plpgsql_keyword(&mut self, token: &Token<'t>, keyword: Keyword) {
         match (self.statement.previous, keyword) {
             (Keyword::Query | Keyword::In | Keyword::For, Keyword::Execute) => {
-                let rest = self.tokens.after(token);
-                self.dynamic().execute(rest);
+                self.calls.execute(self.found, self.context, self.tokens.after(token));
             }
             (_, Keyword::Begin | Keyword::Then | Keyword::Else | Keyword::Loop) if self.statement.open.depth == 0 => {
                 self.past.in_declarations &= keyword != Keyword::Begin;
@@ -380,11 +274,6 @@ impl<'c, 't> Walk<'_, 'c, 't> {
             (_, Keyword::Declare) if self.past.in_declarations => self.place = Place::PossibleStart,
             _ => {}
         }
-    }
-
-    fn write(&mut self, uses: &'static [Use]) {
-        self.statement.target = uses;
-        self.found.raise(Effects::IMPURE);
     }
 
     /// The `END` of a SQL-standard body stands where its next statement would.
@@ -423,9 +312,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
         }
         let previous = std::mem::take(&mut statement.previous);
         statement.lead = Lead::Call;
-        if previous != Keyword::Only {
-            statement.target = &[];
-        }
+        statement.writes.symbol(previous);
         match token.kind {
             TokenKind::Punct(b'(') => statement.open.push(matches!(previous, Keyword::On | Keyword::Operator)),
             TokenKind::Punct(b')') => statement.lead = if statement.open.pop() { Lead::Call } else { Lead::List },
@@ -462,7 +349,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
             }
             return;
         }
-        self.fragments.see_string(token.text);
+        self.calls.see_string(token.text);
         if self.context.is_function_body() {
             let (traits, clues) = literal::kept_in_plans(token, self.context.dialect);
             self.found.note(traits);
@@ -544,7 +431,7 @@ impl<'c, 't> Walk<'_, 'c, 't> {
         if token.is("declare") {
             self.past.in_declarations = true;
         } else if token.is("execute") {
-            self.dynamic().execute(rest);
+            self.calls.execute(self.found, self.context, rest);
         } else if !PLPGSQL_OWN.iter().any(|word| token.is(word)) {
             let kind = self.statement.kind;
             self.open(token);
@@ -592,17 +479,8 @@ impl<'c, 't> Walk<'_, 'c, 't> {
         if let Some(kind) = command.filter(|_| self.context.is_clients()) {
             self.found.details().commands.push(Command { index: self.outline.count, span: start..end, kind });
         }
-        self.past.does_more_than_set |= !only_sets;
+        self.past.does_more_than_set |= !only_sets && !self.calls.only_sets(start);
         self.outline.count += 1;
         self.place = Place::Start;
     }
-}
-
-/// Whether a list, where `rest` starts, is that of a common table expression.
-fn defines_query(mut rest: Tokens<'_>) -> bool {
-    rest.skip_list();
-    let has_as = rest.eat("as");
-    rest.eat("not");
-    rest.eat("materialized");
-    has_as && rest.eat_symbol("(") && (rest.eat_any(&QUERIES) || rest.eat_symbol("("))
 }
