@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 use super::access::{Access, As};
-use super::catalog::{CatalogWatch, Refresh};
+use super::catalog::Refresh;
 use super::database::Database;
 use super::liveness::control_is_lost;
 use super::refresh::{Place, current_probe, poll};
@@ -111,7 +111,7 @@ impl Keeper {
         let overdue = async {
             loop {
                 sleep(PAUSE).await;
-                doubt_if_overdue(catalog);
+                catalog.expire_if_late();
             }
         };
         let access = Access { role: self.choose_role(database, &users), database: database.clone() };
@@ -125,7 +125,10 @@ impl Keeper {
             (self.failures, self.last_error) = (0, None);
             return Next::Watch(ROUND.min(longest_pause));
         };
-        doubt_if_overdue(catalog);
+        // The next round may come too late.
+        if catalog.is_fresh() && catalog.is_due() {
+            catalog.invalidate();
+        }
         if self.last_error.as_ref() != Some(&error) {
             let target = access.role.target();
             tracing::warn!(%error, database = target.url.dbname, user = target.user, "the control connection failed");
@@ -214,10 +217,4 @@ async fn refresh_catalog(mut connection: Lent, database: &Arc<Database>, lease: 
         common.alarm.notify_one();
     }
     Ok(())
-}
-
-fn doubt_if_overdue(catalog: &CatalogWatch) {
-    if catalog.is_fresh() && catalog.is_due() {
-        catalog.invalidate();
-    }
 }

@@ -76,7 +76,7 @@ use tokio::sync::Notify;
 pub use self::activity::{Activity, Holder, Lock, Object, Session};
 pub use self::blocking::{Blocking, WaitGraph};
 pub use self::caps::{Cap, Permit};
-pub use self::catalog::{CatalogWatch, Look, Refresh};
+pub use self::catalog::{CatalogWatch, Refresh};
 use self::connect::{Attempt, Purpose};
 pub use self::connection::Connection;
 use self::database::{Database, DatabaseKey};

@@ -22,8 +22,6 @@ const REFRESH_INTERVAL: Duration = Duration::from_millis(700);
 /// A snapshot expires when the last refresh that succeeded began longer ago than this.
 const MAX_AGE: Duration = Duration::from_secs(1);
 
-pub type Look = Refresh;
-
 /// The snapshot of one database on one server, shared by its pools.
 ///
 /// Events are ordered by tickets from one counter. A refresh answers every ticket that was drawn before it began.
@@ -187,11 +185,6 @@ impl CatalogWatch {
             self.confirmed.store(attempt.ticket, SeqCst);
         });
         Ok(outcome)
-    }
-
-    /// The same as [`refresh`](Self::refresh).
-    pub async fn look(&self, connection: &mut Connection) -> Result<Refresh, PgError> {
-        self.refresh(connection).await
     }
 
     /// The same as [`request_refresh`](Self::request_refresh).
