@@ -251,6 +251,38 @@ fn a_migration_of_one_tenant_makes_its_form_differ() {
 }
 
 #[test]
+fn the_epoch_rises_when_ddl_outdates_what_a_backend_has_compiled() {
+    let widen = "ALTER TABLE a.prices ALTER p TYPE numeric(9, 3)";
+    for (options, declaration, ddl, is_outdated) in [
+        ("", "prices.p%TYPE := 1.2345", widen, true),
+        ("", "a.prices.p%TYPE := 1.2345", widen, true),
+        ("SET search_path = a", "prices.p%TYPE := 1.2345", widen, true),
+        ("", "prices.same%TYPE := 1", widen, false),
+        ("", "prices%ROWTYPE := ROW(1.2345, 1)", "ALTER TABLE b.prices ALTER p TYPE numeric(9, 3)", true),
+        ("", "prices%ROWTYPE := ROW(1.2345, 1)", "CREATE SCHEMA d; CREATE TABLE d.prices (LIKE a.prices)", false),
+    ] {
+        let mut rig = Rig::new(&format!(
+            "{} DROP SCHEMA c CASCADE; SET search_path = a; CREATE FUNCTION public.f() RETURNS text {options}
+                LANGUAGE plpgsql AS 'DECLARE v {declaration}; BEGIN RETURN v; END'",
+            tenants()
+        ));
+        let (mut used, epoch) = (rig.database.connect(), rig.catalog().compiled_epoch());
+        used.sql("SET search_path = a; SELECT public.f()");
+        rig.database.admin().sql(ddl);
+        rig.refresh();
+        let differs = ["a", "b"].iter().any(|schema| {
+            let call = format!("SET search_path = {schema}; SELECT public.f()");
+            used.sql(&call) != rig.database.connect().sql(&call)
+        });
+        assert_eq!(
+            (differs, rig.catalog().compiled_epoch() > epoch),
+            (is_outdated, is_outdated),
+            "{declaration}: {ddl}"
+        );
+    }
+}
+
+#[test]
 fn a_library_can_be_loaded_from_its_listed_function() {
     let rig = Rig::new(
         "CREATE EXTENSION pg_trgm; CREATE EXTENSION citext; CREATE TABLE plain (c citext); CREATE TABLE indexed (c text);

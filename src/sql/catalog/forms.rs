@@ -30,6 +30,8 @@ pub(super) struct Forms {
     /// The declarations whose forms differ between schemas, and for each the forms by the key of the schema's name.
     candidates: HashMap<Declared, HashMap<Key, Candidate>>,
     ambiguous: HashMap<FunctionId, Vec<Declared>>,
+    /// For each declaration, a hash that changes when a backend's compiled form of it can no longer be trusted.
+    states: HashMap<Declared, u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -85,9 +87,10 @@ impl Forms {
     /// The relations whose columns must be added before [`compare`](Self::compare), in order. Forgets all columns.
     pub fn relations_to_describe(&mut self, objects: &Objects) -> Vec<Oid> {
         self.columns.clear();
-        let names: HashSet<Key> = self.declarations().map(|declared| declared.name).collect();
-        let shared = names.into_iter().filter(|&name| objects.types_named(name).nth(1).is_some());
-        let relations = shared.flat_map(|name| objects.types_named(name)).map(|(_, info)| info.relation);
+        let is_shared = |declared: &Declared| objects.types_named(declared.name).nth(1).is_some();
+        let wanted = self.declarations().filter(|declared| declared.column.is_some() || is_shared(declared));
+        let names: HashSet<Key> = wanted.map(|declared| declared.name).collect();
+        let relations = names.into_iter().flat_map(|name| objects.types_named(name)).map(|(_, info)| info.relation);
         let mut relations: Vec<Oid> = relations.filter(|&oid| oid != 0).collect();
         relations.sort_unstable();
         relations.dedup();
@@ -101,12 +104,17 @@ impl Forms {
     /// Returns the functions that some two search paths would compile differently.
     pub fn compare(&mut self, objects: &Objects) -> Vec<(Oid, FunctionId)> {
         let declarations: HashSet<Declared> = self.declarations().collect();
-        let candidates = declarations.into_iter().map(|declared| (declared, self.candidates_of(declared, objects)));
-        let differ = |candidates: &HashMap<Key, Candidate>| {
-            let mut forms = candidates.values().map(|candidate| candidate.form);
-            forms.next().is_some_and(|first| forms.any(|form| form != first))
-        };
-        self.candidates = candidates.filter(|(_, candidates)| differ(candidates)).collect();
+        (self.candidates, self.states) = Default::default();
+        for declared in declarations {
+            let candidates = self.candidates_of(declared, objects);
+            let mut forms = Vec::new();
+            candidates.values().for_each(|candidate| insert(&mut forms, &candidate.form));
+            // Postgres follows a change to a row type or a domain, but a column's type is copied.
+            self.states.insert(declared, if declared.column.is_some() { hash(&forms) } else { hash(forms.len() > 1) });
+            if forms.len() > 1 && declared.follows_path {
+                self.candidates.insert(declared, candidates);
+            }
+        }
         let mut found = Vec::new();
         for (&oid, (name, declared)) in &self.functions {
             let declared: Vec<_> = declared.iter().copied().filter(|it| self.candidates.contains_key(it)).collect();
@@ -117,6 +125,11 @@ impl Forms {
             }
         }
         found
+    }
+
+    /// Whether a function that was compiled while `older` held may now be compiled otherwise, and no form would tell.
+    pub fn outdates(&self, older: &Self) -> bool {
+        self.states.iter().any(|(declared, state)| older.states.get(declared).is_some_and(|old| old != state))
     }
 
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {

@@ -29,7 +29,7 @@ impl Functions {
         Self { dialect, sql_keeps_plans, names: HashSet::default() }
     }
 
-    /// Returns the types that it declares, if the caller's search path decides what they are.
+    /// Returns the types that it declares.
     pub fn add(
         &mut self,
         function: &Function<'_>,
@@ -43,7 +43,7 @@ impl Functions {
         if function.volatility == Volatility::Volatile || (is_built_in && function.is_backend_bound) {
             code.reach.effects |= Effects::IMPURE;
         }
-        let declared = std::mem::take(&mut code.declared);
+        let mut declared = std::mem::take(&mut code.declared);
         let has_nothing = is_built_in && code.reach == Reach::default() && code.links.is_empty();
         if !has_nothing {
             set_lenses(function, &code, graph);
@@ -75,7 +75,11 @@ impl Functions {
         if !is_built_in && !is_special {
             graph.link(Node::Name(Key::ANY, Use::Call), node);
         }
-        if function.clauses().any(|(name, _)| is_among(name, &["search_path"])) { Vec::new() } else { declared }
+        if function.clauses().any(|(name, _)| is_among(name, &["search_path"])) {
+            declared.retain(|declared| declared.column.is_some());
+            declared.iter_mut().for_each(|declared| declared.follows_path = false);
+        }
+        declared
     }
 
     /// Also returns whether the analysis judges each call by its arguments.

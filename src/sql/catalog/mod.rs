@@ -45,13 +45,14 @@ use crate::sql::vocabulary::Special;
 /// a session: with it, nothing is proven pure, no function counts as unknown, and every statement awaits the catalog.
 pub struct Catalog {
     generation: u64,
+    compiled_epoch: u64,
     snapshot: Arc<Snapshot>,
     doubt: Option<Doubt>,
 }
 
 impl Default for Catalog {
     fn default() -> Self {
-        Self { generation: 0, snapshot: Arc::new(Snapshot::empty()), doubt: Some(Doubt::total()) }
+        Self { generation: 0, compiled_epoch: 0, snapshot: Arc::new(Snapshot::empty()), doubt: Some(Doubt::total()) }
     }
 }
 
@@ -63,7 +64,19 @@ impl fmt::Debug for Catalog {
 
 impl Builder {
     pub fn finish(self) -> Catalog {
-        Catalog { generation: new_generation(), snapshot: Arc::new(self.into_snapshot()), doubt: None }
+        Catalog {
+            generation: new_generation(),
+            compiled_epoch: 0,
+            snapshot: Arc::new(self.into_snapshot()),
+            doubt: None,
+        }
+    }
+
+    /// The same for a snapshot that takes the place of `older`.
+    pub fn finish_after(self, older: &Catalog) -> Catalog {
+        let catalog = self.finish();
+        let is_outdated = catalog.snapshot.forms().outdates(older.snapshot.forms());
+        Catalog { compiled_epoch: older.compiled_epoch + u64::from(is_outdated), ..catalog }
     }
 }
 
@@ -80,7 +93,12 @@ impl Catalog {
         }
         let (graph, objects) = self.snapshot.graph();
         let doubt = Some(Doubt::new(change, is_expired, graph, objects));
-        Self { generation: new_generation(), snapshot: Arc::clone(&self.snapshot), doubt }
+        Self {
+            generation: new_generation(),
+            compiled_epoch: self.compiled_epoch,
+            snapshot: Arc::clone(&self.snapshot),
+            doubt,
+        }
     }
 
     /// A builder that has all the rows of this snapshot, to take those that have changed since.
@@ -112,6 +130,12 @@ impl Catalog {
     /// `role` the name of the current user.
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
         self.snapshot.forms().compiled_form(id, search_path, role)
+    }
+
+    /// Rises when DDL changes a type that PL/pgSQL has copied with `%TYPE`, or whether a declared name stands for
+    /// different types. A backend that ran PL/pgSQL under a lower value may hold types that a new session would not get.
+    pub fn compiled_epoch(&self) -> u64 {
+        self.compiled_epoch
     }
 
     /// The C libraries of this database that are known neither as stateless nor as stateful, in order.

@@ -7,7 +7,7 @@ use crate::sql::scan::context::Context;
 /// A cursor's parameters are looked for in this many tokens.
 const MAX_CURSOR_TOKENS: usize = 1024;
 
-/// A type that is named without a schema.
+/// A type that is named without a schema, or that is copied from a column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::sql) struct Declared {
     /// Of a type, or of a relation.
@@ -15,6 +15,8 @@ pub(in crate::sql) struct Declared {
     /// In `name.column%TYPE`.
     pub column: Option<Key>,
     pub is_array: bool,
+    /// The caller's search path decides in which schema `name` is.
+    pub follows_path: bool,
 }
 
 /// The types in one declaration. `rest` starts after the name of the variable.
@@ -34,10 +36,18 @@ pub(super) fn types(context: Context, mut rest: Tokens<'_>) -> Vec<Declared> {
 }
 
 fn data_type(context: Context, mut rest: Tokens<'_>) -> Option<Declared> {
-    let name = context.key(&rest.take_if(Token::is_name)?);
-    let column = if rest.eat_symbol(".") { Some(context.key(&rest.take_if(Token::is_name)?)) } else { None };
+    let mut parts = vec![context.key(&rest.take_if(Token::is_name)?)];
+    while rest.eat_symbol(".") {
+        parts.push(context.key(&rest.take_if(Token::is_name)?));
+    }
     let is_copied = rest.eat_symbol("%") && !rest.eat("rowtype") && rest.eat("type");
     let is_array = rest.eat_symbol("[") || rest.eat("array");
-    // The others are `schema.type`, `schema.relation.column%TYPE` and `variable%TYPE`.
-    (column.is_some() == is_copied).then_some(Declared { name, column, is_array })
+    match (&parts[..], is_copied) {
+        (&[name], false) => Some(Declared { name, column: None, is_array, follows_path: true }),
+        (&[.., name, column], true) => {
+            Some(Declared { name, column: Some(column), is_array, follows_path: parts.len() == 2 })
+        }
+        // `schema.type` and `variable%TYPE`.
+        _ => None,
+    }
 }

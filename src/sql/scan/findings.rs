@@ -69,7 +69,7 @@ pub(in crate::sql) struct Code {
     /// The part of `links` that runs only after the code has set the custom settings in `settled`.
     pub after_settling: Range<usize>,
     pub settled: CustomNames,
-    /// The types without a schema that PL/pgSQL declares.
+    /// The types that PL/pgSQL declares.
     pub declared: Vec<Declared>,
     /// The names that stand before a dot in what it may keep plans of.
     pub schemas: Vec<Key>,

@@ -269,7 +269,7 @@ async fn load_all(connection: &mut Connection, server: &Server) -> Result<(Conte
 
 async fn finish(builder: Builder, old: Arc<Catalog>) -> Result<Reloaded, PgError> {
     off_thread(move || {
-        let catalog = builder.finish();
+        let catalog = builder.finish_after(&old);
         let new_suspects = old.generation() != 0 && catalog.has_suspects_beyond(&old);
         Ok((catalog, new_suspects))
     })
