@@ -332,10 +332,23 @@ fn code_that_runs_after_a_reset() {
         "SELECT last(), current_user",
         "SELECT last(); SELECT 1",
         "SELECT lower(last())",
+        "SELECT last(), last()",
+        "SELECT last() FROM pg_class",
+        "SELECT set_config('role', NULL, false), clause()",
+        "SELECT set_config('role', NULL, false), last()",
         "DO $$BEGIN EXECUTE 'RESET ROLE'; PERFORM 1; END$$",
         "DO $$BEGIN PERFORM set_config('role', NULL, false), current_user; END$$",
     ];
-    let without = ["SELECT last() AS x", "DO $$BEGIN RESET ROLE; END$$", "RESET ROLE; SELECT 1", "SELECT clause(), 1"];
+    let without = [
+        "SELECT last() AS x",
+        "SELECT 1 FROM set_config('work_mem', NULL, false)",
+        "SELECT set_config('a.b', ''::text, false) a, public.last()",
+        "SELECT now(); RESET TIME ZONE; SELECT * FROM last(); SET a.b = 1",
+        "SELECT set_config('work_mem', NULL, false) IS NULL",
+        "DO $$BEGIN RESET ROLE; END$$",
+        "RESET ROLE; SELECT 1",
+        "SELECT clause(), 1",
+    ];
     assert_trait(hints, Traits::RESETS_EARLY, &with, &without);
     assert_trait(
         hints,

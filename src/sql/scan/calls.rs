@@ -7,7 +7,7 @@ use crate::sql::lexer::{Token, Tokens};
 use crate::sql::scan::context::Context;
 use crate::sql::scan::dynamic::{Dynamic, Fragments};
 use crate::sql::scan::findings::Findings;
-use crate::sql::scan::{lone, reading, setting};
+use crate::sql::scan::{lone, reading, reset, setting};
 use crate::sql::vocabulary::{QUERIES, Special};
 
 /// Where a call stands.
@@ -29,6 +29,8 @@ pub(super) struct Site<'a, 't> {
 pub(super) struct Calls {
     fragments: Fragments,
     has_called_wrapper: bool,
+    /// The first reset was by a call of `set_config` in this very text.
+    has_reset: bool,
     /// Where a call of `current_setting` starts that cannot tell a missing setting from an empty one.
     blind_read: Option<usize>,
     /// Where the last statement with a call of `set_config` starts, and whether it is nothing but constant ones.
@@ -82,6 +84,18 @@ impl Calls {
         self.setter == Some((start, true))
     }
 
+    /// A statement of the client's has ended, after a setting was reset inside it or inside an earlier one.
+    pub fn check_reset(&self, found: &mut Findings<'_>, context: Context, statement: Tokens<'_>) {
+        let names = found.names();
+        let resets = |name: &Token<'_>| {
+            let reach = names.entry(context.key(name)).map(|entry| names.reach(entry.reaches[Use::Call as usize]));
+            !self.has_reset && reach.is_some_and(|reach| reach.traits.contains(Traits::RESETS_INSIDE))
+        };
+        if !reset::only_resets(statement, resets) {
+            found.note(Traits::RESETS_EARLY);
+        }
+    }
+
     /// The body has ended.
     pub fn conclude(&self, found: &mut Findings<'_>) {
         self.fragments.conclude(found);
@@ -116,8 +130,11 @@ impl Calls {
             let list = is_sure.then(|| setting::set_config_list(found, site.context, site.statement.clone()));
             self.setter = Some((start, list.flatten() == Some(true)));
         }
-        if !had_reset && found.traits().contains(Traits::RESETS_INSIDE) && !self.only_sets(start) {
-            found.note(Traits::RESETS_EARLY);
+        if !had_reset && found.traits().contains(Traits::RESETS_INSIDE) {
+            self.has_reset = true;
+            if !site.context.is_clients() && !self.only_sets(start) {
+                found.note(Traits::RESETS_EARLY);
+            }
         }
     }
 }

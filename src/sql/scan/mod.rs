@@ -48,9 +48,6 @@ pub fn analyze(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Hints {
     if found.effects().intersects(Effects::RELEASES) && reset::is_only_resets(text, dialect) {
         found.note(Traits::ONLY_RESETS);
     }
-    if found.traits().contains(Traits::RESETS_INSIDE) && !reset::is_lone_call(text, dialect) {
-        found.note(Traits::RESETS_EARLY);
-    }
     let walk::Outline { shape, first, head, begin, count } = outline;
     Hints { shape, first, head, begin, lone: count <= 1, ..found.into_hints() }
 }

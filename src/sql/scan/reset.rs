@@ -44,15 +44,38 @@ pub(super) fn runs_nothing(token: &Token<'_>, mut rest: Tokens<'_>) -> bool {
     ["set", "reset", "null"].iter().any(|word| token.is(word)) || (token.is("end") && !rest.eat("loop"))
 }
 
-/// Whether a text is one `DO`, `CALL` or `SELECT f(arguments)`, with no other call in its arguments.
-pub(super) fn is_lone_call(text: &[u8], dialect: Dialect) -> bool {
-    let mut rest = tokens(text, dialect);
-    if rest.eat("do") {
-        return rest.skip_while(|token| !token.is_punct(b';')).all(|token| token.is_punct(b';'));
+/// Whether a client's statement that resets a setting inside runs nothing else that a setting could affect.
+///
+/// It is a `DO`, or else has only literals, parameters, aliases, calls of `set_config`, and one call for which `resets`
+/// holds.
+pub(super) fn only_resets(mut rest: Tokens<'_>, resets: impl Fn(&Token<'_>) -> bool) -> bool {
+    if !rest.eat_any(&["call", "select"]) {
+        return rest.eat_any(&["do", "reset", "set"]);
     }
-    let is_call = rest.eat_any(&["call", "select"]) && rest.take_qualified().is_some() && rest.eat_symbol("(");
-    let end = rest.find(|token| matches!(token.kind, TokenKind::Punct(b'(' | b')')));
-    is_call && end.is_some_and(|end| end.is_punct(b')')) && rest.eat_last_alias()
+    let (mut has_call, mut may_be_alias) = (false, false);
+    loop {
+        let mut ahead = rest.clone();
+        if rest.eat("from") {
+            may_be_alias = false;
+        } else if let Some(name) = ahead.take_qualified().filter(|_| ahead.eat_symbol("(")) {
+            if !name.is("set_config") && (!resets(&name) || std::mem::replace(&mut has_call, true)) {
+                return false;
+            }
+            (rest, may_be_alias) = (ahead, false);
+        } else if let Some(token) = rest.next() {
+            let is_constant = ["true", "false", "null", "is", "not", "as"].iter().any(|word| token.is(word));
+            let is_allowed = match token.kind {
+                TokenKind::Operator | TokenKind::Unterminated => token.text == b"*" || token.text == b"-",
+                _ => !token.is_name() || is_constant || (may_be_alias && !token.is("where")),
+            };
+            if !is_allowed {
+                return false;
+            }
+            may_be_alias = is_constant || !(token.is_name() || token.is_punct(b',') || token.is_punct(b'('));
+        } else {
+            return true;
+        }
+    }
 }
 
 fn take_reset(rest: &mut Tokens<'_>) -> Option<&'static str> {

@@ -479,6 +479,9 @@ impl<'t> Walk<'_, '_, 't> {
         if let Some(kind) = command.filter(|_| self.context.is_clients()) {
             self.found.details().commands.push(Command { index: self.outline.count, span: start..end, kind });
         }
+        if self.context.is_clients() && self.found.traits().contains(Traits::RESETS_INSIDE) {
+            self.calls.check_reset(self.found, self.context, self.tokens.within(start..end));
+        }
         self.past.does_more_than_set |= !only_sets && !self.calls.only_sets(start);
         self.outline.count += 1;
         self.place = Place::Start;
