@@ -43,8 +43,6 @@ pub enum ProcessCommand {
     Shutdown(Shutdown),
 }
 
-pub type Request = ProcessCommand;
-
 /// Sent once the change is in effect, or with the reason why it is not.
 pub type Reply = oneshot::Sender<Result<(), String>>;
 

@@ -33,8 +33,8 @@ impl Accounts {
             verifiers_prevail: false,
         };
         for (user, password) in &auth.passwords {
-            let account = accounts.account(user, Some(password));
-            let same = |old: &&Arc<Account>| (&old.stored, old.iterations) == (&account.stored, account.iterations);
+            let account = accounts.account(user, Some(password)).with_previous(auth.previous_passwords.get(user));
+            let same = |old: &&Arc<Account>| old.is_like(&account);
             let kept = previous.and_then(|previous| previous.listed.get(user)).filter(same).cloned();
             accounts.listed.insert(user.clone(), kept.unwrap_or_else(|| Arc::new(account)));
         }
@@ -55,6 +55,7 @@ impl Accounts {
             iterations: self.iterations,
             derived: OnceCell::new(),
             learned: OnceLock::new(),
+            previous: None,
         }
     }
 
@@ -72,6 +73,7 @@ impl Accounts {
     pub async fn prepare(&self) {
         for account in self.listed.values() {
             account.verifier().await;
+            account.previous_verifier().await;
         }
     }
 }
@@ -84,11 +86,36 @@ pub struct Account {
     derived: OnceCell<Verifier>,
     /// What a successful login has shown of a password that is stored hashed.
     learned: OnceLock<Credential>,
+    /// Has the password that is being replaced, and the same salt.
+    previous: Option<Box<Self>>,
 }
 
 impl Account {
+    fn with_previous(mut self, password: Option<&Secret>) -> Self {
+        let Some(stored) = password.map(Stored::read) else { return self };
+        if let (Stored::Scram(verifier), _) | (_, Stored::Scram(verifier)) = (&self.stored, &stored) {
+            (self.salt, self.iterations) = (verifier.salt.clone(), verifier.iterations);
+        }
+        let (salt, iterations, (derived, learned, previous)) = (self.salt.clone(), self.iterations, Default::default());
+        Self { previous: Some(Box::new(Self { stored, salt, iterations, derived, learned, previous })), ..self }
+    }
+
+    fn is_like(&self, other: &Self) -> bool {
+        self.iterations == other.iterations && self.passwords().eq(other.passwords())
+    }
+
+    fn passwords(&self) -> impl Iterator<Item = &Stored> {
+        [&self.stored].into_iter().chain(self.previous.as_ref().map(|previous| &previous.stored))
+    }
+
+    /// Whether a client must use SCRAM where md5 is the method.
     pub fn has_verifier(&self) -> bool {
-        matches!(self.stored, Stored::Scram(_))
+        self.passwords().any(|stored| matches!(stored, Stored::Scram(_)))
+    }
+
+    /// Cancel-safe.
+    pub async fn previous_verifier(&self) -> Option<&Verifier> {
+        Some(self.previous.as_ref()?.verifier().await)
     }
 
     /// Cancel-safe.
@@ -109,7 +136,7 @@ impl Account {
 
     /// Keeps the keys of a client that has passed SCRAM, if they are the only way to log in to Postgres.
     pub fn learn_keys(&self, recover: impl FnOnce() -> Option<ScramKeys>) {
-        if self.has_verifier()
+        if matches!(self.stored, Stored::Scram(_))
             && self.learned.get().is_none()
             && let Some(keys) = recover()
         {
@@ -118,16 +145,25 @@ impl Account {
     }
 
     pub fn check_md5(&self, user: &str, salt: [u8; 4], response: &[u8]) -> bool {
-        let hash = match &self.stored {
-            Stored::Plain(password) => Md5Hash::new(password.expose().as_bytes(), user.as_bytes()),
-            Stored::Md5(hash) => *hash,
-            Stored::Nothing | Stored::Scram(_) => return false,
-        };
-        hash.response(salt).as_bytes().ct_eq(response).into()
+        self.passwords().any(|stored| {
+            let hash = match stored {
+                Stored::Plain(password) => Md5Hash::new(password.expose().as_bytes(), user.as_bytes()),
+                Stored::Md5(hash) => *hash,
+                Stored::Nothing | Stored::Scram(_) => return false,
+            };
+            hash.response(salt).as_bytes().ct_eq(response).into()
+        })
     }
 
     /// Cancel-safe.
     pub async fn check_password(&self, user: &str, password: &[u8], keys: &KeyCache) -> bool {
+        match (self.check_own_password(user, password, keys).await, &self.previous) {
+            (false, Some(previous)) => previous.check_own_password(user, password, keys).await,
+            (is_right, _) => is_right,
+        }
+    }
+
+    async fn check_own_password(&self, user: &str, password: &[u8], keys: &KeyCache) -> bool {
         let is_right = match &self.stored {
             _ if password.is_empty() => false,
             Stored::Nothing => false,
@@ -148,6 +184,11 @@ impl Account {
     /// What pgpin can log in to Postgres with as this user.
     pub fn credential(&self) -> Credential {
         self.learned.get().cloned().unwrap_or_else(|| self.stored.credential())
+    }
+
+    /// What to try if Postgres refuses [that](Self::credential), as it may not have been given the new password yet.
+    pub fn previous_credential(&self) -> Credential {
+        self.previous.as_ref().map_or(Credential::None, |previous| previous.credential())
     }
 
     fn unmatchable(&self) -> Verifier {

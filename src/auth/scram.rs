@@ -76,11 +76,25 @@ impl Challenge {
         Ok(true)
     }
 
+    /// As [`verify`](Self::verify), for a second verifier with the same salt. Call it only once that has returned false:
+    /// the nonce and the channel binding have then been checked.
+    pub fn verify_other(&self, body: &[u8], verifier: &Verifier, out: &mut Vec<u8>) -> bool {
+        let Some((message, _)) = self.check(body, verifier) else { return false };
+        AuthRequest::SaslFinal.put(out, format!("v={}", BASE64.encode(verifier.server_signature(&message))).as_bytes());
+        true
+    }
+
     /// The keys behind a right proof, with which pgpin can log in to a server that has the same verifier.
-    pub fn recover_keys(mut self, body: &[u8], verifier: &Verifier) -> Option<ScramKeys> {
+    pub fn recover_keys(self, body: &[u8], verifier: &Verifier) -> Option<ScramKeys> {
+        self.check(body, verifier).map(|(_, keys)| keys)
+    }
+
+    /// The whole AuthMessage and the client's keys, if the proof is right.
+    fn check(&self, body: &[u8], verifier: &Verifier) -> Option<(Vec<u8>, ScramKeys)> {
         let (start, proof) = str::from_utf8(body).ok()?.rsplit_once(",p=")?;
-        self.transcript.extend_from_slice(start.as_bytes());
-        verifier.check(&self.transcript, &BASE64.decode(proof).ok()?.try_into().ok()?)
+        let message = [&self.transcript, start.as_bytes()].concat();
+        let keys = verifier.check(&message, &BASE64.decode(proof).ok()?.try_into().ok()?)?;
+        Some((message, keys))
     }
 }
 

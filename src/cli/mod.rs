@@ -2,6 +2,7 @@
 
 mod check;
 mod doctor;
+mod password_command;
 mod serve;
 
 use std::fmt::Display;
@@ -11,6 +12,7 @@ use std::process::ExitCode;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueHint};
 use clap_complete::Shell;
 
+use self::password_command::Messages;
 use crate::config::{Config, Endpoint, Environment, Overrides, Secret, Source};
 
 const EXAMPLES: &str = "\
@@ -99,8 +101,8 @@ type Outcome = Result<ExitCode, Box<dyn std::error::Error>>;
 fn run(arguments: Arguments) -> Outcome {
     match arguments.command {
         None => Ok(serve::run(arguments.input.load()?, arguments.flags)),
-        Some(Command::Check { input }) => check::run(&input.load()?),
-        Some(Command::Doctor { input, flags }) => doctor::run(&input.load()?, flags),
+        Some(Command::Check { input }) => check::run(&with_passwords(input.load()?)?),
+        Some(Command::Doctor { input, flags }) => doctor::run(&with_passwords(input.load()?)?, flags),
         Some(Command::FenceSql) => print(include_str!("fence.sql")),
         Some(Command::Completions { shell }) => {
             let mut script = Vec::new();
@@ -113,6 +115,17 @@ fn run(arguments: Arguments) -> Outcome {
             print(String::from_utf8(page)?)
         }
     }
+}
+
+/// Runs each `password_command`, and fails if one does.
+fn with_passwords(config: Config) -> Result<Config, Box<dyn std::error::Error>> {
+    if config.commands.is_empty() {
+        return Ok(config);
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let (outputs, errors) = runtime.block_on(password_command::run_all(&config, Messages::Shown));
+    errors.into_iter().next().map_or(Ok(()), Err)?;
+    Ok(Config { notes: config.notes.clone(), ..config.refresh(&outputs)? })
 }
 
 /// Writes to standard output. A reader that stops early, as `head` does, is no failure.

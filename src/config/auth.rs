@@ -14,6 +14,8 @@ pub struct Auth {
     pub method: AuthMethod,
     /// By user: plain text, an `md5…` hash or a SCRAM verifier. An empty one lists the user, and matches no password.
     pub passwords: BTreeMap<String, Secret>,
+    /// A second password for some of those users, which is good too while it is being replaced.
+    pub previous_passwords: BTreeMap<String, Secret>,
     /// Whether the configuration has a user list, even an empty one.
     pub has_user_list: bool,
     /// The user list's file does not exist, which a pgbouncer.ini allows if no login needs it.
@@ -34,6 +36,7 @@ impl Default for Auth {
         Self {
             method: AuthMethod::Scram,
             passwords: BTreeMap::new(),
+            previous_passwords: BTreeMap::new(),
             has_user_list: false,
             lacks_user_file: false,
             lookup: Lookup::default(),

@@ -5,8 +5,8 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::read::{self, Document, Files};
-use super::{Config, DATABASE_URL, Endpoint, Environment, Error, Secret};
+use super::read::{self, Carried, Document, Files};
+use super::{CommandOutputs, Config, DATABASE_URL, Endpoint, Environment, Error, Secret};
 
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
@@ -82,6 +82,10 @@ pub struct Setting {
 impl Config {
     /// Reads `source` and the files that it names. It blocks.
     pub fn load(source: Source, overrides: Overrides) -> Result<Self, Error> {
+        Self::load_with(source, overrides, Carried::default())
+    }
+
+    fn load_with(source: Source, overrides: Overrides, carried: Carried) -> Result<Self, Error> {
         let text = |path: &Path| read_file(path).map_err(|error| Error::at(path.display(), error));
         let mut document = match &source {
             Source::Toml(path) => Document::toml(&text(path)?, path)?,
@@ -91,22 +95,42 @@ impl Config {
             Source::Text => return Err(Error("this configuration has no source to read".into())),
         };
         read::overlay(&mut document, &overrides)?;
-        Ok(Self { source, ..read::assemble(Arc::new(document), overrides, &read_file)? })
+        Ok(Self { source, ..read::assemble(Arc::new(document), overrides, &read_file, carried)? })
     }
 
     /// Reads the text of a pgpin.toml.
     pub fn from_toml(text: &str, files: Files) -> Result<Self, Error> {
-        read::assemble(Arc::new(Document::toml(text, Path::new("pgpin.toml"))?), Overrides::default(), files)
+        let document = Document::toml(text, Path::new("pgpin.toml"))?;
+        read::assemble(Arc::new(document), Overrides::default(), files, Carried::default())
     }
 
     /// Reads the text of a pgbouncer.ini.
     pub fn from_ini(text: &str, files: Files) -> Result<Self, Error> {
-        read::assemble(Arc::new(Document::ini(text, Path::new("pgbouncer.ini"), files)?), Overrides::default(), files)
+        let document = Document::ini(text, Path::new("pgbouncer.ini"), files)?;
+        read::assemble(Arc::new(document), Overrides::default(), files, Carried::default())
     }
 
     /// Reads the same source again, with the same overrides. Changes made by [`Config::set`] are lost.
     pub fn reload(&self) -> Result<Self, Error> {
-        let config = Self::load(self.source.clone(), self.overrides.clone())?;
+        let carried = Carried { outputs: Some(&self.commands), rules_of: None };
+        self.check_successor(Self::load_with(self.source.clone(), self.overrides.clone(), carried)?)
+    }
+
+    /// This configuration with what [`Config::secret_files`] hold now, and with these outputs of its commands. The source
+    /// and the rules are not read again, so changes made by [`Config::set`] stay.
+    pub fn refresh(&self, outputs: &CommandOutputs) -> Result<Self, Error> {
+        let carried = Carried { outputs: Some(outputs), rules_of: Some(&self.auth) };
+        self.check_successor(self.reassemble(self.document.clone(), carried)?)
+    }
+
+    fn reassemble(&self, document: Arc<Document>, carried: Carried) -> Result<Self, Error> {
+        Ok(Self {
+            source: self.source.clone(),
+            ..read::assemble(document, self.overrides.clone(), &read_file, carried)?
+        })
+    }
+
+    fn check_successor(&self, config: Self) -> Result<Self, Error> {
         if config.auth.lacks_user_file && !self.auth.lacks_user_file && !self.auth.passwords.is_empty() {
             return Err(Error::at("auth_file", "the file is gone; to list nobody, leave it empty"));
         }
@@ -122,7 +146,7 @@ impl Config {
             return Err(Error::at(key, "with a URL alone, SET cannot name a file or a peer, or change logins"));
         }
         let document = Arc::new(read::with_setting(&self.document, key, value)?);
-        Ok(Self { source: self.source.clone(), ..read::assemble(document, self.overrides.clone(), &read_file)? })
+        self.reassemble(document, Carried { outputs: Some(&self.commands), rules_of: None })
     }
 
     /// Every value that is not a default, sorted by key.

@@ -1,6 +1,7 @@
 //! One validated model, filled from TOML, from a pgbouncer.ini or from a URL.
 
 mod auth;
+mod command;
 mod database;
 mod endpoint;
 mod environment;
@@ -16,13 +17,14 @@ mod tls;
 mod url;
 mod words;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::auth::{Auth, AuthMethod, AuthQuery, Lookup};
+pub use self::command::{CommandOutputs, PasswordCommand};
 pub use self::database::{Caps, Chain, Database, PinnedSize, PoolConfig, PoolMode, PoolSettings, Route, User};
 pub use self::endpoint::Endpoint;
 pub use self::environment::{DATABASE_URL, Environment};
@@ -51,6 +53,10 @@ pub struct Config {
     pub overrides: Overrides,
     /// The parts of URLs that came from libpq's variables and files, for [`Config::origins`].
     pub supplied: Vec<Origin>,
+    /// The files that [`Config::refresh`] reads again: passwords, URLs and the user list. Some may not exist.
+    pub secret_files: BTreeSet<PathBuf>,
+    /// Every `password_command`, with the output that is in effect.
+    pub commands: CommandOutputs,
     /// What was accepted but deserves a word, one sentence each. They are logged at start and printed by `check`.
     pub notes: Vec<String>,
 
@@ -116,6 +122,8 @@ impl Default for Config {
             document: Arc::default(),
             overrides: Overrides::default(),
             supplied: Vec::new(),
+            secret_files: BTreeSet::new(),
+            commands: CommandOutputs::new(),
             notes: Vec::new(),
             threads: std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4)),
             listen: Listen::default(),

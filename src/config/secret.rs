@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 /// A password, a password's hash, or a URL that may hold one. It has no `Display`, and its `Debug` hides it.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Secret(Arc<str>);
 
 impl Secret {

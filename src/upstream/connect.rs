@@ -123,7 +123,7 @@ impl Attempt {
         let keys = (self.purpose != Purpose::PasswordCheck).then_some(&target.common.keys);
         let attempt = async {
             let login = Login { target, host, address, credential, keys, startup, answered, password_accepted };
-            let mut connection = login.run().await?;
+            let mut connection = self.log_in_or_renew(login).await?;
             self.learn_facts(&mut connection).await?;
             connection.patience = target.connect_limit().map(|limit| limit.value);
             Ok(connection)
@@ -143,6 +143,22 @@ impl Attempt {
             target.common.hosts.note(&target.url.hosts[host], address, outcome.as_ref().map(|it| &it.facts));
         }
         outcome
+    }
+
+    /// After a refusal, the credential's source is read again, and another that it gives is tried once.
+    async fn log_in_or_renew(&self, login: Login<'_>) -> Result<Connection, PgError> {
+        let target = &self.target;
+        let renewer = target.common.renewer.get().filter(|_| self.purpose != Purpose::PasswordCheck);
+        match (login.run().await, renewer) {
+            (Err(error), Some(renewer)) if error.code().0.starts_with(b"28") => {
+                match renewer.renew(&target.pool().database, &target.user, &target.url, &self.credential).await {
+                    Ok(Some(renewed)) => Login { credential: &renewed, ..login }.run().await,
+                    Ok(None) => Err(error),
+                    Err(fault) => Err(error.detail(format_args!("pgpin has no other password, as {fault}."))),
+                }
+            }
+            (outcome, _) => outcome,
+        }
     }
 
     async fn learn_facts(&self, connection: &mut Connection) -> Result<(), PgError> {

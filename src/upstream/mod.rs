@@ -67,7 +67,7 @@ mod verify;
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -89,7 +89,7 @@ pub use self::identity::Identity;
 use self::interner::Interner;
 pub use self::kind::Kind;
 pub use self::liveness::Evidence;
-pub use self::passwords::{PasswordId, password_revoked};
+pub use self::passwords::{PasswordId, Renewer, credential_in, password_revoked};
 pub use self::profile::{Inherited, Profile};
 pub use self::room::{Limits, PERCENT_FOR_POOLS, Room};
 pub use self::rows::{Row, Rows};
@@ -124,6 +124,7 @@ struct Common {
     service: Handle,
     keys: KeyCache,
     tls: tls::TlsConfigs,
+    renewer: OnceLock<Box<dyn Renewer>>,
     permits: permits::Permits,
     hosts: hosts::Hosts,
     pace: strays::Pace,
@@ -145,6 +146,7 @@ impl Upstreams {
             service,
             keys,
             tls,
+            renewer: OnceLock::new(),
             permits,
             hosts,
             pace,
@@ -159,6 +161,11 @@ impl Upstreams {
     /// Until this is called, there are no caps and no backend can be borrowed.
     pub fn set_pools(&self, pools: Arc<dyn Pools>) {
         self.0.permits.set_pools(pools);
+    }
+
+    /// Until this is called, a refused credential is not read again.
+    pub fn set_renewer(&self, renewer: Box<dyn Renewer>) {
+        let _ = self.0.renewer.set(renewer);
     }
 
     /// Uses no network. A user or a password in `url` wins over the pool's user and `credential`.
@@ -179,7 +186,7 @@ impl Upstreams {
     pub async fn connect(&self, url: &Url, pool: &PoolConfig, credential: Credential) -> Result<Connection, PgError> {
         let target = Arc::new(Target::new(url, pool, self.0.clone()));
         let permit = target.demand_permit().await?;
-        let credential = passwords::credential_in(url).unwrap_or(credential);
+        let credential = credential_in(url).unwrap_or(credential);
         let mut connection = Attempt::new(&target, credential, Purpose::Own).run().await?;
         connection.permit = Some(permit);
         let kind = Kind::presumed(&connection);

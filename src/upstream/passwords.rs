@@ -6,6 +6,7 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 
 use crate::auth::keys::{Credential, Md5Hash};
@@ -26,6 +27,18 @@ pub fn password_revoked() -> PgError {
     PgError::new(SqlState::ADMIN_SHUTDOWN, "terminating connection whose password is no longer valid")
         .detail("The role's password has changed since this session logged in, and the role's backends have ended.")
         .hint("Connect again with the current password.")
+}
+
+/// Is asked for another credential when a server refuses pgpin's.
+pub trait Renewer: Send + Sync {
+    /// `database` is as clients name it, and `role` logs in at `url`. The error says why the source could not be read.
+    fn renew<'a>(
+        &'a self,
+        database: &'a str,
+        role: &'a str,
+        url: &'a Url,
+        refused: &'a Credential,
+    ) -> BoxFuture<'a, Result<Option<Credential>, String>>;
 }
 
 pub(super) struct Passwords {
@@ -131,7 +144,8 @@ impl Passwords {
     }
 }
 
-pub(super) fn credential_in(url: &Url) -> Option<Credential> {
+/// The URL's own password, if it has one.
+pub fn credential_in(url: &Url) -> Option<Credential> {
     let password = url.password.as_ref()?;
     Some(Md5Hash::parse(password.expose()).map_or_else(|| Credential::Password(password.clone()), Credential::Md5))
 }

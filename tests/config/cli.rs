@@ -105,7 +105,7 @@ fn check_says_where_each_value_came_from() {
         "threads = 3 --set",
         "pool_size = 5 PGPIN_POOL_SIZE",
         "databases.shop.url = (hidden) DATABASE_URL",
-        "databases.shop.password = (hidden) PGPASSWORD",
+        "url?password = (hidden) PGPASSWORD",
         "databases.shop.url?sslmode = require PGSSLMODE",
     ] {
         assert!(lines.contains(&line.to_owned()), "{line:?} is not in:\n{out}");

@@ -97,6 +97,7 @@ fn a_bad_url_is_explained_without_its_password() {
         ("postgres://db?sslcrl=revoked.pem", "need sslrootcert"),
         ("postgres://db?require_auth=md5,!none", "either every method"),
         ("postgres://a,b?hostaddr=10.0.0.1", "1 values of hostaddr do not match 2 hosts"),
+        ("host='db # the primary'", "a comment"),
         ("postgres://a?hostaddr=b", "IP address"),
         ("prisma+postgres://u:hunter2@db", "postgres://"),
         ("host=db password=my hunter2", "'quotes'"),

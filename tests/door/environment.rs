@@ -8,7 +8,7 @@ use std::process::Command;
 
 use crate::rig::current_user;
 use crate::support::cluster::program;
-use crate::support::{Cluster, Pgpin, Scratch};
+use crate::support::{Authority, Cluster, Pgpin, Scratch};
 
 fn serve(url: &str, variables: &[(&str, &str)]) -> Pgpin {
     let launch = Pgpin::launch().env("DATABASE_URL", url).env("PGPIN_LISTEN", "{port}");
@@ -59,6 +59,16 @@ fn pgoptions_and_the_password_file_reach_the_server_and_let_nobody_in() {
         assert_eq!(login.connect().sql("SELECT current_user || current_setting('work_mem')"), "app7MB");
         assert_eq!(login.password("wrong").refusal().code(), "28P01");
     }
+}
+
+#[test]
+fn hostaddr_is_dialled_and_the_host_is_verified() {
+    let authority = Authority::new();
+    let cluster = Cluster::builder().tls(&authority, &authority.issue("db.invalid", &["db.invalid"])).start();
+    let rest = format!("hostaddr=127.0.0.1 port={} user=app password=secret sslmode=verify-full", cluster.port);
+    let root = [("PGSSLROOTCERT", authority.cert_path.to_str().unwrap())];
+    let gets_in = |host| serve(&format!("host={host} {rest}"), &root).login("postgres").try_connect().is_ok();
+    assert_eq!(["db.invalid", "other.invalid"].map(gets_in), [true, false]);
 }
 
 #[test]

@@ -13,6 +13,7 @@ mod process;
 mod replication;
 mod rig;
 mod rules;
+mod secrets;
 mod sockets;
 mod startup;
 mod takeover;

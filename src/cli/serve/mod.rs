@@ -4,12 +4,13 @@ mod ending;
 mod log;
 mod ports;
 mod process;
+mod renewal;
 mod running;
+mod secrets;
 mod signals;
 
 use std::io;
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{ArgAction, Args};
 use tokio::runtime::{Builder, Runtime};
@@ -17,6 +18,7 @@ use tokio::runtime::{Builder, Runtime};
 use self::log::Logger;
 use self::process::Pidfile;
 use self::running::Opened;
+use self::secrets::Stamps;
 use self::signals::Signals;
 use crate::config::Config;
 use crate::server::door::{Listeners, Predecessor, Rendezvous, Tls};
@@ -41,7 +43,7 @@ pub struct Flags {
 }
 
 pub fn run(config: Config, flags: Flags) -> ExitCode {
-    match serve(Arc::new(config), flags) {
+    match serve(config, flags) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("pgpin: {error}");
@@ -51,12 +53,13 @@ pub fn run(config: Config, flags: Flags) -> ExitCode {
 }
 
 /// All that is likely to fail comes before the move to the background, while an error can still be seen.
-fn serve(config: Arc<Config>, flags: Flags) -> io::Result<()> {
+fn serve(config: Config, flags: Flags) -> io::Result<()> {
     Signals::hold()?;
     let open_files = process::raise_file_limit()?;
     if let Some(user) = flags.user.as_ref().or(config.run_as.as_ref()) {
         process::become_user(user)?;
     }
+    let stamps = Stamps::take(&config);
     let logger = Logger::start(&config.log, &flags)?;
     let tls = Tls::load(&config.tls)?;
     let found = if flags.takeover { Predecessor::find(&config) } else { Ok(None) };
@@ -73,7 +76,7 @@ fn serve(config: Arc<Config>, flags: Flags) -> io::Result<()> {
     }
 
     let service = runtime()?;
-    let opened = Opened { config, flags, logger, tls, listeners, rendezvous, predecessor, open_files };
+    let opened = Opened { config, stamps, flags, logger, tls, listeners, rendezvous, predecessor, open_files };
     let result = service.block_on(running::run(opened));
     // A DNS lookup or a key derivation is no reason to stay.
     service.shutdown_background();

@@ -17,10 +17,12 @@ use super::ending::Ending;
 use super::log::Logger;
 use super::ports::Ports;
 use super::process::{self, Pidfile, notify};
+use super::renewal::ConfigRenewer;
+use super::secrets::{Refresh, SecretWatcher, Stamps, with_new_passwords};
 use super::signals::Signals;
 use super::{Flags, runtime};
-use crate::admin::{Admin, Request, Shutdown};
-use crate::config::{Config, Listen};
+use crate::admin::{Admin, ProcessCommand, Shutdown};
+use crate::config::{self, Config, Listen};
 use crate::net::Address;
 use crate::server::door::{Console, ConsoleLogin, Door, Listeners, Predecessor, Successor, Tls};
 use crate::server::{CancelKey, Engine, Shared, watchdog};
@@ -31,7 +33,8 @@ const TAKEOVER_GRACE: Duration = Duration::from_millis(500);
 
 /// What the process has before it has threads.
 pub struct Opened {
-    pub config: Arc<Config>,
+    pub config: Config,
+    pub stamps: Stamps,
     pub flags: Flags,
     pub logger: Logger,
     pub tls: Option<Tls>,
@@ -41,13 +44,16 @@ pub struct Opened {
     pub open_files: u64,
 }
 
-pub async fn run(opened: Opened) -> io::Result<()> {
-    let (mut server, mut requests, mut exits) = Server::start(opened)?;
+pub async fn run(mut opened: Opened) -> io::Result<()> {
+    opened.config = with_new_passwords(opened.config).await;
+    let (refresher, mut refreshes) = mpsc::channel(1);
+    let (mut server, mut requests, mut exits) = Server::start(opened, refresher)?;
     let mut signals = Signals::listen()?;
     let result = loop {
         tokio::select! {
             signal = signals.next() => server.obey_signal(signal).await,
             Some(request) = requests.recv() => server.obey_console(request).await,
+            Some(refresh) = refreshes.recv() => server.refresh(refresh).await,
             Some(successor) = server.ports.successor() => server.hand_over_to(successor).await,
             Some(_) = OptionFuture::from(server.ending.as_mut().map(|(_, task)| task)) => break Ok(()),
             _ = exits.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
@@ -71,8 +77,12 @@ struct Server {
 }
 
 impl Server {
-    fn start(opened: Opened) -> io::Result<(Self, mpsc::Receiver<Request>, mpsc::UnboundedReceiver<()>)> {
-        let Opened { config, flags, logger, tls, listeners, rendezvous, predecessor, open_files } = opened;
+    fn start(
+        opened: Opened,
+        refresher: mpsc::Sender<Refresh>,
+    ) -> io::Result<(Self, mpsc::Receiver<ProcessCommand>, mpsc::UnboundedReceiver<()>)> {
+        let Opened { config, stamps, flags, logger, tls, listeners, rendezvous, predecessor, open_files } = opened;
+        let config = Arc::new(config);
         let (shared, engines) = Shared::new(config.clone(), Handle::current());
         check_server_tls(&shared, &config)?;
         let (exit_signal, exits) = mpsc::unbounded_channel();
@@ -92,6 +102,9 @@ impl Server {
             open_files,
         );
         admin.attend(&door);
+        let (refused, refusals) = mpsc::unbounded_channel();
+        shared.upstreams().set_renewer(Box::new(ConfigRenewer::new(&shared, &door, refused)));
+        tokio::spawn(SecretWatcher::new(shared.clone(), stamps, refresher).run(refusals));
         let ports = Ports::serve(listeners, rendezvous, &door, admin)?;
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
@@ -118,7 +131,7 @@ impl Server {
 
     async fn obey_signal(&mut self, signal: Signal) {
         match signal {
-            Signal::SIGHUP => drop(self.reload()),
+            Signal::SIGHUP => drop(self.reload().await),
             Signal::SIGUSR1 | Signal::SIGUSR2 if self.ending.is_some() => {
                 info!("got {signal} while shutting down, ignoring it");
             }
@@ -138,18 +151,18 @@ impl Server {
         }
     }
 
-    async fn obey_console(&mut self, request: Request) {
+    async fn obey_console(&mut self, request: ProcessCommand) {
         let ending = match request {
-            Request::Reload(reply) => return drop(reply.send(self.reload())),
-            Request::Set { name, value, reply } => {
+            ProcessCommand::Reload(reply) => return drop(reply.send(self.reload().await)),
+            ProcessCommand::Set { name, value, reply } => {
                 let config = self.shared.config().set(&name, &value).map_err(io::Error::other);
                 return drop(
                     reply.send(config.and_then(|config| self.apply(config)).map_err(|error| error.to_string())),
                 );
             }
-            Request::Shutdown(Shutdown::Now) => Ending::Now,
-            Request::Shutdown(Shutdown::WaitForServers) => Ending::Drain,
-            Request::Shutdown(Shutdown::WaitForClients) => Ending::WaitForClients,
+            ProcessCommand::Shutdown(Shutdown::Now) => Ending::Now,
+            ProcessCommand::Shutdown(Shutdown::WaitForServers) => Ending::Drain,
+            ProcessCommand::Shutdown(Shutdown::WaitForClients) => Ending::WaitForClients,
         };
         info!(?ending, "shutting down, as the console asks");
         // Whoever asked may want to watch, so the Unix sockets stay open for the console.
@@ -183,7 +196,16 @@ impl Server {
         }
     }
 
-    fn reload(&self) -> Result<(), String> {
+    async fn refresh(&self, Refresh { outputs, done: _done }: Refresh) {
+        let old = self.shared.config();
+        let outputs = old.commands.clone().into_iter().chain(outputs).collect();
+        match read_aside(move || old.refresh(&outputs)).await.and_then(|config| self.apply(config)) {
+            Ok(()) => info!("took up a changed password, user list or certificate"),
+            Err(error) => error!("a password, user list or certificate has changed, but the old one stays: {error}"),
+        }
+    }
+
+    async fn reload(&self) -> Result<(), String> {
         let is_supervised = self.ending.is_none();
         if let (true, Ok(now)) = (is_supervised, NotifyState::monotonic_usec_now()) {
             notify(&[NotifyState::Reloading, now]);
@@ -191,7 +213,10 @@ impl Server {
         let old = self.shared.config();
         // A rotated log is reopened even if the config is bad.
         let _ = Logger::open(&old.log).map(|file| self.logger.write_to(file));
-        let result = old.reload().map_err(io::Error::other).and_then(|config| self.apply(config));
+        let result = match read_aside(move || old.reload()).await {
+            Ok(config) => self.apply(with_new_passwords(config).await),
+            Err(error) => Err(error),
+        };
         match &result {
             Ok(()) => {
                 self.shared.config().notes.iter().for_each(|note| warn!("{note}"));
@@ -218,6 +243,11 @@ impl Server {
         }
         Ok(())
     }
+}
+
+/// A large user list must not hold up the dials and the watchdog, which share this thread.
+async fn read_aside(read: impl FnOnce() -> Result<Config, config::Error> + Send + 'static) -> io::Result<Config> {
+    tokio::task::spawn_blocking(read).await?.map_err(io::Error::other)
 }
 
 fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static str> {

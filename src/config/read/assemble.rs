@@ -1,17 +1,39 @@
 //! From a [`Document`] to a [`Config`].
 
-use std::collections::HashSet;
+use std::cell::RefCell;
+use std::collections::{BTreeSet, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::document::{Document, Section};
+use super::logins::Rules;
 use super::reader::Reader;
 use super::{Files, ciphers, databases, keys, logins, pgbouncer, validate};
 use crate::config::process::DEFAULT_PORT;
-use crate::config::{Config, Endpoint, Error, Overrides, Peer, PoolMode, SslMode};
+use crate::config::{Auth, AuthMethod, CommandOutputs, Config, Endpoint, Error, Overrides, Peer, PoolMode, SslMode};
+
+/// What a configuration takes over from the one that it replaces.
+#[derive(Clone, Copy, Default)]
+pub struct Carried<'a> {
+    pub outputs: Option<&'a CommandOutputs>,
+    /// Its HBA rules, ident maps and LDAP options are kept, and their files not read.
+    pub rules_of: Option<&'a Auth>,
+}
 
 /// Reads `document` and the files that it names, and checks the result.
-pub fn assemble(document: Arc<Document>, overrides: Overrides, files: Files) -> Result<Config, Error> {
-    let reader = Reader::new(&document, files);
+pub fn assemble(
+    document: Arc<Document>,
+    overrides: Overrides,
+    files: Files,
+    carried: Carried,
+) -> Result<Config, Error> {
+    let secret_files = RefCell::new(BTreeSet::new());
+    let read_and_note = |path: &Path| {
+        secret_files.borrow_mut().insert(path.to_owned());
+        files(path)
+    };
+    let mut reader = Reader::new(&document, &read_and_note);
+    reader.outputs = carried.outputs;
     let mut config = Config { overrides, document: document.clone(), ..reader.globals()? };
     config.notes.extend(document.notes.iter().cloned());
     for (name, section) in &document.databases {
@@ -24,8 +46,14 @@ pub fn assemble(document: Arc<Document>, overrides: Overrides, files: Files) -> 
     if !config.overrides.listen.is_empty() {
         config.listen.addresses.clone_from(&config.overrides.listen);
     }
-    logins::read(&reader, &mut config)?;
-    databases::supply_passwords(&reader, &mut config);
+    if document.is_bare_url {
+        databases::supply_bare_password(&reader, &mut config);
+    }
+    logins::read(&reader, carried.rules_of.map_or(Rules::Read(files), Rules::Keep), &mut config)?;
+    if !document.is_bare_url && config.auth.method != AuthMethod::Postgres {
+        databases::supply_passwords(&reader, &mut config);
+    }
+    config.secret_files = secret_files.take();
     if let Some(value) = reader.global("tls.curves").filter(|_| config.tls.mode != SslMode::Disable) {
         value.with(|value| ciphers::curves(&mut config.tls.policy, &value.items()?.join(",")))?;
     }

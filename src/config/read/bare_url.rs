@@ -12,9 +12,12 @@ pub fn bare_url(text: &Secret, environment: &Environment, files: Files) -> Resul
     let text = text.expose();
     let is_variable = environment.get(DATABASE_URL) == Some(text);
     let place = if is_variable { DATABASE_URL } else { "the command line" };
-    let no_file = if is_variable || text.contains("://") { "" } else { "there is no such file, and as a URL: " };
     let parsed = libpq::parse(text, Context { dir: Path::new(""), environment, files, beside: &Url::default() });
-    let url = parsed.map_err(|message| Error::at(place, format_args!("{no_file}{message}")))?.url;
+    let refuse = |message: String| match message == libpq::BAD_SCHEME && !is_variable && !text.contains("://") {
+        true => Error::at(place, format_args!("there is no such file, and {message}")),
+        false => Error::at(place, message),
+    };
+    let url = parsed.map_err(refuse)?.url;
 
     let mut document = Document { is_bare_url: true, ..Document::named(place) };
     let mut section = Section::at(place);
@@ -22,15 +25,6 @@ pub fn bare_url(text: &Secret, environment: &Environment, files: Files) -> Resul
     if let Some(user) = &url.user {
         let admins = Raw::List(vec![user.as_str().into()]);
         document.global.put(Entry { raw: admins, ..Entry::text("admins", "", place, Dialect::Toml) });
-        // As in libpq, a URL with no database is looked up under its user's name.
-        let dbname = if url.dbname.is_empty() { user } else { &url.dbname };
-        match url.password.is_none().then(|| libpq::password(&url, dbname, environment, files)) {
-            Some(Ok(Some((password, place)))) => {
-                section.put(Entry::text("password", password.expose(), &place, Dialect::Toml));
-            }
-            Some(Err(note)) => document.notes.push(note),
-            _ => {}
-        }
     }
     if !url.dbname.is_empty() {
         document.databases.insert(url.dbname, section.clone());

@@ -4,7 +4,7 @@ use super::document::Section;
 use super::keys;
 use super::libpq::{self, Context, Parsed};
 use super::reader::Reader;
-use crate::config::{AuthMethod, CONSOLE_DATABASES, Config, Database, Error, Limit, LoadBalance, Origin, Timeout, Url};
+use crate::config::{CONSOLE_DATABASES, Config, Database, Error, Limit, LoadBalance, Origin, Secret, Timeout, Url};
 
 /// Notes and origins go to `config`.
 pub fn database(reader: &Reader, name: &str, section: &Section, config: &mut Config) -> Result<Database, Error> {
@@ -27,7 +27,7 @@ pub fn database(reader: &Reader, name: &str, section: &Section, config: &mut Con
         return Err(refuse(r#"it needs a url, such as "postgres://localhost:5432/app""#));
     }
 
-    if let Some((password, _)) = reader.secret(section, "password")? {
+    if let Some(password) = reader.password(section, "password", config)? {
         database.url.password = Some(password);
     }
     if database.url.user.is_none() && database.url.password.take().is_some() && !reader.is_ini() {
@@ -71,16 +71,26 @@ fn url(reader: &Reader, name: &str, key: &str, beside: &Url, config: &mut Config
     Ok(Some(url))
 }
 
+/// Gives the URL that is the whole configuration the password that libpq would find. Its user logs in with that too.
+pub fn supply_bare_password(reader: &Reader, config: &mut Config) {
+    let document = reader.document;
+    let is_bare = |name: &String| document.databases[name].get("url").is_some_and(|url| url.place == document.name);
+    let bare = config.databases.iter().filter(|(name, _)| is_bare(name)).map(|(_, database)| &database.url);
+    let Some(url) = bare.max_by_key(|url| url.dbname.len()).cloned() else { return };
+    // As in libpq, a URL with no database is looked up under its user's name.
+    let dbname = if url.dbname.is_empty() { url.user.as_deref().unwrap_or_default() } else { &url.dbname };
+    let password = url.password.clone().or_else(|| look_up(reader, &url, dbname, "url".into(), config));
+    for (_, database) in config.databases.iter_mut().filter(|(name, _)| is_bare(name)) {
+        database.url.password = database.url.password.take().or(password.clone());
+    }
+}
+
 /// Gives a URL that names a user the password that libpq would find, unless the configuration has one for that role.
 /// Who may log in has been settled by now, so this changes only how pgpin logs in to Postgres.
 pub fn supply_passwords(reader: &Reader, config: &mut Config) {
-    if config.auth.method == AuthMethod::Postgres || reader.document.is_bare_url {
-        return;
-    }
-    for (name, Database { url, session_url, .. }) in &mut config.databases {
-        let section = &reader.document.databases[name];
-        let is_listed = |user: &String| config.auth.passwords.get(user).is_some_and(|it| !it.expose().is_empty());
-        if !section.entries.iter().any(|entry| entry.key.starts_with("url")) {
+    let mut databases = std::mem::take(&mut config.databases);
+    for (name, Database { url, session_url, .. }) in &mut databases {
+        if !reader.document.databases[name].entries.iter().any(|entry| entry.key.starts_with("url")) {
             continue;
         }
         let mut dbname = name.clone();
@@ -89,18 +99,18 @@ pub fn supply_passwords(reader: &Reader, config: &mut Config) {
             if !url.dbname.is_empty() {
                 dbname.clone_from(&url.dbname);
             }
-            if url.password.is_some() || url.user.as_ref().is_some_and(is_listed) {
-                continue;
-            }
-            match libpq::password(url, &dbname, &config.overrides.environment, reader.files) {
-                Ok(Some((password, place))) => {
-                    url.password = Some(password);
-                    let key = format!("databases.{name}.{key}?password");
-                    config.supplied.push(Origin { key, value: Origin::HIDDEN.into(), place });
-                }
-                Ok(None) => {}
-                Err(note) => config.notes.push(note),
+            let listed = url.user.as_ref().and_then(|user| config.auth.passwords.get(user));
+            if url.password.is_none() && listed.is_none_or(|password| password.expose().is_empty()) {
+                url.password = look_up(reader, url, &dbname, format!("databases.{name}.{key}"), config);
             }
         }
     }
+    config.databases = databases;
+}
+
+fn look_up(reader: &Reader, url: &Url, dbname: &str, key: String, config: &mut Config) -> Option<Secret> {
+    let found = libpq::password(url, dbname, &config.overrides.environment, reader.files);
+    let (password, place) = found.map_err(|note| config.notes.push(note)).ok()??;
+    config.supplied.push(Origin { key: key + "?password", value: Origin::HIDDEN.into(), place });
+    Some(password)
 }

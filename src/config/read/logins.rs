@@ -2,11 +2,19 @@
 
 use super::reader::Reader;
 use super::value::Value;
-use super::{hba, keys, ldap, parse_userlist};
-use crate::config::{AuthMethod, Config, Error, User};
+use super::{Files, hba, keys, ldap, parse_userlist};
+use crate::config::{Auth, AuthMethod, Config, Error, Secret, User};
+
+/// Where the HBA rules, the ident maps and the LDAP options come from.
+#[derive(Clone, Copy)]
+pub enum Rules<'a> {
+    Read(Files<'a>),
+    /// They stay as they are, since an edit to them takes effect only when it is asked to.
+    Keep(&'a Auth),
+}
 
 /// Fills `config.users` and `config.auth`, once the databases have been read.
-pub fn read(reader: &Reader, config: &mut Config) -> Result<(), Error> {
+pub fn read(reader: &Reader, rules: Rules, config: &mut Config) -> Result<(), Error> {
     users(reader, config)?;
     if config.overrides.trust {
         config.auth.method = AuthMethod::Trust;
@@ -18,14 +26,22 @@ pub fn read(reader: &Reader, config: &mut Config) -> Result<(), Error> {
     if reader.document.is_bare_url && asks_for_password && !config.auth.has_user_list && !config.looks_up_users() {
         list_login_of_urls(reader, config)?;
     }
-    access_rules(reader, config)?;
+    match rules {
+        Rules::Read(files) => {
+            let reader = &Reader::new(reader.document, files);
+            access_rules(reader, config)?;
+            ldap_options(reader, config)?;
+        }
+        Rules::Keep(Auth { hba, ident, ldap, .. }) => {
+            (config.auth.hba, config.auth.ident, config.auth.ldap) = (hba.clone(), ident.clone(), ldap.clone());
+        }
+    }
     for rule in &config.auth.hba {
         if let Some(method) = rule.unsupported {
             let origin = &rule.origin;
             config.notes.push(format!("{origin}: {method} is not supported, so this line refuses whoever it matches"));
         }
     }
-    ldap_options(reader, config)?;
     missing_user_file(reader, config)
 }
 
@@ -75,9 +91,18 @@ fn users(reader: &Reader, config: &mut Config) -> Result<(), Error> {
     for (name, section) in &reader.document.users {
         let mut user = User::default();
         user.timeouts = reader.section(keys::USER, &mut user, &format!("users.{name}."), section)?;
-        if let Some((password, _)) = reader.secret(section, "password")? {
+        if let Some(password) = reader.password(section, "password", config)? {
             config.auth.passwords.insert(name.clone(), password);
             config.auth.has_user_list = true;
+        }
+        if let Some(previous) = reader.password(section, "previous_password", config)? {
+            let refuse =
+                |message| Error::at(&section.place, format_args!("user {name:?}: previous_password {message}"));
+            let current = config.auth.passwords.get(name).ok_or_else(|| refuse("needs a password beside it"))?;
+            if !go_together(current, &previous) {
+                return Err(refuse("cannot be checked in one exchange with the password: give one in plain text"));
+            }
+            config.auth.previous_passwords.insert(name.clone(), previous);
         }
         config.users.insert(name.clone(), user);
     }
@@ -88,6 +113,17 @@ fn users(reader: &Reader, config: &mut Config) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// A SCRAM exchange has one salt, and cannot check an md5 hash.
+fn go_together(one: &Secret, other: &Secret) -> bool {
+    let salt = |text: &str| Some(text.strip_prefix("SCRAM-SHA-256$")?.split_once('$')?.0.to_owned());
+    let is_md5 = |text: &str| text.len() == 35 && text.starts_with("md5");
+    match (salt(one.expose()), salt(other.expose())) {
+        (Some(one), Some(other)) => one == other,
+        (None, None) => true,
+        _ => !is_md5(one.expose()) && !is_md5(other.expose()),
+    }
 }
 
 /// The method of a TOML file or a URL that names none.

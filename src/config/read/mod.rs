@@ -24,7 +24,7 @@ mod value;
 use std::io;
 use std::path::Path;
 
-pub(super) use self::assemble::assemble;
+pub(super) use self::assemble::{Carried, assemble};
 pub(super) use self::bare_url::bare_url;
 pub(super) use self::document::Document;
 pub(super) use self::keys::canonical;

@@ -97,7 +97,7 @@ impl Target {
         };
         // A password or a URL replaces the same one in any of its forms.
         let stem = |key: &str| match key.rsplit_once('_') {
-            Some((stem @ ("password" | "url" | "session_url"), _)) => stem.to_owned(),
+            Some((stem @ ("password" | "previous_password" | "url" | "session_url"), _)) => stem.to_owned(),
             _ => key.to_owned(),
         };
         section.entries.retain(|entry| stem(&entry.key) != stem(&self.key));

@@ -11,7 +11,8 @@ use super::value::{Field, Value};
 use super::{Files, check_utf8, without_bom};
 use crate::config::words::unknown;
 use crate::config::{
-    Config, Endpoint, Error, Limit, RootCert, Secret, ServerTls, SslMode, Timeout, TimeoutLayer, Word,
+    CommandOutputs, Config, Endpoint, Error, Limit, PasswordCommand, RootCert, Secret, ServerTls, SslMode, Timeout,
+    TimeoutLayer, Word,
 };
 
 pub struct Reader<'a> {
@@ -19,6 +20,8 @@ pub struct Reader<'a> {
     /// The document's global entries over its dialect's defaults, one for each setting.
     globals: Vec<Entry>,
     pub files: Files<'a>,
+    /// What is known of the output of commands.
+    pub outputs: Option<&'a CommandOutputs>,
 }
 
 impl<'a> Reader<'a> {
@@ -29,7 +32,7 @@ impl<'a> Reader<'a> {
             globals.retain(|earlier| canonical(&earlier.key) != canonical(&entry.key));
             globals.push(entry);
         }
-        Self { document, globals, files }
+        Self { document, globals, files, outputs: None }
     }
 
     /// The global entries that count, defaults included.
@@ -140,6 +143,20 @@ impl<'a> Reader<'a> {
             self.apply(keys, target, &mut timeouts, table, self.value(entry))?;
         }
         Ok(timeouts)
+    }
+
+    /// A [secret](Self::secret), or the output of `KEY_command`, which is added to `config.commands`.
+    pub fn password(&self, section: &Section, key: &str, config: &mut Config) -> Result<Option<Secret>, Error> {
+        match (self.secret(section, key)?, section.get(&format!("{key}_command"))) {
+            (Some((_, other)), Some(entry)) => Err(entry.error(format_args!("{} is set too; keep one", other.key))),
+            (None, Some(entry)) => {
+                let command: PasswordCommand = self.value(entry).with(Value::command)?;
+                let output = self.outputs.and_then(|outputs| outputs.get(&command)).map_or("".into(), Secret::clone);
+                config.commands.insert(command, output.clone());
+                Ok(Some(output))
+            }
+            (written, None) => Ok(written.map(|(password, _)| password)),
+        }
     }
 
     /// A value that may be written in place, or kept in the variable `KEY_env` or the file `KEY_file`.

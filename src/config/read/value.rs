@@ -7,8 +7,8 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 use super::document::{Dialect, Entry, Raw};
-use super::{Files, read};
-use crate::config::{Error, PinnedSize, Word};
+use super::{Files, read, split_options};
+use crate::config::{Error, PasswordCommand, PinnedSize, Secret, Word};
 
 /// Far beyond any real setting, and far below what would overflow an `Instant`.
 const MAX_DURATION: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -65,6 +65,21 @@ impl<'a> Value<'a> {
         let Some(path) = self.get::<Option<PathBuf>>()? else { return Ok(None) };
         let text = self.with(|value| read(value.files, &path))?;
         Ok(Some((path, text)))
+    }
+
+    /// A TOML list, or words with blanks between them, in which a backslash makes the next character ordinary.
+    pub fn command(self) -> Result<PasswordCommand, String> {
+        let words: Vec<Secret> = match &self.entry.raw {
+            Raw::List(words) => words.clone(),
+            _ => split_options(self.text()?.as_bytes())
+                .iter()
+                .map(|it| Secret::new(String::from_utf8_lossy(it)))
+                .collect(),
+        };
+        let program = words.first().map(Secret::expose).filter(|program| !program.is_empty());
+        let program = program.ok_or("expected a program and its arguments")?;
+        let program = if program.contains('/') { self.dir.join(program) } else { program.into() };
+        Ok(PasswordCommand { program, arguments: words[1..].to_vec() })
     }
 
     pub fn is_missing_file(self) -> bool {

@@ -89,11 +89,12 @@ async fn scram(client: &mut PendingClient, account: &Account, state: &State) -> 
     let verifier = account.verifier().await;
     let challenge = scram.challenge(&first, verifier, &mut client.output)?;
     let last = client.ask(MAX_SCRAM_LEN).await?;
-    let passed = challenge.verify(&last, &mut client.output)?;
-    if passed {
+    if challenge.verify(&last, &mut client.output)? {
         account.learn_keys(|| challenge.recover_keys(&last, verifier));
+        return Ok(true);
     }
-    Ok(passed)
+    let previous = Box::pin(account.previous_verifier()).await;
+    Ok(previous.is_some_and(|previous| challenge.verify_other(&last, previous, &mut client.output)))
 }
 
 async fn md5(client: &mut PendingClient, account: &Account, user: &str) -> Result<bool, Failure> {

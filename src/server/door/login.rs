@@ -17,7 +17,7 @@ use crate::auth::{AuthRequest, LoginAttempt};
 use crate::config::{CONSOLE_DATABASES, Config, PoolMode, Word};
 use crate::net::{Address, Stream};
 use crate::server::{Arrival, ClientPermit, Peer};
-use crate::upstream::Greeting;
+use crate::upstream::{Greeting, PasswordId};
 use crate::wire::{Params, PgError, Severity, SqlState};
 
 /// How many connections that found no room may wait to be told so. Any more are told without being heard first.
@@ -155,24 +155,37 @@ impl Door {
         if self.is_closing() {
             return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
         }
-        let credential = self.credential(who, proven);
+        let (credential, is_clients_own) = self.credential(who, proven);
         let mut permit = self.shared.enter(who.database, who.user, credential.clone())?;
         if let Some(mode) = mode {
             permit.set_mode(pool_mode(mode, permit.mode())?);
         }
         match who.replication {
-            None => permit.greet(settings).await.map(|greeting| Destination::Pool(permit, greeting)),
+            None => {
+                let password = match is_clients_own {
+                    true => permit.pool().upstream().confirm_password().await?,
+                    false => PasswordId::UNRELATED,
+                };
+                let greeting = Greeting { password, ..permit.greet(settings).await? };
+                Ok(Destination::Pool(permit, greeting))
+            }
             Some(kind) => Box::pin(self.dial_wal_sender(permit, credential, kind, settings)).await,
         }
     }
 
-    /// By the newest config, or a login that began before a reload would hand the pool an old password.
-    fn credential(&self, who: LoginAttempt<'_>, proven: &Proven) -> Credential {
+    /// What the pool is to log in with, and whether the client has supplied that.
+    ///
+    /// It goes by the newest config, or a login that began before a reload would hand the pool an old password.
+    fn credential(&self, who: LoginAttempt<'_>, proven: &Proven) -> (Credential, bool) {
         let state = self.state.load();
         let forced = state.config.database(who.database).and_then(|database| database.url.user.as_deref());
         match state.sources.credential_of(forced.unwrap_or(who.user)) {
-            Credential::None if forced.is_none_or(|role| role == who.user) => proven.credential(),
-            listed => listed,
+            Credential::None if forced.is_none_or(|role| role == who.user) => {
+                let own = proven.credential();
+                let is_some = own != Credential::None;
+                (own, is_some)
+            }
+            listed => (listed, false),
         }
     }
 

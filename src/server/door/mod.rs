@@ -141,6 +141,12 @@ impl Door {
         self.shared.service().spawn(async move { state.sources.accounts.prepare().await });
     }
 
+    /// What a listed role can log in to Postgres with, best first.
+    pub fn credentials_of(&self, role: &str) -> [Credential; 2] {
+        let account = self.state.load().sources.accounts.listed(role).cloned();
+        account.map(|account| [account.credential(), account.previous_credential()]).unwrap_or_default()
+    }
+
     /// How many connections there may be before the file descriptors run short.
     pub fn room(&self) -> u64 {
         self.descriptor_limit

@@ -13,7 +13,7 @@ use std::time::Duration;
 use self::defaults::Supplied;
 pub use self::defaults::password;
 use self::libraries::Meaning;
-pub use self::syntax::{decode, split_options};
+pub use self::syntax::{BAD_SCHEME, decode, split_options};
 use super::Files;
 use crate::config::words::unknown;
 use crate::config::{
@@ -366,6 +366,9 @@ pub fn endpoints(hosts: &str, ports: &str, default_host: &str) -> Result<Vec<End
     let ports: Option<Vec<u16>> = ports.split(',').map(port).collect();
     let ports = ports.ok_or("a port must be a number from 1 to 65535")?;
     let hosts: Vec<_> = hosts.split(',').map(str::trim).collect();
+    if hosts.iter().any(|host| !host.starts_with(['/', '@']) && host.contains([' ', '\t', '#', '"', '\''])) {
+        return Err("a host name cannot hold a space, a quote or a comment".into());
+    }
     if ports.len() != 1 && ports.len() != hosts.len() {
         return Err(format!("{} ports do not match {} hosts", ports.len(), hosts.len()));
     }

@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 use crate::config::Endpoint;
 
 const ESCAPE_HINT: &str = "percent-encode any @, / or % in a name or password as %40, %2F or %25";
-const BAD_SCHEME: &str = "a URL must start with postgres:// or postgresql://";
+pub const BAD_SCHEME: &str = "a URL must start with postgres:// or postgresql://";
 
 /// Each may be followed by `+driver`.
 const SCHEMES: [&str; 6] = ["postgres", "postgresql", "postgis", "pgsql", "psql", "ecto"];

@@ -1,0 +1,178 @@
+//! Passwords and certificates that change while pgpin runs.
+
+use std::fs;
+use std::os::unix::fs::symlink;
+
+use crate::rig::{APP, current_user, launch, serve, steps};
+use crate::support::{Authority, Client, Cluster, Database, Pgpin, Scratch, eventually};
+
+/// A role of one test's own, as roles belong to the whole server.
+struct Role {
+    db: Database,
+    name: String,
+}
+
+impl Role {
+    fn new(password: &str) -> Self {
+        let db = Cluster::shared().database();
+        let name = format!("rotating_{}", fastrand::u32(..));
+        db.admin().sql(format!("CREATE ROLE {name} LOGIN PASSWORD '{password}'"));
+        Self { db, name }
+    }
+
+    fn url(&self, password: &str) -> String {
+        format!("postgres://{}{password}@127.0.0.1:{}/{}", self.name, self.db.port, self.db.name)
+    }
+
+    /// Changes the password in Postgres, and ends the role's backends.
+    fn rotate(&self, password: &str) {
+        let (mut admin, name) = (self.db.admin(), &self.name);
+        admin.sql(format!("ALTER ROLE {name} PASSWORD '{password}'"));
+        admin.sql(format!(
+            "SELECT count(pg_terminate_backend(pid, 9000)) FROM pg_stat_activity WHERE usename = '{name}'"
+        ));
+    }
+}
+
+/// Runs a query that certainly needs a new backend.
+#[track_caller]
+fn user_on_a_new_backend(pgpin: &Pgpin, client: &mut Client) -> String {
+    pgpin.console().sql("RECONNECT");
+    client.sql("SELECT current_user")
+}
+
+#[test]
+fn a_refused_login_reads_its_file_again_at_once() {
+    for key in ["password_file", "url_file"] {
+        let role = Role::new("first");
+        let is_url = key == "url_file";
+        let text = |password: &str| if is_url { role.url(&format!(":{password}")) } else { format!("{password}\n") };
+        let url = if is_url { String::new() } else { format!("databases.db.url = '{}'", role.url("")) };
+        let toml = format!("listen = '{{port}}'\nadmins = ['app']\n{APP}\n{url}\ndatabases.db.{key} = 'secret'");
+        let pgpin = Pgpin::launch().file("pgpin.toml", &toml).file("secret", &text("first")).arg("pgpin.toml").start();
+        let mut client = pgpin.connect("db");
+        assert_eq!(client.sql("SELECT current_user"), role.name);
+        role.db.admin().sql(format!("ALTER ROLE {} PASSWORD 'second'", role.name));
+        pgpin.write("secret", &text("second"));
+        assert_eq!(user_on_a_new_backend(&pgpin, &mut client), role.name);
+    }
+}
+
+#[test]
+fn a_user_list_takes_effect_by_itself_and_nothing_else_does() {
+    let (db, dir) = (Cluster::shared().database(), Scratch::new());
+    // As Kubernetes replaces a secret: a link is turned to another file.
+    let publish = |password: &str| {
+        symlink(dir.write(password, format!("\"web\" \"{password}\"\n\"app\" \"secret\"")), dir.join("next")).unwrap();
+        fs::rename(dir.join("next"), dir.join("users")).unwrap();
+    };
+    publish("first");
+    let lines = format!("admins = ['app']\ndatabases.db.url = '{}'\nauth.file = {:?}", db.url(), dir.join("users"));
+    let pgpin = launch(&db, &format!("{lines}\nauth.hba_file = 'hba'")).file("hba", "host all all all md5").start();
+    let web = |password| pgpin.login("db").user("web").password(password);
+    let mut old = web("first").connect();
+    pgpin.console().sql("SET login_notice = 'kept'");
+    pgpin.write("pgpin.toml", "half an edit");
+    pgpin.write("hba", "host all all all reject");
+
+    publish("second");
+    eventually("the new password", || web("second").try_connect().is_ok());
+    assert_eq!(web("first").refusal().code(), "28P01");
+    assert_eq!(web("second").connect().greeting.tagged(b'N').count(), 1);
+    assert_eq!(old.sql("SELECT 1"), "1");
+
+    fs::write(dir.join("users"), "not a user list").unwrap();
+    pgpin.wait_for_log("the old one stays");
+    assert_eq!(current_user(&web("second")), "app");
+}
+
+#[test]
+fn a_certificate_takes_effect_by_itself() {
+    let (first, second) = (Authority::new(), Authority::new());
+    let (served, next) = (first.server(), second.server());
+    let (pgpin, _db) = serve(&format!("{APP}\ntls = {{ cert = {:?}, key = {:?} }}", served.cert_path, served.key_path));
+    let gets_in = |authority: &Authority| pgpin.login("db").tls(authority.client_config(None)).try_connect().is_ok();
+    fs::copy(&next.cert_path, &served.cert_path).unwrap();
+    pgpin.wait_for_log("is not the key of");
+    assert!(gets_in(&first));
+    fs::copy(&next.key_path, &served.key_path).unwrap();
+    eventually("the new certificate", || gets_in(&second));
+}
+
+#[test]
+fn a_commands_output_is_kept_until_postgres_refuses_it() {
+    let token = |number: u8| format!("hunter2-{number}-{}", "x".repeat(900));
+    let role = Role::new(&token(1));
+    // The argument would run if a shell read it.
+    let command = r#"["sh", "-c", "echo \"$0\" >> runs; cat token; cat token >&2", "$(false); a b"]"#;
+    let lines = format!("admins = ['app']\n{APP}\ndatabases.db.url = '{}'", role.url(""));
+    let pgpin = launch(&role.db, &format!("{lines}\ndatabases.db.password_command = {command}"));
+    let pgpin = pgpin.file("token", &token(1)).start();
+    let runs = || fs::read_to_string(pgpin.dir.join("runs")).unwrap();
+    let mut client = pgpin.connect("db");
+    assert_eq!(user_on_a_new_backend(&pgpin, &mut client), role.name);
+    assert_eq!(runs(), "$(false); a b\n");
+
+    pgpin.write("token", &token(2));
+    role.db.admin().sql(format!("ALTER ROLE {} PASSWORD '{}'", role.name, token(2)));
+    assert_eq!(user_on_a_new_backend(&pgpin, &mut client), role.name);
+    assert_eq!(runs().lines().count(), 2);
+    assert!(!pgpin.log().contains("hunter2"));
+}
+
+#[test]
+fn a_failing_command_is_named_and_tried_again() {
+    let role = Role::new("first");
+    let lines = format!("{APP}\ndatabases.db.url = '{}'\ndatabases.db.password_command = 'cat token'", role.url(""));
+    let pgpin = launch(&role.db, &lines).start();
+    let refusal = pgpin.login("db").refusal();
+    assert!(format!("{refusal:?}").contains("password_command cat failed: exit status: 1"), "{refusal:?}");
+    let check = Pgpin::command().current_dir(pgpin.dir.path()).args(["check", "pgpin.toml"]).output().unwrap();
+    assert!(!check.status.success() && String::from_utf8_lossy(&check.stderr).contains("token"));
+
+    pgpin.write("token", "first\n");
+    eventually("a login", || pgpin.login("db").try_connect().is_ok());
+}
+
+#[test]
+fn a_command_that_hangs_holds_up_no_other_database() {
+    let role = Role::new("first");
+    let script = "if [ -e slow ]; then touch began; while [ -e slow ]; do sleep 0.05; done; fi; cat token";
+    let lines =
+        format!("{APP}\ndatabases.slow = {{ url = '{}', password_command = ['sh', '-c', '{script}'] }}", role.url(""));
+    let pgpin = launch(&role.db, &lines).file("token", "first").start();
+    pgpin.write("slow", "");
+    role.rotate("second");
+    let login = pgpin.login("slow");
+    let waiting = std::thread::spawn(move || current_user(&login));
+    eventually("the command", || pgpin.dir.join("began").exists());
+    assert_eq!(current_user(&pgpin.login("db")), "app");
+    pgpin.write("token", "second");
+    fs::remove_file(pgpin.dir.join("slow")).unwrap();
+    assert_eq!(waiting.join().unwrap(), role.name);
+}
+
+#[test]
+fn both_of_a_users_passwords_work_before_and_after_postgres_changes() {
+    for (method, is_hashed, exchange) in
+        [("scram-sha-256", false, 10), ("scram-sha-256", true, 10), ("md5", false, 5), ("plain", false, 3)]
+    {
+        let role = Role::new("old");
+        let name = &role.name;
+        let previous = if is_hashed { Cluster::shared().verifier(name) } else { "old".into() };
+        let user = format!("users.{name} = {{ password = 'new', previous_password = '{previous}' }}");
+        let pgpin = launch(&role.db, &format!("admins = ['app']\n{APP}\nauth.method = '{method}'\n{user}")).start();
+        let login = |password| pgpin.login("db").user(name).password(password);
+        // A verifier cannot open a backend, so Postgres must have the new password first.
+        for is_rotated in [false, true].into_iter().skip(is_hashed.into()) {
+            if is_rotated {
+                role.db.admin().sql(format!("ALTER ROLE {name} PASSWORD 'new'"));
+            }
+            for password in ["old", "new"] {
+                let mut client = login(password).connect();
+                assert_eq!((steps(&client)[0], &user_on_a_new_backend(&pgpin, &mut client)), (exchange, name));
+            }
+            assert_eq!(login("other").refusal().code(), "28P01");
+        }
+    }
+}
