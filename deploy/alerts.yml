@@ -15,7 +15,7 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "Connections to {{ $labels.database }} as {{ $labels.user }} keep failing"
-          description: "pgpin's log has the reason. Run pgpin doctor."
+          description: "SHOW HOSTS and the status page have the reason."
 
       - alert: PgpinPoolIsFull
         expr: increase(pgpin_timeouts_total{timeout="queue"}[5m]) > 0
@@ -42,7 +42,8 @@ groups:
       - alert: PgpinLockMayBeStuck
         expr: >-
           pgpin_oldest_idle_lock_seconds > 900
-          and (increase(pgpin_refused_locks_total[15m]) > 0 or pgpin_lock_waiters > 0)
+          and on (instance, database)
+          (increase(pgpin_refused_locks_total[15m]) > 0 or pgpin_lock_waiters > 0 or pgpin_blocked_clients > 0)
         labels: { severity: warning }
         annotations:
           summary: "A client of {{ $labels.database }} has sat on a lock for {{ $value | humanizeDuration }} while others want locks"

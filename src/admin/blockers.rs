@@ -21,9 +21,15 @@ pub struct Blocker {
 }
 
 impl Blocker {
+    /// This one, and all that wait behind it.
+    pub fn sessions(&self) -> impl Iterator<Item = &Self> {
+        let mut rest = vec![self];
+        iter::from_fn(move || rest.pop().inspect(|next| rest.extend(&next.blocked)))
+    }
+
     /// How many sessions wait in this tree.
     pub fn blocked_count(&self) -> usize {
-        usize::from(self.awaited.is_some()) + self.blocked.iter().map(Self::blocked_count).sum::<usize>()
+        self.sessions().filter(|session| session.awaited.is_some()).count()
     }
 }
 

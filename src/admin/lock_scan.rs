@@ -6,21 +6,15 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, stream};
-use tokio::time::timeout;
-
 use super::blockers::{Blocker, Edge, forest};
-use super::logins::routes;
-use super::party::Party;
+use super::party::{Party, Standing};
+use super::scanner::{Failure, Reach, Reading, Scanner};
 use super::text;
-use crate::auth::configured_credential;
-use crate::config::{Config, Url};
-use crate::server::{BackendView, ClientId, ClientState, ClientView, Pool, Scope, Shared, Snapshot};
+use crate::config::Config;
+use crate::server::{BackendView, ClientId, ClientState, ClientView, Scope, Shared, Snapshot};
 use crate::session::{LockKey, Pins};
-use crate::upstream::{Activity, Lock, Object, Session, Upstream};
+use crate::upstream::{Activity, Identity, Lock, Object, Session};
 
-const PATIENCE: Duration = Duration::from_secs(5);
-const SCANS_AT_ONCE: usize = 16;
 /// How many waiters one lock's row names.
 const NAMED: usize = 10;
 
@@ -31,21 +25,13 @@ pub struct LockScan {
     pub blockers: Vec<Blocker>,
     /// How many servers answered.
     pub servers: usize,
-    /// A sentence for each server that could not be asked.
-    pub failures: Vec<String>,
-}
-
-/// Which servers are asked.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Reach {
-    /// Those that pgpin has backends on. A page that is left open does not keep a serverless database awake.
-    InUse,
-    /// Also the others, where pgpin knows a password.
-    Configured,
+    pub failures: Vec<Failure>,
 }
 
 /// A lock that is held or awaited.
 pub struct AdvisoryLock {
+    /// As the server names it.
+    pub database: String,
     /// Unknown only for a client that waits in pgpin with a computed key.
     pub key: Option<LockKey>,
     /// Unknown for a client that waits in pgpin.
@@ -60,62 +46,34 @@ pub struct AdvisoryLock {
 
 impl LockScan {
     /// With the snapshot that it was joined with.
-    pub async fn take(shared: &Shared, reach: Reach) -> (Snapshot, Self) {
-        let config = shared.config();
-        let sources = sources(shared, &shared.snapshot(Scope::Active).await, reach);
-        let began = Instant::now();
-        let scans: Vec<_> = stream::iter(sources).map(read).buffered(SCANS_AT_ONCE).collect().await;
+    pub async fn take(shared: &Arc<Shared>, scanner: &Scanner, reach: Reach) -> (Snapshot, Self) {
+        let (config, before) = (shared.config(), shared.snapshot(Scope::Active).await);
+        let readings = scanner.scan(shared, &before, reach).await;
         let snapshot = shared.snapshot(Scope::Active).await;
+        let own = shared.upstreams().own_connections();
 
         let (mut scan, mut seen) = (Self::default(), HashSet::new());
-        for outcome in scans {
-            match outcome {
-                Ok(activity) if seen.insert(activity.server) => {
-                    Join::new(&activity, &snapshot, began).add_to(&mut scan, &config);
+        for reading in readings {
+            match reading {
+                Ok(reading) if seen.insert(reading.activity.server) => {
+                    Join::new(&reading, &before, &snapshot, &own).add_to(&mut scan, &config);
                 }
                 Ok(_) => {}
                 Err(failure) => scan.failures.push(failure),
             }
         }
         scan.servers = seen.len();
-        scan.blockers.sort_by_key(|blocker| Reverse(blocker.blocked_count()));
+        scan.blockers.sort_by_cached_key(|blocker| Reverse(blocker.blocked_count()));
         (snapshot, scan)
     }
-}
 
-/// One way into each server, since `pg_locks` covers all its databases. A superuser sees most, and is preferred.
-fn sources(shared: &Shared, snapshot: &Snapshot, reach: Reach) -> Vec<(Url, Arc<Upstream>)> {
-    let mut backends: Vec<_> = snapshot.backends.iter().collect();
-    backends.sort_by_key(|backend| !backend.pool.upstream().profile().is_some_and(|profile| profile.superuser));
-    let mut servers = HashSet::new();
-    let in_use = backends.iter().filter(|backend| servers.insert(backend.identity.server)).map(|backend| &backend.pool);
-    let source = |pool: &Arc<Pool>| (pool.config().url.clone(), pool.upstream().clone());
-    let mut sources: Vec<_> = in_use.map(source).collect();
-    if reach == Reach::InUse {
-        return sources;
-    }
-
-    let config = shared.config();
-    let mut hosts: HashSet<_> = sources.iter().map(|(url, _)| url.hosts.clone()).collect();
-    let unused = snapshot.pools.iter().map(|view| source(&view.pool));
-    sources.extend(unused.filter(|(url, _)| hosts.insert(url.hosts.clone())));
-    // `*` sorts first, and is the worst guess.
-    for name in config.databases.keys().rev() {
-        let mut pools = routes(&config, name).map(|route| route.pool);
-        let Some(pool) = pools.find(|pool| config.server_password(pool).is_some()) else { continue };
-        if hosts.insert(pool.url.hosts.clone())
-            && let Ok(upstream) = shared.upstreams().open(&pool.url, &pool, configured_credential(&config, &pool))
-        {
-            sources.push((pool.url, upstream));
-        }
-    }
-    sources
-}
-
-async fn read((url, upstream): (Url, Arc<Upstream>)) -> Result<Activity, String> {
-    match timeout(PATIENCE, upstream.activity()).await {
-        Ok(scanned) => scanned.map_err(|error| format!("the locks of {url} are missing: {error}")),
-        Err(_) => Err(format!("the locks of {url} are missing: no answer in {}", text::duration(PATIENCE))),
+    /// For each client that waits for a lock: that lock, and the session at the root of its wait if that is known.
+    pub fn waits(&self) -> HashMap<ClientId, (&str, Option<&Party>)> {
+        let waits = self.blockers.iter().flat_map(|root| {
+            let holder = root.awaited.is_none().then_some(&root.party);
+            root.sessions().filter_map(move |it| Some((it.party.client()?, (it.awaited.as_deref()?, holder))))
+        });
+        waits.collect()
     }
 }
 
@@ -124,6 +82,9 @@ struct Join<'a> {
     activity: &'a Activity,
     sessions: HashMap<i32, &'a Session>,
     backends: HashMap<i32, &'a BackendView>,
+    /// The pids of the backends that have closed since the scan began, and of pgpin's own connections.
+    closed: HashSet<i32>,
+    own: HashSet<i32>,
     clients: HashMap<ClientId, &'a ClientView>,
     /// Those that wait in pgpin for a lock of this server, with their database's name there.
     parked: Vec<(&'a ClientView, String, Option<LockKey>)>,
@@ -132,11 +93,15 @@ struct Join<'a> {
 }
 
 impl<'a> Join<'a> {
-    fn new(activity: &'a Activity, snapshot: &'a Snapshot, began: Instant) -> Self {
-        let here = snapshot.backends.iter().filter(|backend| {
-            let is_pooled = backend.pool.upstream().profile().is_some_and(|profile| !profile.kind.keeps_backend());
-            backend.identity.server == activity.server && !is_pooled
-        });
+    fn new(reading: &'a Reading, before: &Snapshot, snapshot: &'a Snapshot, own: &[Arc<Identity>]) -> Self {
+        let (activity, began) = (&*reading.activity, reading.began);
+        let is_here = |backend: &&BackendView| {
+            let has_pid = backend.pool.upstream().profile().is_none_or(|profile| profile.kind.keeps_backend());
+            backend.identity.server == activity.server && has_pid
+        };
+        let here = snapshot.backends.iter().filter(is_here);
+        let open: HashSet<_> = here.clone().map(|backend| backend.id).collect();
+        let closed = before.backends.iter().filter(is_here).filter(|backend| !open.contains(&backend.id));
         let pools: HashSet<_> = here.clone().map(|backend| Arc::as_ptr(&backend.pool)).collect();
         let parked = snapshot.clients.iter().filter_map(|client| match client.state {
             ClientState::Parked(key) if pools.contains(&Arc::as_ptr(&client.pool)) => {
@@ -148,6 +113,8 @@ impl<'a> Join<'a> {
             activity,
             sessions: activity.sessions.iter().map(|session| (session.pid, session)).collect(),
             backends: here.map(|backend| (backend.identity.pid, backend)).collect(),
+            closed: closed.map(|backend| backend.identity.pid).collect(),
+            own: own.iter().filter(|it| it.server == activity.server).map(|connection| connection.pid).collect(),
             clients: snapshot.clients.iter().map(|client| (client.id, client)).collect(),
             parked: parked.collect(),
             began,
@@ -168,7 +135,7 @@ impl<'a> Join<'a> {
                 by_key.entry((&lock.database, Some(key))).or_default().push(self.row(lock, key));
             }
         }
-        let mut edges: Vec<_> = locks.iter().filter(|lock| !lock.granted).map(|lock| self.edge(lock)).collect();
+        let mut edges: Vec<_> = locks.iter().filter(|lock| !lock.granted).filter_map(|lock| self.edge(lock)).collect();
         for (client, database, key) in &self.parked {
             let (rows, party) = (by_key.entry((database, *key)).or_default(), Party::of_client(client, None, self.now));
             let holders = rows
@@ -179,7 +146,16 @@ impl<'a> Join<'a> {
             let awaited = key.map_or_else(|| "an advisory lock".to_owned(), |key| Object::Advisory(key).to_string());
             edges.push(Edge { waiter: party.clone(), awaited, blocked_by: holders.collect() });
             let (age, statement, waiters) = (party.in_state, party.statement.clone(), String::new());
-            rows.push(AdvisoryLock { key: *key, mode: None, granted: false, party, age, statement, waiters });
+            rows.push(AdvisoryLock {
+                database: database.clone(),
+                key: *key,
+                mode: None,
+                granted: false,
+                party,
+                age,
+                statement,
+                waiters,
+            });
         }
 
         for mut rows in by_key.into_values() {
@@ -195,7 +171,7 @@ impl<'a> Join<'a> {
     /// Whether the backend left or joined a client after the scan began. What the scan saw there is then over, and
     /// must not be put down to whoever has the backend now.
     fn has_changed_hands(&self, pid: i32) -> bool {
-        let Some(backend) = self.backends.get(&pid) else { return false };
+        let Some(backend) = self.backends.get(&pid) else { return self.closed.contains(&pid) };
         self.client(pid).map_or(Some(backend.last_used), |client| client.attached_at).is_some_and(|at| at > self.began)
     }
 
@@ -204,10 +180,12 @@ impl<'a> Join<'a> {
     }
 
     fn party(&self, pid: i32) -> Party {
-        match self.client(pid).filter(|_| !self.has_changed_hands(pid)) {
-            Some(client) => Party::of_client(client, Some(pid), self.now),
-            None => Party::of_session(pid, self.sessions.get(&pid).copied()),
+        if let Some(client) = self.client(pid) {
+            return Party::of_client(client, Some(pid), self.now);
         }
+        let party = Party::of_session(pid, self.sessions.get(&pid).copied());
+        let is_own = self.backends.contains_key(&pid) || self.own.contains(&pid);
+        if is_own { Party { standing: Standing::Backend, ..party } } else { party }
     }
 
     fn row(&self, lock: &Lock, key: LockKey) -> AdvisoryLock {
@@ -229,6 +207,7 @@ impl<'a> Join<'a> {
             _ => lock.waited,
         };
         AdvisoryLock {
+            database: lock.database.clone(),
             key: Some(key),
             mode: Some(if lock.mode == "ShareLock" { "shared" } else { "exclusive" }),
             granted: lock.granted,
@@ -239,8 +218,16 @@ impl<'a> Join<'a> {
         }
     }
 
-    fn edge(&self, lock: &Lock) -> Edge {
-        Edge { waiter: self.party(lock.pid), awaited: lock.object.to_string(), blocked_by: lock.blocked_by.clone() }
+    /// `None` if all that the waiter stood behind is over.
+    fn edge(&self, lock: &Lock) -> Option<Edge> {
+        let blocked_by: Vec<_> = lock.blocked_by.iter().copied().filter(|&pid| !self.has_changed_hands(pid)).collect();
+        let awaited = match lock.object {
+            Object::Relation(_) | Object::ForeignRelation(_) if !lock.database.is_empty() => {
+                format!("{} in {}", lock.object, lock.database)
+            }
+            _ => lock.object.to_string(),
+        };
+        (!blocked_by.is_empty()).then(|| Edge { waiter: self.party(lock.pid), awaited, blocked_by })
     }
 }
 

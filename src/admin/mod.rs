@@ -12,7 +12,9 @@ mod http;
 mod lock_scan;
 mod logins;
 mod party;
+mod scanner;
 mod text;
+mod trouble;
 
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -21,8 +23,10 @@ use tokio::time::{MissedTickBehavior, interval};
 
 use self::console::Roster;
 use self::history::History;
+use self::lock_scan::LockScan;
+use self::scanner::{Reach, Scanner};
 use crate::server::door::Door;
-use crate::server::{CancelKey, Scope, Shared};
+use crate::server::{CancelKey, Scope, Shared, Snapshot};
 
 /// What the console is called in its own views, under either name: PgBouncer's dashboards filter on it.
 const CONSOLE: &str = "pgbouncer";
@@ -34,6 +38,7 @@ pub struct Admin {
     requests: mpsc::Sender<ProcessCommand>,
     roster: Roster,
     history: History,
+    scanner: Scanner,
 }
 
 /// What the console asks of the process.
@@ -59,8 +64,8 @@ impl Admin {
     /// Starts to keep the recent history of the pools, on the service runtime.
     pub fn new(shared: Arc<Shared>) -> (Arc<Self>, mpsc::Receiver<ProcessCommand>) {
         let (requests, receiver) = mpsc::channel(1);
-        let (door, roster, history) = Default::default();
-        let admin = Arc::new(Self { shared, door, requests, roster, history });
+        let (door, roster, history, scanner) = Default::default();
+        let admin = Arc::new(Self { shared, door, requests, roster, history, scanner });
         admin.shared.service().spawn(admin.clone().keep_history());
         (admin, receiver)
     }
@@ -73,6 +78,10 @@ impl Admin {
     /// Cancels a console's command that is waiting. False if the key is no console's.
     pub fn cancel(&self, key: &CancelKey) -> bool {
         self.roster.cancel(key)
+    }
+
+    async fn scan_locks(&self, reach: Reach) -> (Snapshot, LockScan) {
+        LockScan::take(&self.shared, &self.scanner, reach).await
     }
 
     async fn keep_history(self: Arc<Self>) {

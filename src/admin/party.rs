@@ -1,4 +1,4 @@
-//! Who holds or awaits a lock.
+//! Who holds or awaits a lock or a backend.
 
 use std::time::{Duration, Instant};
 
@@ -6,10 +6,11 @@ use super::text;
 use crate::server::{ClientId, ClientView};
 use crate::upstream::Session;
 
-/// A session: one of pgpin's clients, or someone else's connection to Postgres.
+/// A session: one of pgpin's clients, someone else's connection to Postgres, or a prepared transaction.
 #[derive(Clone, Debug, Default)]
 pub struct Party {
-    pub client: Option<ClientId>,
+    pub standing: Standing,
+    /// Negative for a prepared transaction.
     pub pid: Option<i32>,
     pub database: String,
     pub user: String,
@@ -21,14 +22,21 @@ pub struct Party {
     pub statement: Option<String>,
 }
 
-impl Party {
-    pub fn idle(&self) -> Option<Duration> {
-        self.in_state.filter(|_| self.state.starts_with("idle"))
-    }
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    Client(ClientId),
+    /// One of pgpin's connections that has no client.
+    Backend,
+    #[default]
+    Outside,
+    /// With its gid.
+    Prepared(String),
+}
 
+impl Party {
     pub fn of_client(client: &ClientView, pid: Option<i32>, now: Instant) -> Self {
         Self {
-            client: Some(client.id),
+            standing: Standing::Client(client.id),
             pid,
             database: client.pool.config().database.clone(),
             user: client.peer.user.to_string(),
@@ -40,14 +48,14 @@ impl Party {
         }
     }
 
-    /// Pid 0 is a prepared transaction, which has no session.
+    /// Pid 0 is a prepared transaction that ended before it could be named.
     pub fn of_session(pid: i32, session: Option<&Session>) -> Self {
         let Some(session) = session else {
             let state = if pid == 0 { "prepared transaction" } else { "no client session" };
             return Self { pid: Some(pid), state: state.to_owned(), ..Self::default() };
         };
         Self {
-            client: None,
+            standing: session.gid.clone().map_or(Standing::Outside, Standing::Prepared),
             pid: Some(pid),
             database: session.database.clone(),
             user: session.user.clone(),
@@ -55,11 +63,34 @@ impl Party {
             host: session.client_addr.map(|address| address.to_string()),
             state: session.state.clone().unwrap_or_else(|| "state hidden from this role".to_owned()),
             in_state: session.in_state,
-            statement: session.state.as_ref().map(|_| text::statement(session.query.as_bytes())),
+            statement: (!session.query.is_empty()).then(|| text::statement(session.query.as_bytes())),
         }
     }
 
+    pub fn client(&self) -> Option<ClientId> {
+        match self.standing {
+            Standing::Client(id) => Some(id),
+            _ => None,
+        }
+    }
+
+    pub fn gid(&self) -> Option<&str> {
+        match &self.standing {
+            Standing::Prepared(gid) => Some(gid),
+            _ => None,
+        }
+    }
+
+    pub fn idle(&self) -> Option<Duration> {
+        self.in_state.filter(|_| self.state.starts_with("idle") || self.gid().is_some())
+    }
+
+    /// What an operator ends it by.
     pub fn label(&self) -> String {
-        self.client.map_or_else(|| format!("pid {}", self.pid.unwrap_or(0)), |client| format!("client {}", client.0))
+        match &self.standing {
+            Standing::Client(client) => format!("client {}", client.0),
+            Standing::Prepared(gid) => format!("gid {}", text::literal(gid)),
+            Standing::Backend | Standing::Outside => format!("pid {}", self.pid.unwrap_or(0)),
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::config::Url;
 use crate::net::Address;
 use crate::server::{ClientState, ClientView};
 use crate::session::Pins;
@@ -21,6 +22,20 @@ pub fn application(reported: &Params) -> String {
 
 pub fn host(address: &Address) -> String {
     address.ip().map_or_else(|| "unix".to_owned(), |ip| ip.to_string())
+}
+
+/// The hosts and ports of a URL.
+pub fn server(url: &Url) -> String {
+    url.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+}
+
+/// As a string in SQL.
+pub fn literal(text: &str) -> String {
+    format!("'{}'", text.replace('\'', "''"))
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
 /// In the words of `pg_stat_activity`, where it has some.

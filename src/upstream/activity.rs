@@ -9,6 +9,7 @@ use super::access::{Access, As};
 use super::connection::Connection;
 use super::facts::ServerId;
 use super::identity::Identity;
+use super::prepared;
 use super::role::Spare;
 use super::rows::{Row, array};
 use crate::session::LockKey;
@@ -17,10 +18,11 @@ use crate::wire::PgError;
 /// Every lock that is waited for, and the advisory locks of the pids in `$1`, or of all. `waitstart` is new in version
 /// 14, so it is read by name.
 const LOCKS: &str = "SELECT coalesce(l.pid, 0), d.datname, l.locktype, l.mode, l.granted, \
-        CASE WHEN d.datname = current_database() THEN l.relation::regclass::text ELSE l.relation::text END, \
+        CASE WHEN d.datname = current_database() OR l.database = 0 THEN l.relation::regclass::text END, \
         l.classid, l.objid, l.objsubid, \
         CASE WHEN NOT l.granted THEN extract(epoch FROM clock_timestamp() - (to_jsonb(l) ->> 'waitstart')::timestamptz) END, \
-        CASE WHEN NOT l.granted THEN array_to_string(pg_blocking_pids(l.pid), ' ') END \
+        CASE WHEN NOT l.granted THEN array_to_string(pg_blocking_pids(l.pid), ' ') END, \
+        l.relation, l.virtualtransaction \
     FROM pg_locks l LEFT JOIN pg_database d ON d.oid = l.database \
     WHERE NOT l.granted OR l.locktype = 'advisory' AND coalesce(l.pid = ANY (nullif($1, '')::int4[]), $1 = '')";
 
@@ -44,7 +46,10 @@ pub struct Activity {
 
 #[derive(Clone, Debug, Default)]
 pub struct Session {
+    /// A prepared transaction has a negative number in its place.
     pub pid: i32,
+    /// Of a prepared transaction.
+    pub gid: Option<String>,
     pub database: String,
     pub user: String,
     pub application: String,
@@ -63,7 +68,7 @@ pub struct Session {
 
 #[derive(Clone, Debug)]
 pub struct Lock {
-    /// Zero for a prepared transaction.
+    /// For a prepared transaction, the number of its [`Session`], or zero if it has none.
     pub pid: i32,
     /// Empty for what belongs to no database, such as a transaction's id.
     pub database: String,
@@ -73,14 +78,17 @@ pub struct Lock {
     pub granted: bool,
     /// Known from Postgres 14 on.
     pub waited: Option<Duration>,
+    /// As in `pg_locks.virtualtransaction`.
+    pub transaction: String,
     pub blocked_by: Vec<i32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Object {
     Advisory(LockKey),
-    /// Its name, or its OID if it is in another database.
     Relation(String),
+    /// The OID of one in another database, where alone its name can be read.
+    ForeignRelation(u32),
     /// A tuple, or the end of the transaction that has locked one.
     Row,
     /// The `locktype`.
@@ -92,6 +100,7 @@ impl fmt::Display for Object {
         match self {
             Self::Advisory(key) => write!(f, "advisory lock ({key})"),
             Self::Relation(name) => write!(f, "relation {name}"),
+            Self::ForeignRelation(oid) => write!(f, "the relation with OID {oid}"),
             Self::Row => f.write_str("a row"),
             Self::Other(kind) => write!(f, "a lock of type {kind}"),
         }
@@ -111,9 +120,42 @@ impl Activity {
 impl Connection {
     pub async fn activity(&mut self) -> Result<Activity, PgError> {
         let mut activity = read_locks(self, None).await?;
+        let mut prepared = Vec::new();
+        if activity.locks.iter().any(|lock| lock.pid == 0 || lock.blocked_by.contains(&0)) {
+            prepared = name_prepared(self, &mut activity.locks).await?;
+        }
         read_sessions(self, &mut activity).await?;
+        activity.sessions.extend(prepared);
         Ok(activity)
     }
+}
+
+/// Gives each prepared transaction a number of its own in `locks`, and a session.
+async fn name_prepared(connection: &mut Connection, locks: &mut [Lock]) -> Result<Vec<Session>, PgError> {
+    let mut sessions = Vec::new();
+    for (prepared, number) in prepared::read(connection).await?.into_iter().zip(1..) {
+        let pid: i32 = -number;
+        for lock in &mut *locks {
+            if lock.pid == 0 && lock.transaction == prepared.transaction {
+                lock.pid = pid;
+            } else if !lock.granted && prepared.blocks.contains(&lock.pid) {
+                lock.blocked_by.retain(|&blocker| blocker != 0);
+                lock.blocked_by.push(pid);
+            }
+        }
+        let age = Duration::try_from_secs_f64(prepared.age_seconds).ok();
+        sessions.push(Session {
+            pid,
+            gid: Some(prepared.gid),
+            database: prepared.database,
+            user: prepared.owner,
+            state: Some("prepared transaction".to_owned()),
+            in_state: age,
+            in_transaction: age,
+            ..Session::default()
+        });
+    }
+    Ok(sessions)
 }
 
 /// With `holders`, only their advisory locks are listed.
@@ -144,7 +186,10 @@ fn read_lock(row: &Row) -> Result<Lock, PgError> {
                 _ => LockKey::Two(high.cast_signed(), low.cast_signed()),
             })
         }
-        "relation" => Object::Relation(row.text(5).into_owned()),
+        "relation" => match row.get(5) {
+            Some(name) => Object::Relation(name.into_owned()),
+            None => Object::ForeignRelation(row.parse(11)?),
+        },
         "tuple" | "transactionid" => Object::Row,
         other => Object::Other(other.to_owned()),
     };
@@ -155,6 +200,7 @@ fn read_lock(row: &Row) -> Result<Lock, PgError> {
         mode: row.text(3).into_owned(),
         granted: row.is_true(4),
         waited: read_seconds(row, 9)?,
+        transaction: row.text(12).into_owned(),
         blocked_by: row.text(10).split(' ').filter_map(|pid| pid.parse().ok()).collect(),
     })
 }
@@ -162,6 +208,7 @@ fn read_lock(row: &Row) -> Result<Lock, PgError> {
 fn read_session(row: &Row) -> Result<Session, PgError> {
     Ok(Session {
         pid: row.parse(0)?,
+        gid: None,
         database: row.text(1).into_owned(),
         user: row.text(2).into_owned(),
         application: row.text(3).into_owned(),

@@ -34,7 +34,7 @@ impl<'a> WaitGraph<'a> {
     }
 
     pub fn blocking(&self, pid: i32) -> Blocking<'a> {
-        let is_table = |wait: &Lock| matches!(wait.object, Object::Relation(_));
+        let is_table = |wait: &Lock| matches!(wait.object, Object::Relation(_) | Object::ForeignRelation(_));
         let mut by_table = self.behind(pid, is_table);
         by_table.retain(|wait| is_table(wait) && PLAIN_MODES.contains(&wait.mode.as_str()));
         let by_row = self.behind(pid, |wait| wait.object == Object::Row);
@@ -65,7 +65,16 @@ mod tests {
 
     fn wait(pid: i32, object: &Object, mode: &str, blocked_by: &[i32]) -> Lock {
         let (object, mode, blocked_by) = (object.clone(), format!("{mode}Lock"), blocked_by.to_vec());
-        Lock { pid, database: String::new(), object, mode, granted: false, waited: None, blocked_by }
+        Lock {
+            pid,
+            database: String::new(),
+            object,
+            mode,
+            granted: false,
+            waited: None,
+            transaction: String::new(),
+            blocked_by,
+        }
     }
 
     /// The pids behind session 1's table locks and behind its row locks.

@@ -19,7 +19,8 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 pub struct Host {
     /// As a URL names it.
     pub endpoint: Endpoint,
-    pub address: Address,
+    /// `None` until its name has been resolved.
+    pub address: Option<Address>,
     pub last_answer: Option<Answer>,
     /// Of a login. A password that a client supplied and Postgres refused does not count.
     pub last_error: Option<(Instant, PgError)>,
@@ -34,7 +35,13 @@ pub struct Answer {
     pub is_standby: bool,
 }
 
-pub(super) struct Hosts(Mutex<LruCache<Address, Host>>);
+impl Host {
+    pub fn untried(endpoint: Endpoint) -> Self {
+        Self { endpoint, address: None, last_answer: None, last_error: None }
+    }
+}
+
+pub(super) struct Hosts(Mutex<LruCache<(Endpoint, Option<Address>), Host>>);
 
 impl Default for Hosts {
     fn default() -> Self {
@@ -47,8 +54,9 @@ impl Default for Hosts {
 impl Hosts {
     pub fn note(&self, endpoint: &Endpoint, address: &Address, outcome: Result<&Facts, &PgError>) {
         let (mut hosts, at) = (self.0.lock(), Instant::now());
-        let new = || Host { endpoint: endpoint.clone(), address: address.clone(), last_answer: None, last_error: None };
-        let host = hosts.get_or_insert_mut(address.clone(), new);
+        hosts.pop(&(endpoint.clone(), None));
+        let new = || Host { address: Some(address.clone()), ..Host::untried(endpoint.clone()) };
+        let host = hosts.get_or_insert_mut((endpoint.clone(), Some(address.clone())), new);
         match outcome {
             Ok(facts @ &Facts { server, version, is_standby, .. }) if facts.are_complete() => {
                 host.last_answer = Some(Answer { at, server, version, is_standby });
@@ -58,12 +66,17 @@ impl Hosts {
         }
     }
 
+    pub fn note_unresolved(&self, endpoint: &Endpoint, error: &PgError) {
+        let host = Host { last_error: Some((Instant::now(), error.clone())), ..Host::untried(endpoint.clone()) };
+        self.0.lock().put((endpoint.clone(), None), host);
+    }
+
     /// Where a server was last seen, among these hosts.
     pub fn address_of(&self, server: ServerId, among: &[Endpoint]) -> Option<Address> {
         let is_it = |host: &&Host| {
             host.last_answer.is_some_and(|answer| answer.server == server) && among.contains(&host.endpoint)
         };
-        self.0.lock().iter().map(|(_, host)| host).find(is_it).map(|host| host.address.clone())
+        self.0.lock().iter().map(|(_, host)| host).find(is_it).and_then(|host| host.address.clone())
     }
 
     pub fn list(&self) -> Vec<Host> {

@@ -48,12 +48,6 @@ impl Identity {
         }
     }
 
-    /// The database as clients name it, and the role on the server.
-    pub fn pool(&self) -> (String, String) {
-        let pool = self.target.pool();
-        (pool.database.clone(), pool.user.clone())
-    }
-
     /// Whether something between pgpin and the backend speaks the protocol, and so made up a key of its own.
     pub(super) fn is_indirect(&self) -> bool {
         self.backend_start.is_none() || self.pid != self.key_data.0

@@ -8,7 +8,7 @@
 //! | `dial`, `admission`, `verify` | new backends; what a client's login asks of the server; checking a password |
 //! | `keeper` | the chores of a database's control connection |
 //! | `liveness`, `interrupt` | whether a silent backend is at work; cancelling and ending one |
-//! | `blocking`, `activity`, `room` | who blocks whom; who holds which lock; how full the server is |
+//! | `blocking`, `activity`, `prepared`, `room` | who blocks whom; who holds which lock; how full the server is |
 //! | `refresh` | polling for new defaults, and probing again |
 //! | `access` | which connection does a piece of pgpin's own work |
 //! | `database`, `role` | what the pools of one database share; what one pool has to itself |
@@ -49,6 +49,7 @@ mod liveness;
 mod login;
 mod passwords;
 mod permits;
+mod prepared;
 mod probe;
 mod profile;
 mod profiles;

@@ -152,7 +152,7 @@ impl Target {
         for (host, addresses) in futures_util::future::join_all(lookups).await.into_iter().enumerate() {
             match addresses {
                 Ok(addresses) => candidates.extend(addresses.into_iter().map(|address| (host, address))),
-                Err(error) => errors.push(error),
+                Err(error) => self.common.hosts.note_unresolved(&self.url.hosts[host], errors.push_mut(error)),
             }
         }
         match (order, self.url.load_balance) {

@@ -44,7 +44,7 @@ fn a_healthy_server_passes_and_is_left_as_it_was() {
     clients[0].sql("CREATE TABLE visits ()");
     clients[0].sql("BEGIN");
     let mut config = World::builder(5).database(r#"connect_query = "INSERT INTO visits DEFAULT VALUES""#);
-    config = config.top("reserve_pool_size = 1");
+    config = config.top("reserve_pool_size = 1").top("pinned_pool_size = 'auto'");
     let config = config.config(&db.name, db.port);
 
     let one = report(&config, &[]);
@@ -57,13 +57,13 @@ fn a_healthy_server_passes_and_is_left_as_it_was() {
     assert!(app["total"].as_u64() >= Some(2));
     assert_eq!(clients[1].sql("SELECT count(*) FROM visits"), "0");
 
-    let capacity = |setting: &str| {
-        let report = report(&format!("{setting}\n{config}"), &[]);
+    let capacity = |pinned: &str| {
+        let report = report(&config.replace("'auto'", pinned), &[]);
         ["demand", "allowance"].map(|name| report["servers"][0]["capacity"][name].as_u64().unwrap())
     };
-    assert_eq!(capacity("pinned_pool_size = 2"), [25, 0]);
-    assert_eq!(capacity("limits.server_backends = 10"), [10, 0]);
-    assert_eq!(capacity("limits.server_backends = 30"), [19, 11]);
+    assert_eq!(capacity("2"), [25, 0]);
+    assert_eq!(capacity("'auto'\nlimits.server_backends = 10"), [10, 0]);
+    assert_eq!(capacity("'auto'\nlimits.server_backends = 30"), [19, 11]);
 
     let three = report(&config, &["--instances", "3"]);
     assert!(findings(&three, "problem", "capacity")[0]["message"].as_str().unwrap().contains("57"), "{three:#}");

@@ -6,12 +6,14 @@ pub mod support;
 #[path = "../upstream/namespace.rs"]
 pub mod namespace;
 
+mod browser;
 mod commands;
 mod compatibility;
 mod deploy;
 mod doctor;
 mod holders;
 mod http;
+mod incidents;
 mod page;
 mod protocol;
 

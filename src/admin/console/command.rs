@@ -42,6 +42,8 @@ pub enum Action {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum View {
+    Activity,
+    Hosts,
     Locks,
     Pins,
     Usage,
@@ -70,7 +72,9 @@ pub enum View {
 }
 
 impl View {
-    pub const NAMED: [(&'static str, Self); 24] = [
+    pub const NAMED: [(&'static str, Self); 26] = [
+        ("ACTIVITY", Self::Activity),
+        ("HOSTS", Self::Hosts),
         ("LOCKS", Self::Locks),
         ("PINS", Self::Pins),
         ("USAGE", Self::Usage),

@@ -43,14 +43,15 @@ fn idle_blockers(server: &str, activity: &Activity, long_wait: Duration) -> Vec<
         let message = format!(
             "{} keeps {} waiting for {}{}",
             describe(&party),
-            count(waits.len(), "session"),
+            text::count(waits.len(), "session"),
             waits[0].object,
             waited.map(|time| format!(", for up to {}", text::duration(time))).unwrap_or_default(),
         );
         // One whose state is hidden may be at work, so it gets the time that `idle_blocker` would give it.
         let is_problem = !blocking.by_table.is_empty() && (is_idle || waited >= Some(long_wait));
-        let finding =
-            Finding::problem(Check::IdleBlocker, server, message, cure(pid)).only_if(is_problem).about(vec![pid]);
+        let finding = Finding::problem(Check::IdleBlocker, server, message, cure(&party))
+            .only_if(is_problem)
+            .about(vec![pid.max(0)]);
         (is_idle || is_hidden).then_some(finding)
     });
     findings.collect()
@@ -71,7 +72,7 @@ fn holders(server: &str, activity: &Activity, long_hold: Duration) -> Vec<Findin
         let age = waits.iter().filter_map(|wait| wait.waited).chain(party.idle()).max();
         let is_long = age >= Some(long_hold);
         if !is_long && waits.is_empty() {
-            others.push(pid);
+            others.push(pid.max(0));
             continue;
         }
         let named = locks.iter().take(NAMED).map(|lock| lock.object.to_string());
@@ -81,10 +82,12 @@ fn holders(server: &str, activity: &Activity, long_hold: Duration) -> Vec<Findin
             describe(&party),
             named.chain(rest).collect::<Vec<_>>().join(", "),
             age.map(|age| format!(" for at least {}", text::duration(age))).unwrap_or_default(),
-            count(waits.len(), "waiter"),
+            text::count(waits.len(), "waiter"),
         );
-        let cure = format!("If it is stuck: {}", cure(pid));
-        findings.push(Finding::problem(Check::AdvisoryLock, server, message, cure).only_if(is_long).about(vec![pid]));
+        let cure = format!("If it is stuck: {}", cure(&party));
+        findings.push(
+            Finding::problem(Check::AdvisoryLock, server, message, cure).only_if(is_long).about(vec![pid.max(0)]),
+        );
     }
     if !others.is_empty() {
         let message = format!("advisory locks that nobody waits for are held by the pids {others:?}");
@@ -98,19 +101,16 @@ fn describe(party: &Party) -> String {
     let Party { database, user, application, state, .. } = party;
     let host = party.host.as_ref().map(|host| format!(", from {host}")).unwrap_or_default();
     let last = party.statement.as_ref().map(|statement| format!(", last ran: {statement}")).unwrap_or_default();
-    let pid = party.pid.unwrap_or(0);
-    format!("pid {pid} (database {database:?}, user {user:?}, application {application:?}{host}, {state}{last})")
+    let label = party.label();
+    format!("{label} (database {database:?}, user {user:?}, application {application:?}{host}, {state}{last})")
 }
 
-fn cure(pid: i32) -> String {
-    match pid {
-        0 => "Find it in pg_prepared_xacts, and run COMMIT PREPARED or ROLLBACK PREPARED.".to_owned(),
-        _ => format!(
+fn cure(party: &Party) -> String {
+    match (party.gid().map(text::literal), party.pid.unwrap_or(0)) {
+        (Some(gid), _) => format!("In its database, run COMMIT PREPARED {gid}; or ROLLBACK PREPARED {gid};"),
+        (None, 0) => "Find it in pg_prepared_xacts, and run COMMIT PREPARED or ROLLBACK PREPARED.".to_owned(),
+        (None, pid) => format!(
             "KILL_CLIENT on pgpin's console if SHOW PINS lists this pid, or else SELECT pg_terminate_backend({pid});"
         ),
     }
-}
-
-fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

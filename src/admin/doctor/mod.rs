@@ -160,6 +160,6 @@ impl<'a> Postgres<'a> {
     }
 
     fn name(&self) -> String {
-        self.visit.url.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+        super::text::server(&self.visit.url)
     }
 }

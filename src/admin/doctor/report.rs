@@ -110,7 +110,7 @@ impl Finding {
 impl Server {
     pub fn new(address: String, profile: Option<&Profile>, capacity: Capacity, activity: &Activity) -> Self {
         let mut groups = BTreeMap::new();
-        for session in &activity.sessions {
+        for session in activity.sessions.iter().filter(|session| session.gid.is_none()) {
             let unnamed = if session.state.is_some() { "local" } else { "hidden" };
             let host = session.client_addr.map_or_else(|| unnamed.to_owned(), |address| address.to_string());
             let empty = Connections { user: session.user.clone(), host: host.clone(), ..Connections::default() };

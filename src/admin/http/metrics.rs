@@ -12,8 +12,9 @@ use prometheus::proto::{self, Metric, MetricFamily, MetricType};
 use crate::admin::Admin;
 use crate::admin::counters::COUNTERS;
 use crate::admin::history::{PoolKey, Use};
+use crate::admin::lock_scan::LockScan;
 use crate::config::Timeout;
-use crate::server::{ClientState, Histogram, Pool, Shared, Snapshot, Stats};
+use crate::server::{ClientState, ClientView, Histogram, Pool, Shared, Snapshot, Stats};
 use crate::session::Pins;
 
 const MAX_LABELLED: usize = 500;
@@ -42,13 +43,26 @@ struct Figures {
     /// By [`Pins::NAMES`].
     pinned: [u64; Pins::NAMES.len()],
     oldest_idle_lock: Duration,
+    oldest_idle_transaction: Duration,
+    blocked: usize,
 }
 
 const BACKEND_STATES: [&str; 5] = ["running", "held", "cleaning", "free", "dialling"];
 
-pub fn render(admin: &Admin, snapshot: &Snapshot, labelled: &mut Labelled) -> String {
+/// Postgres is asked who waits for a lock only if a statement has run for this long.
+const BLOCKED_AFTER: Duration = Duration::from_secs(1);
+
+pub fn needs_locks(snapshot: &Snapshot) -> bool {
+    snapshot.clients.iter().any(|client| is_slow(client, snapshot))
+}
+
+fn is_slow(client: &ClientView, snapshot: &Snapshot) -> bool {
+    client.state == ClientState::Running && snapshot.taken - client.since >= BLOCKED_AFTER
+}
+
+pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, labelled: &mut Labelled) -> String {
     let shared = &*admin.shared;
-    let mut page = Page { pools: gather(shared, snapshot, labelled), families: Vec::new() };
+    let mut page = Page { pools: gather(shared, snapshot, scan, labelled), families: Vec::new() };
     let version = [("version", env!("CARGO_PKG_VERSION"))];
     page.single("build_info", "Always 1.", &version, 1);
     page.single("draining", "1 while pgpin is shutting down.", &[], admin.is_ending().into());
@@ -62,6 +76,10 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, labelled: &mut Labelled) -> St
     page.gauge("oldest_wait_seconds", "The longest current wait in pgpin.", |pool| pool.oldest_wait.as_secs_f64());
     let help = "The longest that a holder of session advisory locks has now been idle.";
     page.gauge("oldest_idle_lock_seconds", help, |pool| pool.oldest_idle_lock.as_secs_f64());
+    let help = "The longest that a client has now been idle in a transaction.";
+    page.gauge("oldest_idle_transaction_seconds", help, |pool| pool.oldest_idle_transaction.as_secs_f64());
+    let help = "Clients that wait for a lock in Postgres, in a statement that has run for a second or more.";
+    page.gauge("blocked_clients", help, |pool| pool.blocked as f64);
     let help = "Backends by state. A held one is kept by a client that is not using it.";
     page.split(MetricType::GAUGE, "backends", help, ("state", &BACKEND_STATES), |pool| &pool.backends);
     let reasons = ("reason", &Pins::NAMES[..]);
@@ -84,7 +102,7 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, labelled: &mut Labelled) -> St
     TextEncoder::new().encode_to_string(&page.families).expect("every family has a name and a metric")
 }
 
-fn gather(shared: &Shared, snapshot: &Snapshot, labelled: &mut Labelled) -> BTreeMap<Labels, Figures> {
+fn gather(shared: &Shared, snapshot: &Snapshot, scan: &LockScan, labelled: &mut Labelled) -> BTreeMap<Labels, Figures> {
     let own = |pool: &Pool| {
         let PoolKey { database, user, .. } = PoolKey::of(pool);
         (database, user)
@@ -104,13 +122,18 @@ fn gather(shared: &Shared, snapshot: &Snapshot, labelled: &mut Labelled) -> BTre
         let backends = [now.running, now.held, now.cleaning, now.free, view.dialling as u32];
         figures.backends.iter_mut().zip(backends).for_each(|(sum, count)| *sum += u64::from(count));
     }
+    let waits = scan.waits();
     for client in snapshot.clients.iter().filter(|client| client.state != ClientState::Queued) {
         let figures = pools.entry(labelled.labels(own(&client.pool))).or_default();
         client.pins.indices().for_each(|reason| figures.pinned[reason] += 1);
         figures.lock_waiters += usize::from(matches!(client.state, ClientState::Parked(_)));
-        if client.state == ClientState::Idle && client.pins.contains(Pins::LOCK) {
-            figures.oldest_idle_lock = figures.oldest_idle_lock.max(snapshot.taken - client.since);
-        }
+        figures.blocked += usize::from(is_slow(client, snapshot) && waits.contains_key(&client.id));
+        let idle_on = |pin| match client.state == ClientState::Idle && client.pins.contains(pin) {
+            true => snapshot.taken - client.since,
+            false => Duration::ZERO,
+        };
+        figures.oldest_idle_lock = figures.oldest_idle_lock.max(idle_on(Pins::LOCK));
+        figures.oldest_idle_transaction = figures.oldest_idle_transaction.max(idle_on(Pins::TRANSACTION));
     }
     pools
 }

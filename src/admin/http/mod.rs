@@ -1,6 +1,5 @@
 //! The HTTP port: `/`, `/metrics`, `/healthz` and `/readyz`. Nothing here changes anything.
 
-mod chart;
 mod guard;
 mod metrics;
 mod page;
@@ -29,7 +28,8 @@ use tracing::{debug, warn};
 
 use self::guard::Caller;
 use super::Admin;
-use super::lock_scan::{LockScan, Reach};
+use super::lock_scan::LockScan;
+use super::scanner::Reach;
 use crate::auth::startup::TLS_HANDSHAKE;
 use crate::net::Stream;
 use crate::server::Scope;
@@ -135,8 +135,11 @@ impl Site {
             }
             "/metrics" => {
                 let _turn = self.scraping.acquire().await;
-                let snapshot = shared.snapshot(Scope::Active).await;
-                let text = metrics::render(&self.admin, &snapshot, &mut self.labelled.lock());
+                let (mut snapshot, mut scan) = (shared.snapshot(Scope::Active).await, LockScan::default());
+                if metrics::needs_locks(&snapshot) {
+                    (snapshot, scan) = self.admin.scan_locks(Reach::InUse).await;
+                }
+                let text = metrics::render(&self.admin, &snapshot, &scan, &mut self.labelled.lock());
                 response(StatusCode::OK, "text/plain; version=0.0.4; charset=utf-8", text)
             }
             // With no challenge, a browser neither asks for the password nor sends it.
@@ -148,7 +151,7 @@ impl Site {
                 let refusal = plain(StatusCode::UNAUTHORIZED, "log in as one of pgpin's admins");
                 with(refusal, header::WWW_AUTHENTICATE, r#"Basic realm="pgpin", charset="UTF-8""#)
             }
-            "/" => self.page(request.uri().query() != Some(page::STILL)).await,
+            "/" => self.page(&page::Choice::parse(request.uri().query().unwrap_or_default())).await,
             _ => plain(StatusCode::NOT_FOUND, "there is /, /metrics, /healthz and /readyz"),
         }
     }
@@ -165,10 +168,10 @@ impl Site {
         is_admin
     }
 
-    async fn page(&self, is_live: bool) -> Response {
+    async fn page(&self, choice: &page::Choice) -> Response {
         let _turn = self.drawing.acquire().await;
-        let (snapshot, scan) = LockScan::take(&self.admin.shared, Reach::InUse).await;
-        let html = page::render(&self.admin, &snapshot, &scan, is_live);
+        let (snapshot, scan) = self.admin.scan_locks(Reach::InUse).await;
+        let html = page::render(&self.admin, &snapshot, &scan, choice);
         let response = response(StatusCode::OK, "text/html; charset=utf-8", html);
         with(response, header::CONTENT_SECURITY_POLICY, &page::policy())
     }

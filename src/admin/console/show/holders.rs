@@ -1,13 +1,47 @@
-//! Who holds what: `SHOW LOCKS`, `SHOW PINS` and `SHOW USAGE`.
+//! Who holds what: `SHOW ACTIVITY`, `SHOW LOCKS`, `SHOW PINS` and `SHOW USAGE`.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::Facts;
 use crate::admin::console::table::Table;
 use crate::admin::lock_scan::LockScan;
+use crate::admin::party::Party;
 use crate::admin::text;
-use crate::server::{ClientState, Snapshot};
+use crate::admin::trouble::Obstacles;
+use crate::server::{ClientState, ClientView, Snapshot};
+
+/// Every client that has or awaits a backend, the longest in its state first.
+pub fn activity(facts: &Facts<'_>) -> Table {
+    let (snapshot, waits) = (&facts.snapshot, facts.scan.waits());
+    let pids: HashMap<_, _> = snapshot.backends.iter().map(|backend| (backend.id, backend.identity.pid)).collect();
+    let obstacles = Obstacles::new(facts.shared, snapshot);
+    let obstacles: HashMap<_, _> =
+        snapshot.pools.iter().filter_map(|view| Some((Arc::as_ptr(&view.pool), obstacles.of(view)?))).collect();
+    let party = |client: &ClientView| {
+        Party::of_client(client, client.backend.and_then(|id| pids.get(&id).copied()), snapshot.taken)
+    };
+    let mut rows: Vec<_> = snapshot.clients.iter().map(|client| (client, party(client))).collect();
+    rows.sort_by_key(|(client, _)| client.since);
+    Table::of(&rows)
+        .column("client_id", |(client, _)| client.id.0 as i64)
+        .column("database", |(_, party)| party.database.as_str())
+        .column("user", |(_, party)| party.user.as_str())
+        .column("application_name", |(_, party)| party.application.as_str())
+        .column("addr", |(_, party)| party.host.as_deref())
+        .column("pid", |(_, party)| party.pid)
+        .column("state", |(_, party)| party.state.as_str())
+        .column("state_seconds", |(_, party)| party.in_state)
+        .column("wait", |(client, _)| match client.state {
+            ClientState::Queued => obstacles.get(&Arc::as_ptr(&client.pool)).map(String::as_str),
+            _ => waits.get(&client.id).map(|(lock, _)| *lock),
+        })
+        .column("blocked_by", |(client, _)| waits.get(&client.id).and_then(|(_, root)| root.map(Party::label)))
+        .column("statement", |(_, party)| party.statement.as_deref())
+        .done()
+}
 
 pub fn locks(scan: &LockScan) -> Table {
     Table::of(&scan.locks)
@@ -18,12 +52,13 @@ pub fn locks(scan: &LockScan) -> Table {
         .column("user", |lock| lock.party.user.as_str())
         .column("application_name", |lock| lock.party.application.as_str())
         .column("addr", |lock| lock.party.host.as_deref())
-        .column("client_id", |lock| lock.party.client.map(|client| client.0 as i64))
-        .column("pid", |lock| lock.party.pid)
+        .column("client_id", |lock| lock.party.client().map(|client| client.0 as i64))
+        .column("pid", |lock| lock.party.pid.map(|pid| pid.max(0)))
         .column("age_seconds", |lock| lock.age)
         .column("idle_seconds", |lock| lock.party.idle())
         .column("statement", |lock| lock.statement.as_deref())
         .column("waiters", |lock| lock.waiters.as_str())
+        .column("gid", |lock| lock.party.gid())
         .done()
 }
 

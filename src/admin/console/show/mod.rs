@@ -1,6 +1,7 @@
 //! The `SHOW` commands. Each view is a pure function of [`Facts`].
 
 mod holders;
+mod hosts;
 mod pools;
 mod sockets;
 mod stats;
@@ -13,7 +14,8 @@ use super::roster::Member;
 use super::table::Table;
 use crate::admin::Admin;
 use crate::admin::history::Baseline;
-use crate::admin::lock_scan::{LockScan, Reach};
+use crate::admin::lock_scan::LockScan;
+use crate::admin::scanner::Reach;
 use crate::config::Config;
 use crate::server::{Scope, Shared, Snapshot, Stats};
 use crate::wire::{PgError, SqlState};
@@ -34,14 +36,17 @@ struct Facts<'a> {
 pub async fn table(admin: &Admin, view: View) -> (Table, Vec<PgError>) {
     let mut facts = Facts::at_hand(admin);
     match view {
-        View::Locks => (facts.snapshot, facts.scan) = LockScan::take(&admin.shared, Reach::Configured).await,
+        View::Locks => (facts.snapshot, facts.scan) = admin.scan_locks(Reach::Configured).await,
+        View::Activity => (facts.snapshot, facts.scan) = admin.scan_locks(Reach::InUse).await,
         View::Clients | View::Sockets | View::Usage | View::Users => {
             facts.snapshot = admin.shared.snapshot(Scope::Everything).await;
         }
         View::Config | View::State | View::Version | View::DriverSetting(..) => {}
         _ => facts.snapshot = admin.shared.snapshot(Scope::Active).await,
     }
-    let warnings = facts.scan.failures.iter().map(|failure| PgError::new(SqlState::WARNING, failure));
+    let warnings = facts.scan.failures.iter().map(|failure| {
+        PgError::new(SqlState::WARNING, format_args!("the locks of {} are missing: {}", failure.url, failure.reason))
+    });
     (facts.table(view), warnings.collect())
 }
 
@@ -89,6 +94,8 @@ impl<'a> Facts<'a> {
     fn table(&self, view: View) -> Table {
         let none = || Table::of::<()>(&[]);
         match view {
+            View::Activity => holders::activity(self),
+            View::Hosts => hosts::hosts(self),
             View::Locks => holders::locks(&self.scan),
             View::Pins => holders::pins(&self.snapshot),
             View::Usage => holders::usage(&self.snapshot),
