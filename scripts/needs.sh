@@ -94,14 +94,19 @@ provide_python() {
     install_from_pypi tests/drivers/requirements.txt target/drivers/python
 }
 
-provide_node() {
-    local node=target/drivers/node
+# Installs the dependencies of a package.json in a directory. A copy of the file there records what is installed.
+install_from_npm() {
+    local manifest=$1 directory=$2
     has npm || install_packages nodejs npm
-    if ! cmp -s tests/drivers/package.json $node/package.json || [[ ! -d $node/node_modules/pg ]]; then
-        rm -rf $node
-        install -D -m 644 tests/drivers/package.json $node/package.json
-        npm install --prefix $node --loglevel=error --no-audit --no-fund --no-update-notifier --ignore-scripts
-    fi
+    ! cmp -s "$manifest" "$directory/installed.json" || return 0
+    rm -rf "$directory"
+    install -D -m 644 "$manifest" "$directory/package.json"
+    npm install --prefix "$directory" --loglevel=error --no-audit --no-fund --no-update-notifier --ignore-scripts
+    cp "$manifest" "$directory/installed.json"
+}
+
+provide_node() {
+    install_from_npm tests/drivers/package.json target/drivers/node
 }
 
 provide_java() {
