@@ -5,4 +5,4 @@
 #[path = "../../tests/model/sim/mod.rs"]
 pub mod sim;
 
-libfuzzer_sys::fuzz_target!(|choices: &[u8]| sim::simulate(choices));
+libfuzzer_sys::fuzz_target!(|choices: &[u8]| drop(sim::simulate(choices)));

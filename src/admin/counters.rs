@@ -6,7 +6,7 @@ use super::CONSOLE;
 use crate::server::{Count, Snapshot, Stats};
 
 /// Each with its name and its meaning.
-pub const COUNTERS: [(Count, &str, &str); 24] = [
+pub const COUNTERS: [(Count, &str, &str); 25] = [
     (Count::Logins, "logins", "Clients that logged in."),
     (Count::Transactions, "transactions", "Transactions, implicit ones included."),
     (Count::Queries, "queries", "Simple queries, and batches that end in a Sync."),
@@ -25,6 +25,7 @@ pub const COUNTERS: [(Count, &str, &str); 24] = [
     (Count::Reruns, "reruns", "Riders that were sent again because the one in front stalled."),
     (Count::Dials, "dials", "Connections made to Postgres."),
     (Count::FailedDials, "failed_dials", "Connections to Postgres that failed."),
+    (Count::Replacements, "replacements", "Backends that were replaced because none fitted a client."),
     (Count::Cleanups, "cleanups", "Backends that were cleaned after a client left."),
     (Count::FailedCleanups, "failed_cleanups", "Backends that were closed because their cleanup failed."),
     (Count::LostLeases, "lost_leases", "Clients that were disconnected because the link to their backend was lost."),

@@ -104,7 +104,7 @@ impl<'a> Join<'a> {
         let closed = before.backends.iter().filter(is_here).filter(|backend| !open.contains(&backend.id));
         let pools: HashSet<_> = here.clone().map(|backend| Arc::as_ptr(&backend.pool)).collect();
         let parked = snapshot.clients.iter().filter_map(|client| match client.state {
-            ClientState::Parked(key) if pools.contains(&Arc::as_ptr(&client.pool)) => {
+            ClientState::AwaitingLock(key) if pools.contains(&Arc::as_ptr(&client.pool)) => {
                 Some((client, client.pool.upstream().database(), key))
             }
             _ => None,

@@ -44,7 +44,7 @@ pub fn state(client: &ClientView) -> &'static str {
         ClientState::Idle if client.pins.contains(Pins::TRANSACTION) => "idle in transaction",
         ClientState::Idle => "idle",
         ClientState::Queued => "waiting for a backend",
-        ClientState::Parked(_) => "waiting for a lock",
+        ClientState::AwaitingLock(_) => "waiting for a lock",
         ClientState::Running => "active",
     }
 }

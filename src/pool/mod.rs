@@ -1,14 +1,48 @@
-//! Who gets which backend next, and within what limits. No I/O.
+//! The scheduler: who gets which backend, for how long, and within what limits. It has no sockets and no clock.
 //!
-//! Each worker has its own part of a pool, so serving a client takes no lock. The parts share only counters: the hard
-//! cap ([`Quota`]), the share that lock waiters may take ([`Share`]), and who is short of backends ([`Market`]).
+//! Each worker has one [`Scheduler`]. Its caller reports events to it, and then polls it for [`Action`]s until there
+//! are none. Each action is worked out when it is asked for, from the present state, so none is ever stale.
+//!
+//! | file | job |
+//! |---|---|
+//! | `scheduler/dispatch` | who gets the next backend, and when the pool grows |
+//! | `scheduler/review` | what a backend does next |
+//! | `assignments` | the state of each client and backend, and the only place where it changes |
+//! | `queue`, `lines` | the clients that wait; the line for each advisory lock |
+//! | `tenure`, `scan` | one client's time on a backend; asking about locks for several backends at once |
+//! | `convoy`, `shapes` | several clients' reads on one backend |
+//! | `cleanup`, `member` | a backend whose client has left; its age, and when it is closed |
+//! | `timers`, `growth` | all deadlines; the dials and requests that are under way |
+//! | `quota`, `rebalance` | what the workers share: the caps, and who is short of backends |
 
-mod market;
+mod action;
+mod assignments;
+mod cleanup;
+mod convoy;
+mod growth;
+mod keys;
+mod lines;
+mod member;
+mod queue;
 mod quota;
+mod rebalance;
+mod request;
+mod rules;
+mod scan;
+mod scheduler;
+mod sessions;
 mod shapes;
-mod share;
+mod tenure;
+mod timers;
 
-pub use market::Market;
-pub use quota::{Counted, Counter, Full, Permit, Quota};
-pub use shapes::Shapes;
-pub use share::{Claim, Listed, Request, Share};
+pub use action::Action;
+pub use assignments::{ClientState, Occupation};
+pub use growth::Dial;
+pub use keys::{BackendKey, ClientKey, PoolKey, Worklist};
+pub use member::{CloseReason, Member};
+pub use queue::{Stage, Waiting};
+pub use quota::{Cap, Caps, Counted, Counter, Limits, Permit, Quota, Usage};
+pub use request::{Claim, LockWait, Mode, PINNING, Request};
+pub use rules::{Capacity, Rules};
+pub use scheduler::{Cancellation, Reach, Scheduler, Vacancy};
+pub use sessions::Sessions;

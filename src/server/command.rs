@@ -40,7 +40,7 @@ pub struct Arrival {
     /// The end of its login, up to AuthenticationOk. The worker sends it in one write with the parameters, the cancel
     /// key and ReadyForQuery.
     pub unsent: Vec<u8>,
-    pub seat: ClientPermit,
+    pub permit: ClientPermit,
     pub peer: Peer,
     /// The settings from its startup packet, to which `RESET` returns.
     pub startup: Params,
@@ -100,8 +100,6 @@ pub enum Command {
     Retire { backends: Arc<[BackendId]>, error: PgError },
     /// Closes the backends of these pools that nobody needs, because their database is about to be dropped.
     Evict { pools: Arc<[Arc<Pool>]> },
-    /// Closes this backend once it is free, to leave room for a control connection.
-    Release { backend: BackendId },
     /// The config, a pause or the drain has changed.
     Refresh,
 }

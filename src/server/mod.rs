@@ -1,16 +1,20 @@
-//! The running proxy: the door that clients come in by, the workers that serve them, and what those share.
+//! The running proxy: the acceptor that logs clients in, the workers that serve them, and what those share.
 
 mod command;
 pub mod door;
+mod errors;
+mod own;
 mod pools;
+pub mod relay;
 mod shared;
 mod snapshot;
 mod stats;
+mod tallies;
 pub mod watchdog;
 mod worker;
 
 pub use command::{Arrival, BackendId, CancelKey, ClientId, Command, Peer};
-pub use pools::{ClientPermit, ClientPermit as Seat, Pool};
+pub use pools::{ClientPermit, Pool};
 pub use shared::Shared;
 pub use snapshot::{BackendState, BackendView, ClientState, ClientView, PoolView, Scope, Snapshot};
 pub use stats::{Count, Histogram, Stats};

@@ -1,4 +1,4 @@
-//! One pool for each database and role, and a client's seat in it.
+//! One pool for each database and role, and a client's permit to use it.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use arc_swap::{ArcSwap, ArcSwapOption};
 
 use crate::auth::keys::Credential;
-use crate::config::{PoolConfig, PoolMode, Timeout, Timeouts};
-use crate::pool::{Counted, Market, Quota, Share};
+use crate::config::{PinnedSize, PoolConfig, PoolMode, Timeout, Timeouts};
+use crate::pool::{Capacity, Caps, Counted, Limits};
 use crate::session::{KnownStatements, show_duration};
 use crate::upstream::{Greeting, Upstream, Upstreams};
 use crate::wire::{Params, PgError};
@@ -27,11 +27,7 @@ pub struct Pool {
     is_session_route: bool,
     /// The pool that serves `session_url`.
     pub(super) twin: ArcSwapOption<Pool>,
-    pub(super) quota: Quota,
-    pub(super) share: Share,
-    pub(super) market: Market,
-    /// The same for places in the lock waiters' share.
-    pub(super) lock_market: Market,
+    pub(super) capacity: Arc<Capacity>,
     pub(super) known: KnownStatements,
     /// Each worker's pinned backends, while another is short of backends and may have to say why.
     pub(super) holders: parking_lot::Mutex<Vec<Holders>>,
@@ -41,12 +37,13 @@ pub struct Pool {
     timeouts: ArcSwap<Timeouts>,
     /// It is no longer in the config, or has made room for another.
     retired: AtomicBool,
-    seats: AtomicUsize,
+    clients: AtomicUsize,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Holders {
-    pub count: usize,
+    /// How many count against `pool_size`.
+    pub inside: usize,
     /// A sentence for each of the first few.
     pub named: Vec<String>,
 }
@@ -56,12 +53,14 @@ pub(super) struct Founding<'a> {
     pub id: u64,
     pub workers: usize,
     pub upstreams: &'a Upstreams,
-    pub quota: Quota,
+    pub caps: Caps,
     pub credential: Credential,
 }
 
 impl Pool {
     pub(super) fn new(config: PoolConfig, is_session_route: bool, founding: Founding<'_>) -> Result<Self, PgError> {
+        let capacity = Arc::new(Capacity::new(founding.workers, Instant::now()));
+        capacity.quota.set_limits(limits(&config, founding.caps));
         Ok(Self {
             id: founding.id,
             upstream: founding.upstreams.open(&config.url, &config, founding.credential.clone())?,
@@ -70,15 +69,12 @@ impl Pool {
             config: ArcSwap::from_pointee(config),
             is_session_route,
             twin: ArcSwapOption::empty(),
-            quota: founding.quota,
-            share: Share::default(),
-            market: Market::new(founding.workers, Instant::now()),
-            lock_market: Market::new(founding.workers, Instant::now()),
+            capacity,
             known: KnownStatements::default(),
             holders: vec![Holders::default(); founding.workers].into(),
             setter_ticket: AtomicU64::new(0),
             retired: AtomicBool::new(false),
-            seats: AtomicUsize::new(0),
+            clients: AtomicUsize::new(0),
         })
     }
 
@@ -97,7 +93,7 @@ impl Pool {
 
     /// Over all workers, those that are logging in included.
     pub fn backend_count(&self) -> usize {
-        self.quota.pool.get()
+        self.capacity.quota.backends()
     }
 
     pub(super) fn credential(&self) -> Credential {
@@ -116,7 +112,8 @@ impl Pool {
         *self.credential.lock() = credential;
     }
 
-    pub(super) fn reconfigure(&self, config: PoolConfig) {
+    pub(super) fn reconfigure(&self, config: PoolConfig, caps: Caps) {
+        self.capacity.quota.set_limits(limits(&config, caps));
         self.upstream.reconfigure(&config.url, &config);
         self.timeouts.store(self.share_timeouts(config.timeouts.clone()));
         self.config.store(Arc::new(config));
@@ -139,7 +136,7 @@ impl Pool {
     }
 
     pub(super) fn has_clients(&self) -> bool {
-        self.seats.load(SeqCst) > 0
+        self.clients.load(SeqCst) > 0
     }
 
     pub(super) fn is_unused(&self) -> bool {
@@ -149,26 +146,32 @@ impl Pool {
     }
 }
 
+fn limits(config: &PoolConfig, caps: Caps) -> Limits {
+    // In session mode every backend is pinned, and `pool_size` is there to bound them.
+    let pinned = if config.mode == PoolMode::Session { PinnedSize::Fixed(0) } else { config.pinned_size };
+    Limits { size: config.size, reserve: config.reserve_size, pinned, caps }
+}
+
 /// A client's place within the limits on clients. Dropping it gives the place back.
 pub struct ClientPermit {
     pub(super) pool: Arc<Pool>,
     pub(super) timeouts: Arc<Timeouts>,
     /// Where it differs from the pool's.
     mode: Option<PoolMode>,
-    /// In the process, the database and the user.
-    _counted: [Counted; 3],
+    /// In the process, the database and the user, unless the client is pgpin itself.
+    counted: Option<[Counted; 3]>,
 }
 
 impl Drop for ClientPermit {
     fn drop(&mut self) {
-        self.pool.seats.fetch_sub(1, SeqCst);
+        self.pool.clients.fetch_sub(1, SeqCst);
     }
 }
 
 impl ClientPermit {
-    pub(super) fn new(pool: Arc<Pool>, timeouts: Timeouts, counted: [Counted; 3]) -> Self {
-        pool.seats.fetch_add(1, SeqCst);
-        Self { timeouts: pool.share_timeouts(timeouts), pool, mode: None, _counted: counted }
+    pub(super) fn new(pool: Arc<Pool>, timeouts: Timeouts, counted: Option<[Counted; 3]>) -> Self {
+        pool.clients.fetch_add(1, SeqCst);
+        Self { timeouts: pool.share_timeouts(timeouts), pool, mode: None, counted }
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -181,6 +184,10 @@ impl ClientPermit {
 
     pub fn mode(&self) -> PoolMode {
         self.mode.unwrap_or_else(|| self.pool.config.load().mode)
+    }
+
+    pub(super) fn is_internal(&self) -> bool {
+        self.counted.is_none()
     }
 
     /// Gives this client a pooling mode of its own.

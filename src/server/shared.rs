@@ -1,9 +1,9 @@
 //! What all threads share: the config, the pools, the switches that the console sets, and the way to each worker.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
@@ -13,11 +13,13 @@ use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
 use super::pools::Founding;
-use super::worker::Letter;
+use super::relay::UploadBudget;
+use super::tallies::Tallies;
+use super::worker::Message;
 use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot};
 use crate::auth::keys::Credential;
 use crate::config::{Config, PoolConfig, Route};
-use crate::pool::{Counter, Quota};
+use crate::pool::{Cap, Caps, Counter};
 use crate::upstream::Upstreams;
 use crate::wire::{PgError, SqlState};
 
@@ -25,27 +27,19 @@ pub struct Shared {
     config: ArcSwap<Config>,
     upstreams: Upstreams,
     service: Handle,
-    workers: Vec<mpsc::UnboundedSender<Letter>>,
+    workers: Vec<mpsc::UnboundedSender<Message>>,
     /// By database and role.
     pools: DashMap<(String, String), Arc<Pool>>,
     /// Held while a pool is made or changed, so that the limit on pools holds and no reload is missed.
     founding: Mutex<()>,
-    counters: DashMap<(Tally, String), Weak<Counter>>,
+    tallies: Tallies,
+    uploads: Arc<UploadBudget>,
     clients: Arc<Counter>,
     /// `None` stands for all databases.
     paused: RwLock<HashSet<Option<String>>>,
     disabled: RwLock<HashSet<String>>,
     draining: AtomicBool,
     last_id: AtomicU64,
-}
-
-/// What is counted by name.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Tally {
-    DatabaseBackends,
-    UserBackends,
-    DatabaseClients,
-    UserClients,
 }
 
 impl Shared {
@@ -60,13 +54,15 @@ impl Shared {
             workers,
             pools: DashMap::new(),
             founding: Mutex::new(()),
-            counters: DashMap::new(),
+            tallies: Tallies::default(),
+            uploads: Arc::default(),
             clients: Arc::default(),
             paused: RwLock::default(),
             disabled: RwLock::default(),
             draining: AtomicBool::new(false),
             last_id: AtomicU64::new(0),
         });
+        shared.upstreams.set_pools(Arc::new(super::own::OwnConnections(Arc::downgrade(&shared))));
         let engines =
             inboxes.into_iter().enumerate().map(|(index, inbox)| Engine::new(Arc::clone(&shared), index, inbox));
         (Arc::clone(&shared), engines.collect())
@@ -98,7 +94,8 @@ impl Shared {
                 pool.retire();
                 return false;
             };
-            pool.reconfigure(route.pool);
+            let caps = self.tallies.caps(&route.pool);
+            pool.reconfigure(route.pool, caps);
             if let Err(error) = self.update_twin(pool) {
                 warn!(database, user, %error, "cannot use session_url");
             }
@@ -131,12 +128,12 @@ impl Shared {
             })
         };
         let in_process = take(&self.clients, Some(config.limits.clients), "max_client_conn")?;
-        let by_database = self.counter(Tally::DatabaseClients, database);
+        let by_database = self.tallies.clients(Cap::Database, database);
         let by_database = take(&by_database, route.pool.max_database_clients, "max_db_client_connections")?;
-        let by_user = self.counter(Tally::UserClients, user);
+        let by_user = self.tallies.clients(Cap::User, user);
         let by_user = take(&by_user, route.pool.max_user_clients, "max_user_client_connections")?;
         let pool = self.pool(&route, credential)?;
-        Ok(ClientPermit::new(pool, route.timeouts, [in_process, by_database, by_user]))
+        Ok(ClientPermit::new(pool, route.timeouts, Some([in_process, by_database, by_user])))
     }
 
     /// The pool of a route, which is made if need be. New backends will log in with `credential`.
@@ -156,21 +153,21 @@ impl Shared {
 
     /// Hands a client that has logged in to a worker.
     pub fn admit(&self, worker: usize, arrival: Arrival) {
-        self.post(worker, Letter::Admit(Box::new(arrival)));
+        self.post(worker, Message::Admit(Box::new(arrival)));
     }
 
     /// Cancels what the client with this key is running or waiting for. False if there is no such client here.
     pub async fn cancel(&self, key: &CancelKey) -> bool {
-        self.ask(|reply| Letter::Cancel(key.clone(), reply)).await.contains(&true)
+        self.ask(|reply| Message::Cancel(key.clone(), reply)).await.contains(&true)
     }
 
     pub async fn snapshot(&self, scope: Scope) -> Snapshot {
-        let parts = self.ask(|reply| Letter::Snapshot(scope, reply)).await;
+        let parts = self.ask(|reply| Message::Snapshot(scope, reply)).await;
         Snapshot::merge(parts)
     }
 
     pub fn tell(&self, command: Command) {
-        self.post_to_all(|| Letter::Command(command.clone()));
+        self.post_to_all(|| Message::Command(command.clone()));
     }
 
     /// Those that serve a `session_url` included.
@@ -225,23 +222,50 @@ impl Shared {
         }
     }
 
+    /// Whether any pause applies to a database.
+    pub(super) fn holds_back(&self, database: &str) -> bool {
+        self.paused.read().iter().any(|paused| paused.as_deref().is_none_or(|paused| paused == database))
+    }
+
+    /// How many more backends a pool's server has room for, once this process's pools there are full.
+    pub(super) async fn room_for(&self, pool: &Pool) -> Result<isize, PgError> {
+        let room = pool.upstream().room().await?;
+        let mut neighbours = self.pools();
+        neighbours.retain(|other| other.capacity.quota.shares(&pool.capacity.quota, Cap::Server));
+        let unfilled = |counts: &dyn Fn(&Pool) -> bool| {
+            neighbours.iter().filter(|it| counts(it)).map(|it| it.capacity.quota.vacancies() as i64).sum::<i64>()
+        };
+        let (database, role) = (pool.upstream().database(), &pool.config().user);
+        let database = room.database.map(|room| room - unfilled(&|other| other.upstream().database() == database));
+        let role = room.role.map(|room| room - unfilled(&|other| other.config().user == *role));
+        Ok(database.into_iter().chain(role).fold(room.server - unfilled(&|_| true), i64::min) as isize)
+    }
+
+    pub(super) fn caps(&self, pool: &PoolConfig) -> Caps {
+        self.tallies.caps(pool)
+    }
+
+    pub(super) fn upload_budget(&self) -> Arc<UploadBudget> {
+        Arc::clone(&self.uploads)
+    }
+
     pub(super) fn worker_count(&self) -> usize {
         self.workers.len()
     }
 
-    pub(super) fn post(&self, worker: usize, letter: Letter) {
+    pub(super) fn post(&self, worker: usize, message: Message) {
         // A worker stops only with the process.
-        let _ = self.workers[worker].send(letter);
+        let _ = self.workers[worker].send(message);
     }
 
-    pub(super) fn post_to_all(&self, letter: impl Fn() -> Letter) {
-        (0..self.workers.len()).for_each(|worker| self.post(worker, letter()));
+    pub(super) fn post_to_all(&self, message: impl Fn() -> Message) {
+        (0..self.workers.len()).for_each(|worker| self.post(worker, message()));
     }
 
-    async fn ask<T>(&self, letter: impl Fn(oneshot::Sender<T>) -> Letter) -> Vec<T> {
+    async fn ask<T>(&self, message: impl Fn(oneshot::Sender<T>) -> Message) -> Vec<T> {
         let ask_one = |worker| {
             let (reply, answer) = oneshot::channel();
-            self.post(worker, letter(reply));
+            self.post(worker, message(reply));
             answer
         };
         let answers = futures_util::future::join_all((0..self.workers.len()).map(ask_one)).await;
@@ -267,18 +291,14 @@ impl Shared {
         let pool = Arc::new(self.new_pool(current.unwrap_or_else(|| route.pool.clone()), false, credential)?);
         self.update_twin(&pool)?;
         self.pools.insert(key.clone(), Arc::clone(&pool));
-        self.post(0, Letter::Attend(Arc::clone(&pool)));
+        self.post(0, Message::Wake(Arc::clone(&pool)));
         Ok(pool)
     }
 
     fn new_pool(&self, config: PoolConfig, is_session_route: bool, credential: Credential) -> Result<Pool, PgError> {
-        let quota = Quota {
-            pool: Arc::default(),
-            database: self.counter(Tally::DatabaseBackends, &config.database),
-            user: self.counter(Tally::UserBackends, &config.user),
-        };
+        let caps = self.tallies.caps(&config);
         let id = rand::random();
-        let founding = Founding { id, workers: self.workers.len(), upstreams: &self.upstreams, quota, credential };
+        let founding = Founding { id, workers: self.workers.len(), upstreams: &self.upstreams, caps, credential };
         Pool::new(config, is_session_route, founding)
     }
 
@@ -287,7 +307,10 @@ impl Shared {
         let config = pool.config();
         let twin_config = |url| PoolConfig { url, session_url: None, min_size: 0, ..PoolConfig::clone(&config) };
         match (config.session_url.clone().map(twin_config), pool.twin.load_full()) {
-            (Some(config), Some(twin)) => twin.reconfigure(config),
+            (Some(config), Some(twin)) => {
+                let caps = self.tallies.caps(&config);
+                twin.reconfigure(config, caps);
+            }
             (Some(config), None) => pool.twin.store(Some(Arc::new(self.new_pool(config, true, pool.credential())?))),
             (None, twin) => {
                 pool.twin.store(None);
@@ -295,19 +318,6 @@ impl Shared {
             }
         }
         Ok(())
-    }
-
-    fn counter(&self, tally: Tally, name: &str) -> Arc<Counter> {
-        let key = (tally, name.to_owned());
-        if !self.counters.contains_key(&key) && self.counters.len().is_multiple_of(1024) {
-            self.counters.retain(|_, counter| counter.strong_count() > 0);
-        }
-        let mut entry = self.counters.entry(key).or_default();
-        entry.upgrade().unwrap_or_else(|| {
-            let counter = Arc::default();
-            *entry = Arc::downgrade(&counter);
-            counter
-        })
     }
 }
 

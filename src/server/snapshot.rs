@@ -71,6 +71,9 @@ pub struct PoolView {
     pub oldest_wait: Duration,
     /// Backends that are still logging in.
     pub dialling: usize,
+    /// How many backends may be pinned outside `pool_size` now, and how many are outside it.
+    pub allowance: usize,
+    pub pinned_outside: usize,
 }
 
 pub struct ClientView {
@@ -105,8 +108,8 @@ pub enum ClientState {
     Idle,
     /// In the pool's queue.
     Queued,
-    /// Waits for an advisory lock in pgpin, past the share of the pool that lock waiters may take.
-    Parked(Option<crate::session::LockKey>),
+    /// Waits for an advisory lock in pgpin, with no backend.
+    AwaitingLock(Option<crate::session::LockKey>),
     Running,
 }
 

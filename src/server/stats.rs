@@ -32,6 +32,8 @@ pub enum Count {
     Reruns,
     Dials,
     FailedDials,
+    /// Free backends that were closed and dialled anew, because none fitted a client.
+    Replacements,
     /// Backends that were cleaned after a client left.
     Cleanups,
     FailedCleanups,

@@ -1,4 +1,4 @@
-//! The session core between random clients and a model of Postgres, in memory and on a virtual clock.
+//! The scheduler, the relay and the session core between random clients and a model of Postgres, in memory and on a virtual clock.
 //!
 //! | variable | effect |
 //! |---|---|
@@ -12,7 +12,7 @@ mod sim;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use self::sim::{Dice, Program, SCHEMA, simulate, summarize};
+use self::sim::{Coverage, Dice, Program, SCHEMA, simulate, summarize};
 use self::support::Cluster;
 
 fn seeds(default: Range<u64>) -> Range<u64> {
@@ -29,9 +29,14 @@ fn choices(seed: u64) -> Vec<u8> {
 
 #[test]
 fn clients_see_what_a_connection_of_their_own_would_show() {
-    let failed: Vec<_> =
-        seeds(0..1500).filter(|&seed| catch_unwind(|| simulate(&choices(seed))).is_err()).take(10).collect();
+    let mut coverage = Coverage::new();
+    let fails = |&seed: &u64| catch_unwind(|| simulate(&choices(seed))).map(|seen| coverage.extend(seen)).is_err();
+    let failed: Vec<_> = seeds(0..1500).filter(fails).take(10).collect();
     assert_eq!(failed, [0; 0], "these seeds failed");
+    if seeds(0..1500).count() >= 1500 {
+        let wanted = ["allowance", "cancel", "convoy", "line", "lock scan", "outside", "rerun", "transfer"];
+        assert_eq!(Vec::from_iter(coverage), wanted, "what the runs came to");
+    }
 }
 
 #[test]

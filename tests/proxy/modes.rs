@@ -71,7 +71,7 @@ fn in_statement_mode_a_transaction_may_not_stay_open() {
 
 #[test]
 fn in_statement_mode_locks_are_still_safe() {
-    let world = pool(2, "statement");
+    let world = pool(3, "statement");
     let mut owner = world.connect();
     owner.sql("SELECT pg_advisory_lock(7)");
     in_parallel(&world, 4, |_, client| assert_eq!(client.sql("SELECT pg_try_advisory_lock(7)"), "f"));

@@ -126,7 +126,7 @@ fn gather(shared: &Shared, snapshot: &Snapshot, scan: &LockScan, labelled: &mut 
     for client in snapshot.clients.iter().filter(|client| client.state != ClientState::Queued) {
         let figures = pools.entry(labelled.labels(own(&client.pool))).or_default();
         client.pins.indices().for_each(|reason| figures.pinned[reason] += 1);
-        figures.lock_waiters += usize::from(matches!(client.state, ClientState::Parked(_)));
+        figures.lock_waiters += usize::from(matches!(client.state, ClientState::AwaitingLock(_)));
         figures.blocked += usize::from(is_slow(client, snapshot) && waits.contains_key(&client.id));
         let idle_on = |pin| match client.state == ClientState::Idle && client.pins.contains(pin) {
             true => snapshot.taken - client.since,

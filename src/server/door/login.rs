@@ -80,7 +80,7 @@ impl Door {
         match destination {
             Destination::Pool(permit, greeting) => {
                 let (stream, unread, unsent) = (client.stream, client.input.to_vec(), client.output);
-                let arrival = Arrival { stream, unread, unsent, seat: permit, peer, startup: settings, greeting, key };
+                let arrival = Arrival { stream, unread, unsent, permit, peer, startup: settings, greeting, key };
                 self.shared.admit(worker, arrival);
             }
             Destination::Console { is_admin } => {

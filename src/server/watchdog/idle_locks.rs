@@ -47,7 +47,7 @@ impl IdleLocks {
             let mut record = old.remove(&spell).unwrap_or_else(new);
             if site.now >= record.next_at {
                 let parked = snapshot.clients.iter().filter_map(|other| match other.state {
-                    ClientState::Parked(key) if is_here(&other.pool) => key,
+                    ClientState::AwaitingLock(key) if is_here(&other.pool) => key,
                     _ => None,
                 });
                 let refused = refusals.saturating_sub(std::mem::replace(&mut record.refusals, *refusals));

@@ -8,7 +8,6 @@ mod blockers;
 mod idle_locks;
 mod idler;
 mod lease;
-mod lender;
 mod site;
 
 use std::collections::HashMap;
@@ -31,7 +30,6 @@ const LONGEST_TICK: Duration = Duration::from_secs(1);
 
 /// Runs on the service runtime, and never returns.
 pub async fn run(shared: Arc<Shared>) {
-    shared.upstreams().set_pools(Arc::new(lender::Lender(Arc::downgrade(&shared))));
     let mut watches = HashMap::<SiteKey, Watch>::new();
     let mut audits = HashMap::<ServerId, Audit>::new();
     loop {

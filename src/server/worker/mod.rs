@@ -1,4 +1,5 @@
-//! A worker's engine: one task that owns its clients and backends, and moves bytes between them.
+//! A worker's engine: one task that owns its sockets, turns what happens on them into events for the relay, and does
+//! the tasks that come back.
 //!
 //! Every socket is polled with a waker that names it, so one wake-up of the task serves all that are ready, with no
 //! channel, lock or timer between a client and its backend. Backends are handed out after each such round, which is what
@@ -7,32 +8,28 @@
 //! | file | job |
 //! |---|---|
 //! | `conn` | one socket and the bytes that wait on it |
-//! | `client`, `badge`, `relay` | a client's arrival and departure; who it is; its bytes, and its backend's |
-//! | `shard`, `dispatch` | this worker's part of a pool, and who gets which backend |
-//! | `parking`, `convoy` | lock waiters past their share; several clients on one backend |
-//! | `tenancy`, `census` | taking a backend back; asking about locks for several at once |
-//! | `dialling`, `link`, `cleaning` | a backend's life outside any one client's |
-//! | `eviction` | leaving a database that is to be dropped, renamed or copied |
-//! | `timers` | timeouts and the lease |
-//! | `letters`, `views`, `errors` | what other threads ask, what they are shown, and what clients are told |
+//! | `host`, `identity` | what is kept with each client, server connection and pool |
+//! | `pools`, `clients` | this worker's parts of the pools; a client's login, route and departure |
+//! | `tasks`, `errands` | what the relay asks for; the part of that which takes time |
+//! | `message`, `inbox` | what other threads ask |
+//! | `tick`, `timeouts`, `lease` | the limits on time |
+//! | `stall` | a pool that is blocked behind one of its own idle clients |
+//! | `views`, `holders` | what others are shown; who is named when the queue times out |
 
-mod badge;
-mod census;
-mod cleaning;
-mod client;
+mod clients;
 mod conn;
-mod convoy;
-mod dialling;
-mod dispatch;
-mod errors;
-mod eviction;
-mod letters;
-mod link;
-mod parking;
-mod relay;
-mod shard;
-mod tenancy;
-mod timers;
+mod errands;
+mod holders;
+mod host;
+mod identity;
+mod inbox;
+mod lease;
+mod message;
+mod pools;
+mod stall;
+mod tasks;
+mod tick;
+mod timeouts;
 mod views;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -41,111 +38,87 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use foldhash::HashMap;
-use slab::Slab;
 use tokio::sync::mpsc;
 use tokio::time::Sleep;
 use tracing::error;
 
-pub(super) use self::letters::Letter;
-
-use self::client::Client;
-use self::conn::{Ready, Token};
-use self::link::Link;
-use self::shard::Shard;
+use self::conn::{Read, Ready};
+use self::errands::Errands;
+use self::host::Live;
+pub(super) use self::message::Message;
+use self::pools::Pools;
 use super::Shared;
-use crate::config::Config;
-use crate::session::Log;
+use super::relay::{Loss, Peer, Relay, Socket};
+use crate::pool::{BackendKey, ClientKey, Reach};
 
 /// One read takes this much, which is what makes large results cheap. The worker has one such buffer, not each socket.
 const SCRATCH_LEN: usize = 256 << 10;
-
+/// How many reads one socket gets before the others have their turn.
+const READS_PER_TURN: usize = 8;
 /// Room that is reserved takes no memory until it is used, while a table that grows leaves its old copies on the heap.
 const RESERVED_CLIENTS: usize = 16 << 10;
 
 pub struct Engine {
     shared: Arc<Shared>,
-    config: Arc<Config>,
-    index: usize,
-    inbox: mpsc::UnboundedReceiver<Letter>,
-    /// Not boxed: among the reactor's aligned entries on the heap, each would leave a gap.
-    clients: Slab<Client>,
-    links: Slab<Box<Link>>,
-    shards: Slab<Shard>,
-    /// By the pool's id.
-    shard_keys: HashMap<u64, usize>,
-    /// The shards that may have a backend to hand out, and those that have something to do at a given time.
-    dirty: Vec<usize>,
-    timed: Vec<usize>,
+    relay: Relay<Live>,
+    pools: Pools,
+    errands: Errands,
+    inbox: mpsc::UnboundedReceiver<Message>,
     ready: Arc<Ready>,
-    scratch: Vec<u8>,
-    log: Log,
-    now: Instant,
+    scratch: Box<[u8]>,
     /// When the round before this one began. What is read now may have been waiting since then.
     last_round: Instant,
     this_round: Instant,
-    clock: timers::Clock,
+    next_sweep: Instant,
+    next_audit_period: Instant,
 }
 
 impl Engine {
-    pub(super) fn new(shared: Arc<Shared>, index: usize, inbox: mpsc::UnboundedReceiver<Letter>) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, worker: usize, inbox: mpsc::UnboundedReceiver<Message>) -> Self {
         let now = Instant::now();
         Self {
-            config: shared.config(),
+            relay: Relay::new(worker, shared.worker_count(), RESERVED_CLIENTS, shared.upload_budget(), now),
+            pools: Pools::new(Arc::clone(&shared), worker),
+            errands: Errands::new(Arc::clone(&shared), worker),
             shared,
-            index,
             inbox,
-            clients: Slab::with_capacity(RESERVED_CLIENTS),
-            links: Slab::new(),
-            shards: Slab::new(),
-            shard_keys: HashMap::default(),
-            dirty: Vec::new(),
-            timed: Vec::new(),
             ready: Arc::default(),
-            scratch: vec![0; SCRATCH_LEN],
-            log: Log::default(),
-            now,
+            scratch: vec![0; SCRATCH_LEN].into(),
             last_round: now,
             this_round: now,
-            clock: timers::Clock::new(now),
+            next_sweep: now,
+            next_audit_period: now,
         }
     }
 
     /// Serves until the process ends.
     pub async fn run(mut self) {
-        let mut alarm = pin!(tokio::time::sleep_until(self.now.into()));
-        let mut tokens = Vec::new();
+        let mut alarm = pin!(tokio::time::sleep_until(self.this_round.into()));
+        let mut ready = Vec::new();
         // The engine bounds its own rounds. Tokio's budget would end one after a few dozen sockets.
-        tokio::task::unconstrained(std::future::poll_fn(|cx| self.round(cx, alarm.as_mut(), &mut tokens))).await
+        tokio::task::unconstrained(std::future::poll_fn(|cx| self.round(cx, alarm.as_mut(), &mut ready))).await
     }
 
-    fn round(&mut self, cx: &mut Context<'_>, mut alarm: Pin<&mut Sleep>, tokens: &mut Vec<Token>) -> Poll<()> {
-        self.now = Instant::now();
-        self.last_round = std::mem::replace(&mut self.this_round, self.now);
-        // First, so that after a freeze no byte moves on a link whose lease has run out.
-        self.guarded(None, Self::tick);
-        while let Poll::Ready(Some(letter)) = self.inbox.poll_recv(cx) {
-            self.guarded(None, |engine| engine.read_letter(letter));
+    fn round(&mut self, cx: &mut Context<'_>, mut alarm: Pin<&mut Sleep>, ready: &mut Vec<Peer>) -> Poll<()> {
+        self.last_round = std::mem::replace(&mut self.this_round, Instant::now());
+        self.relay.set_time(self.this_round);
+        // First, so that after a freeze no byte moves on a connection whose lease has run out.
+        if let Some(lateness) = self.relay.fire_timers() {
+            self.tick(lateness);
         }
-        self.ready.take(cx.waker(), tokens);
-        for token in tokens.drain(..) {
-            self.now = Instant::now();
-            self.guarded(Some(token), |engine| match token {
-                Token::Client(key) => engine.on_client(key as usize),
-                Token::Link(key) => engine.on_link(key as usize),
-            });
-            // Only a pool that is short of backends gains from seeing the whole round.
-            if let Some(shard) = self.dirty.pop_if(|shard| self.shards[*shard].is_ample()) {
-                self.guarded(None, |engine| engine.dispatch(shard));
-            }
+        while let Poll::Ready(Some(message)) = self.inbox.poll_recv(cx) {
+            self.guarded(None, |engine| engine.handle(message));
+            self.settle(Reach::Prompt);
         }
-        self.wake_timed();
-        while let Some(shard) = self.dirty.pop() {
-            self.guarded(None, |engine| engine.dispatch(shard));
+        self.ready.take(cx.waker(), ready);
+        for peer in ready.drain(..) {
+            self.relay.set_time(Instant::now());
+            self.serve(peer);
         }
+        self.settle(Reach::All);
 
         // An alarm that is set too early costs one empty round, which is less than setting it in every round would.
-        let due = self.clock.next_due().into();
+        let due = self.relay.scheduler().next_deadline().into();
         if alarm.is_elapsed() || due < alarm.deadline() {
             alarm.as_mut().reset(due);
         }
@@ -155,31 +128,90 @@ impl Engine {
         Poll::Pending
     }
 
-    /// A fault in the handling of one connection ends that connection and its partner, and no other.
-    fn guarded(&mut self, token: Option<Token>, work: impl FnOnce(&mut Self)) {
-        if catch_unwind(AssertUnwindSafe(|| work(self))).is_ok() {
-            return;
-        }
-        error!("internal error; please report it with the panic message above");
-        self.scratch.resize(SCRATCH_LEN, 0);
-        self.log = Log::default();
-        let (client, link) = match token.or(self.clock.busy_with.take()) {
-            Some(Token::Client(key)) => {
-                (Some(key as usize), self.clients.get(key as usize).and_then(|client| client.link()))
+    /// Gives a socket its turn.
+    #[inline]
+    fn serve(&mut self, peer: Peer) {
+        for turn in 0..READS_PER_TURN {
+            let has_read = self.guarded(Some(peer), |engine| match peer {
+                Peer::Client(client) => engine.read_client(client, turn),
+                Peer::Server(backend) => engine.read_server(backend, turn),
+            });
+            self.settle(Reach::Prompt);
+            if has_read != Some(true) {
+                return;
             }
-            Some(Token::Link(key)) => (None, Some(key as usize)),
-            None => (None, None),
-        };
-        if let Some(link) = link.filter(|&link| self.links.contains(link)) {
-            self.lose_link(link, link::Loss::Fault(errors::internal()));
-        }
-        if let Some(client) = client.filter(|&client| self.clients.contains(client)) {
-            self.end_client(client, errors::internal());
         }
     }
-}
 
-/// Lets a test of a debug build see that a panic ends one connection only.
-fn fail_on_request(bytes: &[u8], word: &[u8]) {
-    debug_assert!(bytes.len() > 128 || memchr::memmem::find(bytes, word).is_none(), "a requested fault");
+    /// Does all that follows from the events so far.
+    #[inline]
+    fn settle(&mut self, reach: Reach) {
+        let drain = |engine: &mut Self| {
+            while let Some(task) = engine.relay.poll(reach) {
+                engine.perform(task);
+            }
+        };
+        while self.guarded(None, drain).is_none() {}
+    }
+
+    /// Says whether there may be more to read.
+    #[inline]
+    fn read_client(&mut self, key: ClientKey, turn: usize) -> bool {
+        let Some(client) = self.relay.client_mut(key).filter(|client| !client.has_ended()) else { return false };
+        if turn == 0 && client.socket.is_blocked() {
+            client.socket.flush();
+            if !client.socket.is_blocked() {
+                self.relay.resume_client(key);
+            }
+        }
+        let has_room = self.relay.has_room_for(key);
+        let Some(client) = self.relay.client_mut(key) else { return false };
+        match client.socket.read(&mut self.scratch, has_room, turn + 1 == READS_PER_TURN) {
+            Read::Pending => return false,
+            Read::Closed(reason) => self.relay.lose_client(key, reason),
+            Read::Bytes(len) => self.relay.client_sent(key, &self.scratch[..len]),
+        }
+        true
+    }
+
+    /// Says whether there may be more to read.
+    #[inline]
+    fn read_server(&mut self, key: BackendKey, turn: usize) -> bool {
+        let now = self.relay.now();
+        let Some(server) = self.relay.server_mut(key) else { return false };
+        if turn == 0 && server.socket.is_blocked() {
+            let unsent = server.socket.unsent_len();
+            server.socket.flush();
+            if server.socket.unsent_len() < unsent {
+                server.info.lease.confirm(now);
+            }
+            if !server.socket.is_blocked() {
+                self.relay.resume_server(key);
+            }
+        }
+        let is_held_up = self.relay.client_of(key).is_some_and(|(_, client)| client.socket.is_blocked());
+        let Some(server) = self.relay.server_mut(key) else { return false };
+        let has_room = !is_held_up || server.info.lease.take_read_credit();
+        match server.socket.read(&mut self.scratch, has_room, turn + 1 == READS_PER_TURN) {
+            Read::Pending => return false,
+            Read::Closed(reason) => self.relay.lose_server(key, Loss::Closed(reason)),
+            Read::Bytes(len) => self.relay.server_sent(key, &self.scratch[..len]),
+        }
+        let Some(server) = self.relay.server_mut(key) else { return false };
+        // The lease counts from the earliest moment at which the server may have restarted its own timer.
+        let is_at_rest = server.core().is_at_rest();
+        server.info.lease.confirm(if is_at_rest { server.last_sent().min(self.last_round) } else { self.last_round });
+        true
+    }
+
+    /// A fault in the handling of one connection ends that connection and its partner, and no other.
+    #[inline]
+    fn guarded<T>(&mut self, suspect: Option<Peer>, work: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        let result = catch_unwind(AssertUnwindSafe(|| work(self))).ok();
+        if result.is_none() {
+            error!("internal error; please report it with the panic message above");
+            self.relay.recover(suspect);
+        }
+        result
+    }
 }

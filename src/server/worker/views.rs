@@ -3,104 +3,102 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Engine;
-use super::client::{Client, Phase, Place};
-use super::link::{Link, Role};
-use crate::server::{BackendState, BackendView, ClientState, ClientView, PoolView, Scope, Snapshot};
-use crate::session::{IdleKind, LockKey, Pins};
+use super::host::{Client, Relay, Server};
+use crate::pool::{BackendKey, Claim, ClientKey, Occupation, Stage, Waiting};
+use crate::server::relay::{Phase, Socket};
+use crate::server::{BackendState, BackendView, ClientState, ClientView, Count, PoolView, Scope, Snapshot};
+use crate::session::{IdleKind, Pins};
 
-impl Engine {
-    pub(super) fn snapshot(&self, scope: Scope) -> Snapshot {
-        let mut snapshot = Snapshot::new();
-        for (_, shard) in &self.shards {
-            let queued = shard.queue.iter().filter(|&&waiter| self.want_of(waiter).is_some());
-            let queued = queued.map(|waiter| (waiter.client as usize, None));
-            let mut oldest_wait = Duration::ZERO;
-            for (client, lock) in queued.chain(shard.parking.iter().map(|parked| (parked.client, parked.key))) {
-                oldest_wait = oldest_wait.max(self.now.saturating_duration_since(self.clients[client].since));
-                snapshot.clients.push(self.client_view(client, lock));
-            }
-            snapshot.pools.push(PoolView {
-                pool: Arc::clone(&shard.pool),
-                stats: shard.stats.clone(),
-                clients: shard.clients,
-                waiting: shard.queued + shard.parking.iter().len(),
-                oldest_wait,
-                dialling: shard.dialling,
-            });
+pub fn snapshot(relay: &Relay, scope: Scope) -> Snapshot {
+    let (mut snapshot, scheduler) = (Snapshot::new(), relay.scheduler());
+    for (pool, context) in relay.contexts() {
+        let waiters = || scheduler.waiters(pool).filter_map(|it| Some((it.client, relay.client(it.client)?)));
+        if scope == Scope::Active {
+            snapshot.clients.extend(waiters().map(|(key, client)| client_view(relay, key, client)));
         }
-        match scope {
-            Scope::Active => {
-                let served = self.links.iter().filter_map(|(_, link)| link.client());
-                snapshot.clients.extend(served.map(|client| self.client_view(client, None)));
-            }
-            Scope::Everything => {
-                let is_listed = |client: &Client| matches!(client.place, Place::Queued(_) | Place::Parked);
-                let others = self.clients.iter().filter(|(_, client)| !is_listed(client));
-                snapshot.clients.extend(others.map(|(client, _)| self.client_view(client, None)));
-            }
-        }
-        snapshot.backends.extend(self.links.iter().map(|(_, link)| self.backend_view(link)));
-        snapshot
+        let (mut stats, quota) = (context.stats.clone(), &context.source.pool.capacity.quota);
+        stats.add(Count::Reruns, scheduler.reruns(pool));
+        let waits = waiters().map(|(_, client)| relay.now().saturating_duration_since(client.since()));
+        snapshot.pools.push(PoolView {
+            pool: Arc::clone(&context.source.pool),
+            stats,
+            clients: scheduler.client_count(pool),
+            waiting: waiters().count(),
+            oldest_wait: waits.max().unwrap_or_default(),
+            dialling: scheduler.dialling(pool),
+            allowance: quota.allowance(),
+            pinned_outside: quota.pinned(),
+        });
     }
-
-    fn client_view(&self, key: usize, lock: Option<LockKey>) -> ClientView {
-        let client = &self.clients[key];
-        let link = client.link().map(|link| &*self.links[link]);
-        let own = link.filter(|link| matches!(link.role, Role::Serving(_)));
-        let core = own.map(|link| &link.core);
-        let state = match client.place {
-            Place::Queued(_) => ClientState::Queued,
-            Place::Parked => ClientState::Parked(lock),
-            _ if client.phase == Phase::Running => ClientState::Running,
-            _ => ClientState::Idle,
-        };
-        let so_far = |phase| match link.is_some() && client.phase == phase {
-            true => self.now.saturating_duration_since(client.since),
-            false => Duration::ZERO,
-        };
-        ClientView {
-            id: client.id,
-            pool: Arc::clone(&self.shards[client.shard as usize].pool),
-            peer: Arc::new(client.badge.peer()),
-            timeouts: Arc::clone(&client.seat.timeouts),
-            reported: client.session.reported().clone(),
-            state,
-            since: client.since,
-            backend: link.map(|link| link.id),
-            pins: core.map_or(Pins::empty(), |core| core.pins()),
-            attached_at: link.map(|link| link.tenancy.since.unwrap_or(client.since)),
-            holds: core.map(|core| core.holds().to_vec()).unwrap_or_default(),
-            statement: core.map(|core| core.statement().to_vec()).unwrap_or_default(),
-            may_idle: client.session.idle_limit(IdleKind::InTransaction, core) == Some(Duration::ZERO),
-            prepared_statements: client.session.statement_count(),
-            running_time: Duration::from_micros(client.running_micros) + so_far(Phase::Running),
-            idle_time: Duration::from_micros(client.idle_micros) + so_far(Phase::Idle),
-        }
+    let view = |(key, client)| client_view(relay, key, client);
+    match scope {
+        Scope::Active => snapshot.clients.extend(relay.servers().filter_map(|(it, _)| relay.client_of(it)).map(view)),
+        Scope::Everything => snapshot.clients.extend(relay.clients().map(view)),
     }
+    snapshot.backends.extend(relay.servers().map(|(key, server)| backend_view(relay, key, server)));
+    snapshot
+}
 
-    fn backend_view(&self, link: &Link) -> BackendView {
-        let pool = &self.shards[link.shard].pool;
-        let client = link.client().map(|client| &self.clients[client]);
-        let state = match link.role {
-            Role::Free => BackendState::Free,
-            Role::Serving(_) | Role::Convoy(_) => BackendState::Serving,
-            Role::Cleaning(_) => BackendState::Cleaning,
-        };
-        BackendView {
-            id: link.id,
-            pool: Arc::clone(pool),
-            identity: Arc::clone(&link.identity),
-            state,
-            client: client.map(|client| client.id),
-            reported: link.core.reported().clone(),
-            connected_at: link.connected_at,
-            last_used: client.map_or(link.last_used, |client| client.since),
-            confirmed_at: link.confirmed_at,
-            awaited: link.core.owes_an_answer() && !client.is_some_and(|client| client.conn.is_blocked()),
-            may_hold_locks: link.core.possible_pins().contains(Pins::LOCK) || state == BackendState::Cleaning,
-            outdated: link.doom.is_some() || link.epoch != pool.upstream().epoch(),
-            prepared_statements: link.core.statement_count(),
-        }
+fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
+    let server = relay.server_of(key);
+    let own = server.filter(|&(backend, _)| relay.scheduler().occupation(backend) == Occupation::Serving(key));
+    let (server, core) = (server.map(|(_, server)| server), own.map(|(_, server)| server.core()));
+    let state = match relay.scheduler().waiting(key) {
+        Some(Waiting { stage: Stage::Line | Stage::Allowance, request, .. }) => match request.claim {
+            Claim::Waits(wait) => ClientState::AwaitingLock(wait.key),
+            _ => ClientState::Queued,
+        },
+        Some(_) => ClientState::Queued,
+        None if client.phase() == Phase::Running || (server.is_some() && own.is_none()) => ClientState::Running,
+        None => ClientState::Idle,
+    };
+    let so_far = |counted| match server.is_some() && state == counted {
+        true => relay.now().saturating_duration_since(client.since()),
+        false => Duration::ZERO,
+    };
+    let (session, (running_time, idle_time)) = (client.session(), client.times());
+    ClientView {
+        id: client.id(),
+        pool: Arc::clone(&relay.context(client.pool()).source.pool),
+        peer: Arc::new(client.info.identity.peer()),
+        timeouts: Arc::clone(client.info.permit.timeouts()),
+        reported: session.reported().clone(),
+        state,
+        since: client.since(),
+        backend: server.map(|server| server.info.id),
+        pins: core.map_or(Pins::empty(), |core| core.pins()),
+        attached_at: server.map(|server| server.attached_at().unwrap_or(client.since())),
+        holds: core.map(|core| core.holds().to_vec()).unwrap_or_default(),
+        statement: core.map(|core| core.statement().to_vec()).unwrap_or_default(),
+        may_idle: session.idle_limit(IdleKind::InTransaction, core) == Some(Duration::ZERO),
+        prepared_statements: session.statement_count(),
+        running_time: running_time + so_far(ClientState::Running),
+        idle_time: idle_time + so_far(ClientState::Idle),
+    }
+}
+
+fn backend_view(relay: &Relay, key: BackendKey, server: &Server) -> BackendView {
+    let (pool, member, core) =
+        (&relay.context(server.pool()).source.pool, relay.scheduler().member(key), server.core());
+    let client = relay.client_of(key).map(|(_, client)| client);
+    let state = match relay.scheduler().occupation(key) {
+        Occupation::Free => BackendState::Free,
+        Occupation::Serving(_) | Occupation::Convoy(_) => BackendState::Serving,
+        Occupation::Cleaning => BackendState::Cleaning,
+    };
+    BackendView {
+        id: server.info.id,
+        pool: Arc::clone(pool),
+        identity: Arc::clone(&server.info.identity),
+        state,
+        client: client.map(Client::id),
+        reported: core.reported().clone(),
+        connected_at: member.opened_at(),
+        last_used: client.map_or(member.last_used(), Client::since),
+        confirmed_at: server.info.lease.confirmed_at(),
+        awaited: core.owes_an_answer() && !client.is_some_and(|client| client.socket.is_blocked()),
+        may_hold_locks: core.possible_pins().contains(Pins::LOCK) || state == BackendState::Cleaning,
+        outdated: member.is_retired() || server.origin().epoch != pool.upstream().epoch(),
+        prepared_statements: core.statement_count(),
     }
 }

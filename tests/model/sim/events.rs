@@ -1,16 +1,51 @@
-//! What can happen next, and what must be true once nothing can.
+//! What can happen next.
 
+use std::cell::Cell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use pgpin::session::{Cleanup, IdleLimits, Offer, Rules, Trust};
-use pgpin::sql::Effects;
+use pgpin::config::{Convoys, LoadBalance, PinnedSize, PoolMode};
+use pgpin::pool::{self, Capacity, Limits, Occupation, Reach};
+use pgpin::server::relay::{Policy, Terms};
+use pgpin::session::{IdleLimits, Rules, Trust};
+use pgpin::upstream::Kind;
 use pgpin::wire::{PgError, SqlState, backend, frames};
 
-use super::engine::{ARMING, Client, Engine, Link, Place, Role, World};
+use super::host::Pool;
+use super::invariants::Coverage;
+use super::world::{ARMING, World};
 use super::{Dice, Program, sql, summarize};
 
-pub fn simulate(choices: &[u8]) {
+/// What the clients of a crowd send, so that lines and convoys form.
+const CROWDS: [&[&str]; 2] =
+    [&[sql::AWAIT_LOCK, "SELECT pg_advisory_unlock_shared(7)"], &["SELECT 1", "SELECT generate_series(1, 3)"]];
+
+pub fn simulate(choices: &[u8]) -> Coverage {
     let dice = &mut Dice(choices);
+    let has_faults = dice.one_in(3);
+    let mut world = new_world(dice);
+    for number in 1..=2 + dice.below(2) as u32 {
+        world.connect(Program::new(dice, number), dice.below(world.workers.len()));
+    }
+    let (crowd, size) = (dice.pick(&CROWDS), dice.pick(&[0, 0, 2, 4]));
+    for _ in 0..size {
+        let program = Program::of_queries(crowd.iter().copied().cycle().take(1 + dice.below(6)));
+        world.connect(program, dice.below(world.workers.len()));
+    }
+    world.is_lock_taken = dice.one_in(3);
+    let mut coverage = Coverage::new();
+    while !dice.0.is_empty() && !world.is_over() {
+        world.step(dice, has_faults);
+        let reach = dice.pick(&[Reach::All, Reach::Prompt]);
+        world.settle(reach);
+        world.check(reach == Reach::All, &mut coverage);
+    }
+    world.finish(&mut coverage);
+    world.check_outcome();
+    coverage
+}
+
+fn new_world(dice: &mut Dice<'_>) -> World {
     let rules = Rules {
         user: "app".into(),
         ask_always: dice.one_in(12),
@@ -23,260 +58,172 @@ pub fn simulate(choices: &[u8]) {
         settings_per_client: 100,
         ..Rules::default()
     };
-    let has_faults = dice.one_in(3);
-    let mut engine = Engine {
-        clients: (1..=2 + dice.below(2) as u32).map(|number| Client::new(Program::new(dice, number))).collect(),
-        links: (0..=dice.below(2)).map(|_| Link::new(&rules)).collect(),
-        offer: Offer { early_begin: dice.one_in(2), starved: dice.one_in(2), is_up: !dice.one_in(4) },
-        world: World {
-            now: Instant::now(),
-            rules,
-            catalog: sql::catalog(),
-            trust: Trust::Fresh,
-            gated: Effects::empty(),
-            known: Default::default(),
-            log: Default::default(),
-        },
-        archive: Vec::new(),
-        trace: Vec::new(),
+    let policy = Policy::new(Kind::Direct, PoolMode::Transaction, LoadBalance::Disable);
+    let policy = Policy { answers_begin: !dice.one_in(4), ..policy };
+    let (size, workers, now) = (1 + dice.below(3), 1 + usize::from(dice.one_in(3)), Instant::now());
+    let pinned = dice.pick(&[PinnedSize::Fixed(0), PinnedSize::Fixed(0), PinnedSize::Fixed(2), PinnedSize::Auto]);
+    let scheduling = pool::Rules {
+        size,
+        measures_room: pinned == PinnedSize::Auto,
+        convoys: if rules.ask_always { Convoys::Off } else { dice.pick(&[Convoys::Forced, Convoys::On]) },
+        ask_always: rules.ask_always,
+        ..pool::Rules::default()
     };
-    while !dice.0.is_empty() && !engine.is_over() {
-        engine.step(dice, has_faults);
-        engine.check_lease();
-    }
-    engine.finish();
-    engine.check_outcome();
+    let pool = Pool {
+        capacity: Arc::new(Capacity::new(workers, now)),
+        known: Default::default(),
+        catalog: Arc::new(sql::catalog()).into(),
+        trust: Trust::Fresh.into(),
+        epoch: Cell::new(0),
+        refreshes: Cell::new(0),
+    };
+    pool.capacity.quota.set_limits(Limits { size, pinned, ..Limits::default() });
+    World::new(pool, Terms { rules, policy, profile: None }, &scheduling, workers, now)
 }
 
 /// Tells the story of a failure.
-impl Drop for Engine {
+impl Drop for World {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("{}", self.trace.join("\n"));
-            for (key, client) in self.clients.iter().enumerate() {
-                eprintln!("client {key}: {}\n  heard   {}", client.program, summarize(&client.heard).join(" "));
+            for (number, client) in self.clients.iter().enumerate() {
+                eprintln!(
+                    "client {number}: {}\n  heard   {}",
+                    client.program,
+                    summarize(&client.heard.borrow()).join(" ")
+                );
             }
         }
     }
 }
 
-impl Engine {
+impl World {
     fn is_over(&self) -> bool {
-        self.clients.iter().all(|client| client.place == Place::Gone)
-            && self.links.iter().all(|link| link.role == Role::Free)
+        let mut places = self.processes.iter().filter_map(|process| process.place);
+        self.clients.iter().all(|client| client.key.is_none())
+            && places
+                .all(|(worker, backend)| self.workers[worker].0.scheduler().occupation(backend) == Occupation::Free)
     }
 
     fn step(&mut self, dice: &mut Dice<'_>, has_faults: bool) {
-        let (action, who) = (dice.below(64), dice.below(6));
-        let (client, link) = (who % self.clients.len(), who % self.links.len());
+        let (action, who) = (dice.below(64), dice.below(84));
+        let client = who % self.clients.len();
+        let open: Vec<_> = (0..self.processes.len()).filter(|&it| self.processes[it].place.is_some()).collect();
+        let process = open.get(who % open.len().max(1)).copied();
         let mut len = || dice.pick(&[usize::MAX, usize::MAX, usize::MAX, 1, 5, 6, 17, 50, 33_000]);
-        match action {
-            0..=13 => self.send(client, len()),
-            14..=27 => (0..len().min(1000)).take_while(|_| self.links[link].server.step()).for_each(drop),
-            28..=41 => self.hear(link, len()),
-            42..=49 => self.attach(client, dice.below(2) % self.links.len(), dice.one_in(2)),
-            50 | 51 => self.form_convoy(link),
-            52..=55 => self.attend(link),
-            56 if self.links[link].role != Role::Free || dice.one_in(2) => self.heartbeat(link),
-            56 => self.recheck(link),
-            57 => self.world.now += Duration::from_millis(dice.pick(&[1, 10, 100])),
-            58 => self.offer = Offer { early_begin: dice.one_in(2), starved: dice.one_in(2), is_up: !dice.one_in(4) },
-            59 => self.world.gated = dice.pick(&[Effects::empty(), Effects::WAIT | Effects::LISTEN]),
-            60 => self.world.trust = dice.pick(&[Trust::Fresh, Trust::Fresh, Trust::Stale, Trust::Blind]),
-            61 if dice.one_in(4) => self.world.catalog = sql::catalog(),
-            61 => self.drop_riders(link, |_, place| place > 0),
-            62 if has_faults && dice.one_in(2) => self.cancel(client, dice.below(4)),
-            63 if has_faults && dice.one_in(4) && self.clients[client].place != Place::Gone => {
-                self.clients[client].has_vanished = true;
-                self.remove_client(client);
-            }
-            63 => self.cancel_for_cleanup(link, dice.below(4)),
+        match (action, process) {
+            (0..=15, _) => self.send(client, len()),
+            (16..=29, Some(process)) => self.run_server(process, len()),
+            (30..=43, Some(process)) => self.hear(process, len()),
+            (16..=50, _) if !self.pending.is_empty() => self.complete(who % self.pending.len(), dice.below(4)),
+            (51..=54, _) => self.pass_time(dice.pick(&[1, 1, 1, 3, 10, 30])),
+            (55, _) => self.pool.refreshes.update(|count| count + 1),
+            (56, Some(process)) => self.heartbeat(process, dice.one_in(4)),
+            (57, _) if dice.one_in(4) => self.is_lock_taken = !self.is_lock_taken,
+            (58, _) => self.pool.trust.set(dice.pick(&[Trust::Fresh, Trust::Fresh, Trust::Stale, Trust::Blind])),
+            (59, _) if dice.one_in(4) => *self.pool.catalog.borrow_mut() = Arc::new(sql::catalog()),
+            (60, _) if dice.one_in(8) => self.pool.epoch.update(|epoch| epoch + 1),
+            (61, _) if dice.one_in(8) => self.pass_time(1000),
+            (62, _) if has_faults && dice.one_in(2) => self.disturb(client, dice.one_in(4)),
+            (63, _) if has_faults && dice.one_in(4) => self.vanish(client),
             _ => {}
         }
     }
 
     /// Lets everything happen that can, with no more faults.
-    fn finish(&mut self) {
-        self.offer.starved = true;
+    fn finish(&mut self, coverage: &mut Coverage) {
+        self.is_lock_taken = false;
         for _ in 0..1000 {
+            (0..self.clients.len()).for_each(|client| self.send(client, usize::MAX));
+            self.settle(Reach::All);
+            for process in 0..self.processes.len() {
+                self.run_server(process, usize::MAX);
+                self.hear(process, usize::MAX);
+                self.settle(Reach::All);
+            }
+            while !self.pending.is_empty() {
+                self.complete(0, usize::from(u8::MAX));
+            }
+            self.pool.refreshes.update(|count| count + 1);
+            self.pass_time(10);
+            self.settle(Reach::All);
+            self.check(true, coverage);
             if self.is_over() {
                 return;
             }
-            self.world.now += Duration::from_millis(100);
-            for link in 0..self.links.len() {
-                for client in 0..self.clients.len() {
-                    self.send(client, usize::MAX);
-                    self.attach(client, link, false);
-                }
-                while self.links[link].server.step() {}
-                self.hear(link, usize::MAX);
-                self.attend(link);
-                self.check_lease();
-            }
         }
-        panic!("stuck: {:?}", self.clients.iter().map(|client| client.place).collect::<Vec<_>>());
+        let states = self.clients.iter().map(|it| self.workers[it.worker].0.scheduler().client(it.key?));
+        panic!("stuck: {:?}", states.collect::<Vec<_>>());
     }
 
-    fn send(&mut self, key: usize, len: usize) {
-        let client = &mut self.clients[key];
-        let heard = frames(&client.heard).count();
+    fn pass_time(&mut self, millis: u64) {
+        // A server that is let lag too long would have its cleanup given up.
+        let is_cleaning = |(worker, backend): (usize, _)| {
+            self.workers[worker].0.scheduler().occupation(backend) == Occupation::Cleaning
+        };
+        let is_hurried = self.processes.iter().filter_map(|process| process.place).any(is_cleaning);
+        self.now += Duration::from_millis(if is_hurried { millis.min(1) } else { millis });
+        for (relay, _) in &mut self.workers {
+            relay.set_time(self.now);
+            relay.fire_timers();
+        }
+    }
+
+    fn send(&mut self, number: usize, len: usize) {
+        let client = &mut self.clients[number];
+        let replies = client.heard.borrow().clone();
+        let heard = frames(&replies).count();
         let mut pauses = client.program.pauses.iter().filter(|_| client.disturbed_at.is_none());
         let end = pauses.find(|(_, wanted)| heard < *wanted).map_or(client.program.bytes.len(), |(at, _)| *at);
         let is_owed = client.disturbed_at.and_then(|_| client.program.readies()).is_some_and(|all| {
-            let readies = frames(&client.heard).filter(|(tag, _)| *tag == backend::READY).count();
+            let readies = frames(&replies).filter(|(tag, _)| *tag == backend::READY).count();
             all.checked_sub(readies).expect("a ReadyForQuery too many") > 0
         });
         let len = len.min(end.saturating_sub(client.sent + usize::from(is_owed)));
-        if len > 0 && client.place != Place::Gone {
-            client.unread.extend_from_slice(&client.program.bytes[client.sent..][..len]);
+        if let Some(key) = client.key.filter(|_| len > 0) {
+            self.workers[client.worker].0.client_sent(key, &client.program.bytes[client.sent..][..len]);
             client.sent += len;
-            self.pump(key);
+            self.settle(Reach::Prompt);
         }
     }
 
-    fn attach(&mut self, key: usize, link_key: usize, probes: bool) {
-        let (client, link) = (&mut self.clients[key], &mut self.links[link_key]);
-        let (Place::Queued(want), Role::Free) = (client.place, &link.role) else { return };
-        (client.place, link.role) = (Place::Attached(link_key), Role::Serving(key));
-        let effects = want.filter(|want| want.runs).map_or(Effects::empty(), |want| want.effects);
-        if probes && effects.contains(Effects::WAIT) && !client.session.is_in_transaction() {
-            self.with_link(link_key, |link, clients, world| {
-                let Client { session, unread, .. } = &mut clients[key];
-                link.is_probing = link.core.probe(session, unread, &mut link.server.input, &mut world.env()).unwrap();
-            });
-        } else if effects.intersects(self.world.gated) {
-            link.core.clear();
-        }
-        self.pump(key);
+    /// Gives a worker the next `len` bytes from a server.
+    fn hear(&mut self, number: usize, len: usize) {
+        let process = &mut self.processes[number];
+        let Some((worker, backend)) = process.place.filter(|_| !process.server.output.is_empty()) else { return };
+        let fresh: Vec<_> = process.server.output.drain(..len.min(process.server.output.len())).collect();
+        let tags: String = frames(&fresh).map(|(tag, _)| char::from(tag.0)).collect();
+        self.trace.push(format!("from server {number}, {} bytes: {tags}", fresh.len()));
+        self.workers[worker].0.server_sent(backend, &fresh);
     }
 
-    fn form_convoy(&mut self, key: usize) {
-        if self.links[key].role != Role::Free || self.world.rules.ask_always {
-            return;
-        }
-        self.with_link(key, |link, clients, world| {
-            let rides = clients.iter_mut().enumerate().filter_map(|(key, client)| {
-                let Place::Queued(Some(_)) = client.place else { return None };
-                let ride = client.session.want(&client.unread, &world.env()).unwrap().ride?;
-                link.core
-                    .can_carry(&client.session, &client.unread, world.env().catalog)
-                    .then_some((Some(key), ride.len as usize))
-            });
-            let riders: Vec<_> = rides.collect();
-            for &(rider, len) in &riders {
-                let client = &mut clients[rider.unwrap()];
-                client.place = Place::Riding(key);
-                link.core.start_convoy();
-                let sent = link.core.submit(
-                    &mut client.session,
-                    &client.unread[..len],
-                    &mut link.server.input,
-                    &mut world.env(),
-                );
-                assert_eq!(sent.unwrap().0, len, "a request that may ride goes at once");
-                link.role = Role::Convoy(riders.iter().copied().collect());
-            }
-        });
-    }
-
-    /// What the engine's timers and letters do for a backend.
-    fn attend(&mut self, key: usize) {
-        let link = &mut self.links[key];
-        let Role::Serving(client) = link.role else { return };
-        let Client { session, heard, .. } = &mut self.clients[client];
-        if std::mem::take(&mut link.awaits_explanation) {
-            if link.core.explain(session, None, heard) {
-                link.has_answered = true;
-                self.proceed(key);
-            }
-        } else if link.is_probing {
-        } else if session.has_begun() {
-            self.with_link(key, |link, clients, world| {
-                link.core.begin(&mut clients[client].session, &mut link.server.input, &mut world.env());
-            });
-        } else if link.core.has_doubts() {
-            self.ask(key, client);
-        } else {
-            self.reclaim(key);
+    /// With `rechecks`, as when the catalog has turned out to have new suspects.
+    fn heartbeat(&mut self, number: usize, rechecks: bool) {
+        let Some((worker, backend)) = self.processes[number].place else { return };
+        let relay = &mut self.workers[worker].0;
+        match rechecks {
+            true => relay.scheduler_mut().recheck(backend),
+            false => relay.server_mut(backend).unwrap().heartbeat(self.now),
         }
     }
 
-    fn heartbeat(&mut self, key: usize) {
-        self.with_link(key, |link, _, _| link.core.heartbeat(&mut link.server.input));
-    }
-
-    /// As when the catalog has turned out to have new suspects.
-    fn recheck(&mut self, key: usize) {
-        self.with_link(key, |link, _, world| {
-            link.core.recheck(&mut link.server.input, &world.rules);
-            link.role = Role::Cleaning(false);
-        });
-    }
-
-    fn cancel(&mut self, key: usize, after: usize) {
-        let error = PgError::new(SqlState::QUERY_CANCELED, "cancelled");
-        let client = &mut self.clients[key];
-        match client.place {
-            Place::Queued(Some(_)) => self.refuse(key, &error),
-            Place::Attached(link) if self.links[link].core.is_running() => {
-                client.disturb();
-                self.interrupt(link, after);
-            }
-            Place::Attached(link) if !client.unread.is_empty() => {
-                self.trace.push(format!("client {key} is refused on its backend"));
-                client.disturb();
-                self.links[link].core.refuse(error);
-            }
-            _ => {}
+    /// Cancels a client's request, or times it out of the queue.
+    fn disturb(&mut self, number: usize, times_out: bool) {
+        let client = &mut self.clients[number];
+        let (relay, Some(key)) = (&mut self.workers[client.worker].0, client.key) else { return };
+        self.trace.push(format!("client {number} is disturbed when {:?}", relay.scheduler().client(key).unwrap().1));
+        client.disturb();
+        match times_out {
+            true => relay.refuse(key, PgError::new(SqlState::TOO_MANY_CONNECTIONS, "no backend")),
+            false => relay.cancel(key),
         }
     }
 
-    fn cancel_for_cleanup(&mut self, key: usize, after: usize) {
-        let Role::Cleaning(is_polite) = self.links[key].role else { return };
-        if self.clean(key) == Cleanup::Running && !(is_polite && self.links[key].core.may_have_committed()) {
-            self.interrupt(key, after);
-        }
-    }
-
-    /// The cancel hits a statement among those that have been sent, or none.
-    fn interrupt(&mut self, key: usize, after: usize) {
-        self.trace.push(format!("server {key} is cancelled"));
-        let server = &mut self.links[key].server;
-        server.cancel = Some(after);
-        while server.step() {}
-        server.cancel = None;
-    }
-
-    /// A server that waits for an idle client has its timers armed.
-    fn check_lease(&self) {
-        for Link { core, server, has_answered, role, .. } in &self.links {
-            if matches!(role, Role::Serving(_)) && *has_answered && core.is_at_rest() && server.is_waiting() {
-                // pgpin tells its own values apart by their last few milliseconds.
-                let is_armed = ARMING.iter().all(|(name, _)| server.setting(name).unwrap().starts_with("299"));
-                assert!(is_armed || server.block == Some(true), "an idle backend is disarmed");
-            }
-        }
-    }
-
-    fn check_outcome(&self) {
-        let all = self.archive.iter().chain(self.links.iter().flat_map(|link| &link.server.committed.writes));
-        for (key, client) in self.clients.iter().enumerate() {
-            let (mut heard, expected) = (summarize(&client.heard), summarize(&client.program.replies));
-            heard.truncate(client.disturbed_at.unwrap_or(usize::MAX));
-            if let Some(at) = (0..heard.len()).find(|&at| Some(&heard[at]) != expected.get(at)) {
-                panic!("client {key} heard {} in place of {:?}, as message {at}", heard[at], expected.get(at));
-            }
-            let mut writes: Vec<_> = all.clone().copied().filter(|id| *id as usize / 1000 == key + 1).collect();
-            let mut expected = client.program.writes.clone();
-            if client.has_vanished {
-                expected.truncate(writes.len());
-            }
-            writes.sort_unstable();
-            expected.sort_unstable();
-            assert!(
-                client.disturbed_at.is_some() || writes == expected,
-                "client {key} wrote {writes:?}, not {expected:?}"
-            );
+    fn vanish(&mut self, number: usize) {
+        let client = &mut self.clients[number];
+        if let Some(key) = client.key {
+            client.has_vanished = true;
+            self.workers[client.worker].0.lose_client(key, "connection reset");
         }
     }
 }

@@ -1,19 +1,22 @@
 //! One simulation, decided wholly by a string of bytes, so that a seed or a fuzzer can drive it.
 //!
-//! Each client's program is first run against a server of its own. Then all are run at once through the session core,
-//! with bytes cut and delayed anywhere, and each client must hear the same. A client that is refused or cancelled hears
+//! Each client's program is first run against a server of its own. Then all are run at once through pgpin's relay,
+//! scheduler and session core, with bytes and tasks cut and delayed anywhere, and each client must hear the same. A client that is refused or cancelled hears
 //! the same up to that point, and must still come to its end.
 
-mod engine;
 mod events;
+mod host;
+mod invariants;
 mod program;
 mod server;
 mod sql;
+mod world;
 
 use pgpin::wire::backend::{self, read_row};
 use pgpin::wire::{Fields, PgError, frames};
 
 pub use self::events::simulate;
+pub use self::invariants::Coverage;
 pub use self::program::Program;
 pub use self::sql::SCHEMA;
 

@@ -15,7 +15,7 @@ const THEMES: [&[&str]; 8] = [
     &["SELECT fail()", "SELEC", "TABLE nowhere", "INSERT", "SELECT take(), fail()", "SELECT 1"],
     &[
         "SELECT pg_try_advisory_lock_shared(7)",
-        "SELECT pg_advisory_lock_shared(7)",
+        sql::AWAIT_LOCK,
         "SELECT pg_advisory_unlock_shared(7)",
         "SELECT pg_advisory_unlock_shared(7)",
         "SELECT pg_advisory_unlock_shared(7), 1",
@@ -106,6 +106,19 @@ impl Program {
         server.flush();
         (program.replies, program.writes) = (server.output, server.committed.writes);
         program
+    }
+
+    /// A few simple queries, each sent when the last has been answered.
+    pub fn of_queries(texts: impl Iterator<Item = &'static str>) -> Self {
+        let (mut program, mut server) = (Self::default(), Server::new(&[]));
+        for text in texts {
+            frontend::put_query(&mut program.bytes, text.as_bytes());
+            frontend::put_query(&mut server.input, text.as_bytes());
+            while server.step() {}
+            program.pauses.push((program.bytes.len(), frames(&server.output).count()));
+        }
+        program.bare(frontend::TERMINATE);
+        Self { replies: server.output, ..program }
     }
 
     pub fn mentions(&self, text: &str) -> bool {

@@ -29,6 +29,10 @@ pub struct Server {
     /// Something has run in this transaction, or will.
     pub has_company: bool,
     pub locks: u32,
+    pub pid: i32,
+    /// The other processes that hold the lock, and whether a session holds it in a way that makes a request wait.
+    pub other_holders: Vec<i32>,
+    pub is_lock_taken: bool,
 
     /// Each text, and whether `PREPARE` made it.
     pub statements: BTreeMap<String, (String, bool)>,
@@ -69,7 +73,19 @@ impl Server {
 
     /// Whether it waits for a new request, with all that it had to say sent.
     pub fn is_waiting(&self) -> bool {
-        self.input.is_empty() && self.buffered.is_empty() && !self.is_skipping && self.copied.is_none()
+        self.input.is_empty() && self.buffered.is_empty() && self.is_reading_requests()
+    }
+
+    /// Whether its next message is a Query that waits for the lock.
+    pub fn is_blocked(&self) -> bool {
+        let is_wait = frames(&self.input).next().is_some_and(|(tag, body)| {
+            tag == frontend::QUERY && body.strip_suffix(b"\0") == Some(sql::AWAIT_LOCK.as_bytes())
+        });
+        is_wait && self.is_lock_taken && self.locks == 0 && self.block != Some(true) && self.is_reading_requests()
+    }
+
+    fn is_reading_requests(&self) -> bool {
+        !self.is_skipping && self.copied.is_none()
     }
 
     /// Deals with one message, if a whole one has arrived.
@@ -77,6 +93,9 @@ impl Server {
         let Some((tag, body)) = frames(&self.input).next().map(|(tag, body)| (tag, body.to_vec())) else {
             return false;
         };
+        if self.cancel.is_none() && self.is_blocked() {
+            return false;
+        }
         self.input.drain(..5 + body.len());
         let result = match tag {
             _ if self.copied.is_some() => self.copy(tag, &body),

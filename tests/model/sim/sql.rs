@@ -15,6 +15,8 @@ pub const SCHEMA: &str = "
     CREATE FUNCTION take() RETURNS bool LANGUAGE sql AS 'SELECT pg_try_advisory_lock_shared(7)';
     CREATE FUNCTION enter() RETURNS text LANGUAGE sql AS 'SELECT set_config(''app.x'', ''in'', false)';";
 
+pub const AWAIT_LOCK: &str = "SELECT pg_advisory_lock_shared(7)";
+
 pub const DEFAULTS: [(&str, &str); 8] = [
     ("application_name", ""),
     ("idle_in_transaction_session_timeout", "0"),
@@ -247,6 +249,9 @@ impl Server {
                 || (source.contains("pg_listening_channels") && self.committed.listens)
                 || (source.contains("from_sql") && self.statements.values().any(|(_, from_sql)| *from_sql));
             is_held.then(|| row(&["pin", bits])).into_iter().collect()
+        } else if list.starts_with("DISTINCT 'holder'") {
+            let holders = self.other_holders.iter().copied().chain((self.locks > 0).then_some(self.pid));
+            holders.map(|pid| row(&["holder", &pid.to_string()])).collect()
         } else if list.starts_with("'statements'") {
             vec![row(&["statements", &self.statements.keys().filter(|name| !name.is_empty()).count().to_string()])]
         } else if list.starts_with("s.source") {
@@ -295,7 +300,6 @@ impl Server {
                 self.locks += 1;
                 if name.starts_with("pg_advisory") { "" } else { "t" }.into()
             }
-            "pg_try_advisory_xact_lock_shared" => "t".into(),
             "pg_advisory_unlock_shared" if self.locks == 0 => {
                 self.warn("01000", "LockRelease");
                 "f".into()

@@ -105,7 +105,7 @@ pub fn usage(snapshot: &Snapshot) -> Table {
         usage.running_time += client.running_time;
         usage.idle_time += client.idle_time;
         match client.state {
-            ClientState::Queued | ClientState::Parked(_) => usage.waiting += 1,
+            ClientState::Queued | ClientState::AwaitingLock(_) => usage.waiting += 1,
             ClientState::Running => usage.running += 1,
             ClientState::Idle => usage.holding += usize::from(client.backend.is_some()),
         }

@@ -58,7 +58,7 @@ pub fn sockets(facts: &Facts<'_>, only_active: bool) -> Table {
 
 fn client_sockets<'a>(facts: &'a Facts<'_>) -> Vec<Socket<'a>> {
     let pooled = facts.snapshot.clients.iter().map(|client| {
-        let is_waiting = matches!(client.state, ClientState::Queued | ClientState::Parked(_));
+        let is_waiting = matches!(client.state, ClientState::Queued | ClientState::AwaitingLock(_));
         Socket {
             database: client.pool.config().database.clone(),
             state: match client.state {

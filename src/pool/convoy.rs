@@ -1,0 +1,223 @@
+//! Convoys: when clients are queueing anyway, several clients' reads go to one backend in one write.
+//!
+//! No client may be able to tell. Only whole autocommit reads ride, so running one twice does no harm. A rider keeps
+//! its request until the first byte of its answer has been forwarded. Until then it can leave the convoy at any moment,
+//! to be cancelled or to run elsewhere, and its first answer is dropped when it comes.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::keys::{BackendKey, ClientKey};
+use super::queue::{Queue, Stage};
+use super::request::{Mode, Request};
+use super::sessions::Sessions;
+use super::shapes::Shapes;
+use crate::session::Ride;
+
+const MAX_RIDERS: usize = 32;
+/// A convoy takes its even share of the queue. It takes more while all of it costs the server less than this.
+const BUDGET: Duration = Duration::from_micros(400);
+/// How far down the queue riders are looked for.
+const HORIZON: usize = 96;
+/// With no answer for this long, beyond the link's round trip, those behind the first go elsewhere.
+const STALL: Duration = Duration::from_millis(5);
+const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(200);
+
+#[derive(Debug)]
+pub struct Convoy {
+    /// In the order of their answers.
+    riders: VecDeque<Rider>,
+    /// How many it set out with, and how many of those have been answered.
+    size: usize,
+    answers: usize,
+    /// When the first rider became the first.
+    since: Instant,
+    /// Some of the first rider's answer has been forwarded.
+    is_answering: bool,
+}
+
+#[derive(Debug)]
+struct Rider {
+    /// `None` once it has left.
+    client: Option<ClientKey>,
+    request: Request,
+    ride: Ride,
+}
+
+impl Convoy {
+    /// The client whose answer comes next.
+    #[inline]
+    pub fn first(&self) -> Option<ClientKey> {
+        self.riders.front()?.client
+    }
+
+    /// Whether the first rider can no longer leave unnoticed.
+    pub fn is_answering(&self) -> bool {
+        self.is_answering && self.first().is_some()
+    }
+
+    /// Whether every answer has come.
+    pub fn is_over(&self) -> bool {
+        self.riders.is_empty()
+    }
+
+    /// Those from this position on that still want their answers.
+    #[inline]
+    pub fn riders(&self, from: usize) -> impl DoubleEndedIterator<Item = (ClientKey, &Request, Ride)> {
+        self.riders.iter().skip(from).filter_map(|rider| Some((rider.client?, &rider.request, rider.ride)))
+    }
+
+    pub fn drop_rider(&mut self, client: ClientKey) {
+        self.riders.iter_mut().for_each(|rider| _ = rider.client.take_if(|it| *it == client));
+    }
+
+    /// Some of the first rider's answer has been forwarded. If none had been before, returns the length of its request.
+    #[inline]
+    pub fn note_answering(&mut self) -> Option<usize> {
+        let is_new = !std::mem::replace(&mut self.is_answering, true);
+        self.riders.front().filter(|_| is_new).map(|rider| rider.ride.len as usize)
+    }
+}
+
+/// What becomes of the head of the queue.
+pub enum Boarding {
+    Alone,
+    /// It waits until then for others to join it.
+    Later(Instant),
+    Together(Convoy),
+}
+
+/// What one worker has learnt about one pool's reads, and how many of them are riding.
+pub struct Convoys {
+    shapes: Shapes,
+    /// The quickest answer lately: what the link's round trip costs.
+    round_trip: Duration,
+    /// How many more backends would be busy if there were no convoys.
+    extra_riders: usize,
+    reruns: u64,
+    /// Lists of riders that are not in use, so that a convoy allocates nothing.
+    lists: Vec<VecDeque<Rider>>,
+}
+
+impl Default for Convoys {
+    fn default() -> Self {
+        Self { shapes: Shapes::default(), round_trip: Duration::MAX, extra_riders: 0, reruns: 0, lists: Vec::new() }
+    }
+}
+
+impl Convoys {
+    /// Whether, with a backend for each rider, some client would have to queue.
+    #[inline]
+    pub fn is_short(&self, queued: usize, free: usize) -> bool {
+        queued + self.extra_riders > free
+    }
+
+    /// Decides whether the head of the queue shares this backend, which is one of `free`, with others.
+    pub fn board(
+        &mut self,
+        queue: &Queue,
+        (backend, free): (BackendKey, usize),
+        is_forced: bool,
+        sessions: &mut impl Sessions,
+        now: Instant,
+    ) -> Boarding {
+        let mut riders = self.lists.pop().unwrap_or_default();
+        let queued = queue.len(Stage::Ready);
+        let even_share = queued.div_ceil(free);
+        let (mut cost, mut is_full) = (Duration::ZERO, false);
+        for waiting in queue.stage(Stage::Ready).take(HORIZON) {
+            match self.rider(waiting.client, waiting.request, backend, is_forced, sessions) {
+                Some((rider, own_cost)) => {
+                    riders.push_back(rider);
+                    cost += own_cost;
+                }
+                None if riders.is_empty() => break,
+                None => {}
+            }
+            is_full = riders.len() == MAX_RIDERS || (riders.len() >= even_share && cost >= BUDGET);
+            if is_full {
+                break;
+            }
+        }
+        // While another convoy is out, and due back at any moment, this one can wait to fill up.
+        let may_wait = self.extra_riders > 0 && self.round_trip < BUDGET && riders.len() == queued && !is_full;
+        let boarding = match queue.first_since(Stage::Ready).map(|since| since + BUDGET) {
+            Some(due) if may_wait && !is_forced && now < due => Boarding::Later(due),
+            _ if riders.len() < if is_forced { 1 } else { 2 } => Boarding::Alone,
+            _ => {
+                self.extra_riders += riders.len() - 1;
+                let size = riders.len();
+                return Boarding::Together(Convoy { riders, size, answers: 0, since: now, is_answering: false });
+            }
+        };
+        self.recycle(riders);
+        boarding
+    }
+
+    #[inline]
+    fn rider(
+        &self,
+        client: ClientKey,
+        request: Request,
+        backend: BackendKey,
+        is_forced: bool,
+        sessions: &mut impl Sessions,
+    ) -> Option<(Rider, Duration)> {
+        request.want?.ride.filter(|_| request.mode == Mode::Transaction)?;
+        let want = sessions.want(client, request.want);
+        let ride = want.ride?;
+        let cost = if is_forced { Duration::ZERO } else { self.shapes.cost(ride.shape)? };
+        let rider = Rider { client: Some(client), request: Request { want: Some(want), ..request }, ride };
+        (sessions.is_reading(client) && sessions.can_carry(backend, client)).then_some((rider, cost))
+    }
+
+    /// The first rider has been answered with so many bytes, and is gone from the convoy.
+    #[inline]
+    pub fn advance(&mut self, convoy: &mut Convoy, bytes: usize, now: Instant) {
+        let Some(rider) = convoy.riders.pop_front() else { return };
+        let took = now.saturating_duration_since(std::mem::replace(&mut convoy.since, now));
+        match convoy.answers {
+            0 => self.record(rider.ride.shape, took, bytes),
+            _ => self.shapes.record(rider.ride.shape, took, bytes),
+        }
+        convoy.answers += 1;
+        convoy.is_answering = false;
+    }
+
+    /// A read that had nothing in front of it has been answered.
+    #[inline]
+    pub fn record(&mut self, shape: u32, took: Duration, bytes: usize) {
+        self.round_trip = self.round_trip.min(took);
+        self.shapes.record(shape, took - self.round_trip, bytes);
+    }
+
+    /// When those behind the first rider go elsewhere, unless it is answered.
+    #[inline]
+    pub fn stall_deadline(&self, convoy: &Convoy) -> Instant {
+        convoy.since + STALL + self.round_trip.min(LONGEST_ROUND_TRIP)
+    }
+
+    pub fn note_rerun(&mut self) {
+        self.reruns += 1;
+    }
+
+    pub fn reruns(&self) -> u64 {
+        self.reruns
+    }
+
+    #[inline]
+    pub fn end(&mut self, convoy: Convoy) {
+        self.extra_riders -= convoy.size - 1;
+        self.recycle(convoy.riders);
+    }
+
+    /// The round trip is the least of recent answers, so it is let rise again.
+    pub fn tick(&mut self) {
+        self.round_trip = self.round_trip.saturating_add(self.round_trip / 16);
+    }
+
+    fn recycle(&mut self, mut riders: VecDeque<Rider>) {
+        riders.clear();
+        self.lists.push(riders);
+    }
+}

@@ -1,0 +1,307 @@
+//! Who gets the next backend.
+//!
+//! 1. Clients whose statements would pin are let into the queue while the holders leave a backend for transactions.
+//! 2. A free backend goes to another worker whose client has waited longer, else to the first client that it fits.
+//! 3. With none free, backends that clients keep without need are taken back.
+//! 4. If clients still wait, pinned backends leave for the allowance, and the pool dials or asks others for a backend.
+
+use std::time::{Duration, Instant};
+
+use super::Scheduler;
+use crate::config::Convoys;
+use crate::pool::action::Action;
+use crate::pool::assignments::{BackendState, ClientState};
+use crate::pool::convoy::Boarding;
+use crate::pool::keys::{BackendKey, PoolKey, WaiterKey};
+use crate::pool::member::CloseReason;
+use crate::pool::queue::{Stage, Waiting};
+use crate::pool::quota::{Cap, Place};
+use crate::pool::sessions::Sessions;
+use crate::pool::timers::Timer;
+use crate::session::{Fit, Pins};
+use crate::sql::Effects;
+
+/// A pin that is younger causes no dial.
+const PIN_AGE: Duration = Duration::from_millis(10);
+/// How long a client that no free backend fits waits for a busy one, before a free one is replaced.
+const FIT_WAIT: Duration = Duration::from_millis(5);
+/// How many such clients are considered for each free backend.
+const UNFIT_HORIZON: usize = 32;
+
+impl Scheduler {
+    #[inline]
+    pub(super) fn dispatch(&mut self, pool: PoolKey, sessions: &mut impl Sessions) -> Option<Action> {
+        if let Some(action) = self.admit_holders(pool) {
+            return Some(action);
+        }
+        let shard = &self.shards[pool];
+        let is_open = !shard.rules.paused;
+        if is_open && shard.is_wanted(self.worker) {
+            let action = self.use_spare(pool, sessions).or_else(|| self.hand_out(pool, sessions));
+            if action.is_some() {
+                return action;
+            }
+        }
+        let shard = &mut self.shards[pool];
+        if !shard.kept.is_empty() && shard.is_contended(self.worker) {
+            shard.kept.drain(..).for_each(|backend| self.to_review.push(backend));
+            self.to_dispatch.push(pool);
+            return None;
+        }
+        is_open.then(|| self.grow(pool, sessions))?
+    }
+
+    /// Clients take their turns for the allowance across workers: each worker says how long its first has waited.
+    #[inline]
+    fn admit_holders(&mut self, pool: PoolKey) -> Option<Action> {
+        let shard = &mut self.shards[pool];
+        while let Some(waiter) = shard.queue.first(Stage::Allowance) {
+            let Some(holder) = shard.try_hold(self.worker, shard.queue.get(waiter).since) else { break };
+            shard.queue.admission(waiter).holder = Some(holder);
+            shard.queue.advance(waiter, Stage::Ready);
+        }
+        let first = shard.queue.first_since(Stage::Allowance);
+        if self.workers > 1 && std::mem::replace(&mut shard.published, first) != first {
+            match first {
+                Some(since) => shard.capacity.for_allowance.publish(self.worker, 1, since),
+                None => shard.capacity.for_allowance.withdraw(self.worker),
+            }
+            return Some(Action::WakeWorkers(pool));
+        }
+        let measures = first.is_some() && shard.rules.measures_room && shard.growth.start_measuring(self.now);
+        measures.then_some(Action::MeasureRoom(pool))
+    }
+
+    /// With no free backend, brings a spare one into the pool, in the place of one that is pinned if need be.
+    #[inline]
+    fn use_spare(&mut self, pool: PoolKey, sessions: &impl Sessions) -> Option<Action> {
+        let &spare = self.assignments.spare(pool).last().filter(|_| !self.has_free(pool))?;
+        let capacity = &self.shards[pool].capacity;
+        if !capacity.quota.join_pool(self.members[spare].permit()) {
+            if self.members[spare].permit().place() != Place::Allowance {
+                return None;
+            }
+            let Some(at) = self.first_pinned(pool, sessions) else {
+                // Another worker may have a pinned backend in the pool.
+                let quota = &capacity.quota;
+                let is_useful = self.shards[pool].holders_inside.is_empty()
+                    && quota.holders() + self.assignments.spare(pool).len() > quota.pinned();
+                let recipient = is_useful.then(|| capacity.for_backends.recipient(self.worker, None))?;
+                return recipient.map(|worker| Action::Transfer(spare, worker));
+            };
+            let pinned = self.shards[pool].holders_inside.remove(at);
+            let [pinned, spare] = self.members.get_disjoint_mut([pinned, spare])?;
+            pinned.permit().swap_places(spare.permit());
+        }
+        self.assignments.set(spare, BackendState::Free);
+        None
+    }
+
+    /// The position in `holders_inside` of the first backend that waits for a lock, or is known to hold something.
+    fn first_pinned(&self, pool: PoolKey, sessions: &impl Sessions) -> Option<usize> {
+        self.shards[pool].holders_inside.iter().map(|&backend| sessions.backend(backend)).position(|core| {
+            core.effects_in_flight().contains(Effects::WAIT) || !(core.pins() - Pins::TRANSACTION).is_empty()
+        })
+    }
+
+    #[inline]
+    fn hand_out(&mut self, pool: PoolKey, sessions: &mut impl Sessions) -> Option<Action> {
+        let shard = &self.shards[pool];
+        if let Some(&oldest) = self.assignments.free(pool).first()
+            && shard.capacity.for_backends.is_wanted_elsewhere(self.worker)
+            && let Some(worker) = shard.capacity.for_backends.recipient(self.worker, shard.queue.demand_since())
+        {
+            return Some(Action::Transfer(oldest, worker));
+        }
+        for stage in [Stage::Relief, Stage::Unfit] {
+            let mut next = self.shards[pool].queue.first(stage);
+            for _ in 0..UNFIT_HORIZON {
+                let Some(waiter) = next else { break };
+                next = self.shards[pool].queue.behind(waiter);
+                if let Some(action) = self.serve_apart(pool, waiter, sessions) {
+                    return Some(action);
+                }
+            }
+        }
+        while self.has_free(pool) {
+            let waiter = self.shards[pool].queue.first(Stage::Ready)?;
+            match self.best_of(pool, self.assignments.free(pool), waiter, sessions) {
+                Some(backend) => return self.serve(pool, waiter, backend, sessions),
+                None => {
+                    self.shards[pool].queue.advance(waiter, Stage::Unfit);
+                    self.to_dispatch.push(pool);
+                }
+            }
+        }
+        None
+    }
+
+    /// The backend that fits a waiter best: of equals the latest, unless each needs a replay. Then it is the one that
+    /// has been idle longest, as that is the least likely to be missed.
+    #[inline]
+    fn best_of(
+        &self,
+        pool: PoolKey,
+        backends: &[BackendKey],
+        waiter: WaiterKey,
+        sessions: &mut impl Sessions,
+    ) -> Option<BackendKey> {
+        let &Waiting { client, request, .. } = self.shards[pool].queue.get(waiter);
+        let want = request.want.filter(|_| !backends.is_empty()).map(|want| sessions.want(client, Some(want)));
+        let (goal, mut best) = (sessions.best_fit(client), (Fit::Unfit, None));
+        for &backend in backends.iter().rev() {
+            match sessions.fit(backend, client, want.as_ref()) {
+                fit if fit >= goal => return Some(backend),
+                fit if fit > best.0 || (fit == Fit::Usable && fit == best.0) => best = (fit, Some(backend)),
+                _ => {}
+            }
+        }
+        best.1
+    }
+
+    /// Gives a free backend to the head of the queue, and to others that can share its write if that is worth it.
+    #[inline]
+    fn serve(
+        &mut self,
+        pool: PoolKey,
+        waiter: WaiterKey,
+        backend: BackendKey,
+        sessions: &mut impl Sessions,
+    ) -> Option<Action> {
+        if sessions.is_outdated(backend) {
+            return Some(Action::Close(backend, CloseReason::Other("outdated")));
+        }
+        let (shard, free) = (&mut self.shards[pool], self.assignments.free(pool).len());
+        let is_forced = shard.rules.convoys == Convoys::Forced;
+        let may_ride = shard.queue.get(waiter).stage == Stage::Ready && shard.rules.convoys != Convoys::Off;
+        if !may_ride || !(is_forced || shard.convoys.is_short(shard.queue.len(Stage::Ready), free)) {
+            return Some(self.attach(pool, waiter, backend));
+        }
+        sessions.observe_catalog(pool);
+        match shard.convoys.board(&shard.queue, (backend, free), is_forced, sessions, self.now) {
+            Boarding::Alone => Some(self.attach(pool, waiter, backend)),
+            Boarding::Later(due) => self.dispatch_at(pool, Some(due)),
+            Boarding::Together(convoy) => {
+                for (client, ..) in convoy.riders(0) {
+                    if let Some((_, ClientState::Waiting(waiter))) = self.client(client) {
+                        self.dequeue(pool, waiter);
+                    }
+                }
+                self.transition(backend, BackendState::Convoy(convoy));
+                Some(Action::Board(backend))
+            }
+        }
+    }
+
+    /// Serves a client that waits outside the main queue, with a backend that is opened for it alone if need be.
+    fn serve_apart(&mut self, pool: PoolKey, waiter: WaiterKey, sessions: &mut impl Sessions) -> Option<Action> {
+        let &Waiting { client, since, stage, .. } = self.shards[pool].queue.get(waiter);
+        let spare = if stage == Stage::Relief { self.assignments.spare(pool) } else { &[] };
+        let found =
+            [self.assignments.free(pool), spare].into_iter().find_map(|it| self.best_of(pool, it, waiter, sessions));
+        if let Some(backend) = found {
+            return self.serve(pool, waiter, backend, sessions);
+        }
+        let shard = &mut self.shards[pool];
+        if shard.queue.admission(waiter).is_dialled {
+            return None;
+        }
+        if let Err(due) = shard.growth.may_dial(self.now) {
+            return self.dispatch_at(pool, due);
+        }
+        let quota = &shard.capacity.quota;
+        let permit =
+            quota.permit(false).ok().or_else(|| (stage == Stage::Relief).then(|| quota.relief_permit().ok())?);
+        let free = self.assignments.free(pool);
+        let action = match (permit, free.first().or(spare.first())) {
+            (Some(permit), _) => Action::Dial(pool, shard.growth.start_dial(permit, Some(client))),
+            (None, Some(_)) if self.now < since + FIT_WAIT && free.len() < quota.pooled() => {
+                return self.dispatch_at(pool, Some(since + FIT_WAIT));
+            }
+            (None, Some(&oldest)) => Action::Replace(oldest, client),
+            (None, None) => return None,
+        };
+        shard.queue.admission(waiter).is_dialled = true;
+        Some(action)
+    }
+
+    /// Gets more backends for the clients that are still waiting.
+    #[inline]
+    fn grow(&mut self, pool: PoolKey, sessions: &impl Sessions) -> Option<Action> {
+        let is_exhausted = !self.has_free(pool);
+        let shard = &mut self.shards[pool];
+        let short = if is_exhausted { shard.queue.demand().saturating_sub(shard.growth.dialling()) } else { 0 };
+        if short == 0 && shard.growth.stop_asking() {
+            shard.capacity.for_backends.withdraw(self.worker);
+        }
+        if is_exhausted && !shard.holders_inside.is_empty() {
+            let wanted = short + usize::from(shard.capacity.for_backends.is_wanted_elsewhere(self.worker));
+            if let Some(action) = self.move_pins_out(pool, wanted, sessions) {
+                return Some(action);
+            }
+        }
+        let shard = &mut self.shards[pool];
+        let (rules, quota) = (&shard.rules, &shard.capacity.quota);
+        let Some(since) = (short > 0).then(|| shard.queue.demand_since()).flatten() else {
+            let is_low = self.worker == 0 && quota.pooled() < rules.min_size && shard.growth.dialling() == 0;
+            let permit = (is_low && shard.growth.may_dial(self.now).is_ok()).then(|| quota.permit(false).ok())??;
+            return Some(Action::Dial(pool, shard.growth.start_dial(permit, None)));
+        };
+        let with_reserve = rules.reserve_size > 0 && self.now >= since + rules.reserve_timeout;
+        let mut cap = None;
+        if quota.pooled() < rules.size || with_reserve {
+            match shard.growth.may_dial(self.now).map(|()| quota.permit(with_reserve)) {
+                Ok(Ok(permit)) => return Some(Action::Dial(pool, shard.growth.start_dial(permit, None))),
+                Ok(Err(full)) => cap = full,
+                Err(due) => _ = self.dispatch_at(pool, due),
+            }
+        }
+        self.ask_others(pool, short, since, cap)
+    }
+
+    /// Moves pinned backends to the allowance, until the pool has so many vacancies.
+    fn move_pins_out(&mut self, pool: PoolKey, wanted: usize, sessions: &impl Sessions) -> Option<Action> {
+        while self.shards[pool].capacity.quota.vacancies() < wanted {
+            let at = self.first_pinned(pool, sessions)?;
+            let shard = &mut self.shards[pool];
+            let member = &mut self.members[shard.holders_inside[at]];
+            let due = member.holding_since()? + PIN_AGE;
+            if self.now < due {
+                return self.dispatch_at(pool, Some(due));
+            }
+            if shard.rules.measures_room && !shard.growth.knows_room(self.now) {
+                return shard.growth.start_measuring(self.now).then_some(Action::MeasureRoom(pool));
+            }
+            if !shard.capacity.quota.leave_pool(member.permit()) {
+                break;
+            }
+            shard.holders_inside.remove(at);
+            if shard.capacity.for_backends.is_wanted_elsewhere(self.worker) {
+                self.outbox.push_back(Action::WakeWorkers(pool));
+            }
+        }
+        None
+    }
+
+    /// Asks the other workers for backends, and the other pools for a place under the cap that is full.
+    #[inline]
+    fn ask_others(&mut self, pool: PoolKey, short: usize, since: Instant, cap: Option<Cap>) -> Option<Action> {
+        if self.workers == 1 && cap.is_none() {
+            return None;
+        }
+        let shard = &mut self.shards[pool];
+        let due = shard.growth.next_ask(since, !self.assignments.backends(pool).is_empty());
+        if self.now < due {
+            return self.dispatch_at(pool, Some(due));
+        }
+        shard.growth.note_ask(self.now - since, cap.is_some(), self.now);
+        shard.capacity.for_backends.publish(self.worker, short.min(1 + shard.rules.size / 4), since);
+        Some(cap.map_or(Action::WakeWorkers(pool), |cap| Action::MakeRoom(pool, cap)))
+    }
+
+    #[inline]
+    fn dispatch_at(&mut self, pool: PoolKey, due: Option<Instant>) -> Option<Action> {
+        self.timers.set(Timer::Pool(pool), due?);
+        None
+    }
+}

@@ -1,0 +1,70 @@
+//! One worker's part of a pool.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::pool::convoy::Convoys;
+use crate::pool::growth::Growth;
+use crate::pool::keys::{BackendKey, ClientKey};
+use crate::pool::queue::{Queue, Stage};
+use crate::pool::quota::Holder;
+use crate::pool::rules::{Capacity, Rules};
+use crate::pool::scan::LockScan;
+
+pub(super) struct Shard {
+    pub capacity: Arc<Capacity>,
+    pub rules: Rules,
+    pub queue: Queue,
+    pub growth: Growth,
+    pub convoys: Convoys,
+    pub scan: LockScan,
+    /// The backends that count against `pool_size` while their clients are holders, the earliest first.
+    pub holders_inside: Vec<BackendKey>,
+    /// The backends that could be taken back from their clients, if somebody wanted them.
+    pub kept: Vec<BackendKey>,
+    /// The clients of a program that has stalled the pool.
+    pub relieved: Vec<ClientKey>,
+    /// Since when the first client has waited for the allowance, as the other workers were last told.
+    pub published: Option<Instant>,
+    pub last_release: Instant,
+}
+
+impl Shard {
+    pub fn new(capacity: Arc<Capacity>, now: Instant) -> Self {
+        Self {
+            capacity,
+            rules: Rules::default(),
+            queue: Queue::default(),
+            growth: Growth::default(),
+            convoys: Convoys::default(),
+            scan: LockScan::default(),
+            holders_inside: Vec::new(),
+            kept: Vec::new(),
+            relieved: Vec::new(),
+            published: None,
+            last_release: now,
+        }
+    }
+
+    /// Whether a client on any worker would take a backend now.
+    #[inline]
+    pub fn is_wanted(&self, worker: usize) -> bool {
+        self.queue.demand() > 0 || self.capacity.for_backends.is_wanted_elsewhere(worker)
+    }
+
+    /// Whether it is worth finding out if a client holds anything. One that does not frees room among the holders too.
+    #[inline]
+    pub fn is_contended(&self, worker: usize) -> bool {
+        self.is_wanted(worker)
+            || self.rules.paused
+            || self.rules.closing
+            || self.queue.len(Stage::Allowance) > 0
+            || self.capacity.for_allowance.is_wanted_elsewhere(worker)
+    }
+
+    /// Counts a client that has waited since then as a holder, if there is room and no other worker's client is first.
+    pub fn try_hold(&self, worker: usize, since: Instant) -> Option<Holder> {
+        let is_first = !self.capacity.for_allowance.is_behind(worker, Some(since));
+        is_first.then(|| self.capacity.quota.try_hold())?
+    }
+}

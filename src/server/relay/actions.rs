@@ -1,0 +1,180 @@
+//! Carrying out what the scheduler has decided.
+
+use super::client::Phase;
+use super::host::{Host, Socket, Source};
+use super::table::Peer;
+use super::task::{Fate, Task};
+use super::{Relay, fail_on_request};
+use crate::pool::{Action, BackendKey, ClientKey, CloseReason, Mode, PINNING, Sessions};
+use crate::server::Count;
+use crate::session::{Cleanup, Want};
+use crate::wire::Sink;
+
+impl<H: Host> Relay<H> {
+    #[inline]
+    pub(super) fn carry_out(&mut self, action: Action) {
+        self.table.busy_with = action.backend().map(Peer::Server);
+        let now = self.table.now;
+        match action {
+            Action::Attach { client, backend, want, has_awaited_lock } => {
+                self.attach(client, backend, want, has_awaited_lock)
+            }
+            Action::Board(backend) => self.board(backend),
+            Action::Submit(client, backend) => {
+                self.table.clients[client].stop_expecting();
+                self.submit(client, backend, &[]);
+            }
+            Action::Pass(backend) => self.table.servers[backend].core_mut().clear(),
+            Action::Begin(client, backend) => {
+                self.table.with_server(backend, |clients, core, out, env| {
+                    core.begin(clients[client].session_mut(), out.buffer(), env);
+                });
+                self.table.servers[backend].note_begin();
+                self.table.servers[backend].flush(now);
+            }
+            Action::Check(client, backend) => {
+                self.table.with_server(backend, |clients, core, out, env| {
+                    core.ask(clients[client].session(), out.buffer(), env)
+                });
+                self.table.servers[backend].flush(now);
+            }
+            Action::ScanLocks(backend) => {
+                let subjects = self.scheduler.scan_subjects(self.table.servers[backend].pool());
+                let pids: Vec<_> = subjects.iter().map(|&subject| self.table.servers[subject].origin().pid).collect();
+                self.table.with_server(backend, |_, core, out, env| core.take_census(&pids, out.buffer(), env));
+                self.table.servers[backend].flush(now);
+            }
+            Action::RefreshCatalog(backend) => {
+                let server = &mut self.table.servers[backend];
+                server.set_catalog_ticket(self.table.pools[server.pool()].source.refresh_catalog());
+            }
+            Action::Resolve(client, backend) => {
+                self.table.observe_catalog(self.table.servers[backend].pool());
+                self.table.with_server(backend, |clients, core, _, env| core.resolve(clients[client].session(), env));
+            }
+            Action::Release { client, backend, lingered_in_vain } => self.release(client, backend, lingered_in_vain),
+            Action::EndConvoy(backend) => {
+                let server = &mut self.table.servers[backend];
+                server.core_mut().vacate();
+                server.socket.resume_reading();
+            }
+            Action::Clean { backend, is_first } => self.clean(backend, is_first),
+            Action::Recheck(backend) => {
+                self.table.with_server(backend, |_, core, out, env| core.recheck(out.buffer(), env.rules));
+                self.table.servers[backend].flush(now);
+            }
+            Action::Close(backend, reason) => {
+                if let CloseReason::Timeout(timeout) = reason {
+                    self.table.pools[self.table.servers[backend].pool()].stats.timeouts[timeout as usize] += 1;
+                }
+                self.remove_server(backend, |_, member| Fate::Close {
+                    reason: reason.to_string(),
+                    permit: member.into_permit(),
+                });
+            }
+            Action::Replace(backend, client) => {
+                let pool = self.table.servers[backend].pool();
+                self.table.pools[pool].stats.add(Count::Replacements, 1);
+                self.remove_server(backend, |scheduler, member| Fate::Replace(scheduler.redial(pool, member, client)));
+            }
+            Action::Abandon(backend, reason) => {
+                self.table.pools[self.table.servers[backend].pool()].stats.add(Count::FailedCleanups, 1);
+                self.drop_server(backend, reason.into(), true);
+            }
+            Action::Transfer(backend, worker) => {
+                self.remove_server(backend, |_, member| Fate::Transfer(member, worker))
+            }
+            Action::Cancel(backend) => self.tasks.push_back(Task::Cancel(backend)),
+            Action::Dial(pool, dial) => self.tasks.push_back(Task::Dial(pool, Box::new(dial))),
+            Action::MeasureRoom(pool) => self.tasks.push_back(Task::MeasureRoom(pool)),
+            Action::MakeRoom(pool, cap) => self.tasks.push_back(Task::MakeRoom(pool, cap)),
+            Action::WakeWorkers(pool) => self.tasks.push_back(Task::WakeWorkers(pool)),
+            Action::Call(worker, client) => self.tasks.push_back(Task::Call(worker, client)),
+        }
+    }
+
+    #[inline]
+    fn attach(&mut self, key: ClientKey, backend: BackendKey, want: Option<Want>, has_awaited_lock: bool) {
+        if self.end_if_objectionable(key) {
+            return;
+        }
+        let asked_at = self.table.clients[key].since();
+        self.note_assignment(key, backend);
+        let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
+        let want = want.unwrap_or_default();
+        server.start_usage((has_awaited_lock && want.plain).then_some(asked_at), self.table.now);
+        server.core_mut().foresee(want.effects, &self.table.pools[client.pool()].view().catalog);
+        // The scheduler has admitted this request already.
+        let would_stop = want.runs && want.effects.intersects(PINNING) && !client.session().is_in_transaction();
+        if (would_stop || client.mode() == Mode::Session) && server.terms.policy.limits_holders {
+            server.core_mut().clear();
+        }
+        if client.phase() == Phase::LoggingIn {
+            self.tasks.push_back(Task::Welcome(key, server.origin().pid));
+        }
+    }
+
+    #[inline]
+    fn note_assignment(&mut self, client: ClientKey, backend: BackendKey) {
+        let (client, server) = (&mut self.table.clients[client], &mut self.table.servers[backend]);
+        let waited = client.assign(server.origin().server, self.table.now);
+        server.note_client(client.id());
+        let stats = &mut self.table.pools[server.pool()].stats;
+        stats.add(Count::Assignments, 1);
+        stats.add_time(Count::WaitMicros, waited);
+        stats.queue_wait.record(waited);
+    }
+
+    #[inline]
+    fn board(&mut self, backend: BackendKey) {
+        self.table.servers[backend].take_answer_len();
+        self.table.servers[backend].core_mut().start_convoy();
+        let mut riders = 0;
+        while let Some((client, len)) = self.scheduler.rider(backend, riders) {
+            riders += 1;
+            self.note_assignment(client, backend);
+            self.table.busy_with = Some(Peer::Client(client));
+            self.table.with_server(backend, |clients, core, out, env| {
+                let (session, input) = clients[client].request();
+                fail_on_request(&input[..len], b"pgpin_fail_riding");
+                let sent = core.submit(session, &input[..len], out, env);
+                assert_eq!(sent.map(|(len, _)| len), Ok(len), "a request that may ride goes at once");
+            });
+        }
+        let server = &mut self.table.servers[backend];
+        self.table.pools[server.pool()].stats.add(Count::Riders, riders as u64);
+        server.note_boarding();
+        server.flush(self.table.now);
+    }
+
+    #[inline]
+    fn release(&mut self, key: ClientKey, backend: BackendKey, lingered_in_vain: bool) {
+        let (client, server, now) = (&mut self.table.clients[key], &mut self.table.servers[backend], self.table.now);
+        if lingered_in_vain {
+            client.session_mut().shorten_linger();
+        }
+        let needs_session_route = server.end_usage(&mut self.table.pools[client.pool()].stats, now);
+        let refusal = server.core_mut().vacate();
+        server.socket.resume_reading();
+        client.detach(now);
+        self.after_detach(key, needs_session_route);
+        if let Some(error) = refusal {
+            self.answer_with(key, &error);
+        }
+    }
+
+    fn clean(&mut self, backend: BackendKey, is_first: bool) {
+        let server = &mut self.table.servers[backend];
+        if is_first {
+            server.start_cleanup(&mut self.table.pools[server.pool()].stats, self.table.now);
+        }
+        let was_padding = server.core().carry_over() > 0;
+        let (core, out, terms) = server.parts();
+        let progress = core.clean(out.buffer(), &terms.rules);
+        server.flush(self.table.now);
+        // Padding has no answer, so the next step follows as soon as the server has taken it.
+        if !(was_padding && progress == Cleanup::Waiting) {
+            self.scheduler.cleaned(backend, progress);
+        }
+    }
+}

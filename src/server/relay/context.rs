@@ -1,0 +1,77 @@
+//! What the sessions of one pool have in common on one worker.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::host::{Host, Source, View};
+use super::terms::Terms;
+use crate::pool::PINNING;
+use crate::server::{Count, Stats};
+use crate::session::{Env, Log};
+use crate::sql::Effects;
+use crate::upstream::ServerId;
+
+pub struct Context<H: Host> {
+    pub source: H::Source,
+    /// For clients with no backend: from the server's latest profile.
+    pub terms: Arc<Terms>,
+    pub stats: Stats,
+    view: View,
+    /// The servers that a dial was meant for and did not reach. Their clients may go to any other.
+    unreachable: Vec<ServerId>,
+}
+
+impl<H: Host> Context<H> {
+    pub(super) fn new(source: H::Source, now: Instant) -> Self {
+        let (catalog, trust) = source.catalog(None).expect("any catalog differs from none");
+        let view = View { catalog, trust, changed_at: now };
+        Self { source, terms: Arc::default(), stats: Stats::default(), view, unreachable: Vec::new() }
+    }
+
+    #[inline]
+    pub(super) fn view(&self) -> &View {
+        &self.view
+    }
+
+    /// To be called before a client's statement is judged.
+    #[inline]
+    pub(super) fn observe_catalog(&mut self, now: Instant) {
+        if let Some((catalog, trust)) = self.source.catalog(Some(&self.view)) {
+            self.view = View { catalog, trust, changed_at: now };
+        }
+    }
+
+    #[inline]
+    pub(super) fn env<'a>(&'a self, terms: &'a Terms, now: Instant, log: &'a mut Log) -> Env<'a> {
+        let View { catalog, trust, .. } = &self.view;
+        let gated = if terms.policy.limits_holders { PINNING } else { Effects::empty() };
+        Env { now, rules: &terms.rules, catalog, trust: *trust, gated, known: self.source.known_statements(), log }
+    }
+
+    /// Adds what the core has counted to the statistics.
+    #[inline]
+    pub(super) fn tally(&mut self, log: &mut Log) {
+        for (count, amount) in [
+            (Count::Queries, &mut log.queries),
+            (Count::ClientParses, &mut log.client_parses),
+            (Count::ServerParses, &mut log.server_parses),
+            (Count::Binds, &mut log.binds),
+            (Count::Questions, &mut log.questions),
+            (Count::Replays, &mut log.replays),
+            (Count::RefusedLocks, &mut log.refused_locks),
+        ] {
+            self.stats.add(count, std::mem::take(amount));
+        }
+    }
+
+    pub(super) fn note_dial(&mut self, wanted: Option<ServerId>, reached: ServerId) {
+        self.unreachable.retain(|&server| server != reached && Some(server) != wanted);
+        self.unreachable.extend(wanted.filter(|&wanted| wanted != reached && self.terms.policy.keeps_server));
+    }
+
+    /// Whether a client that has used the server `home` may be served by `server`.
+    #[inline]
+    pub(super) fn may_serve(&self, server: ServerId, home: Option<ServerId>) -> bool {
+        !self.terms.policy.keeps_server || home.is_none_or(|home| home == server || self.unreachable.contains(&home))
+    }
+}

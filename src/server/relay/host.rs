@@ -1,0 +1,87 @@
+//! What the relay needs of the world around it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use bytes::Bytes;
+
+use crate::config::Timeouts;
+use crate::pool::Capacity;
+use crate::session::{KnownStatements, Session, Trust};
+use crate::sql::Catalog;
+use crate::wire::{PgError, Sink};
+
+pub trait Host: Sized {
+    type Socket: Socket;
+    type Source: Source;
+    /// What the host keeps with each client, and with each server connection.
+    type Client: AsRef<Timeouts>;
+    type Server;
+
+    /// Why a client must be disconnected before it runs another statement. It is asked before each assignment.
+    fn objection(client: &mut Self::Client, session: &Session, source: &Self::Source) -> Option<PgError>;
+
+    /// The server has ended one of the pool's backends with this error.
+    fn note_fatal(source: &Self::Source, error: &PgError);
+}
+
+/// The writing side of a connection. What is put in its buffer waits until it is flushed.
+pub trait Socket: Sink {
+    /// Sends what the peer will take.
+    fn flush(&mut self);
+
+    /// Passes on a long message, which a socket may keep without copying it.
+    fn relay_shared(&mut self, bytes: Bytes) {
+        self.relay(&bytes);
+    }
+
+    fn unsent_len(&self) -> usize;
+
+    /// Whether the peer is behind with its reading, so that no more should be made for it.
+    fn is_blocked(&self) -> bool;
+
+    /// From now on, what is written is dropped.
+    fn mute(&mut self);
+
+    /// There may be room again for what the peer sends.
+    fn resume_reading(&mut self);
+}
+
+/// One pool, as all workers share it.
+pub trait Source {
+    fn capacity(&self) -> &Arc<Capacity>;
+
+    fn known_statements(&self) -> &KnownStatements;
+
+    /// Rises when the backends that are open should give way to new ones.
+    fn epoch(&self) -> u64;
+
+    /// Whether there is a pool for `session_url`.
+    fn has_session_route(&self) -> bool;
+
+    /// The latest catalog and how far it can be believed, unless they are still those of `view`.
+    fn catalog(&self, view: Option<&View>) -> Option<(Arc<Catalog>, Trust)>;
+
+    /// Has the catalog read again, and returns a ticket for [`has_refreshed`](Self::has_refreshed).
+    fn refresh_catalog(&self) -> u64;
+
+    fn has_refreshed(&self, ticket: u64) -> bool;
+
+    /// DDL may have been committed. With `setters`, it may have defined code that changes settings; with `defaults`, it
+    /// may have altered a role or a database.
+    fn doubt_catalog(&self, setters: bool, defaults: bool);
+}
+
+/// The catalog, as one worker last saw it.
+pub struct View {
+    pub catalog: Arc<Catalog>,
+    pub trust: Trust,
+    pub changed_at: Instant,
+}
+
+impl View {
+    #[inline]
+    pub fn is_of(&self, catalog: &Arc<Catalog>, trust: Trust) -> bool {
+        self.trust == trust && Arc::ptr_eq(&self.catalog, catalog)
+    }
+}

@@ -1,0 +1,231 @@
+//! The relay joins the scheduler to the session core: it moves bytes between clients and backends, reports to the
+//! scheduler what came of that, and carries out its actions.
+//!
+//! It reads no socket and no clock. A [`Host`] gives it bytes and the time, and does the [`Task`]s that need the outside
+//! world. The host is a worker's engine, or the model test.
+//!
+//! | file | job |
+//! |---|---|
+//! | `traffic` | bytes from a client, and from a server |
+//! | `actions` | what the scheduler has decided |
+//! | `endings` | refusals, cancels, and the loss of a client or a backend |
+//! | `client`, `server`, `context` | one client; one server connection; one pool on this worker |
+//! | `table` | all of those, as the scheduler may see them |
+//! | `terms` | what the configuration and the kind of server settle |
+//! | `backlog`, `uploads` | bytes that wait, and the limit on long statements among them |
+//! | `host`, `task` | what the relay needs of its host |
+
+mod actions;
+mod backlog;
+mod client;
+mod context;
+mod endings;
+mod host;
+mod server;
+mod table;
+mod task;
+mod terms;
+mod traffic;
+mod uploads;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use self::backlog::Backlog;
+pub use self::client::{Client, Phase};
+pub use self::context::Context;
+pub use self::endings::Loss;
+pub use self::host::{Host, Socket, Source, View};
+pub use self::server::{Origin, Server};
+pub use self::table::Peer;
+use self::table::Table;
+pub use self::task::{Fate, Parting, Task};
+pub use self::terms::{Policy, Terms};
+pub use self::uploads::UploadBudget;
+use super::Count;
+use crate::pool::{BackendKey, ClientKey, Dial, Member, PoolKey, Reach, Scheduler, Worklist};
+
+pub struct Relay<H: Host> {
+    scheduler: Scheduler,
+    table: Table<H>,
+    uploads: Arc<UploadBudget>,
+    tasks: VecDeque<Task<H>>,
+    /// Clients with no backend whose input has yet to be looked at.
+    resumed: Worklist<ClientKey>,
+}
+
+impl<H: Host> Relay<H> {
+    /// For one of so many workers, with room set aside for so many clients.
+    pub fn new(worker: usize, workers: usize, clients: usize, uploads: Arc<UploadBudget>, now: Instant) -> Self {
+        Self {
+            scheduler: Scheduler::new(worker, workers, clients, now),
+            table: Table::new(clients, now),
+            uploads,
+            tasks: VecDeque::new(),
+            resumed: Worklist::default(),
+        }
+    }
+
+    /// Sets the time of the events that follow.
+    #[inline]
+    pub fn set_time(&mut self, now: Instant) {
+        self.table.now = now;
+        self.scheduler.set_time(now);
+    }
+
+    #[inline]
+    pub fn now(&self) -> Instant {
+        self.table.now
+    }
+
+    /// Fires the timers that have run out. If the scheduler's tick is among them, returns how late it is.
+    pub fn fire_timers(&mut self) -> Option<Duration> {
+        let lateness = self.scheduler.fire_timers()?;
+        for backend in self.backends() {
+            if self.scheduler.is_long_idle(backend, &self.table) {
+                self.table.servers[backend].core_mut().doubt_unconfirmed();
+            }
+        }
+        Some(lateness)
+    }
+
+    /// Does all that follows from the events so far, up to the next thing that only the host can do.
+    #[inline]
+    pub fn poll(&mut self, reach: Reach) -> Option<Task<H>> {
+        loop {
+            self.table.busy_with = None;
+            if let Some(task) = self.tasks.pop_front() {
+                return Some(task);
+            }
+            match self.resumed.pop() {
+                Some(client) => self.take_input(client, &[]),
+                None => {
+                    let action = self.scheduler.poll(reach, &mut self.table)?;
+                    self.carry_out(action);
+                }
+            }
+        }
+    }
+
+    #[inline]
+    pub fn scheduler(&self) -> &Scheduler {
+        &self.scheduler
+    }
+
+    /// For the events that concern no bytes. Clients, backends and pools come and go through the relay.
+    pub fn scheduler_mut(&mut self) -> &mut Scheduler {
+        &mut self.scheduler
+    }
+
+    #[inline]
+    pub fn client(&self, client: ClientKey) -> Option<&Client<H>> {
+        self.table.clients.get(client)
+    }
+
+    #[inline]
+    pub fn client_mut(&mut self, client: ClientKey) -> Option<&mut Client<H>> {
+        self.table.clients.get_mut(client)
+    }
+
+    pub fn clients(&self) -> impl Iterator<Item = (ClientKey, &Client<H>)> {
+        self.table.clients.iter()
+    }
+
+    #[inline]
+    pub fn server(&self, backend: BackendKey) -> Option<&Server<H>> {
+        self.table.servers.get(backend).map(|server| &**server)
+    }
+
+    #[inline]
+    pub fn server_mut(&mut self, backend: BackendKey) -> Option<&mut Server<H>> {
+        self.table.servers.get_mut(backend).map(|server| &mut **server)
+    }
+
+    pub fn servers(&self) -> impl Iterator<Item = (BackendKey, &Server<H>)> {
+        self.table.servers.iter().map(|(backend, server)| (backend, &**server))
+    }
+
+    /// The backends that there are now, for a loop that may remove some.
+    pub fn backends(&self) -> Vec<BackendKey> {
+        self.table.servers.keys().collect()
+    }
+
+    /// The backend that a client is attached to or rides on.
+    pub fn server_of(&self, client: ClientKey) -> Option<(BackendKey, &Server<H>)> {
+        let backend = self.scheduler.client(client)?.1.backend()?;
+        Some((backend, self.server(backend)?))
+    }
+
+    /// The client that a backend's next reply is for.
+    #[inline]
+    pub fn client_of(&self, backend: BackendKey) -> Option<(ClientKey, &Client<H>)> {
+        let client = self.scheduler.occupation(backend).client()?;
+        Some((client, self.client(client)?))
+    }
+
+    pub fn context(&self, pool: PoolKey) -> &Context<H> {
+        &self.table.pools[pool]
+    }
+
+    pub fn context_mut(&mut self, pool: PoolKey) -> &mut Context<H> {
+        &mut self.table.pools[pool]
+    }
+
+    pub fn contexts(&self) -> impl Iterator<Item = (PoolKey, &Context<H>)> {
+        self.table.pools.iter()
+    }
+
+    /// Has a backend forget the clients that it served before the audit's last period.
+    pub fn start_audit_period(&mut self, backend: BackendKey) {
+        let current = self.client_of(backend).map(|(_, client)| client.id());
+        self.table.servers[backend].start_audit_period(current.into_iter());
+    }
+
+    /// Its rules are then set in the scheduler, and its terms in its context.
+    pub fn add_pool(&mut self, source: H::Source) -> PoolKey {
+        let pool = self.scheduler.add_pool(Arc::clone(source.capacity()));
+        self.table.pools.insert(pool, Context::new(source, self.table.now));
+        pool
+    }
+
+    /// It must have no client, no backend and no dial.
+    pub fn remove_pool(&mut self, pool: PoolKey) {
+        self.scheduler.remove_pool(pool);
+        self.table.pools.remove(pool);
+    }
+
+    /// Takes in a client that is logging in.
+    pub fn add_client(&mut self, pool: PoolKey, client: impl FnOnce(ClientKey) -> Client<H>) -> ClientKey {
+        let key = self.scheduler.add_client(pool);
+        self.table.clients.insert(key, client(key));
+        self.table.clients[key].move_to(pool);
+        key
+    }
+
+    /// The client must be idle.
+    pub fn move_client(&mut self, client: ClientKey, pool: PoolKey) {
+        self.scheduler.move_client(client, pool);
+        self.table.clients[client].move_to(pool);
+    }
+
+    /// Takes in a backend that has been dialled. `jitter` is at most 1, and scales its lifetime.
+    pub fn add_server(&mut self, pool: PoolKey, dial: Dial, jitter: f64, server: Box<Server<H>>) -> BackendKey {
+        let wanted = dial.client().and_then(|client| self.client(client)?.home_server());
+        self.table.pools[pool].note_dial(wanted, server.origin().server);
+        self.table.pools[pool].stats.add(Count::Dials, 1);
+        let backend = self.scheduler.dialled(pool, dial, jitter);
+        self.table.insert_server(backend, pool, server)
+    }
+
+    /// Takes in a free backend from another worker.
+    pub fn adopt_server(&mut self, pool: PoolKey, member: Member, server: Box<Server<H>>) -> BackendKey {
+        let backend = self.scheduler.adopt(pool, member);
+        self.table.insert_server(backend, pool, server)
+    }
+}
+
+/// Lets a test of a debug build see that a panic ends one connection only.
+fn fail_on_request(bytes: &[u8], word: &[u8]) {
+    debug_assert!(bytes.len() > 128 || memchr::memmem::find(bytes, word).is_none(), "a requested fault");
+}

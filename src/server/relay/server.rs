@@ -1,0 +1,286 @@
+//! One server connection: the core's picture of its backend, its socket, and what its present client has done there.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use foldhash::HashSet;
+
+use super::backlog::Backlog;
+use super::host::{Host, Socket};
+use super::terms::Terms;
+use crate::pool::PoolKey;
+use crate::server::{ClientId, Count, Stats};
+use crate::session::{Backend, Pins};
+use crate::upstream::ServerId;
+use crate::wire::Sink;
+
+pub struct Server<H: Host> {
+    pub info: H::Server,
+    pub socket: H::Socket,
+    pub terms: Arc<Terms>,
+    origin: Origin,
+    pool: PoolKey,
+    core: Backend,
+    /// The start of a message that is needed whole.
+    unread: Backlog,
+    last_sent: Instant,
+    own_work: OwnWork,
+    /// From the last request that the catalog be read again.
+    catalog_ticket: u64,
+    usage: Usage,
+    /// What it was found to hold while it had no client.
+    finding: Option<Pins>,
+    /// The clients that it has served in this period of the audit, and in the last.
+    recent_clients: [HashSet<ClientId>; 2],
+}
+
+/// Where and when a backend was opened.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Origin {
+    pub pid: i32,
+    pub server: ServerId,
+    /// The pool's epoch.
+    pub epoch: u64,
+}
+
+/// Statements that pgpin sends when the client's have ended, and that no cancel may hit.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OwnWork {
+    None,
+    Sent,
+    /// A cancel is on its way, so nothing is sent until that has arrived.
+    Held,
+}
+
+/// What one client has done on the backend, for the statistics and the timeouts.
+#[derive(Default)]
+struct Usage {
+    since: Option<Instant>,
+    transaction_since: Option<Instant>,
+    /// When the client asked for the lock that it awaits, if part of that wait was spent in pgpin.
+    lock_asked_at: Option<Instant>,
+    /// All that it has been seen to hold.
+    pins: Pins,
+    answer_len: usize,
+    needs_session_route: bool,
+}
+
+impl<H: Host> Server<H> {
+    pub fn new(
+        core: Backend,
+        origin: Origin,
+        terms: Arc<Terms>,
+        socket: H::Socket,
+        info: H::Server,
+        now: Instant,
+    ) -> Self {
+        Self {
+            info,
+            socket,
+            terms,
+            origin,
+            pool: PoolKey::default(),
+            core,
+            unread: Backlog::default(),
+            last_sent: now,
+            own_work: OwnWork::None,
+            catalog_ticket: 0,
+            usage: Usage::default(),
+            finding: None,
+            recent_clients: Default::default(),
+        }
+    }
+
+    #[inline]
+    pub fn origin(&self) -> Origin {
+        self.origin
+    }
+
+    #[inline]
+    pub fn pool(&self) -> PoolKey {
+        self.pool
+    }
+
+    #[inline]
+    pub fn core(&self) -> &Backend {
+        &self.core
+    }
+
+    #[inline]
+    pub fn core_mut(&mut self) -> &mut Backend {
+        &mut self.core
+    }
+
+    #[inline]
+    pub fn last_sent(&self) -> Instant {
+        self.last_sent
+    }
+
+    /// When its client got it, unless it has none or carries a convoy.
+    pub fn attached_at(&self) -> Option<Instant> {
+        self.usage.since
+    }
+
+    pub fn transaction_since(&self) -> Option<Instant> {
+        self.usage.transaction_since
+    }
+
+    /// When its client asked for the lock that it awaits, if the server's own timers started later than that.
+    pub fn lock_asked_at(&self) -> Option<Instant> {
+        self.usage.lock_asked_at
+    }
+
+    /// The clients that may have left something on it lately.
+    pub fn recent_clients(&self) -> impl Iterator<Item = ClientId> {
+        self.recent_clients.iter().flatten().copied()
+    }
+
+    /// Forgets the clients of the audit's last period but one. `current` has it now.
+    pub(super) fn start_audit_period(&mut self, current: impl Iterator<Item = ClientId>) {
+        self.recent_clients.swap(0, 1);
+        // Room for as many as the last period had, so that a burst's memory is given back.
+        self.recent_clients[0] = HashSet::with_capacity_and_hasher(self.recent_clients[1].len(), Default::default());
+        self.recent_clients[0].extend(current);
+    }
+
+    /// Restarts the server's idle timers, or at least keeps the link warm.
+    pub fn heartbeat(&mut self, now: Instant) {
+        self.core.heartbeat(self.socket.buffer());
+        self.flush(now);
+        self.last_sent = now;
+    }
+
+    #[inline]
+    pub fn flush(&mut self, now: Instant) {
+        if self.own_work == OwnWork::Held {
+            return;
+        }
+        if self.socket.unsent_len() > 0 {
+            self.last_sent = now;
+        }
+        self.socket.flush();
+    }
+
+    pub(super) fn move_to(&mut self, pool: PoolKey) {
+        self.pool = pool;
+    }
+
+    /// What a call into the core needs.
+    #[inline]
+    pub(super) fn parts(&mut self) -> (&mut Backend, &mut H::Socket, &Terms) {
+        (&mut self.core, &mut self.socket, &self.terms)
+    }
+
+    #[inline]
+    pub(super) fn unread(&mut self) -> &mut Backlog {
+        &mut self.unread
+    }
+
+    #[inline]
+    pub(super) fn is_cancellable(&self) -> bool {
+        self.core.is_running() && self.own_work == OwnWork::None
+    }
+
+    pub(super) fn cancel_ended(&mut self, now: Instant) {
+        if self.own_work == OwnWork::Held {
+            self.own_work = OwnWork::Sent;
+            self.flush(now);
+        }
+    }
+
+    pub(super) fn catalog_ticket(&self) -> u64 {
+        self.catalog_ticket
+    }
+
+    pub(super) fn set_catalog_ticket(&mut self, ticket: u64) {
+        self.catalog_ticket = ticket;
+    }
+
+    #[inline]
+    pub(super) fn note_client(&mut self, client: ClientId) {
+        self.recent_clients[0].insert(client);
+    }
+
+    #[inline]
+    pub(super) fn start_usage(&mut self, lock_asked_at: Option<Instant>, now: Instant) {
+        self.usage = Usage { since: Some(now), lock_asked_at, ..Usage::default() };
+    }
+
+    /// Some of its client's input has been sent.
+    #[inline]
+    pub(super) fn note_submit(&mut self, now: Instant) {
+        self.own_work = OwnWork::None;
+        if !self.core.is_at_rest() {
+            self.usage.transaction_since.get_or_insert(now);
+        }
+    }
+
+    #[inline]
+    pub(super) fn note_boarding(&mut self) {
+        self.own_work = OwnWork::None;
+    }
+
+    pub(super) fn note_finding(&mut self, held: Pins) {
+        self.finding = Some(held);
+    }
+
+    #[inline]
+    pub(super) fn take_finding(&mut self) -> Option<Pins> {
+        self.finding.take()
+    }
+
+    /// A `BEGIN` that was answered early has been sent.
+    pub(super) fn note_begin(&mut self) {
+        self.usage.transaction_since = self.usage.since;
+    }
+
+    /// So many bytes have come from the server. `has_written`: the core has sent something in return.
+    #[inline]
+    pub(super) fn note_reply(&mut self, len: usize, has_written: bool, is_being_cancelled: bool) {
+        self.usage.answer_len += len;
+        if has_written && self.own_work != OwnWork::Held {
+            self.own_work = if is_being_cancelled { OwnWork::Held } else { OwnWork::Sent };
+        }
+    }
+
+    #[inline]
+    pub(super) fn take_answer_len(&mut self) -> usize {
+        std::mem::take(&mut self.usage.answer_len)
+    }
+
+    /// Its client has had a ReadyForQuery. If that ends a transaction, returns how long the transaction took.
+    #[inline]
+    pub(super) fn note_answer(&mut self, now: Instant) -> Option<Duration> {
+        if self.own_work == OwnWork::Sent {
+            self.own_work = OwnWork::None;
+        }
+        self.usage.lock_asked_at = None;
+        self.usage.pins |= self.core.pins();
+        let next = self.core.is_running().then_some(now);
+        let began =
+            (!self.core.is_in_transaction()).then(|| std::mem::replace(&mut self.usage.transaction_since, next))?;
+        Some(now - began.unwrap_or(now))
+    }
+
+    pub(super) fn route_to_session_url(&mut self) {
+        self.usage.needs_session_route = true;
+    }
+
+    /// Counts the pins of a client that has had it, and says whether that client needs `session_url` next.
+    #[inline]
+    pub(super) fn end_usage(&mut self, stats: &mut Stats, now: Instant) -> bool {
+        let usage = std::mem::take(&mut self.usage);
+        let pins = usage.pins | self.core.pins();
+        if let Some(since) = usage.since.filter(|_| !pins.is_empty()) {
+            stats.pin_duration.record(now - since);
+            pins.indices().for_each(|index| stats.pins[index] += 1);
+        }
+        usage.needs_session_route
+    }
+
+    /// Its client has left.
+    pub(super) fn start_cleanup(&mut self, stats: &mut Stats, now: Instant) {
+        self.end_usage(stats, now);
+        stats.add(Count::Cleanups, u64::from(!self.core.possible_pins().is_empty() || !self.core.is_at_rest()));
+    }
+}

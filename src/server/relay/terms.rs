@@ -1,0 +1,74 @@
+//! What the configuration and the kind of server settle for the sessions on one backend.
+
+use std::sync::Arc;
+
+use crate::config::{Config, LoadBalance, PoolConfig, PoolMode, Timeout};
+use crate::session::{IdleLimits, Rules};
+use crate::upstream::{Kind, Profile};
+
+#[derive(Default)]
+pub struct Terms {
+    pub rules: Rules,
+    pub policy: Policy,
+    pub profile: Option<Arc<Profile>>,
+}
+
+/// All that depends on what stands behind pgpin, and on the pool's mode.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Policy {
+    /// A connection keeps one process on the server, which therefore holds the lease, can be audited, and must be ended
+    /// if the connection is lost. Behind a transaction pooler it does not: sessions then carry what `connect_query` has
+    /// set, and state needs `session_url`.
+    pub keeps_backend: bool,
+    /// A `BEGIN` may be answered before it has a backend.
+    pub answers_begin: bool,
+    /// Clients that hold or await something are kept from the last backend.
+    pub limits_holders: bool,
+    /// pgpin can see how many connections the server has room for.
+    pub sees_room: bool,
+    /// Backends may be on different servers, and a client must stay with one, or its reads could go back in time.
+    pub keeps_server: bool,
+}
+
+impl Policy {
+    pub fn new(kind: Kind, mode: PoolMode, load_balance: LoadBalance) -> Self {
+        let keeps_backend = kind.keeps_backend();
+        Self {
+            keeps_backend,
+            answers_begin: keeps_backend && mode == PoolMode::Transaction,
+            limits_holders: keeps_backend && mode != PoolMode::Session,
+            sees_room: kind == Kind::Direct && mode != PoolMode::Session,
+            keeps_server: keeps_backend && load_balance != LoadBalance::Disable,
+        }
+    }
+}
+
+impl Terms {
+    /// `profile` is `None` until the server has been reached.
+    pub fn new(config: &Config, pool: &PoolConfig, profile: Option<Arc<Profile>>) -> Self {
+        let policy = Policy::new(profile.as_ref().map_or(Kind::Direct, |it| it.kind), pool.mode, pool.url.load_balance);
+        let mut rules = Rules {
+            user: pool.user.as_str().into(),
+            forbid_transactions: pool.mode == PoolMode::Statement,
+            ask_always: config.ask_always,
+            statements_per_client: config.limits.statements_per_client,
+            statements_per_backend: config.limits.statements_per_backend,
+            settings_per_client: config.limits.settings_per_client,
+            ..Rules::default()
+        };
+        if let Some(profile) = &profile {
+            let in_transaction = match pool.timeouts.is_written(Timeout::IdleInTransaction) {
+                true => pool.timeouts.get(Timeout::IdleInTransaction).map(|limit| limit.value),
+                false => profile.inherited.idle_in_transaction,
+            };
+            rules.inherited_idle = IdleLimits::new(profile.inherited.idle_session, in_transaction);
+            rules.default_role = profile.default_role;
+            rules.deferrable = profile.deferrable;
+            rules.pooled = !policy.keeps_backend;
+            rules.arming = profile.arming.clone();
+            rules.base = profile.base.filtered(|_| policy.keeps_backend);
+            rules.unmovable = profile.unmovable.clone();
+        }
+        Self { rules, policy, profile }
+    }
+}

@@ -1,0 +1,169 @@
+//! What a worker keeps with each of the relay's clients, server connections and pools.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::conn::Conn;
+use super::identity::{ClientIdentity, Provenance};
+use super::lease::Lease;
+use super::stall::Stall;
+use crate::config::{PoolConfig, Timeouts};
+use crate::pool::Capacity;
+use crate::server::relay::{self, Host, Source, View};
+use crate::server::{BackendId, ClientPermit, Pool, Shared, errors};
+use crate::session::{KnownStatements, Session, Trust};
+use crate::sql::Catalog;
+use crate::upstream::{Identity, PasswordId, password_revoked};
+use crate::wire::{PgError, SqlState};
+
+/// The host with real sockets and real servers.
+pub struct Live;
+
+pub type Relay = relay::Relay<Live>;
+pub type Client = relay::Client<Live>;
+pub type Server = relay::Server<Live>;
+
+impl Host for Live {
+    type Socket = Conn;
+    type Source = PoolSource;
+    type Client = ClientInfo;
+    type Server = ServerInfo;
+
+    #[inline]
+    fn objection(client: &mut ClientInfo, session: &Session, source: &PoolSource) -> Option<PgError> {
+        let crashes = source.pool.upstream().crashes() as u16;
+        let seen = &mut client.crashes[usize::from(source.pool.is_session_route())];
+        if *seen != crashes && session.has_volatile_writes() {
+            return Some(errors::lost_writes());
+        }
+        *seen = crashes;
+        client.permit.pool().upstream().is_revoked(client.password).then(password_revoked)
+    }
+
+    fn note_fatal(source: &PoolSource, error: &PgError) {
+        if error.code() == SqlState::ADMIN_SHUTDOWN {
+            source.pool.upstream().note_terminated();
+        }
+    }
+}
+
+pub struct ClientInfo {
+    pub permit: ClientPermit,
+    pub identity: ClientIdentity,
+    pub password: PasswordId,
+    /// How often the server had crashed when it last had a backend: as its pool counts, and as that of `session_url` does.
+    pub crashes: [u16; 2],
+    /// Its timeouts before a reload, until its session has followed.
+    pub old_timeouts: Option<Arc<Timeouts>>,
+}
+
+impl AsRef<Timeouts> for ClientInfo {
+    #[inline]
+    fn as_ref(&self) -> &Timeouts {
+        self.permit.timeouts()
+    }
+}
+
+pub struct ServerInfo {
+    pub id: BackendId,
+    pub identity: Arc<Identity>,
+    pub lease: Lease,
+    /// The worker and the pool that are waiting for its place under a cap.
+    pub heir: Option<(usize, Arc<Pool>)>,
+}
+
+pub struct PoolSource {
+    pub pool: Arc<Pool>,
+    pub config: Arc<PoolConfig>,
+    /// Why the last dial failed, if it did.
+    pub dial_error: Option<PgError>,
+    /// Of the last client to log in.
+    pub last_provenance: Option<Arc<Provenance>>,
+    pub stall: Stall,
+    /// What the upstream was last told about the pool's having backends.
+    is_active: bool,
+    shared: Arc<Shared>,
+}
+
+impl PoolSource {
+    pub fn new(pool: Arc<Pool>, shared: Arc<Shared>) -> Self {
+        Self {
+            config: pool.config(),
+            pool,
+            dial_error: None,
+            last_provenance: None,
+            stall: Stall::default(),
+            is_active: false,
+            shared,
+        }
+    }
+
+    /// Tells the upstream whether the pool has backends. Another worker may have told it otherwise since.
+    pub fn report_activity(&mut self, is_dialling: bool) {
+        let is_active = self.pool.backend_count() > 0;
+        if std::mem::replace(&mut self.is_active, is_active) != is_active || is_dialling {
+            self.pool.upstream().set_active(is_active);
+        }
+    }
+}
+
+impl Source for PoolSource {
+    #[inline]
+    fn capacity(&self) -> &Arc<Capacity> {
+        &self.pool.capacity
+    }
+
+    #[inline]
+    fn known_statements(&self) -> &KnownStatements {
+        &self.pool.known
+    }
+
+    #[inline]
+    fn epoch(&self) -> u64 {
+        self.pool.upstream().epoch()
+    }
+
+    fn has_session_route(&self) -> bool {
+        self.pool.twin.load().is_some()
+    }
+
+    #[inline]
+    fn catalog(&self, view: Option<&View>) -> Option<(Arc<Catalog>, Trust)> {
+        let watch = self.pool.upstream().catalog();
+        let is_fresh = watch.is_fresh();
+        let catalog = watch.current();
+        let awaits_setters = || {
+            let ticket = self.pool.setter_ticket.load(SeqCst);
+            ticket != 0 && !watch.has_refreshed(ticket)
+        };
+        let trust = match is_fresh {
+            true => Trust::Fresh,
+            false if catalog.generation() == 0 || catalog.has_custom_setters() || awaits_setters() => Trust::Blind,
+            false => Trust::Stale,
+        };
+        view.is_none_or(|view| !view.is_of(&catalog, trust)).then(|| (Arc::clone(&catalog), trust))
+    }
+
+    fn refresh_catalog(&self) -> u64 {
+        self.pool.upstream().catalog().request_refresh()
+    }
+
+    fn has_refreshed(&self, ticket: u64) -> bool {
+        self.pool.upstream().catalog().has_confirmed(ticket)
+    }
+
+    fn doubt_catalog(&self, setters: bool, defaults: bool) {
+        if defaults {
+            self.shared.upstreams().announce_new_defaults();
+        }
+        let watch = self.pool.upstream().catalog();
+        self.pool.known.clear();
+        if setters {
+            let ticket = watch.request_refresh();
+            for pool in self.shared.pools().iter().filter(|pool| Arc::ptr_eq(&pool.upstream().catalog(), &watch)) {
+                pool.setter_ticket.fetch_max(ticket, SeqCst);
+            }
+        }
+        watch.invalidate();
+    }
+}

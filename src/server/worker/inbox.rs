@@ -1,0 +1,211 @@
+//! Acting on what other threads, and the worker's own errands, have sent.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tracing::{debug, warn};
+
+use super::conn::Conn;
+use super::host::{Client, Server, ServerInfo};
+use super::lease::Lease;
+use super::message::Message;
+use super::{Engine, clients, views};
+use crate::pool::{BackendKey, Cap, ClientKey, Dial, PoolKey, Stage, Vacancy};
+use crate::server::relay::{Loss, Origin, Peer};
+use crate::server::{BackendId, ClientId, Command, Count, Pool, errors};
+use crate::session::Backend;
+use crate::upstream::Dialed;
+use crate::wire::{PgError, SqlState};
+
+/// How long waiters are kept from a dial's error if the server may be back, or another backend free, in a moment.
+const DIAL_GRACE: Duration = Duration::from_secs(1);
+
+impl Engine {
+    pub(super) fn handle(&mut self, message: Message) {
+        match message {
+            Message::Command(command) => self.obey(command),
+            Message::Admit(arrival) => {
+                clients::admit(
+                    &mut self.relay,
+                    &mut self.pools,
+                    &self.ready,
+                    ClientId(self.shared.next_id()),
+                    *arrival,
+                );
+            }
+            Message::Cancel(key, reply) => {
+                let found = self.find_clients(|client| client.info.identity.has_key(&key));
+                found.iter().for_each(|&client| self.relay.cancel(client));
+                let _ = reply.send(!found.is_empty());
+            }
+            Message::Snapshot(scope, reply) => drop(reply.send(views::snapshot(&self.relay, scope))),
+            Message::Wake(pool) => self.wake(&pool),
+            Message::Call(client) => self.relay.scheduler_mut().call(client),
+            Message::MakeRoom(worker, pool, cap) => self.make_room(worker, &pool, cap),
+            Message::Vacated(pool, _permit) => self.wake(&pool),
+            Message::RoomMeasured(pool) => {
+                let pool = self.pools.key_of(&mut self.relay, &pool);
+                self.relay.scheduler_mut().room_measured(pool);
+            }
+            Message::StallChecked(pool, blockers) => {
+                let (pool, now) = (self.pools.key_of(&mut self.relay, &pool), self.relay.now());
+                self.relay.scheduler_mut().end_stall(pool);
+                self.relay.context_mut(pool).source.stall.end_check(blockers, now);
+                self.relieve_blockers(pool);
+            }
+            Message::Dialled(pool, dial, Ok(dialled)) => self.add_server(pool, dial, *dialled),
+            Message::Dialled(pool, dial, Err(error)) => self.fail_dial(pool, dial, error),
+            Message::Adopt(pool, backend) => {
+                let (pool, (member, server)) = (self.pools.key_of(&mut self.relay, &pool), *backend);
+                let backend = self.relay.adopt_server(pool, member, server);
+                self.watch_server(backend);
+            }
+            Message::CancelEnded { backend, has_arrived } => self.relay.cancel_ended(backend, has_arrived),
+            Message::Explained { client, backend, warning } => self.explain(client, backend, warning),
+            Message::Disown(disowned) => {
+                self.end_clients(|client| disowned.suspects.contains(&client.id()), &errors::disowned());
+            }
+        }
+    }
+
+    fn obey(&mut self, command: Command) {
+        match command {
+            Command::EndClient { client, error } => self.end_clients(|it| it.id() == client, &error),
+            Command::EndIdleClient { client, idle_since, timeout, error } => {
+                if let Some(client) = self.find_clients(|it| it.id() == client && it.since() <= idle_since).pop() {
+                    self.relay.time_out(client, timeout, error);
+                }
+            }
+            Command::EndDatabase { database, error } => {
+                let is_meant = |pool: &Pool| database.as_ref().is_none_or(|it| *it == pool.config().database);
+                self.retire_pools(is_meant, "its clients were disconnected");
+                self.end_clients(|client| is_meant(client.info.permit.pool()), &error);
+            }
+            Command::Renew { backends, at } => {
+                for backend in self.find_backends(&backends) {
+                    self.relay.server_mut(backend).into_iter().for_each(|server| server.info.lease.confirm(at));
+                }
+            }
+            Command::Recheck { backends } => {
+                for backend in self.find_backends(&backends) {
+                    let Some(server) = self.relay.server_mut(backend) else { continue };
+                    server.core_mut().distrust_wrappers();
+                    if server.terms.policy.keeps_backend {
+                        self.relay.scheduler_mut().recheck(backend);
+                    }
+                }
+            }
+            Command::Retire { backends, error } => {
+                for backend in self.find_backends(&backends) {
+                    self.relay.lose_server(backend, Loss::Retired(error.clone()));
+                }
+            }
+            Command::Evict { pools } => {
+                self.retire_pools(|pool| pools.iter().any(|it| it.id == pool.id), "its database is needed empty");
+            }
+            Command::Refresh => {
+                let is_reload = self.pools.refresh(&mut self.relay);
+                for client in self.find_clients(|_| is_reload) {
+                    clients::reconfigure(&mut self.relay, self.pools.config(), client);
+                }
+                self.sweep_clients();
+            }
+        }
+    }
+
+    fn wake(&mut self, pool: &Arc<Pool>) {
+        let pool = self.pools.key_of(&mut self.relay, pool);
+        self.relay.scheduler_mut().wake(pool);
+    }
+
+    /// Frees a place under a cap for that worker's part of another pool.
+    fn make_room(&mut self, worker: usize, pool: &Arc<Pool>, cap: Cap) {
+        let vacancy = self.relay.scheduler_mut().make_room(&pool.capacity.quota, cap);
+        if let Vacancy::Now(backend) | Vacancy::Soon(backend) = vacancy
+            && let Some(server) = self.relay.server_mut(backend)
+        {
+            server.info.heir.get_or_insert_with(|| (worker, Arc::clone(pool)));
+        }
+        let quota = &pool.capacity.quota;
+        let is_starved = quota.backends() <= quota.holders() && !matches!(vacancy, Vacancy::Now(_));
+        if is_starved && worker == self.errands.worker() {
+            self.shared.upstreams().give_way(&pool.config(), cap);
+        }
+        self.wake(pool);
+    }
+
+    fn add_server(&mut self, pool: PoolKey, dial: Dial, dialled: Dialed) {
+        let Dialed { stream, identity, reported, profile, epoch, .. } = dialled;
+        let (terms, now) = (self.pools.terms_for(&mut self.relay, pool, &profile), self.relay.now());
+        let source = &mut self.relay.context_mut(pool).source;
+        source.dial_error = None;
+        debug!(database = source.config.database, user = source.config.user, pid = identity.pid, "backend connected");
+        let origin = Origin { pid: identity.pid, server: identity.server, epoch };
+        let info = ServerInfo { id: BackendId(self.shared.next_id()), identity, lease: Lease::new(now), heir: None };
+        let server = Server::new(Backend::new(reported, &terms.rules), origin, terms, Conn::new(stream), info, now);
+        let backend = self.relay.add_server(pool, dial, rand::random_range(0.9..=1.0), Box::new(server));
+        self.watch_server(backend);
+    }
+
+    fn watch_server(&mut self, backend: BackendKey) {
+        if let Some(server) = self.relay.server_mut(backend) {
+            server.socket.set_waker(self.ready.waker(Peer::Server(backend)));
+        }
+    }
+
+    /// A failed login to Postgres reaches those who wait for it, with the real reason.
+    fn fail_dial(&mut self, pool: PoolKey, dial: Dial, error: PgError) {
+        let earmarked = dial.client();
+        self.relay.scheduler_mut().dial_failed(pool, dial);
+        let context = self.relay.context_mut(pool);
+        context.stats.add(Count::FailedDials, 1);
+        let source = &mut context.source;
+        if source.dial_error.replace(error.clone()).is_none_or(|last| last != error) {
+            warn!(database = source.config.database, user = source.config.user, reason = %error, "cannot connect to the server");
+        }
+        let (scheduler, quota) = (self.relay.scheduler(), &self.relay.context(pool).source.pool.capacity.quota);
+        let has_others = quota.backends() > quota.holders() + scheduler.dialling(pool);
+        let may_pass = matches!(&error.code().0[..2], b"08" | b"53" | b"57");
+        let grace = if has_others || may_pass { DIAL_GRACE } else { Duration::ZERO };
+        // A server that is merely full serves the queue through the backends that the pool has.
+        let is_served = has_others && error.code() == SqlState::TOO_MANY_CONNECTIONS;
+        let refused = scheduler.waiters(pool).filter(|waiting| {
+            let needs_dial = !is_served && !matches!(waiting.stage, Stage::Line | Stage::Allowance);
+            (needs_dial || earmarked == Some(waiting.client)) && self.relay.now() >= waiting.since + grace
+        });
+        let refused: Vec<_> = refused.map(|waiting| waiting.client).collect();
+        for client in scheduler.waiters(pool).map(|waiting| waiting.client).collect::<Vec<_>>() {
+            self.relay.end_if_objectionable(client);
+        }
+        refused.into_iter().for_each(|client| self.relay.refuse(client, error.clone()));
+    }
+
+    fn explain(&mut self, key: ClientKey, backend: BackendKey, warning: Option<PgError>) {
+        if let Some((warning, client)) = warning.as_ref().zip(self.relay.client(key)) {
+            let (identity, pool) = (&client.info.identity, client.pool());
+            let database = &self.relay.context(pool).source.config.database;
+            warn!(database, user = identity.user(), client = %identity.address, "{warning}");
+            self.relay.context_mut(pool).stats.add(Count::ForeignUnlocks, 1);
+        }
+        self.relay.explain(key, backend, warning);
+    }
+
+    fn retire_pools(&mut self, is_meant: impl Fn(&Pool) -> bool, reason: &'static str) {
+        let meant = self.relay.servers().filter(|(_, server)| is_meant(&self.relay.context(server.pool()).source.pool));
+        for backend in meant.map(|(backend, _)| backend).collect::<Vec<_>>() {
+            self.relay.scheduler_mut().retire(backend, reason);
+        }
+    }
+
+    fn end_clients(&mut self, is_meant: impl Fn(&Client) -> bool, error: &PgError) {
+        self.find_clients(is_meant).into_iter().for_each(|client| self.relay.end_client(client, error.clone()));
+    }
+
+    pub(super) fn find_clients(&self, is_meant: impl Fn(&Client) -> bool) -> Vec<ClientKey> {
+        self.relay.clients().filter(|(_, client)| is_meant(client)).map(|(key, _)| key).collect()
+    }
+
+    fn find_backends(&self, ids: &[BackendId]) -> Vec<BackendKey> {
+        self.relay.servers().filter(|(_, server)| ids.contains(&server.info.id)).map(|(key, _)| key).collect()
+    }
+}

@@ -1,0 +1,51 @@
+//! What other threads, and a worker's own errands, send to its engine.
+
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use tokio::sync::oneshot;
+
+use super::host::Server;
+use super::stall::Program;
+use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
+use crate::server::{Arrival, CancelKey, ClientId, Command, Pool, Scope, Snapshot};
+use crate::upstream::Dialed;
+use crate::wire::PgError;
+
+pub enum Message {
+    Command(Command),
+    Admit(Box<Arrival>),
+    Cancel(CancelKey, oneshot::Sender<bool>),
+    Snapshot(Scope, oneshot::Sender<Snapshot>),
+    /// The pool is new, or something that the workers share of it has changed.
+    Wake(Arc<Pool>),
+    /// A client has reached the front of a lock's line.
+    Call(ClientKey),
+    /// This worker's part of the pool has reached a cap that it shares with other pools.
+    MakeRoom(usize, Arc<Pool>, Cap),
+    /// A backend has ended, and its place is meant for this pool.
+    Vacated(Arc<Pool>, Permit),
+    RoomMeasured(Arc<Pool>),
+    /// These programs have stalled the pool.
+    StallChecked(Arc<Pool>, Vec<Program>),
+    Dialled(PoolKey, Dial, Result<Box<Dialed>, PgError>),
+    Adopt(Arc<Pool>, Box<(Member, Box<Server>)>),
+    CancelEnded {
+        backend: BackendKey,
+        has_arrived: bool,
+    },
+    /// Who holds the lock that a client could not release, if anybody does.
+    Explained {
+        client: ClientKey,
+        backend: BackendKey,
+        warning: Option<PgError>,
+    },
+    Disown(Arc<Disowned>),
+}
+
+/// A backend with session state that is not known to be anybody's. It closes when every worker has disconnected the
+/// clients that used it lately, and has dropped its message.
+pub struct Disowned {
+    pub suspects: HashSet<ClientId>,
+    pub _backend: parking_lot::Mutex<(Box<Server>, Permit)>,
+}
