@@ -112,16 +112,19 @@ impl Poll {
 
 /// Polls the role's defaults, and probes again if they have changed. Clients are let in while the server is down.
 async fn confirm_probe(access: &Access) -> Result<(), PgError> {
-    access.role.note_use();
-    for is_last in [false, true] {
+    let Access { role, database } = access;
+    role.note_use();
+    database.request_poll(role);
+    for _ in 0..2 {
         let mut connection = match access.connection(As::AnyRole).await {
             Ok(connection) => connection,
             Err(error) => return if is_outage(&error) { Ok(()) } else { Err(error) },
         };
-        let polled = poll(&mut connection, std::slice::from_ref(&access.role), false).await;
-        if polled.is_ok() || !connection.was_closed() || is_last {
+        let roles = if database.is_control(&connection) { database.take_poll_requests() } else { vec![role.clone()] };
+        if roles.is_empty() || poll(&mut connection, &roles, false).await.is_ok() || !connection.was_closed() {
             break;
         }
+        roles.iter().for_each(|role| database.request_poll(role));
     }
     let _ = current_probe(access, Place::Wanted).await;
     Ok(())

@@ -1,5 +1,6 @@
 //! What the pools of one database share, whatever their roles: the control connection and the catalog.
 
+use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -48,6 +49,8 @@ pub(super) struct Database {
     /// Interrupts the keeper, whose connection is in the way of a `DROP DATABASE`.
     pub evicted: Notify,
     roles: Mutex<Vec<Weak<Role>>>,
+    /// The roles whose logins wait for a poll. Whoever gets the control connection next polls them all.
+    unpolled: Mutex<HashMap<usize, Weak<Role>>>,
 }
 
 impl Database {
@@ -57,6 +60,7 @@ impl Database {
 
     pub fn remove(&self, role: &Arc<Role>) {
         self.roles.lock().retain(|other| other.as_ptr() != Arc::as_ptr(role));
+        self.unpolled.lock().remove(&Arc::as_ptr(role).addr());
         self.nudge.notify_one();
     }
 
@@ -66,6 +70,18 @@ impl Database {
 
     pub fn roles_in_use(&self) -> Vec<Arc<Role>> {
         self.roles().into_iter().filter(|role| role.is_in_use()).collect()
+    }
+
+    pub fn request_poll(&self, role: &Arc<Role>) {
+        self.unpolled.lock().insert(Arc::as_ptr(role).addr(), Arc::downgrade(role));
+    }
+
+    pub fn take_poll_requests(&self) -> Vec<Arc<Role>> {
+        std::mem::take(&mut *self.unpolled.lock()).values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn is_control(&self, connection: &Connection) -> bool {
+        self.control.occupant().is_some_and(|control| Arc::ptr_eq(&control.identity, &connection.identity))
     }
 
     /// The role that a connection has logged in as, if that is still one of the database's.

@@ -205,7 +205,7 @@ fn attend_to(access: Access) {
 
 async fn refresh_catalog(mut connection: Lent, database: &Arc<Database>, lease: Duration) -> Result<(), PgError> {
     let common = connection.identity.target.common.clone();
-    let is_control = database.control.occupant().is_some_and(|it| Arc::ptr_eq(&it.identity, &connection.identity));
+    let is_control = database.is_control(&connection);
     // A big catalog may keep the server silent for longer than any other query would.
     let patience = connection.patience.take_if(|_| is_control);
     let refreshed = tokio::select! {

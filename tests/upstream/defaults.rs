@@ -1,9 +1,10 @@
 //! `ALTER ROLE … SET` and `ALTER DATABASE … SET` reach new sessions, and only those.
 
 use std::collections::BTreeMap;
+use std::thread;
 
 use crate::dialer::{Dialer, scene, set_defaults, to_map, url};
-use crate::support::{Cluster, eventually_eq};
+use crate::support::{Cluster, World, eventually_eq};
 
 fn map<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
@@ -74,4 +75,21 @@ fn a_login_to_a_pool_that_has_gone_quiet_gets_the_latest_defaults() {
     eventually_eq("pgpin's connections", "0", || admin.sql(own));
     set_defaults(&db, &["TimeZone = 'Asia/Tokyo'"]);
     assert_eq!(to_map(&dialer.greet(&[]).unwrap().profile.defaults), map([("timezone", "Asia/Tokyo")]));
+}
+
+#[test]
+fn logins_of_many_roles_at_once_each_get_their_own_latest_defaults() {
+    let world = World::new(1);
+    thread::scope(|scope| {
+        for user in ["app", "other", "postgres"] {
+            let world = &world;
+            scope.spawn(move || {
+                let mut changer = world.login().user(user).connect();
+                for zone in ["Asia/Tokyo", "Europe/Paris", "America/Lima"] {
+                    changer.sql(format!("ALTER ROLE {user} IN DATABASE {} SET TimeZone = '{zone}'", world.db.name));
+                    assert_eq!(world.login().user(user).connect().parameters["TimeZone"], zone, "{user}");
+                }
+            });
+        }
+    });
 }
