@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -31,8 +31,6 @@ pub struct Pool {
     pub(super) known: KnownStatements,
     /// Each worker's pinned backends, while another is short of backends and may have to say why.
     pub(super) holders: parking_lot::Mutex<Vec<Holders>>,
-    /// The catalog's ticket after the last DDL that may have defined code that changes settings.
-    pub(super) setter_ticket: AtomicU64,
     /// The timeouts of its role, which most of its clients share.
     timeouts: ArcSwap<Timeouts>,
     /// It is no longer in the config, or has made room for another.
@@ -72,7 +70,6 @@ impl Pool {
             capacity,
             known: KnownStatements::default(),
             holders: vec![Holders::default(); founding.workers].into(),
-            setter_ticket: AtomicU64::new(0),
             retired: AtomicBool::new(false),
             clients: AtomicUsize::new(0),
         })

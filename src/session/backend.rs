@@ -1,129 +1,52 @@
 //! What pgpin knows of one server connection, and whether it can go to another client.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use super::guard::Guard;
-use super::locks::LockArguments;
-use super::owed::{Audience, Queue};
-use super::pins::{Holdings, excerpt};
-use super::residue::Residue;
-use super::run::{Ddl, Portals};
-use super::settings::{LOST, TAINT};
-use super::statements::{Copies, Unnamed};
-use super::{Hold, KeySource, Pins, Rules, Session, Want};
+use super::analysis::Analysis;
+use super::changes::Overlay;
+use super::check::{self, Answers, Subject};
+use super::cleanup::{self, Cleanup};
+use super::client::Session;
+use super::detached::Want;
+use super::env::Env;
+use super::intent::Intent;
+use super::locks::Hold;
+use super::marks::{Marks, Need};
+use super::occupancy::{Admission, Occupancy, Reason, Stage};
+use super::owed::{Audience, Note};
+use super::pins::Pins;
+use super::pipeline::{Batch, Blocked, Pipeline, Retention};
+use super::plans::Plans;
+use super::pooler::Pooler;
+use super::prepared::Prepared;
+use super::replay::{Scope, ServerSettings};
+use super::rules::{IdleKind, Rules};
+use super::sequences::Sequences;
+use super::statements::Sharing;
+use super::writer::Writer;
 use crate::sql::{Catalog, Effects};
 use crate::wire::backend::Status;
-use crate::wire::{Params, PgError, frontend};
+use crate::wire::frontend::{self, Bind};
+use crate::wire::{Params, PgError, frames};
 
+/// Its methods only pass between its parts. Those for a client's messages are in `submit` and `start`, and those for
+/// the server's in `receive`.
 pub struct Backend {
-    pub(super) owed: Queue,
-    /// The last message sent makes the server send all that it has.
-    pub(super) flushed: bool,
-    /// Nothing more is taken from the client until `owed` is empty.
-    pub(super) barrier: bool,
-    /// As of the last ReadyForQuery.
-    pub(super) status: Status,
-    pub(super) batch: Batch,
-    /// In `COPY FROM STDIN`, and the client has not ended its data.
-    pub(super) copying: bool,
-    /// Bytes still to come of a client's message whose start has been sent.
-    pub(super) unsent: usize,
-    /// Bytes still to come of a server's message whose start has been dealt with, and whether they are forwarded.
-    pub(super) passing: (usize, bool),
-    pub(super) withheld: Withheld,
-    pub(super) flight: Flight,
-
-    pub(super) pooled: bool,
-    /// The settings that differ from a new connection's, as far as they are known.
-    pub(super) settings: Params,
-    pub(super) reported: Params,
-    pub(super) copies: Copies,
-    pub(super) unnamed: Unnamed,
-    /// Names the sequence state that is here; zero for none.
-    pub(super) sequences: u64,
-    pub(super) residue: Residue,
-    /// Something has gone wrong that makes it unfit for another client.
-    pub(super) spoiled: bool,
-
-    pub(super) tenancy: Tenancy,
+    pub(super) pipeline: Pipeline,
+    pub(super) settings: ServerSettings,
+    pub(super) prepared: Prepared,
+    pub(super) marks: Marks,
+    pub(super) plans: Plans,
+    pub(super) sequences: Sequences,
+    /// If the server is a transaction pooler.
+    pub(super) pooler: Option<Pooler>,
+    pub(super) occupancy: Occupancy,
+    /// The start of its client's latest statement.
     pub(super) statement: Vec<u8>,
-}
-
-/// The extended-query messages since the last Sync.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Batch {
-    Closed,
-    /// Nothing has been bound, so a Sync from pgpin would commit nothing.
-    Inert,
-    Open,
-}
-
-/// A ReadyForQuery that the client is owed and does not get yet.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Withheld {
-    No,
-    /// Until pgpin's own statements have been answered.
-    ForRepairs,
-    /// Until [`Backend::explain`] is called.
-    ForWarning,
-}
-
-/// What has been sent since the backend was last heard to be ready with nothing owed.
-#[derive(Debug, Default)]
-pub(super) struct Flight {
-    pub effects: Effects,
-    pub may_commit: bool,
-    /// The transaction that was open may have been rolled back.
-    pub may_have_ended: bool,
-    /// The batch that is being sent must be answered before the next one may go.
-    pub ends_in_barrier: bool,
-    /// The names of statements were changed in this batch, and in an earlier one.
-    pub naming: bool,
-    pub named: bool,
-}
-
-/// What lasts while one client has the backend.
-#[derive(Default)]
-pub(super) struct Tenancy {
-    pub holdings: Holdings,
-    pub portals: Portals,
-    pub guard: Guard,
-    pub ddl: Option<Ddl>,
-    /// The backend has been checked for sequence state that is not this client's.
-    pub prepared: bool,
-    /// `DISCARD ALL`, or a reset inside a statement, may have taken the startup settings too.
-    pub lost_startup: bool,
-    /// That may have happened since the last ReadyForQuery.
-    pub just_lost_startup: bool,
-    /// The client may have left a setting that cannot be named, so the next one starts from `RESET ALL`.
-    pub tainted: bool,
-    /// The client's statements that may be here under their own names, until the transaction ends.
-    pub aliases: Vec<Box<[u8]>>,
-    /// A probe has taken this lock for the client's next statement, and gives it back after that.
-    pub borrowed: Option<Box<LockArguments>>,
-    /// The settings that are applied to each transaction of a pooler upstream have been, to this one.
-    pub localized: bool,
-    /// Behind a pooler, other clients' sequence state has been discarded in this transaction.
-    pub own_sequences: bool,
-    /// A setting that affects parsing may have been changed for this transaction alone.
-    pub local_context: bool,
-    /// A sequence may have been advanced in this transaction.
-    pub advanced: bool,
-    /// Until when the client is likely to come back for a sequence's value.
-    pub linger: Option<Instant>,
-    /// A statement has been parsed and not bound; once that is answered, until when the Bind is likely to come.
-    pub expects_bind: bool,
-    pub bind_linger: Option<Instant>,
-    /// The client has tried to release this lock, and did not hold it.
-    pub refused_unlock: Option<KeySource>,
-    /// The next statement need not stop at the gate.
-    pub cleared: bool,
-    /// The next statement fails with this instead of running.
-    pub refusal: Option<Box<PgError>>,
-    /// What the client is told if its statement is cancelled.
-    pub cancel_reason: Option<Box<PgError>>,
-    /// Questions in a row that have failed.
-    pub failed_questions: u8,
+    /// Something has made it unfit for any other client.
+    pub(super) is_spoiled: bool,
+    /// The role's and the database's defaults when it logged in.
+    defaults: Params,
 }
 
 /// What stands between a backend and its next client.
@@ -155,153 +78,379 @@ pub enum Fit {
 }
 
 impl Backend {
-    /// How well it would serve a client whose next request is `want`.
-    pub fn fit(&self, session: &Session, want: Option<&Want>, _catalog: &Catalog) -> Fit {
-        if self.refuses_buffers(session, want.map_or(Effects::empty(), |want| want.effects)) {
+    /// A connection that has just logged in, and has reported these parameters.
+    pub fn new(reported: Params, rules: &Rules) -> Self {
+        let (retention, scope, pooler) = match rules.pooled {
+            false => (Retention::Session, Scope::All, None),
+            true => (Retention::Batch, Scope::Tracked, Some(Pooler::default())),
+        };
+        Self {
+            pipeline: Pipeline::new(retention),
+            settings: ServerSettings::new(scope, reported, rules),
+            prepared: Prepared::default(),
+            marks: Marks::new(rules.base.merged(&rules.defaults)),
+            plans: Plans::default(),
+            sequences: Sequences::default(),
+            pooler,
+            occupancy: Occupancy::default(),
+            statement: Vec::new(),
+            is_spoiled: false,
+            defaults: rules.defaults.clone(),
+        }
+    }
+
+    // Who may have it.
+
+    /// How well it would serve a client. `want` must be what [`Session::want`] last returned, if there is a request.
+    pub fn fit(&self, session: &Session, want: Option<&Want>, catalog: &Catalog) -> Fit {
+        let mut need = session.need().filter(|_| want.is_some()).cloned().unwrap_or_default();
+        if session.is_dedicated() {
+            need = need.for_whole_session();
+        }
+        let overlay = Overlay::default();
+        let observer = session.observer(Some(&overlay).filter(|_| !session.has_moved()), catalog);
+        if self.marks.is_unfit(&need, observer) {
             Fit::Unfit
-        } else if session.reads_sequences() && self.has_sequences_of(session) {
+        } else if session.reads_sequences() && self.sequences.is_of(&session.sequences) {
             Fit::Own
-        } else if self.suits(session) {
+        } else if self.settings.serves(&session.settings) && !self.marks.would_be_spoiled(&need, observer) {
             Fit::Suited
         } else {
             Fit::Usable
         }
     }
 
-    /// A connection that has just logged in, and has reported these parameters.
-    pub fn new(reported: Params, rules: &Rules) -> Self {
-        Self {
-            owed: Queue::new(),
-            flushed: true,
-            barrier: false,
-            status: Status::Idle,
-            batch: Batch::Closed,
-            copying: false,
-            unsent: 0,
-            passing: (0, false),
-            withheld: Withheld::No,
-            flight: Flight::default(),
-            pooled: rules.pooled,
-            settings: Params::default(),
-            reported,
-            copies: Copies::default(),
-            unnamed: Unnamed::default(),
-            sequences: 0,
-            residue: Residue::default(),
-            spoiled: false,
-            tenancy: Tenancy::default(),
-            statement: Vec::new(),
-        }
+    /// Whether a request that may ride can go to this backend with nothing in front of it, and will change nothing
+    /// in its session until it is answered.
+    pub fn can_carry(&mut self, session: &Session, request: &[u8], catalog: &Catalog) -> bool {
+        let is_prepared = match frames(request).next() {
+            Some((frontend::BIND, body)) => {
+                let statement = Bind::read(body).ok().and_then(|bind| session.statements.get(bind.statement));
+                statement.is_some_and(|it| {
+                    let is_shared = it.sharing != Sharing::InContext || it.context == session.settings.context();
+                    !it.name.is_empty() && is_shared && self.prepared.find_copy(it, &self.pipeline).is_some()
+                })
+            }
+            _ => true,
+        };
+        let overlay = Overlay::default();
+        let observer = session.observer(Some(&overlay), catalog);
+        let is_met = |need: &Need| {
+            !self.plans.are_foreign(need.traits, &session.settings, &overlay)
+                && need.memory.as_ref().is_none_or(|memory| self.marks.chores(memory, observer).is_empty())
+        };
+        is_prepared
+            && self.pooler.is_none()
+            && self.settings.serves(&session.settings)
+            && self.defaults == *session.settings.defaults()
+            && !session.has_moved()
+            && !session.has_unwanted()
+            && !self.marks.is_unfit(session.need().unwrap_or(&Need::default()), observer)
+            && session.need().is_none_or(is_met)
+    }
+
+    /// Makes it ready for riders.
+    pub fn start_convoy(&mut self) {
+        self.occupancy.stage = Stage::Convoy;
     }
 
     pub fn standing(&self, now: Instant) -> Standing {
-        let holdings = &self.tenancy.holdings;
-        if !self.is_drained() || self.batch == Batch::Open || self.tenancy.borrowed.is_some() {
+        let (pipeline, occupancy) = (&self.pipeline, &self.occupancy);
+        let affinity = occupancy.affinity().filter(|&(_, until)| now < until && self.pooler.is_none());
+        if !pipeline.is_drained() || pipeline.batch() == Batch::Open {
             Standing::Busy
-        } else if self.status != Status::Idle || !holdings.certain().is_empty() {
+        } else if self.is_in_transaction() || !occupancy.holdings.certain().is_empty() {
             Standing::Pinned
-        } else if let Some(until) = self.tenancy.linger.max(self.tenancy.bind_linger).filter(|&until| now < until) {
+        } else if let Some((_, until)) = affinity {
             Standing::Lingering(until)
-        } else if self.batch == Batch::Inert {
+        } else if pipeline.batch() == Batch::Inert {
             Standing::Doubtful
-        } else if !holdings.unresolved.is_empty() {
+        } else if !occupancy.unresolved.is_empty() {
             Standing::Unresolved
-        } else if !holdings.doubts.is_empty() {
+        } else if !occupancy.holdings.doubts().is_empty() {
             Standing::Doubtful
         } else {
             Standing::Free
         }
     }
 
-    /// Ends a tenancy whose standing is free. Returns the refusal that the client's next statement was to get.
+    /// Takes it from a client with which its standing is free. Returns the refusal that the client's next statement
+    /// was to get.
     pub fn vacate(&mut self) -> Option<PgError> {
         self.statement.clear();
-        self.drop_aliases();
-        if self.tenancy.tainted {
-            self.settings = self.settings.with(TAINT, LOST);
-        }
-        std::mem::take(&mut self.tenancy).refusal.map(|error| *error)
-    }
-
-    /// Keeps it until then for a client that has yet to send anything.
-    pub fn reserve(&mut self, until: Instant) {
-        self.tenancy.bind_linger = Some(until);
-    }
-
-    pub fn is_in_transaction(&self) -> bool {
-        self.status != Status::Idle
+        self.prepared.drop_aliases();
+        self.settings.vacate();
+        self.marks.vacate();
+        self.plans.end_turn();
+        self.sequences.end_trial();
+        self.pooler = self.pooler.take().map(|_| Pooler::default());
+        std::mem::take(&mut self.occupancy).admission.take_refusal()
     }
 
     /// Keeps it with its client until the client leaves.
     pub fn dedicate(&mut self) {
-        self.tenancy.holdings.lasting.set(Pins::SESSION, !self.pooled);
-    }
-
-    /// Whether a client would find its own settings here.
-    pub fn suits(&self, session: &Session) -> bool {
-        self.settings == session.settings
+        if self.pooler.is_none() && self.occupancy.stage != Stage::Leaving {
+            self.occupancy.holdings.pin(Pins::SESSION);
+        }
     }
 
     /// Whether it was kept for a `lastval` that has not come, and for nothing else.
     pub fn lingers_for_sequences(&self) -> bool {
-        self.tenancy.linger.is_some() && self.tenancy.bind_linger.is_none()
+        matches!(self.occupancy.affinity(), Some((Reason::Sequences, _)))
     }
 
-    pub fn stop_lingering(&mut self) {
-        (self.tenancy.linger, self.tenancy.bind_linger) = (None, None);
-    }
+    // The client's next statement.
 
-    /// Lets the client's next statement through the gate.
+    /// Lets it through the gate.
     pub fn clear(&mut self) {
-        self.tenancy.cleared = true;
+        if matches!(self.occupancy.admission, Admission::Gated) {
+            self.occupancy.admission = Admission::Cleared;
+        }
+    }
+
+    pub fn is_cleared(&self) -> bool {
+        self.occupancy.is_cleared()
+    }
+
+    /// Answers [`Stop::Signal`](super::Stop::Signal) with the role on the server of the client that has the pid.
+    pub fn identify(&mut self, role: Option<&str>) {
+        self.occupancy.addressee = Some(role.map(Box::from));
+    }
+
+    /// Makes it fail with this error instead of running.
+    pub fn refuse(&mut self, error: PgError) {
+        self.occupancy.admission = Admission::Refused(Box::new(error));
     }
 
     /// Gives the client this error in place of the server's, if the cancel that is about to be sent hits.
     pub fn explain_cancel(&mut self, error: PgError) {
-        self.tenancy.cancel_reason = Some(Box::new(error));
+        self.occupancy.cancel_reason = Some(Box::new(error));
     }
 
-    pub fn is_cleared(&self) -> bool {
-        self.tenancy.cleared
-    }
+    // What its client holds.
 
-    /// Makes the client's next statement fail with this error instead of running.
-    pub fn refuse(&mut self, error: PgError) {
-        self.tenancy.refusal = Some(Box::new(error));
+    pub fn is_in_transaction(&self) -> bool {
+        self.pipeline.status() != Status::Idle
     }
 
     /// What its client is known to hold.
     pub fn pins(&self) -> Pins {
-        let holdings = &self.tenancy.holdings;
-        let transaction = if self.status == Status::Idle { Pins::empty() } else { Pins::TRANSACTION };
-        holdings.pins | holdings.lasting | transaction
+        self.occupancy.holdings.held() | if self.is_in_transaction() { Pins::TRANSACTION } else { Pins::empty() }
     }
 
     /// What its client holds, or may hold.
     pub fn possible_pins(&self) -> Pins {
-        let holdings = &self.tenancy.holdings;
-        let in_flight = if self.is_drained() { Pins::empty() } else { holdings.touched };
-        let borrowed = if self.tenancy.borrowed.is_some() { Pins::LOCK } else { Pins::empty() };
-        self.pins() | holdings.doubts | in_flight | borrowed
+        let holdings = &self.occupancy.holdings;
+        self.pins() | if self.is_drained() { holdings.doubts() } else { holdings.touched() }
     }
 
     /// The same, less mere suspicion, which cannot be cleared while a transaction stays open.
     pub fn likely_pins(&self) -> Pins {
-        let borrowed = if self.tenancy.borrowed.is_some() { Pins::LOCK } else { Pins::empty() };
-        self.pins() | (self.possible_pins() & self.tenancy.holdings.expected) | borrowed
-    }
-
-    /// Whether a question would add to what is known, and could be asked now.
-    pub fn has_doubts(&self) -> bool {
-        let holdings = &self.tenancy.holdings;
-        self.is_at_rest()
-            && self.status == Status::Idle
-            && !(holdings.doubts - Pins::SETTING).is_empty()
-            && holdings.unresolved.is_empty()
+        self.pins() | (self.possible_pins() & self.occupancy.holdings.expected())
     }
 
     pub fn holds(&self) -> &[Hold] {
-        &self.tenancy.holdings.holds
+        self.occupancy.holdings.holds()
+    }
+
+    /// The catalog has changed, perhaps before the lock calls that were counted.
+    pub fn distrust_wrappers(&mut self) {
+        self.occupancy.holdings.distrust_wrappers();
+    }
+
+    /// Has the next check cover the locks that were counted without proof.
+    pub fn doubt_unconfirmed(&mut self) {
+        if self.is_at_rest() {
+            self.occupancy.holdings.doubt_unconfirmed();
+        }
+    }
+
+    // Asking Postgres.
+
+    /// Whether a check would add to what is known, and could be made now.
+    pub fn has_doubts(&self) -> bool {
+        self.is_at_rest()
+            && !self.is_in_transaction()
+            && !(self.occupancy.holdings.doubts() - Pins::SETTING).is_empty()
+            && self.occupancy.unresolved.is_empty()
+    }
+
+    /// Whether a lock scan, on any backend of the same server, would settle all its doubts.
+    pub fn doubts_only_locks(&self) -> bool {
+        self.has_doubts() && self.occupancy.holdings.doubts() == Pins::LOCK
+    }
+
+    /// Whether its doubt is that a lock may have been released, and not only that one may have been taken.
+    pub fn may_have_unlocked(&self) -> bool {
+        self.occupancy.holdings.may_have_unlocked()
+    }
+
+    /// Takes the next step towards knowing what the client holds.
+    pub fn ask(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
+        if self.pipeline.batch() == Batch::Inert {
+            // The client has parsed and described without a Sync. It will not notice this one.
+            Writer::new(&mut self.pipeline, out).sync(Audience::Private);
+            return self.pipeline.block(Blocked::Answers);
+        }
+        env.log.questions += 1;
+        let (doubts, changes) = (self.occupancy.holdings.doubts(), &self.occupancy.changes);
+        let (mut sql, needs_scan) = (check::pins_sql(doubts), changes.needs_scan(env.rules));
+        if doubts.contains(Pins::SETTING) {
+            check::settings_sql(
+                &mut sql,
+                changes.names(),
+                &env.rules.base.merged(session.settings.current()),
+                needs_scan,
+            );
+            self.marks.unconfirmed().iter().for_each(|name| check::defined_sql(&mut sql, name));
+        }
+        self.put_check(&sql, if needs_scan { Subject::ClientInFull } else { Subject::Client }, out, env.rules);
+    }
+
+    /// Asks which of these backends hold advisory locks. The answer comes as an event.
+    pub fn take_census(&mut self, pids: &[i32], out: &mut Vec<u8>, env: &mut Env<'_>) {
+        env.log.questions += 1;
+        self.put_check(&check::lock_scan_sql(pids), Subject::LockScan, out, env.rules);
+    }
+
+    /// Takes the word of a lock scan since which it has run nothing.
+    pub fn settle_locks(&mut self, held: bool) {
+        self.occupancy.holdings.settle(if held { Pins::LOCK } else { Pins::empty() });
+    }
+
+    /// Asks a backend that no client has whether it holds anything. Its settings are reset by the cleanup to follow.
+    pub fn recheck(&mut self, out: &mut Vec<u8>, rules: &Rules) {
+        self.occupancy.holdings.suspect(Effects::SET);
+        self.put_check(&check::pins_sql(Pins::all()), Subject::FreeBackend, out, rules);
+    }
+
+    /// Analyses again, with a catalog that is newer than they are, the statements that the old one could not judge.
+    pub fn resolve(&mut self, session: &mut Session, env: &Env<'_>) {
+        for text in self.occupancy.unresolved.take() {
+            let hints = Analysis::new(&text, &[], session.settings.dialect(), env.catalog).hints;
+            let intent = Intent::new(&hints, &text, None);
+            self.occupancy.holdings.suspect(intent.lasting_effects());
+            self.occupancy.note_settings(&intent, hints.effects, &session.settings, env.rules);
+            if let Some(memory) = intent.memory() {
+                session.marks().load(&memory.loads);
+                self.marks.note(&memory, hints.traits, session.observer(None, env.catalog), env.known.lessons());
+            }
+            self.plans.note_unseen(hints.traits);
+        }
+        // The code that they ran may have been dropped or replaced by now.
+        self.settings.expect_unnamed();
+        if !session.ddl_names().all(|name| self.occupancy.changes.name(name, env.rules)) {
+            self.occupancy.holdings.pin(Pins::SETTING);
+        }
+    }
+
+    fn put_check(&mut self, sql: &str, subject: Subject, out: &mut Vec<u8>, rules: &Rules) {
+        let opening = self.settings.opening_statements(self.possible_pins().contains(Pins::SETTING), rules);
+        let sql = [opening, &[sql]].concat().join(";");
+        Writer::new(&mut self.pipeline, out).query(sql.as_bytes(), Note::Check(Answers::about(subject)));
+        self.pipeline.block(Blocked::Answers);
+    }
+
+    // After its client has left.
+
+    /// Takes the next step in cleaning up. Call it only when `out` is empty and no cancel is on its way, as one could
+    /// hit the cleanup itself.
+    pub fn clean(&mut self, out: &mut Vec<u8>, rules: &Rules) -> Cleanup {
+        let lasting = self.occupancy.holdings.lasting();
+        let is_beyond_reset =
+            lasting.contains(Pins::OPAQUE) || (lasting.contains(Pins::SESSION) && self.occupancy.ran_foreign_code);
+        // A polite client's last write runs to its end all the same.
+        if self.is_spoiled || (is_beyond_reset && !self.may_have_committed()) {
+            return Cleanup::Failed;
+        }
+        if let Some(step) = cleanup::end_exchange(&mut Writer::new(&mut self.pipeline, out)) {
+            return step;
+        }
+        if is_beyond_reset {
+            return Cleanup::Failed;
+        }
+        let mut pins = self.possible_pins() - Pins::SESSION;
+        pins.set(Pins::SETTING, pins.contains(Pins::SETTING) || self.occupancy.timers.are_touched());
+        let opening = self.settings.opening_statements(pins.contains(Pins::SETTING), rules);
+        self.vacate();
+        if pins.is_empty() {
+            return Cleanup::Done;
+        }
+        let mut sql = String::from(if self.is_in_transaction() { "ROLLBACK;" } else { "" });
+        if self.pooler.is_none() {
+            sql += &cleanup::reset_sql(pins, opening);
+            if pins.contains(Pins::SETTING) {
+                self.settings.clear();
+            }
+        }
+        Writer::new(&mut self.pipeline, out).query(sql.as_bytes(), Note::Vital);
+        Cleanup::Waiting
+    }
+
+    /// Whether a cancel would let a later request commit without the one before it, such as a write without its lock.
+    pub fn has_pipelined_writes(&self) -> bool {
+        self.may_have_committed() && self.pipeline.requests() > 1
+    }
+
+    // The state of the exchange.
+
+    /// Restarts the server's idle timers, or at least keeps the connection warm.
+    pub fn heartbeat(&mut self, out: &mut Vec<u8>) {
+        Writer::new(&mut self.pipeline, out).heartbeat();
+    }
+
+    /// Nothing is owed in either direction.
+    pub fn is_drained(&self) -> bool {
+        self.pipeline.is_drained()
+    }
+
+    /// Nothing is owed, and no batch has been begun.
+    pub fn is_at_rest(&self) -> bool {
+        self.is_drained() && self.pipeline.batch() == Batch::Closed
+    }
+
+    /// The client has sent whole batches only.
+    pub fn is_between_batches(&self) -> bool {
+        self.pipeline.is_between_batches()
+    }
+
+    /// Whether the client waits for a reply, as opposed to pgpin alone.
+    pub fn is_running(&self) -> bool {
+        self.pipeline.is_running()
+    }
+
+    /// Whether the client's statement has ended, and it waits only for what pgpin does after that.
+    pub fn is_repairing(&self) -> bool {
+        self.pipeline.is_withholding()
+    }
+
+    /// Whether the server has been given all that it needs to answer, so that silence is its own.
+    pub fn owes_an_answer(&self) -> bool {
+        self.pipeline.owes_an_answer()
+    }
+
+    /// The effects of the statements that have yet to be answered.
+    pub fn effects_in_flight(&self) -> Effects {
+        self.pipeline.flight().effects
+    }
+
+    /// Whether something may be committed for which the client has no answer yet.
+    pub fn may_have_committed(&self) -> bool {
+        self.pipeline.flight().may_commit
+    }
+
+    /// Whether the client has been sent only part of a message, so that nothing else can be said to it.
+    pub fn is_mid_message(&self) -> bool {
+        self.pipeline.is_mid_message()
+    }
+
+    /// How many bytes of the client's input belong to a message that has been begun.
+    pub fn carry_over(&self) -> usize {
+        self.pipeline.unsent()
+    }
+
+    pub fn is_spoiled(&self) -> bool {
+        self.is_spoiled
     }
 
     /// The start of its client's latest statement.
@@ -310,86 +459,22 @@ impl Backend {
     }
 
     pub fn reported(&self) -> &Params {
-        &self.reported
+        self.settings.reported()
     }
 
     pub fn statement_count(&self) -> usize {
-        self.copies.len()
+        self.prepared.len() + self.pipeline.own_statement_count()
     }
 
-    pub fn is_spoiled(&self) -> bool {
-        self.spoiled
+    /// The idle limit that its client has asked for, at startup or with `SET`.
+    pub fn idle_limit(&self, session: &Session, kind: IdleKind) -> Option<Duration> {
+        self.occupancy.timers.limits(&session.settings).get(kind)
     }
+}
 
-    /// Nothing is owed in either direction.
-    pub fn is_drained(&self) -> bool {
-        self.owed.is_empty() && self.withheld == Withheld::No && self.unsent == 0
-    }
-
-    /// Nothing is owed, and no batch has been begun.
-    pub fn is_at_rest(&self) -> bool {
-        self.is_drained() && self.batch == Batch::Closed
-    }
-
-    /// The client has sent whole batches only.
-    pub fn is_between_batches(&self) -> bool {
-        self.batch == Batch::Closed && !self.copying && !self.flight.effects.contains(Effects::COPY_IN)
-    }
-
-    /// Whether the client waits for a reply, as opposed to pgpin alone.
-    pub fn is_running(&self) -> bool {
-        self.withheld != Withheld::No || self.owed.iter().any(|owed| owed.audience != Audience::Private)
-    }
-
-    /// Whether the server has been given all that it needs to answer, so that silence is its own.
-    pub fn owes_an_answer(&self) -> bool {
-        !self.owed.is_empty() && self.flushed && !self.copying && self.unsent == 0
-    }
-
-    /// The effects of the statements that have yet to be answered.
-    pub fn effects_in_flight(&self) -> Effects {
-        self.flight.effects
-    }
-
-    /// Whether something may be committed for which the client has no answer yet.
-    pub fn may_have_committed(&self) -> bool {
-        self.flight.may_commit
-    }
-
-    /// Whether the client has been sent only part of a message, so that nothing else can be said to it.
-    pub fn is_mid_message(&self) -> bool {
-        matches!(self.passing, (1.., true))
-    }
-
-    /// Restarts the server's idle timers, or at least keeps the link warm.
-    ///
-    /// A Sync would commit an open batch and go unanswered in a `COPY`. The timers do not run in either, so a Flush,
-    /// which has no answer, is enough there.
-    pub fn heartbeat(&mut self, out: &mut Vec<u8>) {
-        if self.unsent > 0 {
-            return;
-        }
-        if self.is_between_batches() {
-            self.put_sync(out, Audience::Private);
-        } else if self.batch != Batch::Closed || self.copying {
-            frontend::put_bare(out, frontend::FLUSH);
-            self.flushed = true;
-        }
-    }
-
-    pub(super) fn close_batch(&mut self) {
-        self.batch = Batch::Closed;
-        self.flight.named |= std::mem::take(&mut self.flight.naming);
-        self.barrier |= self.flight.ends_in_barrier
-            || self.tenancy.guard.touched
-            || self.tenancy.lost_startup
-            || (self.tenancy.own_sequences && (self.flight.may_have_ended || self.flight.may_commit))
-            || self.tenancy.borrowed.is_some();
-        self.unnamed.end_batch(self.pooled);
-    }
-
-    pub(super) fn record_statement(&mut self, text: &[u8]) {
-        self.statement.clear();
-        self.statement.extend_from_slice(excerpt(text));
+impl Session {
+    /// The idle limit that the client itself has asked for, at startup or with `SET`.
+    pub fn idle_limit(&self, kind: IdleKind, backend: Option<&Backend>) -> Option<Duration> {
+        backend.map_or(self.settings.idle().get(kind), |backend| backend.idle_limit(self, kind))
     }
 }

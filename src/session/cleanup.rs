@@ -6,12 +6,10 @@
 //! 3. One Query rolls back, releases the locks, and resets whatever else the client touched.
 //! 4. The backend is reused only if that succeeds and leaves it idle.
 
-use super::backend::{Batch, Withheld};
-use super::owed::{Audience, Note};
-use super::settings::{TAINT, after_reset};
-use super::{Backend, Pins, Rules};
+use super::pins::Pins;
+use super::pipeline::Blocked;
+use super::writer::Writer;
 use crate::sql::Effects;
-use crate::wire::backend::Status;
 use crate::wire::{frontend, put_frame, put_str};
 
 /// The most that is sent to fill up a message that the client left unfinished. Past it, the backend is closed.
@@ -40,66 +38,34 @@ pub enum Cleanup {
     Failed,
 }
 
-impl Backend {
-    /// Takes the next step in cleaning up after a client that has left. Call it only when `out` is empty and no
-    /// cancel is on its way, as one could hit the cleanup itself.
-    pub fn clean(&mut self, out: &mut Vec<u8>, rules: &Rules) -> Cleanup {
-        self.withheld = Withheld::No;
-        if self.spoiled || self.unsent > MAX_PADDING || self.tenancy.holdings.lasting.contains(Pins::OPAQUE) {
-            return Cleanup::Failed;
-        }
-        if self.unsent > 0 {
+/// The first two steps. Returns `None` once the backend owes nothing.
+pub(super) fn end_exchange(writer: &mut Writer<'_>) -> Option<Cleanup> {
+    writer.pipeline.release();
+    match writer.pipeline.unsent() {
+        0 => {}
+        MAX_PADDING.. => return Some(Cleanup::Failed),
+        _ => {
             // Only a Bind or copy data is ever half-sent. Neither commits anything before the failure that follows.
-            let padding = self.unsent.min(256 << 10);
-            out.resize(out.len() + padding, 0);
-            self.unsent -= padding;
-            return Cleanup::Waiting;
+            writer.pipeline.pad(writer.out.buffer());
+            return Some(Cleanup::Waiting);
         }
-        if std::mem::take(&mut self.copying) {
-            put_frame(out, frontend::COPY_FAIL, |body| put_str(body, b"pgpin: the client has gone"));
-            self.barrier = false;
-        }
-        // A `COPY` that has yet to start would take the failure for a breach of protocol.
-        let may_copy = self.barrier && self.flight.effects.contains(Effects::COPY_IN);
-        if self.batch != Batch::Closed && !may_copy {
-            if self.batch == Batch::Open {
-                self.put_failure(out, None);
-            }
-            self.put_sync(out, Audience::Private);
-        }
-        if !self.owed.is_empty() {
-            return if self.is_running() { Cleanup::Running } else { Cleanup::Waiting };
-        }
-
-        let mut pins = self.possible_pins() - Pins::SESSION;
-        if self.tenancy.guard.touched {
-            pins |= Pins::SETTING;
-        }
-        let undefer = self.undefer_sql(rules);
-        self.vacate();
-        if pins.is_empty() {
-            return Cleanup::Done;
-        }
-        self.put_reset(pins, undefer, out, rules);
-        Cleanup::Waiting
     }
-
-    /// Whether a cancel would let a later request commit without the one before it, such as a write without its lock.
-    pub fn has_pipelined_writes(&self) -> bool {
-        let mut ends = self.owed.iter().filter(|owed| owed.audience == Audience::Client && owed.ends_with_ready());
-        self.flight.may_commit && ends.nth(1).is_some()
+    if writer.pipeline.is_copying() {
+        put_frame(writer.out.buffer(), frontend::COPY_FAIL, |body| put_str(body, b"pgpin: the client has gone"));
+        writer.pipeline.set_copying(false);
     }
-
-    fn put_reset(&mut self, pins: Pins, undefer: &str, out: &mut Vec<u8>, rules: &Rules) {
-        let mut sql = String::from(if self.status == Status::Idle { "" } else { "ROLLBACK;" });
-        if !self.pooled {
-            sql.push_str(undefer);
-            sql.extend(RESETS.iter().filter(|(pin, _)| pins.contains(*pin)).map(|(_, reset)| *reset));
-            sql.push_str("SELECT pg_catalog.pg_advisory_unlock_all()");
-            if pins.contains(Pins::SETTING) {
-                self.settings = after_reset(rules).merged(&self.settings.filtered(|name| name == TAINT));
-            }
-        }
-        self.put_private_query(out, sql.as_bytes(), Note::Vital);
+    // A `COPY` that has yet to start would take the failure for a breach of protocol.
+    let pipeline = &*writer.pipeline;
+    if pipeline.blocked() != Some(Blocked::Answers) || !pipeline.flight().effects.contains(Effects::COPY_IN) {
+        writer.abandon_batch();
     }
+    (!writer.pipeline.owes_nothing())
+        .then(|| if writer.pipeline.is_running() { Cleanup::Running } else { Cleanup::Waiting })
+}
+
+/// The third step, after the rollback. `opening` are the statements that its transaction must begin with.
+pub(super) fn reset_sql(pins: Pins, opening: &[&str]) -> String {
+    let mut sql: String = opening.iter().flat_map(|statement| [statement, ";"]).collect();
+    sql.extend(RESETS.iter().filter(|(pin, _)| pins.contains(*pin)).map(|(_, reset)| *reset));
+    sql + "SELECT pg_catalog.pg_advisory_unlock_all()"
 }

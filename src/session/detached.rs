@@ -5,17 +5,25 @@ use std::sync::Arc;
 
 use foldhash::quality::FixedState;
 
-use super::message::Message;
-use super::run::Intent;
-use super::statements::{Sharing, Statement};
-use super::{Analysis, Backend, Env, LockKey, Session, Skip, Trust, Unsent};
-use crate::sql::{Catalog, Effects, Hints, Verb};
-use crate::wire::backend::{self, Status};
+use super::client::{Session, Skip, Unsent};
+use super::env::Env;
+use super::intent::Intent;
+use super::locks::{LockKey, awaited_call, lock_key};
+use super::marks::Need;
+use super::message::{Message, bind_of, ride_len};
+use super::statements::Statement;
+use crate::sql::{Effects, Hints, Traits, Verb};
+use crate::wire::backend;
 use crate::wire::frontend::{self, Bind, Parse, Target};
-use crate::wire::{PgError, Severity, SqlState, frames, put_frame};
+use crate::wire::{PgError, Severity, SqlState, put_frame};
 
-/// The longest request that may ride in a convoy.
-const MAX_RIDE: usize = 8 << 10;
+/// A read with one of these needs something in front of it or behind it, so it cannot ride in a convoy.
+const RIDES_ALONE: Traits = Traits::PLANS_KEEP_TIME
+    .union(Traits::READS_TIMERS)
+    .union(Traits::READS_STATEMENTS)
+    .union(Traits::KEYS_BY_PID)
+    .union(Traits::USES_REMOTE)
+    .union(Traits::IN_DOUBT);
 
 /// What the pool allows just now.
 #[derive(Clone, Copy, Debug, Default)]
@@ -73,7 +81,7 @@ impl Session {
                 frontend::TERMINATE => return Ok((at, Served::Terminate)),
                 frontend::FLUSH => true,
                 frontend::SYNC => {
-                    self.skip = Skip::No;
+                    self.set_skip(Skip::No);
                     self.put_ready(out);
                     true
                 }
@@ -92,7 +100,7 @@ impl Session {
                 return Ok((at, Served::Wants(self.want(&input[at..], env)?)));
             }
             env.log.queries += u64::from(matches!(message.tag, frontend::QUERY | frontend::SYNC));
-            self.drop_message(message, &mut at);
+            at += self.drop_message(message);
         }
         Ok((at, Served::All))
     }
@@ -109,44 +117,57 @@ impl Session {
         let is_request = |message: &Message<'_>| !matches!(message.tag, frontend::SYNC | frontend::TERMINATE);
         let Some(message) = self.next_message(input, &mut at, env)?.filter(is_request) else { return Ok(at) };
         error.put(out, Severity::Error);
-        if self.transaction == Unsent::Begun {
-            self.transaction = Unsent::Failed;
-        }
-        self.skip = Skip::AfterRefusal(false);
-        self.note_skipped(message, env);
+        self.fail_transaction();
+        self.refuse_batch(message, env.catalog);
         self.note_failed(message);
         if message.is_simple() {
-            self.skip = Skip::No;
+            self.set_skip(Skip::No);
             self.put_ready(out);
         }
-        self.drop_message(message, &mut at);
+        at += self.drop_message(message);
         Ok(at)
     }
 
     /// Looks at the request at the start of `input`, and consumes nothing.
     pub fn want(&mut self, input: &[u8], env: &Env<'_>) -> Result<Want, PgError> {
-        let may_ride = self.transaction == Unsent::None && env.trust == Trust::Fresh;
-        let want = self.with_intent(input, env, |intent, runs| {
+        let may_ride = self.transaction == Unsent::None;
+        let (is_in_transaction, lessons) = (self.is_in_transaction(), env.known.lessons());
+        let found = self.with_intent(input, env, |intent, runs| {
             let hints = intent.hints;
-            let is_read =
-                intent.effects.is_empty() && hints.lone && hints.first == Verb::Other && hints.details.is_none();
+            let leaves_marks =
+                hints.memory.as_ref().is_some_and(|it| !it.defines.is_empty() || !it.compiles.is_empty());
+            let is_read = intent.effects.is_empty()
+                && hints.lone
+                && hints.first == Verb::Other
+                && hints.details.is_none()
+                && !intent.has(RIDES_ALONE)
+                && !leaves_marks;
             let len = (may_ride && runs && is_read).then(|| ride_len(input)).flatten();
-            Want {
+            let want = Want {
                 effects: intent.claims(),
                 runs,
                 lone: hints.lone,
                 plain: intent.lock_call().is_some_and(|call| call.plain && !call.is_wrapped),
                 ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
-            }
+            };
+            (
+                want,
+                if runs { Need::of(intent, is_in_transaction || intent.may_stay(), lessons) } else { Need::default() },
+            )
         })?;
-        Ok(want.unwrap_or_default())
+        let (want, need) = found.unwrap_or_default();
+        self.set_need(need);
+        if want.effects.contains(Effects::LASTVAL) {
+            self.sequences.note_read();
+        }
+        Ok(want)
     }
 
     /// The key for which the request at the start of `input` would wait, if it is plain to see, and a number that is
     /// the same for requests that wait for the same one.
     pub fn awaited_key(&mut self, input: &[u8], env: &Env<'_>) -> (Option<LockKey>, u64) {
         let found = self.with_intent(input, env, |intent, _| {
-            let key = intent.awaited_call().and_then(|_| intent.lock_key());
+            let key = awaited_call(intent).and_then(|_| lock_key(intent));
             let written = key.is_none().then(|| (intent.text, intent.bind.map(|bind| bind.arguments)));
             (key, FixedState::default().hash_one((key, written, intent.lock_call().map(|call| call.shared))))
         });
@@ -159,7 +180,7 @@ impl Session {
         env: &Env<'_>,
         look: impl FnOnce(&Intent<'_>, bool) -> T,
     ) -> Result<Option<T>, PgError> {
-        let Some(message) = Message::read(input)?.filter(|_| self.dropping == 0 && self.skip == Skip::No) else {
+        let Some(message) = Message::read(input)?.filter(|_| self.carry_over() == 0 && !self.is_skipping()) else {
             return Ok(None);
         };
         // A malformed message fails once it has a backend.
@@ -174,29 +195,19 @@ impl Session {
             }
             frontend::BIND => {
                 let Ok(bind) = Bind::read(message.body()) else { return Ok(None) };
-                let statement = self.current_statement(bind.statement, env);
+                let statement = self.statements.current(bind.statement, env.catalog);
                 return Ok(statement.map(|it| look(&Intent::new(&it.analysis.hints, it.text(), Some(bind)), true)));
             }
             _ => return Ok(None),
         };
         let runs = message.tag == frontend::QUERY || bind.is_some();
-        Ok(Some(look(&Intent::new(self.head_hints(text, types, env), text, bind), runs)))
-    }
-
-    fn head_hints(&mut self, text: &[u8], types: &[u8], env: &Env<'_>) -> &Hints {
-        self.head.take_if(|kept| !kept.is_current(self.dialect, env.catalog));
-        &self
-            .head
-            .get_or_insert_with(|| {
-                Box::new(Analysis::new(text, self.dialect, env.catalog).with_types(types, env.catalog))
-            })
-            .hints
+        Ok(Some(look(&Intent::new(self.head_hints(text, types, env.catalog), text, bind), runs)))
     }
 
     fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &Env<'_>) -> bool {
-        let Hints { first, lone, .. } = *self.head_hints(text, &[], env);
+        let Hints { first, lone, .. } = *self.head_hints(text, &[], env.catalog);
         match (first, lone, self.transaction) {
-            (Verb::Other, _, Unsent::None | Unsent::Begun) => return false,
+            (Verb::Other, _, Unsent::None | Unsent::Begun) | (.., Unsent::Moved) => return false,
             // Whether its comments are valid text is for Postgres to say.
             _ if !text.is_ascii() || text.contains(&0) => return false,
             (Verb::Empty, ..) if offer.is_up => put_frame(out, backend::EMPTY_QUERY, |_| {}),
@@ -227,14 +238,14 @@ impl Session {
         if parse.name.is_empty()
             || following.first() != Some(&frontend::SYNC.0)
             || self.transaction == Unsent::Failed
-            || self.objection_to(parse.name, env).is_some()
+            || self.statements.objection_to(parse.name, env.rules.statements_per_client).is_some()
         {
             return false;
         }
-        let analysis = self.analyze_head(parse.text, parse.types, env.catalog);
-        let statement = Statement::new(message.body(), parse, analysis, self, true, env.known);
+        let analysis = self.take_analysis(parse.text, parse.types, env.catalog);
+        let statement = Statement::new(message.body(), parse, analysis, &self.settings, true, env.known);
         if !env.known.vouches_for(&statement, env.now) {
-            self.head = Some(Box::new(statement.analysis));
+            self.keep_analysis(statement.analysis);
             return false;
         }
         env.log.client_parses += 1;
@@ -244,61 +255,6 @@ impl Session {
     }
 
     fn put_ready(&self, out: &mut Vec<u8>) {
-        let status = match self.transaction {
-            Unsent::None => Status::Idle,
-            Unsent::Begun => Status::InTransaction,
-            Unsent::Failed => Status::Failed,
-        };
-        backend::put_ready(out, status);
+        backend::put_ready(out, self.unsent_status());
     }
-}
-
-impl Backend {
-    /// Whether a request that may ride can go to this backend with nothing in front of it, and will change nothing
-    /// in its session until it is answered.
-    pub fn can_carry(&mut self, session: &Session, request: &[u8], catalog: &Catalog) -> bool {
-        let is_prepared = match frames(request).next() {
-            Some((frontend::BIND, body)) => {
-                let statement = Bind::read(body).ok().and_then(|bind| session.statements.get(bind.statement));
-                statement.is_some_and(|statement| {
-                    let is_shared = statement.sharing != Sharing::InContext || statement.context == session.context;
-                    !statement.name.is_empty() && is_shared && self.find_copy(statement).is_some()
-                })
-            }
-            _ => true,
-        };
-        is_prepared && !self.pooled && self.suits(session) && !self.has_foreign_plans(session, catalog)
-    }
-
-    /// Makes it ready for riders. As they read no sequences, whatever sequence state it has can stay.
-    pub fn start_convoy(&mut self) {
-        self.tenancy.prepared = true;
-        self.keep_plans();
-    }
-}
-
-/// The Bind of a statement that has just been parsed, if it is next, or next but for a Describe.
-pub(super) fn bind_of<'a>(parse: Parse<'_>, following: &'a [u8]) -> Option<Bind<'a>> {
-    let (tag, body) = frames(following).find(|&(tag, _)| tag != frontend::DESCRIBE)?;
-    Bind::read(body).ok().filter(|bind| tag == frontend::BIND && bind.statement == parse.name)
-}
-
-/// The length of the first request, if it is a Query, or one run of the unnamed portal to its end and a Sync.
-pub(super) fn ride_len(input: &[u8]) -> Option<u32> {
-    const RUN_TO_END: &[u8] = &[0; 5];
-    let mut len = 0;
-    let mut last = None;
-    for (tag, body) in frames(input) {
-        len += 5 + body.len();
-        match (last, tag, body) {
-            _ if len > MAX_RIDE => return None,
-            (None, frontend::QUERY, _) | (Some(frontend::EXECUTE), frontend::SYNC, _) => return Some(len as u32),
-            (None, frontend::PARSE, [0, ..])
-            | (None | Some(frontend::PARSE), frontend::BIND, [0, ..])
-            | (Some(frontend::BIND), frontend::DESCRIBE, b"P\0")
-            | (Some(frontend::BIND | frontend::DESCRIBE), frontend::EXECUTE, RUN_TO_END) => last = Some(tag),
-            _ => return None,
-        }
-    }
-    None
 }

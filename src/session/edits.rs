@@ -2,190 +2,290 @@
 
 use std::ops::Range;
 
-use super::guard::IdleKind;
-use super::pins::ANYTHING;
-use super::run::{Intent, Run};
-use super::settings::{AUTHORIZATION, ROLE, restore_sql};
-use super::{Backend, Env, Event, Pins, Session};
-use crate::sql::{CommandKind, Dialect, Effects};
+use super::changes::resets;
+use super::client::Session;
+use super::env::{Env, Event};
+use super::intent::Intent;
+use super::occupancy::Occupancy;
+use super::pins::{ANYTHING, Pins};
+use super::pipeline::{Retention, Unsettled};
+use super::prepared::Prepared;
+use super::replay::{ServerSettings, restore_sql};
+use super::run::{Chore, Edit, Run, Splices};
+use super::settings::AUTHORIZATION;
+use super::signal::{self, Signal};
+use super::timers::{Since, Timers};
+use super::writer::{Internal, Purpose, Writer};
+use crate::sql::{self, ALL_SETTINGS, Command, CommandKind, Effects, Head, Traits, Verb};
+use crate::wire::backend::Status;
 
 /// Stands in for the `DEALLOCATE` of a statement that is not on the backend under that name. Like it, this returns no
-/// rows and fails only in a failed transaction. It is no longer than any `DEALLOCATE`.
+/// rows and fails only in a failed transaction. It is no longer than any `DEALLOCATE`, and takes no snapshot.
 const NO_OP: &str = "UNLISTEN pgp";
 
-/// What to do with the replies to one statement of a text.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Edit {
-    /// It is pgpin's own.
-    Swallow,
-    /// Its CommandComplete waits for pgpin's statements behind it, as the last one in a Query follows the commit.
-    Defer,
-    /// It is the `DEALLOCATE` of this statement's alias, or stands in for one if the statement has none.
-    Deallocate {
-        name: Box<[u8]>,
-        has_alias: bool,
-    },
-    DiscardAll,
-    /// It shows this idle timer.
-    Unmask(IdleKind),
+/// Plans the changes to one statement, and sends what must go in front of it.
+pub(super) struct Editor<'a, 'w> {
+    intent: &'a Intent<'a>,
+    writer: Writer<'w>,
+    run: Run,
+    /// By the position of the client's statement that each is for.
+    edits: Vec<(usize, Edit)>,
+    insertions: Vec<Insertion>,
+    replacements: Vec<(Range<usize>, String)>,
+    /// What has been sent in front has begun a transaction, which the statement must not share.
+    needs_commit: bool,
 }
 
-/// Ranges of a text, in order, with the statements that replace them. An empty range is an insertion.
-#[derive(Debug, Default)]
-pub(super) struct Splices(Vec<(Range<usize>, Vec<String>)>);
-
-impl Splices {
-    /// Adds statements at the start of the text, or at the end of one of its own.
-    pub fn insert(&mut self, at: usize, statements: Vec<String>) {
-        self.0.push((at..at, statements));
-    }
-
-    fn texts(&self) -> impl Iterator<Item = (&Range<usize>, String)> {
-        self.0.iter().map(|(range, statements)| match (range.is_empty(), statements.join(";")) {
-            (true, sql) => (range, format!(";{sql};")),
-            (false, sql) => (range, sql),
-        })
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn apply(&self, text: &[u8]) -> Vec<u8> {
-        let (mut spliced, mut at) = (Vec::new(), 0);
-        for (range, sql) in self.texts() {
-            spliced.extend_from_slice(&text[at..range.start]);
-            spliced.extend_from_slice(sql.as_bytes());
-            at = range.end;
-        }
-        spliced.extend_from_slice(&text[at..]);
-        spliced
-    }
-
-    /// For each, the middle of its place in the spliced text, and how far all that follows has moved, in characters.
-    /// An error's position never lies within a splice, so the middle tells before from after.
-    pub fn shifts(&self, text: &[u8], dialect: Dialect) -> Vec<(isize, isize)> {
-        let (mut shift, mut counted, mut start) = (0, 0, 0);
-        let shifts = self.texts().map(|(range, sql)| {
-            start += dialect.characters(&text[std::mem::replace(&mut counted, range.start)..range.start]);
-            let middle = (start + sql.len() / 2) as isize + shift;
-            shift += sql.len() as isize - dialect.characters(&text[range.clone()]) as isize;
-            (middle, shift)
-        });
-        shifts.collect()
-    }
-
-    /// A portal has one statement, so it either gets a sequel or is bound to the text that is returned.
-    pub fn for_portal(mut self, run: &mut Run) -> Option<String> {
-        let (range, mut statements) = self.0.pop()?;
-        if range.is_empty() {
-            run.watch().sequel = statements;
-            return None;
-        }
-        statements.pop()
-    }
+/// Statements of pgpin's that go into the client's text.
+struct Insertion {
+    /// The place in the text, and how many of the client's statements come before it.
+    at: usize,
+    behind: usize,
+    chores: Vec<(Chore, String)>,
 }
 
-impl Backend {
-    /// Plans the edits that a statement needs, and returns the effects that are left for a question to settle.
-    pub(super) fn plan_edits(
+impl<'a, 'w> Editor<'a, 'w> {
+    #[inline]
+    pub fn new(intent: &'a Intent<'a>, writer: Writer<'w>) -> Self {
+        let run = Run { copies_in: intent.effects.contains(Effects::COPY_IN), watch: None };
+        Self {
+            intent,
+            writer,
+            run,
+            edits: Vec::new(),
+            insertions: Vec::new(),
+            replacements: Vec::new(),
+            needs_commit: false,
+        }
+    }
+
+    /// Puts statements at the start of a Query's text. Since Postgres 18, a Query would not end their transaction if
+    /// they were sent in front of it.
+    pub fn splice_in_front(&mut self, statements: Vec<String>) {
+        self.insert(0, 0, others(statements));
+    }
+
+    /// Gives the idle timers the client's values in front of each statement that may read them.
+    pub fn reveal_timers(&mut self, timers: &mut Timers, session: &Session, env: &Env<'_>) {
+        let (intent, settings, is_at_boundary) =
+            (self.intent, &session.settings, self.writer.pipeline.is_at_boundary());
+        let may_set = intent.effects.intersects(Effects::GUARDED | Effects::RESET | Effects::SET_COMPUTED);
+        // A function's body has semicolons that end no statement.
+        if !self.is_script() || intent.effects.contains(Effects::DDL) {
+            let statements = timers.reveal(self.is_script() || !is_at_boundary, Since::Nothing, settings, env.rules);
+            return self.put_chores(others(statements), true, session);
+        }
+        let (mut at, mut behind, mut since) = (0, 0, Since::Nothing);
+        while let len @ 1.. = sql::first_statement_end(&intent.text[at..], settings.dialect()) {
+            let hints = sql::analyze(&intent.text[at..at + len], settings.dialect(), env.catalog);
+            if hints.traits.contains(Traits::READS_TIMERS) || hints.effects.contains(Effects::EXECUTE) {
+                self.insert(at, behind, others(timers.reveal(true, since, settings, env.rules)));
+            }
+            since = match hints.first {
+                Verb::Commit | Verb::Rollback => Since::Ending,
+                _ if may_set || hints.first == Verb::OtherTransaction => since.max(Since::Change),
+                _ => since,
+            };
+            (at, behind) = (at + len, behind + 1);
+        }
+    }
+
+    /// Runs chores before the statement does anything. With `must_join`, those for a Query of several statements share
+    /// its transaction.
+    pub fn put_chores(&mut self, chores: Vec<(Chore, String)>, must_join: bool, session: &Session) {
+        let (hints, is_at_boundary) = (self.intent.hints, self.writer.pipeline.is_at_boundary());
+        if chores.is_empty() {
+            return;
+        }
+        // They count as done from now on, unless an error shows otherwise.
+        self.writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
+        if self.is_script() && (must_join || !is_at_boundary) {
+            // A first statement that controls the transaction may be the only kind that can run.
+            return match hints.first {
+                Verb::Other => self.insert(0, 0, chores),
+                _ => self.insert(sql::first_statement_end(self.intent.text, session.settings.dialect()), 1, chores),
+            };
+        }
+        // A plain statement of the protocol cannot tell that it shares its transaction.
+        let is_plain = self.intent.bind.is_some() && hints.first == Verb::Other && hints.head == Head::Other;
+        self.needs_commit |= is_at_boundary && (must_join || !is_plain || hints.details.is_some());
+        for (chore, sql) in chores {
+            match chore {
+                Chore::DiscardPlans => self.writer.internal(Internal::DiscardPlans, &[], Purpose::Prefix),
+                Chore::DiscardSequences => self.writer.internal(Internal::DiscardSequences, &[], Purpose::Prefix),
+                _ => self.writer.once(&sql, Purpose::Prefix),
+            }
+            self.writer.pipeline.note_chore(chore);
+        }
+    }
+
+    /// The statement signals a client of this role.
+    pub fn redirect_signal(&mut self, role: &str) {
+        if let Some(text) = signal::rewrite(self.intent, role) {
+            self.replacements.push((0..self.intent.text.len(), text));
+            self.run.watch().signal = Signal::of(self.intent);
+        }
+    }
+
+    /// Plans the edits for the commands in the text, and returns the effects that are left for a check to settle.
+    pub fn plan_commands(
         &mut self,
         session: &Session,
-        intent: &Intent<'_>,
-        run: &mut Run,
-        splices: &mut Splices,
-        out: &mut Vec<u8>,
+        occupancy: &mut Occupancy,
+        prepared: &mut Prepared,
+        server: &ServerSettings,
         env: &mut Env<'_>,
     ) -> Effects {
-        let mut effects = intent.effects;
-        let (mut inserted, mut resets) = (splices.0.first().map_or(0, |(_, statements)| statements.len()), false);
-        let mut gone: Vec<&[u8]> = Vec::new();
-        let mut aliased: Vec<&[u8]> = Vec::new();
-        let mut all_gone = false;
+        let intent = self.intent;
+        let keeps_names = self.writer.pipeline.retention() == Retention::Session;
+        let is_alone = intent.hints.lone && self.writer.pipeline.is_at_boundary();
+        let (mut effects, mut has_reset, mut all_gone) = (intent.effects, false, false);
+        let (mut gone, mut aliased) = (Vec::<&[u8]>::new(), Vec::<&[u8]>::new());
         for command in intent.commands() {
-            let index = command.index + inserted;
-            let own = |name: &[u8]| session.statements.get(name).filter(|_| !all_gone && !gone.contains(&name));
+            let is_own = |name: &[u8]| session.statements.get(name).is_some() && !all_gone && !gone.contains(&name);
             match &command.kind {
                 // Outside a transaction it only gives a warning, which company in the same Query would prevent.
-                CommandKind::ResetLocal(_) if intent.hints.lone && intent.bind.is_none() && !self.is_enclosed() => {}
+                CommandKind::ResetLocal(_) if is_alone && intent.bind.is_none() => {}
                 CommandKind::Reset(_) | CommandKind::ResetLocal(_) | CommandKind::ResetAll => {
-                    let (only, local) = match &command.kind {
-                        CommandKind::Reset(name) => (Some(&**name), false),
-                        CommandKind::ResetLocal(name) => (Some(&**name), true),
-                        _ => (None, false),
+                    let (reset, scope) = match &command.kind {
+                        CommandKind::Reset(name) => (&**name, "SESSION"),
+                        CommandKind::ResetLocal(name) => (&**name, "LOCAL"),
+                        _ => (ALL_SETTINGS, "SESSION"),
                     };
-                    resets |= only != Some(AUTHORIZATION) && !local;
+                    has_reset |= reset != AUTHORIZATION && scope == "SESSION";
                     // The backend resets to its own defaults, and the client expects those of its startup packet.
-                    let was_reset = |name: &[u8]| match only {
-                        Some(only) => only.eq_ignore_ascii_case(name) || (only == AUTHORIZATION && name == ROLE),
-                        None => name != ROLE && name != AUTHORIZATION,
-                    };
-                    let startup =
-                        if self.pooled { self.settings.clone() } else { env.rules.base.merged(&session.startup) };
-                    let scope = if local { "LOCAL" } else { "SESSION" };
-                    let mut statements = restore_sql(&startup, was_reset, scope);
-                    statements.extend(self.mark_reset_timers(session, intent, was_reset, scope, env.rules));
-                    if !statements.is_empty() {
-                        run.watch().edits.extend(intent.bind.is_none().then_some((index, Edit::Defer)));
-                        run.watch().edits.extend((1..=statements.len()).map(|offset| (index + offset, Edit::Swallow)));
-                        inserted += statements.len();
-                        splices.insert(command.span.end, statements);
-                    }
+                    let (was_reset, settings) = (|name: &[u8]| resets(reset, name), &session.settings);
+                    let mut statements =
+                        restore_sql(&server.reset_values(settings, env.rules).filtered(was_reset), scope);
+                    statements.extend(occupancy.timers.follow_reset(intent, was_reset, scope, settings, env.rules));
+                    self.follow(command, statements);
                 }
                 CommandKind::DiscardAll | CommandKind::DeallocateAll => {
-                    (all_gone, self.flight.named, run.watch().frees_names) = (true, true, true);
+                    all_gone = true;
+                    self.free_names();
                     if command.kind == CommandKind::DiscardAll {
-                        run.watch().edits.push((index, Edit::DiscardAll));
+                        self.edits.push((command.index, Edit::DiscardAll));
                         // The startup settings must be back before this batch's ReadyForQuery.
-                        self.flight.ends_in_barrier = true;
+                        self.writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
                     }
                 }
-                CommandKind::Deallocate(name) => {
-                    if own(name).is_some() {
-                        (self.flight.named, run.watch().frees_names) = (true, true);
-                        let has_alias = self.has_alias(name);
-                        if !has_alias {
-                            let no_op = format!("{NO_OP:0$}", command.span.len().min(1024));
-                            splices.0.push((command.span.clone(), vec![no_op]));
-                        } else if !aliased.contains(&&**name) {
-                            // Its Parse may have failed.
-                            self.put_empty_alias(name, out);
-                        }
-                        run.watch().edits.push((index, Edit::Deallocate { name: name.clone(), has_alias }));
-                        gone.push(name);
-                    } else {
-                        self.guard_own_names(name);
+                CommandKind::Deallocate(name) if is_own(name) => {
+                    self.free_names();
+                    // Where a later statement could tell, the real thing runs, and takes the snapshot that it would.
+                    let has_alias = prepared.has_alias(name) || (keeps_names && !is_alone);
+                    if !has_alias {
+                        self.replacements
+                            .push((command.span.clone(), format!("{NO_OP:0$}", command.span.len().min(1024))));
+                    } else if !aliased.contains(&&**name) {
+                        // Its Parse may have failed.
+                        prepared.put_empty_alias(name, &mut self.writer);
                     }
+                    self.edits.push((command.index, Edit::Deallocate { name: name.clone(), has_alias }));
+                    gone.push(name);
                 }
-                CommandKind::Prepare(name) => {
-                    if own(name).is_some() && !self.pooled && !aliased.contains(&&**name) {
-                        self.put_empty_alias(name, out);
-                    }
+                CommandKind::Prepare(name) if is_own(name) && keeps_names && !aliased.contains(&&**name) => {
+                    prepared.put_empty_alias(name, &mut self.writer);
                 }
                 CommandKind::Execute(name) => {
-                    if own(name).is_some() && !self.pooled && !aliased.contains(&&**name) {
-                        self.put_alias_of(session, name, out);
+                    if is_own(name) && keeps_names && !aliased.contains(&&**name) {
+                        prepared.put_alias(name, &session.statements, &session.settings, &mut self.writer);
+                        self.needs_commit |= intent.bind.is_none() && self.writer.pipeline.is_at_boundary();
                         aliased.push(name);
                     }
                     effects |= ANYTHING;
                 }
-                CommandKind::Show(name) | CommandKind::ShowCall(name) => {
-                    run.watch().edits.extend(IdleKind::named(name).map(|kind| (index, Edit::Unmask(kind))));
-                }
                 CommandKind::NeedsDatabasesEmpty(names) => {
                     env.log.events.extend(names.iter().cloned().map(Event::NeedsDatabaseEmpty));
                 }
+                _ => {}
             }
         }
-        if !aliased.is_empty() && intent.bind.is_none() {
-            self.commit_aliases(out);
-        }
         // A session that has only its startup settings has them again after the reset and its repair.
-        if resets && !session.has_own_settings() && !self.tenancy.holdings.doubts.contains(Pins::SETTING) {
+        if has_reset && !session.has_own_settings() && !occupancy.holdings.doubts().contains(Pins::SETTING) {
             let does_more =
                 effects.intersects(Effects::SET | Effects::SET_ANY) || intent.resets_inside().next().is_some();
             effects.set(Effects::RESET, does_more);
         }
         effects
     }
+
+    /// Sends the last of what goes in front. If the statement lists the backend's prepared statements, it will find the
+    /// client's, and no others.
+    #[inline]
+    pub fn finish(mut self, session: &Session, prepared: &mut Prepared) -> (Run, Splices) {
+        let pipeline = &*self.writer.pipeline;
+        let lists = self.intent.has(Traits::READS_STATEMENTS) && pipeline.retention() == Retention::Session;
+        if lists && pipeline.status() != Status::Failed {
+            self.needs_commit |= session.statements.len() > 0 && pipeline.is_at_boundary();
+            for statement in session.statements.named() {
+                prepared.put_alias(&statement.name, &session.statements, &session.settings, &mut self.writer);
+            }
+        }
+        if self.needs_commit {
+            self.writer.commit(Purpose::Prefix);
+        }
+        if self.run.watch.as_ref().is_some_and(|watch| watch.frees_names) {
+            self.writer.pipeline.forget_own_statements();
+        }
+        if lists {
+            prepared.hide_copies(&mut self.writer);
+        }
+        self.into_parts()
+    }
+
+    /// Whether it is a Query of several statements, which run in one transaction unless they say otherwise.
+    fn is_script(&self) -> bool {
+        self.intent.bind.is_none() && !self.intent.hints.lone && !self.intent.text.is_empty()
+    }
+
+    fn insert(&mut self, at: usize, behind: usize, chores: Vec<(Chore, String)>) {
+        if !chores.is_empty() {
+            self.insertions.push(Insertion { at, behind, chores });
+        }
+    }
+
+    /// Puts statements behind a command.
+    fn follow(&mut self, command: &Command, statements: Vec<String>) {
+        if !statements.is_empty() && self.intent.bind.is_none() {
+            self.edits.push((command.index, Edit::Defer));
+        }
+        // In front of whatever has been put there for the next statement.
+        let later = self.insertions.split_off(
+            self.insertions.iter().position(|it| it.at >= command.span.end).unwrap_or(self.insertions.len()),
+        );
+        self.insert(command.span.end, command.index + 1, others(statements));
+        self.insertions.extend(later);
+    }
+
+    /// Numbers the statements of the text as it will be sent.
+    #[inline]
+    fn into_parts(mut self) -> (Run, Splices) {
+        if self.edits.is_empty() && self.insertions.is_empty() && self.replacements.is_empty() {
+            return (self.run, Splices::default());
+        }
+        self.insertions.sort_by_key(|insertion| insertion.behind);
+        let mut splices: Vec<_> = self.replacements.into_iter().map(|(span, sql)| (span, vec![sql])).collect();
+        let (numbered, mut edits, mut added) = (&mut self.run.watch().edits, self.edits.into_iter().peekable(), 0);
+        for Insertion { at, behind, chores } in self.insertions {
+            numbered.extend(
+                std::iter::from_fn(|| edits.next_if(|(index, _)| *index < behind))
+                    .map(|(index, edit)| (index + added, edit)),
+            );
+            let (chores, statements): (Vec<_>, Vec<_>) = chores.into_iter().unzip();
+            numbered.extend((behind + added..).zip(chores.into_iter().map(Edit::Chore)));
+            added += statements.len();
+            splices.push((at..at, statements));
+        }
+        numbered.extend(edits.map(|(index, edit)| (index + added, edit)));
+        (self.run, Splices::new(splices))
+    }
+
+    fn free_names(&mut self) {
+        self.writer.pipeline.unsettle(Unsettled::NAMES);
+        self.run.watch().frees_names = true;
+    }
+}
+
+fn others(statements: Vec<String>) -> Vec<(Chore, String)> {
+    statements.into_iter().map(|sql| (Chore::Other, sql)).collect()
 }

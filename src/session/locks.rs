@@ -1,12 +1,53 @@
-//! Calls of the advisory lock functions in a statement's own text: their keys, their results, and probes for them.
+//! Session advisory locks: their keys, and the ledger of those that a session was seen to take and release.
 
-use super::message::Message;
-use super::owed::{Audience, Note, Purpose, SCRATCH};
-use super::run::{Intent, Run};
-use super::{Analysis, Backend, Env, Event, Hold, LockKey, Pins, Session};
-use crate::sql::{self, Dialect, Effects, KeyExpr, LockAction, LockCall, Operand, TokenKind};
-use crate::wire::frontend::{self, Argument, Bind, Format, Parse};
-use crate::wire::{Fields, Malformed, PgError};
+use std::fmt;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::intent::Intent;
+use crate::sql::{KeyExpr, LockAction, LockCall};
+use crate::wire::frontend::Argument;
+use crate::wire::{Fields, Malformed};
+
+/// Past this many, locks are no longer counted, and an unlock raises a doubt.
+const MAX_HOLDS: usize = 1024;
+
+/// An advisory lock's key, as the application wrote it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum LockKey {
+    One(i64),
+    Two(i32, i32),
+}
+
+impl fmt::Display for LockKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::One(key) => write!(f, "{key}"),
+            Self::Two(class, key) => write!(f, "{class}, {key}"),
+        }
+    }
+}
+
+/// A statement that took, or may have taken, a session advisory lock.
+#[derive(Clone, Debug)]
+pub struct Hold {
+    /// Known when the statement gave it as a literal or a parameter.
+    pub key: Option<LockKey>,
+    pub since: Instant,
+    /// The start of the statement, literals included: redact it before showing it.
+    pub statement: Arc<[u8]>,
+}
+
+impl Hold {
+    pub(super) fn new(key: Option<LockKey>, text: &[u8], since: Instant) -> Self {
+        Self { key, since, statement: excerpt(text).into() }
+    }
+}
+
+/// As much of a statement as is kept to say what a session ran.
+pub(super) fn excerpt(text: &[u8]) -> &[u8] {
+    &text[..text.len().min(1024)]
+}
 
 /// What pgpin knows of a lock's key.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,209 +57,144 @@ pub enum KeySource {
     Sql(Box<str>),
 }
 
-/// What is needed to make another lock call with the same key.
-#[derive(Debug)]
-pub(super) struct LockArguments {
-    text: Vec<u8>,
-    shared: bool,
-    /// The types and the values of the parameters in the text.
-    bound: Option<(Vec<u8>, Vec<u8>)>,
-}
-
 /// A lock call whose result is awaited.
 #[derive(Debug)]
 pub(super) struct LockWatch {
-    action: LockAction,
-    is_wrapped: bool,
+    pub action: LockAction,
+    pub is_wrapped: bool,
     /// The call is the whole statement, so its one row says what it did.
     pub counted: Option<Hold>,
     /// Of an unlock, in case it is refused.
-    key: Option<KeySource>,
+    pub key: Option<KeySource>,
 }
 
-impl<'a> Intent<'a> {
-    pub fn lock_call(&self) -> Option<&'a LockCall> {
-        self.hints.details.as_ref()?.lock.as_ref()
+impl LockWatch {
+    /// What to watch of a statement's lock call, if anything.
+    pub fn new(intent: &Intent<'_>, is_counted: bool, now: Instant) -> Option<Self> {
+        let call = intent.lock_call()?;
+        let is_unlock = call.action == LockAction::Unlock;
+        (is_counted || is_unlock).then(|| Self {
+            action: call.action,
+            is_wrapped: call.is_wrapped,
+            counted: is_counted.then(|| Hold::new(lock_key(intent), intent.text, now)),
+            key: is_unlock.then(|| key_source(intent)).flatten(),
+        })
+    }
+}
+
+/// The locks of one session, as far as its statements' results tell.
+#[derive(Debug, Default)]
+pub(super) struct Ledger {
+    holds: Vec<Hold>,
+    /// The session may hold locks that `holds` lacks, or lack some that it lists.
+    is_inexact: bool,
+    basis: Basis,
+}
+
+/// What the ledger's entries rest on, from firm to weak.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Basis {
+    /// The results of the built-in functions.
+    #[default]
+    Results,
+    /// Some are inferred from what the catalog said of a wrapper.
+    Inferred,
+    /// Some may be no locks at all. Postgres is asked once the client is idle.
+    Unconfirmed,
+}
+
+impl Ledger {
+    pub fn holds(&self) -> &[Hold] {
+        &self.holds
     }
 
-    /// The call for which it may wait, if that is its first.
-    pub fn awaited_call(&self) -> Option<&'a LockCall> {
-        self.lock_call().filter(|call| matches!(call.action, LockAction::Lock | LockAction::XactLock))
+    pub fn lose_count(&mut self) {
+        self.is_inexact = true;
     }
 
-    pub fn lock_key(&self) -> Option<LockKey> {
-        match self.lock_call()?.key? {
-            KeyExpr::One(key) => self.integer(key).map(LockKey::One),
-            KeyExpr::Two(class, key) => Some(LockKey::Two(self.integer(class)?, self.integer(key)?)),
+    pub fn rest_on(&mut self, basis: Basis) {
+        self.basis = self.basis.max(basis);
+    }
+
+    /// Remembers a statement that may take a lock, for whoever wonders later where the lock came from.
+    pub fn note(&mut self, key: Option<LockKey>, text: &[u8], now: Instant) {
+        if self.holds.len() < MAX_HOLDS && self.holds.iter().all(|hold| hold.key != key) {
+            self.holds.push(Hold::new(key, text, now));
         }
     }
 
-    /// The text of the call's arguments, if they can be evaluated on their own.
-    pub fn lock_arguments(&self) -> Option<&'a [u8]> {
-        self.text.get(self.lock_call()?.arguments.clone()?)
-    }
-
-    /// Whether the text has a NULL, or a parameter that may be one.
-    fn has_null(&self) -> bool {
-        sql::tokens(self.text, Dialect::default()).any(|token| match token.kind {
-            TokenKind::Param => {
-                let number = str::from_utf8(&token.text[1..]).ok().and_then(|digits| digits.parse().ok());
-                number.and_then(|number| self.argument(number)).is_none_or(|value| value == Argument::Null)
+    /// A lock call has succeeded. Returns whether the session holds a lock now, if the ledger can tell.
+    pub fn count(&mut self, action: LockAction, hold: Hold) -> Option<bool> {
+        let last_with = |key| self.holds.iter().rposition(|held| held.key == key);
+        match action {
+            LockAction::Lock | LockAction::TryLock => {
+                match self.holds.len() < MAX_HOLDS {
+                    true => self.holds.push(hold),
+                    false => self.is_inexact = true,
+                }
+                return Some(true);
             }
-            _ => token.is("null"),
-        })
-    }
-
-    fn key_source(&self) -> Option<KeySource> {
-        self.lock_key().map(KeySource::Key).or_else(|| {
-            let arguments = std::str::from_utf8(self.lock_arguments()?).ok()?;
-            (!arguments.contains(['$', '\\'])).then(|| KeySource::Sql(arguments.into()))
-        })
-    }
-
-    fn integer<T: TryFrom<i64>>(&self, operand: Operand<T>) -> Option<T> {
-        let value = match operand {
-            Operand::Value(value) => return Some(value),
-            Operand::Param(number) => match self.argument(number)? {
-                Argument::Null => return None,
-                Argument::Text(text) => std::str::from_utf8(text).ok()?.trim().parse().ok()?,
-                Argument::Binary(bytes) => match *bytes {
-                    [a, b] => i16::from_be_bytes([a, b]).into(),
-                    [a, b, c, d] => i32::from_be_bytes([a, b, c, d]).into(),
-                    _ => i64::from_be_bytes(bytes.try_into().ok()?),
-                },
-            },
-        };
-        T::try_from(value).ok()
-    }
-}
-
-impl Backend {
-    /// Arranges to see what a lock call does, and says whether that will be all there is to know of the statement.
-    pub(super) fn watch_lock(&mut self, intent: &Intent<'_>, run: &mut Run, env: &Env<'_>) -> bool {
-        let Some(call) = intent.lock_call() else { return false };
-        // The `void` of a wrapper does not tell that its key was NULL, and that it took nothing.
-        let is_unsure = || self.may_run_unseen_code(env) || (call.action == LockAction::Lock && intent.has_null());
-        let is_plain = call.plain && !(call.is_wrapped && is_unsure());
-        // A named portal can outlive a failed Bind of the same name, and would then be taken for the wrong statement.
-        let is_counted = is_plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
-        self.tenancy.holdings.is_hearsay |= is_counted && call.is_wrapped;
-        if is_counted && intent.effects.contains(Effects::LOCK) {
-            self.tenancy.holdings.touched |= Pins::LOCK;
-            self.tenancy.holdings.expected |= Pins::LOCK;
+            LockAction::Unlock if self.is_inexact => {
+                hold.key.and_then(|key| last_with(Some(key))).map(|at| self.holds.remove(at));
+            }
+            LockAction::Unlock => {
+                let same = last_with(hold.key).or_else(|| last_with(None));
+                same.or(self.holds.len().checked_sub(1)).map(|at| self.holds.remove(at));
+            }
+            LockAction::UnlockAll if !self.is_inexact => self.holds.clear(),
+            LockAction::UnlockAll | LockAction::XactLock => {}
         }
-        if is_counted || call.action == LockAction::Unlock {
-            run.watch().lock = Some(LockWatch {
-                action: call.action,
-                is_wrapped: call.is_wrapped,
-                counted: is_counted.then(|| Hold::new(intent.lock_key(), intent.text, env.now)),
-                key: (call.action == LockAction::Unlock).then(|| intent.key_source()).flatten(),
-            });
-        }
-        is_counted
+        (!self.is_inexact).then_some(!self.holds.is_empty())
     }
 
-    /// The one row of a counted call has arrived.
-    pub(super) fn count_lock(&mut self, watch: &mut LockWatch, row: &[u8], env: &mut Env<'_>) -> Result<(), Malformed> {
-        let Some(hold) = watch.counted.take() else { return Ok(()) };
-        // A wrapper that returns `void` gives NULL or not according to its language, whatever its key was.
-        let is_void = watch.is_wrapped && watch.action == LockAction::Lock;
-        let verdict = if is_void { Some(true) } else { read_verdict(row)? };
-        self.tenancy.holdings.is_unconfirmed |= is_void;
-        if watch.is_wrapped && watch.action == LockAction::Unlock && verdict != Some(true) {
-            // So this may be the end of a lock whose key it computed as NULL.
-            self.tenancy.holdings.suspect(Effects::UNLOCK);
-        }
-        match (verdict, watch.action) {
-            (Some(true), action) => self.tenancy.holdings.count(action, Hold { since: env.now, ..hold }),
-            (Some(false), LockAction::Unlock) => self.note_refused_unlock(watch),
-            (Some(false), _) => env.log.refused_locks += 1,
-            (None, _) => {}
-        }
-        Ok(())
-    }
-
-    /// The catalog has changed, perhaps before the calls that were counted.
+    /// The catalog may have been wrong about a wrapper.
     pub fn distrust_wrappers(&mut self) {
-        self.tenancy.holdings.distrust_wrappers();
-    }
-
-    /// Has the next question cover the locks that were counted without proof.
-    pub fn doubt_unconfirmed(&mut self) {
-        if self.is_at_rest() && std::mem::take(&mut self.tenancy.holdings.is_unconfirmed) {
-            self.tenancy.holdings.suspect(Effects::UNLOCK);
+        if self.basis != Basis::Results {
+            (self.is_inexact, self.basis) = (true, Basis::Unconfirmed);
         }
     }
 
-    pub(super) fn note_refused_unlock(&mut self, watch: &mut LockWatch) {
-        if let Some(key) = watch.key.take() {
-            self.tenancy.refused_unlock = Some(key);
-        }
+    /// Whether Postgres should be asked about entries that may be no locks. It says so once.
+    pub fn take_unconfirmed(&mut self) -> bool {
+        let basis = self.basis;
+        self.basis = basis.min(Basis::Inferred);
+        basis == Basis::Unconfirmed
     }
 
-    /// Finds out whether the lock that the client's next statement would wait for is free, without waiting. The answer
-    /// comes as an event, if this returns true.
-    pub fn probe(
-        &mut self,
-        session: &mut Session,
-        input: &[u8],
-        out: &mut Vec<u8>,
-        env: &mut Env<'_>,
-    ) -> Result<bool, PgError> {
-        let Some(first) = Message::read(input)? else { return Ok(false) };
-        let prepared;
-        let (text, types, bind) = match first.tag {
-            frontend::QUERY => (first.text()?, Parse::NO_TYPES, None),
-            frontend::PARSE => {
-                let parse = Parse::read(first.body())?;
-                (parse.text, parse.types, super::detached::bind_of(parse, &input[first.frame.len()..]))
-            }
-            frontend::BIND if first.missing == 0 => {
-                let bind = Bind::read(first.body())?;
-                let Some(statement) = session.statements.get(bind.statement).cloned() else { return Ok(false) };
-                prepared = statement;
-                (prepared.text(), prepared.types(), Some(bind))
-            }
-            _ => return Ok(false),
-        };
-        let analysis = Analysis::new(text, session.dialect, env.catalog);
-        let intent = Intent::new(&analysis.hints, text, bind);
-        let Some(call) = intent.awaited_call() else { return Ok(false) };
-        let literal = intent.lock_key().map(|key| key.to_string().into_bytes());
-        let bound = bind.filter(|_| literal.is_none()).map(|bind| (types.into(), bind.arguments.into()));
-        let Some(text) = literal.or(intent.lock_arguments().map(Vec::from)) else { return Ok(false) };
-        let lock = LockArguments { text, shared: call.shared, bound };
-
-        // If the request does nothing but take the lock, the probe keeps it meanwhile, so the request cannot block.
-        // Otherwise the probe's own Sync releases it.
-        let keeps = call.plain && call.action == LockAction::Lock && super::detached::ride_len(input).is_some();
-        self.open_batch(session, out, env);
-        self.put_lock_call(&lock, if keeps { "try_advisory_lock" } else { "try_advisory_xact_lock" }, Note::Probe, out);
-        self.tenancy.borrowed = keeps.then(|| Box::new(lock));
-        self.barrier = true;
-        Ok(true)
+    /// Postgres has said whether the session holds any lock.
+    pub fn settle(&mut self, is_held: bool) {
+        let holds = if is_held { std::mem::take(&mut self.holds) } else { Vec::new() };
+        *self = Self { holds, is_inexact: is_held, basis: Basis::Results };
     }
+}
 
-    pub(super) fn hear_probe(&mut self, is_free: Option<bool>, env: &mut Env<'_>) {
-        self.tenancy.borrowed.take_if(|_| is_free != Some(true));
-        env.log.events.push(Event::Probed(is_free));
-    }
+/// The call for which a statement may wait, if that is its first.
+pub(super) fn awaited_call<'a>(intent: &Intent<'a>) -> Option<&'a LockCall> {
+    intent.lock_call().filter(|call| matches!(call.action, LockAction::Lock | LockAction::XactLock))
+}
 
-    /// Calls an advisory lock function in a batch of pgpin's own.
-    pub(super) fn put_lock_call(&mut self, lock: &LockArguments, function: &str, note: Note, out: &mut Vec<u8>) {
-        let call = format!("SELECT pg_catalog.pg_{function}{}(", if lock.shared { "_shared" } else { "" });
-        let why = if matches!(note, Note::Vital) { Purpose::Vital } else { Purpose::Private };
-        let types = lock.bound.as_ref().map_or(Parse::NO_TYPES, |(types, _)| types);
-        let name = self.put_scratch(out, &[call.as_bytes(), &lock.text, b"\n)"].concat(), types, why);
-        match &lock.bound {
-            Some((_, arguments)) => Bind { portal: SCRATCH, statement: name, arguments }.put(out, 0),
-            None => frontend::put_bind(out, SCRATCH, name, Format::Text, &[]),
-        }
-        self.owe_for(frontend::BIND, why);
-        frontend::put_execute(out, SCRATCH);
-        self.owe(frontend::EXECUTE, Audience::Private, note);
-        self.put_sync(out, Audience::Private);
+pub(super) fn lock_key(intent: &Intent<'_>) -> Option<LockKey> {
+    match intent.lock_call()?.key? {
+        KeyExpr::One(key) => intent.integer(key).map(LockKey::One),
+        KeyExpr::Two(class, key) => Some(LockKey::Two(intent.integer(class)?, intent.integer(key)?)),
     }
+}
+
+/// The text of the call's arguments, if they can be evaluated on their own.
+fn lock_arguments<'a>(intent: &Intent<'a>) -> Option<&'a [u8]> {
+    intent.text.get(intent.lock_call()?.arguments.clone()?)
+}
+
+/// Whether one of the call's arguments may be NULL.
+pub(super) fn has_null(intent: &Intent<'_>, call: &LockCall) -> bool {
+    call.has_null || (1..=call.last_param).any(|number| intent.argument(number).is_none_or(|it| it == Argument::Null))
+}
+
+fn key_source(intent: &Intent<'_>) -> Option<KeySource> {
+    lock_key(intent).map(KeySource::Key).or_else(|| {
+        let arguments = std::str::from_utf8(lock_arguments(intent)?).ok()?;
+        (!arguments.contains(['$', '\\'])).then(|| KeySource::Sql(arguments.into()))
+    })
 }
 
 /// Whether a lock function succeeded, from its row in either format. `void` is an empty value; a NULL key gives NULL.

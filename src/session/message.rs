@@ -1,15 +1,16 @@
-//! Cutting a client's bytes into messages, and dropping those that Postgres would ignore.
+//! Cutting a client's bytes into messages, and recognising the usual runs of them.
 
-use super::{Analysis, Env, Session, Skip, Unsent};
-use crate::sql::Effects;
-use crate::wire::frontend::{self, Bind, Parse};
+use crate::wire::frontend::{self, Bind, Parse, Target};
 use crate::wire::{HEADER_LEN, Header, MAX_BODY_LEN, Malformed, PgError, SqlState, Tag, frames};
 
 /// Postgres's `PQ_SMALL_MESSAGE_LIMIT`, less the length word.
 const SMALL_BODY_LEN: usize = 10_000 - 4;
 
 /// A Bind or copy data is passed on in pieces once this much of it has arrived. All else is read whole.
-const STREAM_FROM: usize = 32 << 10;
+pub(super) const STREAM_FROM: usize = 32 << 10;
+
+/// The longest request that may ride in a convoy.
+const MAX_RIDE: usize = 8 << 10;
 
 /// A message, or the start of a long one.
 #[derive(Clone, Copy, Debug)]
@@ -72,69 +73,48 @@ pub fn has_terminate(input: &[u8], skip: usize) -> bool {
     frames(input.get(skip..).unwrap_or_default()).any(|(tag, _)| tag == frontend::TERMINATE)
 }
 
-impl Session {
-    /// The next message that means anything outside a `COPY`. `at` is moved to its start.
-    #[inline]
-    pub(super) fn next_message<'a>(
-        &mut self,
-        input: &'a [u8],
-        at: &mut usize,
-        env: &Env<'_>,
-    ) -> Result<Option<Message<'a>>, PgError> {
-        loop {
-            let dropped = (self.dropping as usize).min(input.len() - *at);
-            self.dropping -= dropped as u32;
-            *at += dropped;
-            let Some(message) = Message::read(&input[*at..])? else { return Ok(None) };
-            match message.tag {
-                frontend::SYNC | frontend::TERMINATE => return Ok(Some(message)),
-                // Copy data that keeps coming after the copy has failed.
-                frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => {}
-                _ if self.skip == Skip::No => return Ok(Some(message)),
-                _ => self.note_skipped(message, env),
-            }
-            self.drop_message(message, at);
+/// The Bind of a statement that has just been parsed, if it is next, or next but for a Describe.
+pub(super) fn bind_of<'a>(parse: Parse<'_>, following: &'a [u8]) -> Option<Bind<'a>> {
+    let (tag, body) = frames(following).find(|&(tag, _)| tag != frontend::DESCRIBE)?;
+    Bind::read(body).ok().filter(|bind| tag == frontend::BIND && bind.statement == parse.name)
+}
+
+/// The length of the first request, if it is a Query, or one run of the unnamed portal to its end and a Sync.
+pub(super) fn ride_len(input: &[u8]) -> Option<u32> {
+    const RUN_TO_END: &[u8] = &[0; 5];
+    let mut len = 0;
+    let mut last = None;
+    for (tag, body) in frames(input) {
+        len += 5 + body.len();
+        match (last, tag, body) {
+            _ if len > MAX_RIDE => return None,
+            (None, frontend::QUERY, _) | (Some(frontend::EXECUTE), frontend::SYNC, _) => return Some(len as u32),
+            (None, frontend::PARSE, [0, ..])
+            | (None | Some(frontend::PARSE), frontend::BIND, [0, ..])
+            | (Some(frontend::BIND), frontend::DESCRIBE, b"P\0")
+            | (Some(frontend::BIND | frontend::DESCRIBE), frontend::EXECUTE, RUN_TO_END) => last = Some(tag),
+            _ => return None,
         }
     }
+    None
+}
 
-    pub(super) fn drop_message(&mut self, message: Message<'_>, at: &mut usize) {
-        self.head = None;
-        self.dropping = message.missing as u32;
-        *at += message.frame.len();
+/// Whether the messages after a Bind just run it and end the batch.
+pub(super) fn ends_with_this_statement(following: &[u8]) -> bool {
+    let mut tags = frames(following).map(|(tag, _)| tag).skip_while(|&tag| tag == frontend::DESCRIBE);
+    (tags.next(), tags.next()) == (Some(frontend::EXECUTE), Some(frontend::SYNC))
+}
+
+/// The Describe, among the messages after an unnamed Parse, by which the client asks for its columns, as drivers do.
+pub(super) fn describes_next(following: &[u8]) -> Option<Target<'static>> {
+    let mut messages = frames(following);
+    let (mut next, mut is_bound) = (messages.next()?, false);
+    if let (frontend::BIND, [0, 0, ..]) = next {
+        (next, is_bound) = (messages.next()?, true);
     }
-
-    /// A `BEGIN` in a batch that pgpin refused leaves a failed transaction, so that what follows cannot autocommit.
-    pub(super) fn note_skipped(&mut self, message: Message<'_>, env: &Env<'_>) {
-        let Skip::AfterRefusal(parsed_begin) = self.skip else { return };
-        let opens = |analysis: &Analysis| analysis.hints.effects.contains(Effects::OPENS);
-        let text_opens = |text| opens(&Analysis::new(text, self.dialect, env.catalog));
-        let begins = match message.tag {
-            frontend::QUERY => message.text().is_ok_and(text_opens),
-            frontend::BIND => {
-                let prepared = Bind::read(message.body()).ok().and_then(|bind| self.statements.get(bind.statement));
-                parsed_begin || prepared.is_some_and(|statement| opens(&statement.analysis))
-            }
-            frontend::PARSE => {
-                let is_begin = Parse::read(message.body()).is_ok_and(|parse| text_opens(parse.text));
-                self.skip = Skip::AfterRefusal(parsed_begin || is_begin);
-                false
-            }
-            _ => false,
-        };
-        if begins {
-            self.transaction = Unsent::Failed;
-        }
-    }
-
-    /// A Query and an unnamed Parse destroy the unnamed statement even if they fail.
-    pub(super) fn note_failed(&mut self, message: Message<'_>) {
-        if message.tag == frontend::QUERY || (message.tag == frontend::PARSE && message.body().starts_with(&[0])) {
-            self.statements.remove(b"");
-        }
-    }
-
-    /// How many bytes of the input belong to a message that has been begun.
-    pub fn carry_over(&self) -> usize {
-        self.dropping as usize
+    match next {
+        (frontend::DESCRIBE, b"S\0") => Some(Target::Statement(b"")),
+        (frontend::DESCRIBE, b"P\0") if is_bound => Some(Target::Portal(b"")),
+        _ => None,
     }
 }

@@ -1,15 +1,15 @@
 //! Why a session is pinned to its backend.
 //!
-//! The text of a statement only raises suspicion; Postgres is the judge. A session therefore has [`Pins`], which it
-//! is known to hold, and doubts, which a question to Postgres settles. Either keeps its backend from other clients.
-//! Plain lock calls, whose results pass by, are counted and need no question.
+//! The text of a statement only raises suspicion; Postgres is the judge. Each kind of state is therefore absent, held,
+//! or in doubt until a state check settles it. Whatever is held or in doubt keeps the backend from other clients.
+//! Plain lock calls, whose results pass by, are counted and need no check.
 
 use std::fmt;
-use std::sync::Arc;
 use std::time::Instant;
 
 use bitflags::bitflags;
 
+use super::locks::{Basis, Hold, Ledger, LockKey, LockWatch};
 use crate::sql::{Effects, LockAction};
 
 /// The effects that leave something behind on a backend.
@@ -31,20 +31,19 @@ pub(super) const ANYTHING: Effects = STATEFUL
     .union(Effects::NEXTVAL)
     .union(Effects::IMPURE);
 
-/// Each pin that a question can settle, with the effects that take it and that release it.
-const CAUSES: [(Pins, Effects, Effects); 5] = [
+/// Each kind of state that a check can settle, with the effects that take it and those that release it.
+const KINDS: [(Pins, Effects, Effects); 6] = [
     (Pins::LOCK, Effects::LOCK, Effects::UNLOCK),
     (Pins::LISTEN, Effects::LISTEN, Effects::UNLISTEN),
     (Pins::TEMP, Effects::TEMP, Effects::DROP),
     (Pins::CURSOR, Effects::CURSOR, Effects::CLOSE),
     (Pins::PREPARED, Effects::PREPARE, Effects::DEALLOCATE),
+    (Pins::SETTING, CHANGES_SESSION_SETTINGS, CHANGES_SESSION_SETTINGS),
 ];
+const LOCK: usize = 0;
 
-/// Past this many, locks are no longer counted, and an unlock raises a doubt.
-const MAX_HOLDS: usize = 1024;
-/// Past these, statements are no longer kept for a second analysis, and the session is pinned instead.
-const MAX_UNRESOLVED: usize = 1024;
-const MAX_UNRESOLVED_BYTES: usize = 16 << 20;
+/// Any change of a setting can make it one that can be carried, or one that cannot.
+const CHANGES_SESSION_SETTINGS: Effects = Effects::SET.union(Effects::SET_ANY).union(Effects::RESET);
 
 bitflags! {
     /// What a session holds that cannot move to another backend.
@@ -93,200 +92,258 @@ impl fmt::Display for Pins {
     }
 }
 
-/// An advisory lock's key, as the application wrote it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum LockKey {
-    One(i64),
-    Two(i32, i32),
+/// What is known of one kind of state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum State {
+    #[default]
+    Absent,
+    /// Statements have asked for it, and the results that have come show none.
+    Counted,
+    /// A statement may have made it.
+    Suspected,
+    /// A statement plainly asked for it, and may have got it.
+    Expected,
+    Held,
+    /// It was held, and may have been released.
+    Doubted,
 }
 
-impl fmt::Display for LockKey {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+impl State {
+    fn may_take(self) -> Self {
         match self {
-            Self::One(key) => write!(f, "{key}"),
-            Self::Two(class, key) => write!(f, "{class}, {key}"),
+            Self::Absent => Self::Suspected,
+            Self::Counted => Self::Expected,
+            other => other,
         }
     }
-}
 
-/// A statement that took, or may have taken, a session advisory lock.
-#[derive(Clone, Debug)]
-pub struct Hold {
-    /// Known when the statement gave it as a literal or a parameter.
-    pub key: Option<LockKey>,
-    pub since: Instant,
-    /// The start of the statement, literals included: redact it before showing it.
-    pub statement: Arc<[u8]>,
-}
-
-impl Hold {
-    pub(super) fn new(key: Option<LockKey>, text: &[u8], since: Instant) -> Self {
-        Self { key, since, statement: excerpt(text).into() }
+    fn may_release(self) -> Self {
+        match self {
+            Self::Counted => Self::Expected,
+            Self::Held => Self::Doubted,
+            other => other,
+        }
     }
-}
 
-/// As much of a statement as is kept to say what a session ran.
-pub(super) fn excerpt(text: &[u8]) -> &[u8] {
-    &text[..text.len().min(1024)]
+    fn is_in_doubt(self) -> bool {
+        matches!(self, Self::Suspected | Self::Expected | Self::Doubted)
+    }
 }
 
 /// All that one client holds, or may hold, on its backend.
 #[derive(Debug, Default)]
 pub(super) struct Holdings {
-    /// Held when last known.
-    pub pins: Pins,
-    /// To be asked about.
-    pub doubts: Pins,
-    /// Pins for which no question can ever say that they are gone.
-    pub lasting: Pins,
-    /// May have been taken by a statement that has been sent, whether it has been answered or not.
-    pub touched: Pins,
-    /// Of locks and `LISTEN`, those that a statement was seen to ask for, and not merely suspected of.
-    pub expected: Pins,
-    pub holds: Vec<Hold>,
-    /// `holds` is not the exact list of the locks.
-    uncounted: bool,
-    /// Some of `holds` rest on what the catalog said of a wrapper.
-    pub is_hearsay: bool,
-    /// Some of `holds` may be no locks at all. Postgres is asked once the client is idle.
-    pub is_unconfirmed: bool,
-    pub may_have_unlocked: bool,
-    /// The settings that statements have named.
-    pub names: Vec<Box<[u8]>>,
-    /// The startup settings that a function or a block may have reset, and that no statement has set since.
-    pub lost: Vec<Box<[u8]>>,
-    /// Reading `names` is not enough: a setting was reset, or set under no name, or a `SET` may have failed.
-    pub scan: bool,
-    /// Statements that the catalog could not judge when they ran.
-    pub unresolved: Vec<Box<[u8]>>,
-    unresolved_bytes: usize,
+    states: [State; KINDS.len()],
+    /// Pins of which no check can ever say that they are gone.
+    lasting: Pins,
+    locks: Ledger,
+    may_have_unlocked: bool,
 }
 
 impl Holdings {
-    /// What the session holds whatever a question would say.
-    pub fn certain(&self) -> Pins {
-        (self.pins - self.doubts) | self.lasting
+    /// What the session held when that was last known.
+    pub fn held(&self) -> Pins {
+        self.select(|state| matches!(state, State::Held | State::Doubted)) | self.lasting
     }
 
-    /// A statement with these effects is being sent.
+    /// What it holds whatever a check would say.
+    pub fn certain(&self) -> Pins {
+        self.select(|state| state == State::Held) | self.lasting
+    }
+
+    /// What a check must ask about.
+    pub fn doubts(&self) -> Pins {
+        self.select(State::is_in_doubt)
+    }
+
+    /// What a statement that has been sent may have taken, whether it has been answered or not.
+    pub fn touched(&self) -> Pins {
+        self.select(|state| state != State::Absent)
+    }
+
+    /// What statements plainly asked for, as opposed to what they are merely suspected of.
+    pub fn expected(&self) -> Pins {
+        self.select(|state| matches!(state, State::Counted | State::Expected))
+    }
+
+    pub fn lasting(&self) -> Pins {
+        self.lasting
+    }
+
+    pub fn holds(&self) -> &[Hold] {
+        self.locks.holds()
+    }
+
+    /// Whether a lock may have been released since the last check, and not only taken.
+    pub fn may_have_unlocked(&self) -> bool {
+        self.may_have_unlocked
+    }
+
+    /// Pins the session until it leaves, or for a setting, until `DISCARD ALL`.
+    pub fn pin(&mut self, pins: Pins) {
+        self.lasting |= pins;
+    }
+
+    /// A statement that may have these effects is being sent.
     pub fn suspect(&mut self, effects: Effects) {
-        for (pin, takes, releases) in CAUSES {
+        for (state, (_, takes, releases)) in self.states.iter_mut().zip(KINDS) {
             if effects.intersects(takes) {
-                self.touched |= pin;
-                self.doubts |= pin - self.pins;
+                *state = state.may_take();
             }
             if effects.intersects(releases) {
-                self.doubts |= pin & self.touched;
+                *state = state.may_release();
             }
         }
         self.may_have_unlocked |= effects.contains(Effects::UNLOCK);
-        self.uncounted |= effects.intersects(Effects::LOCK | Effects::UNLOCK) && self.touched.contains(Pins::LOCK);
-        if effects.intersects(Effects::SET | Effects::SET_ANY | Effects::RESET) {
-            self.doubts |= Pins::SETTING;
-            self.scan |= effects.intersects(Effects::SET_ANY | Effects::RESET);
+        if effects.intersects(Effects::LOCK | Effects::UNLOCK) && self.states[LOCK] != State::Absent {
+            self.locks.lose_count();
         }
         if effects.contains(Effects::SET_COMPUTED) {
-            self.lasting |= Pins::SETTING;
+            self.pin(Pins::SETTING);
         }
         if effects.contains(Effects::OPAQUE) {
-            self.lasting |= Pins::OPAQUE;
+            self.pin(Pins::OPAQUE);
         }
     }
 
-    pub fn name_setting(&mut self, name: &[u8], limit: usize) {
-        if self.names.iter().any(|known| known.eq_ignore_ascii_case(name)) {
-            return;
-        }
-        match self.names.len() < limit {
-            true => self.names.push(name.to_ascii_lowercase().into()),
-            false => self.lasting |= Pins::SETTING,
-        }
-    }
-
-    /// Keeps a statement until the catalog has been looked at again.
-    pub fn defer(&mut self, text: &[u8]) {
-        if self.lasting.intersects(Pins::SETTING | Pins::SESSION) || self.unresolved.iter().any(|kept| **kept == *text)
-        {
-            return;
-        }
-        self.unresolved_bytes += text.len();
-        match self.unresolved.len() < MAX_UNRESOLVED && self.unresolved_bytes <= MAX_UNRESOLVED_BYTES {
-            true => self.unresolved.push(text.into()),
-            false => self.lasting |= Pins::SETTING,
+    /// A statement plainly asks for these.
+    pub fn expect(&mut self, pins: Pins) {
+        for (state, _) in self.states.iter_mut().zip(KINDS).filter(|(_, (pin, ..))| pins.contains(*pin)) {
+            *state = match *state {
+                State::Absent => State::Counted,
+                State::Suspected => State::Expected,
+                other => other,
+            };
         }
     }
 
-    pub fn take_unresolved(&mut self) -> Vec<Box<[u8]>> {
-        self.unresolved_bytes = 0;
-        std::mem::take(&mut self.unresolved)
+    /// A statement plainly asks for a lock, and its result will not tell whether it got one.
+    pub fn expect_lock(&mut self, key: Option<LockKey>, text: &[u8], now: Instant) {
+        self.expect(Pins::LOCK);
+        self.locks.note(key, text, now);
     }
 
-    /// Remembers a statement that may take a lock, for whoever wonders later where the lock came from.
-    pub fn note_hold(&mut self, key: Option<LockKey>, text: &[u8], now: Instant) {
-        if self.holds.len() < MAX_HOLDS && self.holds.iter().all(|hold| hold.key != key) {
-            self.holds.push(Hold::new(key, text, now));
+    /// A lock call whose result will be counted is being sent.
+    pub fn await_count(&mut self, watch: &LockWatch) {
+        if watch.is_wrapped {
+            self.locks.rest_on(Basis::Inferred);
+        }
+        if matches!(watch.action, LockAction::Lock | LockAction::TryLock) {
+            self.expect(Pins::LOCK);
         }
     }
 
-    /// A plain lock call has succeeded.
-    pub fn count(&mut self, action: LockAction, hold: Hold) {
-        self.may_have_unlocked |= matches!(action, LockAction::Unlock | LockAction::UnlockAll);
-        match action {
-            LockAction::Lock | LockAction::TryLock => {
-                self.pins |= Pins::LOCK;
-                match self.holds.len() < MAX_HOLDS {
-                    true => self.holds.push(hold),
-                    false => self.uncounted = true,
-                }
+    /// The one row of a counted call has arrived. Returns whether the call succeeded, unless its key was NULL.
+    pub fn count(&mut self, watch: &LockWatch, hold: Hold, mut verdict: Option<bool>) -> Option<bool> {
+        match watch.action {
+            // A wrapper that returns `void` gives NULL or not according to its language, whatever its key was.
+            LockAction::Lock if watch.is_wrapped => {
+                verdict = Some(true);
+                self.locks.rest_on(Basis::Unconfirmed);
             }
-            LockAction::Unlock => {
-                let last_with = |key| self.holds.iter().rposition(|held| held.key == key);
-                let same = last_with(hold.key).or_else(|| last_with(None));
-                if self.uncounted {
-                    self.doubts |= Pins::LOCK;
-                    same.filter(|&at| self.holds[at].key.is_some()).map(|at| self.holds.remove(at));
-                } else if let Some(at) = same.or(self.holds.len().checked_sub(1)) {
-                    self.holds.remove(at);
-                    self.pins.set(Pins::LOCK, !self.holds.is_empty());
-                }
-            }
-            LockAction::UnlockAll if self.uncounted => self.doubts |= Pins::LOCK,
-            LockAction::UnlockAll => {
-                self.holds.clear();
-                self.pins -= Pins::LOCK;
-            }
-            LockAction::XactLock => {}
+            // So this may be the end of a lock whose key the wrapper computed as NULL.
+            LockAction::Unlock if watch.is_wrapped && verdict != Some(true) => self.suspect(Effects::UNLOCK),
+            _ => {}
         }
+        if verdict == Some(true) && watch.action != LockAction::XactLock {
+            self.may_have_unlocked |= matches!(watch.action, LockAction::Unlock | LockAction::UnlockAll);
+            let state = &mut self.states[LOCK];
+            *state = match (self.locks.count(watch.action, hold), *state) {
+                (None, state) => state.may_take().may_release(),
+                (Some(true), state) if state.is_in_doubt() => State::Doubted,
+                (Some(true), _) => State::Held,
+                (Some(false), State::Held) => State::Counted,
+                (Some(false), State::Doubted) => State::Expected,
+                (Some(false), state) => state,
+            };
+        }
+        verdict
     }
 
-    /// The catalog may have been wrong about a wrapper. It raises no doubt yet, as a question about others may be out.
+    /// The catalog may have been wrong about a wrapper. That raises no doubt yet, as a check may be under way.
     pub fn distrust_wrappers(&mut self) {
-        self.uncounted |= self.is_hearsay;
-        self.is_unconfirmed |= self.is_hearsay;
+        self.locks.distrust_wrappers();
+    }
+
+    /// Has the next check cover the locks that were counted without proof.
+    pub fn doubt_unconfirmed(&mut self) {
+        if self.locks.take_unconfirmed() {
+            self.suspect(Effects::UNLOCK);
+        }
     }
 
     /// Postgres has said that of the pins in doubt, these are held.
     pub fn settle(&mut self, held: Pins) {
-        let gone = self.doubts - held;
-        if self.doubts.contains(Pins::LOCK) {
-            (self.is_hearsay, self.is_unconfirmed) = (false, false);
+        if self.states[LOCK].is_in_doubt() {
+            self.locks.settle(held.contains(Pins::LOCK));
         }
-        self.pins = (self.pins | held) - gone;
-        self.touched -= gone;
-        self.expected -= gone;
-        self.doubts = Pins::empty();
-        (self.scan, self.may_have_unlocked) = (false, false);
-        self.lost.clear();
-        if gone.contains(Pins::LOCK) {
-            self.holds.clear();
-            self.uncounted = false;
-        } else if held.contains(Pins::LOCK) {
-            self.uncounted = true;
+        for (state, (pin, ..)) in self.states.iter_mut().zip(KINDS).filter(|(state, _)| state.is_in_doubt()) {
+            *state = if held.contains(pin) { State::Held } else { State::Absent };
         }
+        self.may_have_unlocked = false;
     }
 
     /// `DISCARD ALL` has run.
     pub fn discard(&mut self) {
         *self = Self { lasting: self.lasting - Pins::SETTING, ..Self::default() };
+    }
+
+    #[inline]
+    fn select(&self, is_chosen: impl Fn(State) -> bool) -> Pins {
+        let kinds = self.states.iter().zip(&KINDS);
+        kinds.fold(Pins::empty(), |pins, (&state, &(pin, ..))| if is_chosen(state) { pins | pin } else { pins })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn call(holdings: &mut Holdings, action: LockAction, key: i64, verdict: bool) {
+        let watch = LockWatch { action, is_wrapped: false, counted: None, key: None };
+        holdings.await_count(&watch);
+        holdings.count(&watch, Hold::new(Some(LockKey::One(key)), b"", Instant::now()), Some(verdict));
+    }
+
+    #[test]
+    fn counted_locks_pin_until_the_last_is_released_and_raise_no_doubt() {
+        let mut holdings = Holdings::default();
+        call(&mut holdings, LockAction::TryLock, 1, false);
+        assert_eq!((holdings.held(), holdings.doubts()), (Pins::empty(), Pins::empty()));
+        for key in [1, 1, 2] {
+            call(&mut holdings, LockAction::Lock, key, true);
+        }
+        for key in [2, 1, 1] {
+            assert_eq!(holdings.certain(), Pins::LOCK);
+            call(&mut holdings, LockAction::Unlock, key, true);
+        }
+        assert_eq!((holdings.held(), holdings.doubts()), (Pins::empty(), Pins::empty()));
+    }
+
+    #[test]
+    fn once_a_lock_may_have_gone_uncounted_only_a_check_ends_the_pin() {
+        let mut holdings = Holdings::default();
+        call(&mut holdings, LockAction::Lock, 1, true);
+        holdings.suspect(Effects::LOCK);
+        assert_eq!((holdings.certain(), holdings.doubts()), (Pins::LOCK, Pins::empty()));
+        call(&mut holdings, LockAction::Unlock, 1, true);
+        assert_eq!((holdings.held(), holdings.certain(), holdings.doubts()), (Pins::LOCK, Pins::empty(), Pins::LOCK));
+        holdings.settle(Pins::empty());
+        assert_eq!(holdings.touched(), Pins::empty());
+    }
+
+    #[test]
+    fn a_release_of_what_was_never_taken_raises_no_doubt() {
+        let mut holdings = Holdings::default();
+        holdings.suspect(Effects::UNLOCK | Effects::UNLISTEN | Effects::DROP | Effects::CLOSE | Effects::DEALLOCATE);
+        assert_eq!(holdings.doubts(), Pins::empty());
+    }
+
+    #[test]
+    fn discard_all_ends_every_pin_but_those_that_nothing_ends() {
+        let mut holdings = Holdings::default();
+        holdings.suspect(STATEFUL);
+        holdings.discard();
+        assert_eq!((holdings.held(), holdings.doubts()), (Pins::OPAQUE, Pins::empty()));
     }
 }

@@ -1,27 +1,28 @@
 //! A backend's replies on their way back: each is matched with what is owed, then forwarded or swallowed.
 
-use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
-use std::time::Duration;
 
-use foldhash::quality::FixedState;
-
-use super::edits::Edit;
-use super::failure::with_own_position;
-use super::locks::read_verdict;
+use super::backend::Backend;
+use super::check::{Answers, Subject};
+use super::client::{Session, Skip, Unsent};
+use super::env::{Env, Event};
+use super::errors::{as_timeout, changed_result_type, foreign_mark, lost_session, with_own_name, with_own_position};
+use super::locks::{Hold, read_verdict};
 use super::message::violation;
+use super::occupancy::{Reason, Repair, Stage};
 use super::owed::{Audience, Mismatch, Note, Owed};
-use super::prepare::changed_result_type;
-use super::run::Run;
-use super::settings::after_reset;
-use super::statements::{Shape, Statement};
-use super::{Backend, Env, Pins, Session};
+use super::pins::Pins;
+use super::pipeline::Blocked;
+use super::pooler::Pooler;
+use super::replay::Verdict as Trial;
+use super::run::{Chore, Edit, Portals, Run, Watch};
+use super::signal::{Signal, put_success};
+use super::statements::{Shape, Statement, hash_columns};
+use super::writer::Writer;
 use crate::config::Timeouts;
+use crate::sql::{Effects, LockAction};
 use crate::wire::backend::{self, Status};
-use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, Tag, frontend, put_frame};
-
-/// How long a backend waits for the Bind of a statement that has just been parsed on it.
-const BIND_LINGER: Duration = Duration::from_millis(5);
+use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
 
 /// The client that replies are for. There is none once it has left, or when its answer is no longer wanted.
 pub struct Listener<'a> {
@@ -41,30 +42,22 @@ pub enum Heard {
     Fatal(PgError),
 }
 
-/// What becomes of the rows and copy data that arrive now.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Rows {
-    Forward,
-    Drop,
-    Inspect,
-}
-
 /// What becomes of one message.
-pub(super) enum Verdict {
+enum Verdict {
     Forward,
     Swallow,
     Stop(Heard),
 }
 
 /// Both peers, for the length of one call.
-pub(super) struct Peers<'a, 'b> {
-    pub client: Option<Listener<'a>>,
-    pub server: &'a mut Vec<u8>,
-    pub env: &'a mut Env<'b>,
+struct Peers<'a, 'b> {
+    client: Option<Listener<'a>>,
+    server: &'a mut Vec<u8>,
+    env: &'a mut Env<'b>,
 }
 
 impl Peers<'_, '_> {
-    pub fn session(&mut self) -> Option<&mut Session> {
+    fn session(&mut self) -> Option<&mut Session> {
         self.client.as_mut().map(|client| &mut *client.session)
     }
 
@@ -94,15 +87,19 @@ impl Backend {
         let peers = &mut Peers { client, server, env };
         let mut at = 0;
         loop {
-            at += self.pass_rows(&input[at..], peers)?;
-            let header = Header::peek(&input[at..])?.filter(|_| self.passing.0 == 0);
+            let (len, is_forwarded) = self.pipeline.pass_rows(&input[at..])?;
+            if is_forwarded {
+                peers.relay(&input[at..at + len]);
+            }
+            at += len;
+            let header = Header::peek(&input[at..])?.filter(|_| self.pipeline.is_at_message());
             let Some((header, frame)) = header.and_then(|it| Some((it, input.get(at..at + it.frame_len())?))) else {
                 return Ok((at, Heard::All));
             };
             at += frame.len();
-            let verdict = self.hear(header.tag, &frame[HEADER_LEN..], peers).inspect_err(|_| self.spoiled = true)?;
-            if self.owed.is_empty() {
-                self.note_drained(peers.env);
+            let verdict = self.hear(header.tag, &frame[HEADER_LEN..], peers).inspect_err(|_| self.is_spoiled = true)?;
+            if self.pipeline.settle() {
+                self.occupancy.note_drained(peers.env.now);
             }
             match verdict {
                 Verdict::Forward => peers.relay(frame),
@@ -112,51 +109,32 @@ impl Backend {
         }
     }
 
-    /// Skips over rows and copy data, whole or not, and passes them on in one piece.
-    #[inline]
-    fn pass_rows(&mut self, input: &[u8], peers: &mut Peers<'_, '_>) -> Result<usize, Malformed> {
-        let is_bulk = |tag| matches!(tag, backend::DATA_ROW | backend::COPY_DATA | backend::FUNCTION_RESULT);
-        let (mut end, mut forward) = self.passing;
-        if end == 0 {
-            match input.first().filter(|&&tag| is_bulk(Tag(tag))).map(|_| self.rows()) {
-                None | Some(Rows::Inspect) => return Ok(0),
-                Some(rows) => forward = rows == Rows::Forward,
-            }
+    /// Ends the wait that followed [`Event::UnlockRefused`], and says whether the client's answer has now ended.
+    pub fn explain(&mut self, session: &mut Session, warning: Option<PgError>, client: &mut Vec<u8>) -> bool {
+        if let Some(warning) = warning.filter(|_| !self.is_mid_message()) {
+            warning.put(client, Severity::Warning);
         }
-        while let Some(header) = Header::peek(input.get(end..).unwrap_or_default())?.filter(|it| is_bulk(it.tag)) {
-            end += header.frame_len();
+        let was_withheld = self.pipeline.blocked() == Some(Blocked::Warning);
+        if was_withheld {
+            self.pipeline.release();
+            self.put_ready(session, client);
         }
-        let taken = end.min(input.len());
-        self.passing = (end - taken, forward);
-        if forward {
-            peers.relay(&input[..taken]);
-        }
-        Ok(taken)
-    }
-
-    fn rows(&self) -> Rows {
-        let Some(owed) = self.owed.front() else { return Rows::Inspect };
-        match &owed.note {
-            Note::Question(_) | Note::Guard(..) | Note::Probe => Rows::Inspect,
-            Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => Rows::Inspect,
-            _ if owed.is_forwarded() => Rows::Forward,
-            _ => Rows::Drop,
-        }
+        was_withheld
     }
 
     fn hear(&mut self, tag: Tag, body: &[u8], peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
         match tag {
             backend::PARAMETER_STATUS => {
                 let mut fields = Fields(body);
-                self.reported = self.reported.with(fields.str()?, fields.str()?);
+                self.settings.hear_parameter(fields.str()?, fields.str()?);
                 return Ok(Verdict::Swallow);
             }
             backend::NOTIFICATION => return Ok(Verdict::Forward),
-            backend::NOTICE if self.owed.is_empty() => return Ok(Verdict::Forward),
+            backend::NOTICE if self.pipeline.owes_nothing() => return Ok(Verdict::Forward),
             backend::ERROR => return self.hear_error(PgError::read(body), peers),
             _ => {}
         }
-        let Some(mut owed) = self.owed.pop_front() else { return Err(unexpected(tag)) };
+        let Some(mut owed) = self.pipeline.take_next() else { return Err(unexpected(tag)) };
         let mut forward = owed.is_forwarded();
         let completes = match (tag, owed.message) {
             (backend::READY, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL) => {
@@ -192,7 +170,12 @@ impl Backend {
                 true
             }
             (backend::DATA_ROW, frontend::QUERY | frontend::EXECUTE) => {
-                forward &= self.hear_row(&mut owed.note, body, peers)?;
+                if let Some(signal) = owed.watch().filter(|_| forward).and_then(|watch| watch.signal) {
+                    peers.env.log.events.push(Event::Signal(signal));
+                    peers.client.as_mut().map(|client| put_success(body, client.sink.buffer())).transpose()?;
+                    forward = false;
+                }
+                self.hear_row(&mut owed.note, body, peers)?;
                 false
             }
             (backend::COMMAND_COMPLETE, frontend::QUERY | frontend::EXECUTE) => {
@@ -201,14 +184,19 @@ impl Backend {
             }
             (backend::EMPTY_QUERY | backend::PORTAL_SUSPENDED, frontend::EXECUTE) => true,
             (backend::COPY_IN, frontend::QUERY | frontend::EXECUTE) => {
-                (self.copying, self.barrier) = (true, false);
+                self.pipeline.set_copying(true);
+                false
+            }
+            // It says that no process has the pid.
+            (backend::NOTICE, _) if owed.watch().is_some_and(|watch| watch.signal.is_some()) => {
+                forward = false;
                 false
             }
             (backend::NOTICE, _) => {
                 if let Some(lock) = owed.watch().and_then(|watch| watch.lock.as_mut())
                     && PgError::read(body).field(b'R') == Some(b"LockRelease")
                 {
-                    self.note_refused_unlock(lock);
+                    self.occupancy.refused_unlock = lock.key.take().or(self.occupancy.refused_unlock.take());
                 }
                 if let Some(watch) = owed.watch().filter(|watch| forward && !watch.shifts.is_empty()) {
                     peers.tell(|out| put_notice(out, &with_own_position(PgError::read(body), &watch.shifts)));
@@ -223,7 +211,7 @@ impl Backend {
             _ => return Err(unexpected(tag)),
         };
         if !completes {
-            self.owed.push_front(owed);
+            self.pipeline.put_back(owed);
         }
         Ok(if forward { Verdict::Forward } else { Verdict::Swallow })
     }
@@ -234,7 +222,7 @@ impl Backend {
             if let Some(session) = peers.session() {
                 session.statements.insert(Arc::clone(statement));
             }
-        } else if self.tenancy.ddl.is_none() && !self.tenancy.holdings.touched.contains(Pins::TEMP) {
+        } else if self.occupancy.ddl.is_none() && !self.occupancy.holdings.touched().contains(Pins::TEMP) {
             peers.env.known.accept(statement, peers.env.now);
         }
     }
@@ -247,8 +235,8 @@ impl Backend {
         if mismatch == Mismatch::Ignore {
             return;
         }
-        self.copies.remove(statement);
-        self.unnamed.forget();
+        self.prepared.remove_copy(statement);
+        self.pipeline.unnamed.on_server = None;
         if mismatch == Mismatch::FailDescribe {
             let types = &statement.shape.get().unwrap_or(&shape).types;
             peers.tell(|out| put_frame(out, backend::PARAMETER_DESCRIPTION, |body| body.extend_from_slice(types)));
@@ -257,79 +245,92 @@ impl Backend {
             return self.refuse(changed_result_type());
         }
         peers.tell(|out| changed_result_type().put(out, Severity::Error));
-        for owed in self.owed.iter_mut().take_while(|owed| owed.message != frontend::SYNC) {
-            owed.audience = Audience::Private;
-        }
+        self.pipeline.silence_batch();
     }
 
-    /// Returns whether the row may be forwarded as it is.
-    fn hear_row(&mut self, note: &mut Note, row: &[u8], peers: &mut Peers<'_, '_>) -> Result<bool, Malformed> {
-        let first_value = || Ok::<_, Malformed>(backend::read_row(row)?.first().copied().flatten().unwrap_or_default());
+    fn hear_row(&mut self, note: &mut Note, row: &[u8], peers: &mut Peers<'_, '_>) -> Result<(), Malformed> {
         let rules = peers.env.rules;
         match note {
-            Note::Question(answers) => answers.read(row)?,
-            Note::Probe => self.hear_probe(Some(read_verdict(row)? != Some(false)), peers.env),
-            Note::Guard(kind, mark) => {
-                if let Some(session) = peers.session() {
-                    self.read_guard(session, *kind, *mark, first_value()?, rules);
+            Note::Check(answers) => answers.read(row)?,
+            Note::Timer(reading) => {
+                if let (Some(session), [Some(value)]) = (peers.session(), &backend::read_row(row)?[..]) {
+                    self.occupancy.timers.read(*reading, value, &mut session.settings, rules);
                 }
             }
-            Note::Run(Run { watch: Some(watch), .. }) => {
-                if let Some(lock) = &mut watch.lock {
-                    self.count_lock(lock, row, peers.env)?;
-                }
-                if let (Some(&Edit::Unmask(kind)), Some(session)) = (watch.edit(), peers.session())
-                    && let Some(value) = self.unmask(session, kind, first_value()?, rules)
-                {
-                    let values = [Some(value.as_bytes())];
-                    peers.tell(|out| put_frame(out, backend::DATA_ROW, |body| backend::put_values(body, &values)));
-                    return Ok(false);
+            Note::Run(Run { watch: Some(watch), .. }) if !watch.is_swallowing() => {
+                let Some((lock, hold)) = watch.lock.as_mut().and_then(|lock| lock.counted.take().map(|it| (lock, it)))
+                else {
+                    return Ok(());
+                };
+                let hold = Hold { since: peers.env.now, ..hold };
+                match (self.occupancy.holdings.count(lock, hold, read_verdict(row)?), lock.action) {
+                    (Some(false), LockAction::Unlock) if lock.key.is_some() => {
+                        self.occupancy.refused_unlock = lock.key.take()
+                    }
+                    (Some(false), LockAction::Unlock) => {}
+                    (Some(false), _) => peers.env.log.refused_locks += 1,
+                    _ => {}
                 }
             }
             _ => {}
         }
-        Ok(true)
+        Ok(())
     }
 
     /// Returns whether the CommandComplete may be forwarded as it is.
     fn hear_complete(&mut self, owed: &mut Owed, tag: &[u8], peers: &mut Peers<'_, '_>) -> bool {
         if matches!(tag, b"DEALLOCATE ALL" | b"DISCARD ALL") {
-            self.copies.clear();
-            self.tenancy.aliases.clear();
+            self.prepared.clear(&mut self.pipeline);
             if let Some(session) = peers.session() {
                 session.statements.clear_named();
             }
         }
-        let Some(watch) = owed.watch() else { return true };
+        let watch = match &mut owed.note {
+            Note::Run(Run { watch: Some(watch), .. }) => watch,
+            note => {
+                match note {
+                    Note::Chore(chore) => self.hear_chore(chore, tag, peers),
+                    Note::Trial(name, value) if tag.starts_with(b"SELECT") => {
+                        self.settings.hear_trial(
+                            name,
+                            value,
+                            if tag == b"SELECT 0" { Trial::Unchecked } else { Trial::Accepted },
+                        );
+                    }
+                    _ => {}
+                }
+                return true;
+            }
+        };
         let edit = watch.edit().cloned();
         watch.completed += 1;
         if edit == Some(Edit::Defer) {
             watch.deferred = Some(tag.into());
             return false;
         }
-        if watch.edit() != Some(&Edit::Swallow)
+        if !watch.is_swallowing()
             && let Some(tag) = watch.deferred.take()
         {
             peers.tell(|out| backend::put_command_complete(out, &tag));
         }
-        if edit == Some(Edit::DiscardAll) {
-            self.tenancy.holdings.discard();
-            self.stop_lingering();
-            self.tenancy.lost_startup = true;
-            (self.settings, self.sequences) = (after_reset(peers.env.rules), 0);
+        if owed.message == frontend::EXECUTE {
+            watch.defines.drain(..).for_each(|name| self.define(&name, peers));
         }
-        let Some(session) = peers.session() else { return true };
         match edit {
+            Some(Edit::Chore(chore)) => self.hear_chore(&chore, tag, peers),
             Some(Edit::DiscardAll) => {
-                session.idle = session.startup_idle;
-                session.settings = session.startup.clone();
-                session.refresh_context();
+                self.occupancy.discard();
+                self.settings.clear();
+                self.sequences.discard();
+                if let Some(session) = peers.session() {
+                    session.settings.discard();
+                }
             }
             Some(Edit::Deallocate { name, has_alias }) => {
                 if has_alias {
-                    self.forget_alias(&name);
+                    self.prepared.forget_alias(&name);
                 }
-                session.statements.remove(&name);
+                peers.session().map(|session| session.statements.remove(&name));
                 peers.tell(|out| backend::put_command_complete(out, b"DEALLOCATE"));
                 return false;
             }
@@ -338,23 +339,299 @@ impl Backend {
         true
     }
 
-    fn note_drained(&mut self, env: &Env<'_>) {
-        (self.barrier, self.flight.named, self.flight.naming, self.unnamed.in_flight) = (false, false, false, false);
-        if std::mem::take(&mut self.tenancy.expects_bind) && !self.pooled {
-            self.tenancy.bind_linger.get_or_insert(env.now + BIND_LINGER);
+    fn hear_chore(&mut self, chore: &Chore, tag: &[u8], peers: &mut Peers<'_, '_>) {
+        match chore {
+            Chore::Define(name) => self.marks.confirm(name, peers.env.known.lessons()),
+            Chore::Guard(name) if tag != b"SELECT 0" => self.define(name, peers),
+            _ => {}
         }
     }
-}
 
-/// What Postgres compares to decide that a result's type has changed: each column's name, type and modifier.
-fn hash_columns(description: &[u8]) -> Result<u64, Malformed> {
-    let mut hasher = FixedState::default().build_hasher();
-    let mut fields = Fields(description);
-    for _ in 0..fields.u16()? {
-        fields.str()?.hash(&mut hasher);
-        fields.take(18)?[6..16].hash(&mut hasher);
+    /// The client is known to have made this custom setting here.
+    fn define(&mut self, name: &[u8], peers: &mut Peers<'_, '_>) {
+        self.marks.confirm(name, peers.env.known.lessons());
+        if let Some(session) = peers.session() {
+            session.marks().define(name);
+        }
     }
-    Ok(hasher.finish())
+
+    // Errors.
+
+    fn hear_error(&mut self, mut error: PgError, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
+        let Some(mut owed) = (!error.is_fatal()).then(|| self.pipeline.take_next()).flatten() else {
+            self.is_spoiled = true;
+            return Ok(Verdict::Stop(Heard::Fatal(error)));
+        };
+        self.pipeline.set_copying(false);
+        self.pooler.iter_mut().for_each(Pooler::hear_error);
+        self.occupancy.hear_error();
+        let (is_cancel, mut is_told) = (error.code() == SqlState::QUERY_CANCELED, owed.audience != Audience::Private);
+        let guarded = match &owed.note {
+            Note::Chore(chore) => Some(chore),
+            Note::Run(Run { watch: Some(watch), .. }) if watch.is_swallowing() => watch.chores().next(),
+            _ => None,
+        };
+        if let (Some(Chore::Guard(name)), SqlState::UNDEFINED_OBJECT) = (guarded, error.code()) {
+            error = foreign_mark(format_args!("The setting \"{}\" was made here", name.escape_ascii()));
+            self.marks.note_refusal();
+        }
+        match &mut owed.note {
+            Note::Preamble | Note::Vital | Note::Timer(_) => {
+                let is_awaited = is_told || self.pipeline.blocked() == Some(Blocked::Repairs);
+                let session = peers.session().filter(|_| is_cancel && is_awaited && self.occupancy.may_retry());
+                is_told |= self.interrupt(session.ok_or_else(|| lost_session(&error))?);
+            }
+            Note::Check(answers) => answers.failed = true,
+            Note::Trial(name, value) if !is_cancel => self.settings.hear_trial(name, value, Trial::Refused),
+            Note::Trial(..) if !self.occupancy.may_retry() => return Err(lost_session(&error)),
+            Note::Failure(own) if error.code() == SqlState::INVALID_CURSOR_NAME => error = PgError::clone(own),
+            Note::Bound(statement) => error = with_own_name(error, statement),
+            Note::Run(Run { watch: Some(watch), .. }) if watch.signal.is_some() => {
+                error =
+                    watch.signal.filter(|_| error.code() == SqlState::UNDEFINED_OBJECT).map_or(error, Signal::denied);
+            }
+            // A cancel can arrive between a lock's grant and its row.
+            Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => {
+                self.occupancy.holdings.suspect(Effects::LOCK | Effects::UNLOCK);
+            }
+            _ => {}
+        }
+        if let Some(reason) = self.occupancy.cancel_reason.take().filter(|_| is_cancel) {
+            error = *reason;
+        }
+        if let Some(watch) = owed.watch() {
+            error = with_own_position(error, &watch.shifts);
+        }
+        if let Some(client) = peers.client.as_mut().filter(|_| is_told) {
+            if let Some((timeout, explained)) = as_timeout(&error, &client.session.settings, client.timeouts) {
+                peers.env.log.events.push(Event::TimedOut(timeout));
+                error = explained;
+            }
+            error.put_as_is(client.sink.buffer());
+        }
+        if owed.ends_with_ready() {
+            if let Some(watch) = owed.watch() {
+                self.undo_run(watch);
+            }
+            self.pipeline.put_back(owed);
+        } else {
+            self.skip_to_sync(owed, peers);
+        }
+        Ok(Verdict::Swallow)
+    }
+
+    /// A cancel that was meant for the client's statement has hit one of pgpin's, which must be made again. Returns
+    /// whether it has also failed the client's transaction.
+    fn interrupt(&mut self, session: &mut Session) -> bool {
+        match self.occupancy.repair {
+            Repair::Preamble { begins } => {
+                self.settings.interrupt();
+                self.sequences.forget();
+                self.occupancy.stage = Stage::Interrupted;
+                session.transaction = if begins { Unsent::Failed } else { Unsent::None };
+                return false;
+            }
+            Repair::Timers => self.occupancy.timers.disarm(),
+            Repair::Other => {}
+        }
+        self.is_in_transaction() && self.occupancy.stage != Stage::Interrupted
+    }
+
+    /// After an error in an extended query, Postgres answers nothing up to the next Sync.
+    fn skip_to_sync(&mut self, failed: Owed, peers: &mut Peers<'_, '_>) {
+        let skipped = self.pipeline.skip_to_sync();
+        let lost_ready = skipped.iter().any(|owed| owed.ends_with_ready() && owed.audience == Audience::Client);
+        if let (Note::Parsed(statement), Some(session)) = (&failed.note, peers.session()) {
+            // Postgres drops the old unnamed statement before it parses the new one.
+            session.statements.remove(&statement.name);
+        }
+        for owed in skipped.into_iter().rev().chain([failed]) {
+            if let (frontend::QUERY, Audience::Client, Some(session)) = (owed.message, owed.audience, peers.session()) {
+                // To the client, it is the Query that has failed.
+                session.statements.remove(b"");
+            }
+            if matches!(owed.message, frontend::PARSE | frontend::QUERY | frontend::CLOSE) {
+                self.pipeline.unnamed.on_server = None;
+            }
+            if owed.message == frontend::PARSE && matches!(owed.note, Note::None | Note::Preamble | Note::Vital) {
+                self.pipeline.forget_own_statements();
+            }
+            self.undo(owed.note, peers);
+        }
+        self.occupancy.admission.take_refusal();
+        match self.pipeline.take_next() {
+            Some(sync) => {
+                self.pipeline.put_back(if lost_ready { Owed { audience: Audience::Client, ..sync } } else { sync })
+            }
+            None if lost_ready => Writer::new(&mut self.pipeline, peers.server).sync(Audience::Client),
+            None => {
+                self.pipeline.fail_batch();
+                if let Some(session) = peers.session().filter(|session| !session.is_skipping()) {
+                    session.set_skip(Skip::AfterError);
+                }
+            }
+        }
+    }
+
+    /// A message has failed or been skipped, so what was assumed when it was sent does not hold.
+    fn undo(&mut self, note: Note, peers: &mut Peers<'_, '_>) {
+        match (note, peers.session()) {
+            (Note::Parsed(statement), session) if !statement.name.is_empty() => {
+                self.prepared.remove_copy(&statement);
+                self.prepared.forget_alias(&statement.name);
+                session.map(|session| session.statements.remove(&statement.name));
+            }
+            (Note::Copied(statement), _) => self.prepared.remove_copy(&statement),
+            (Note::Shape { statement, mismatch, .. }, _) if mismatch != Mismatch::Ignore => {
+                self.prepared.remove_copy(&statement)
+            }
+            (Note::Closed(statement), session) => {
+                if !statement.name.is_empty() && self.pooler.is_none() {
+                    self.prepared.add_alias(&statement.name);
+                }
+                if let Some(session) = session {
+                    session.statements.insert(statement);
+                }
+            }
+            (Note::Chore(chore), _) => self.undo_chore(&chore),
+            (Note::Run(Run { watch: Some(mut watch), .. }), _) => self.undo_run(&mut watch),
+            _ => {}
+        }
+    }
+
+    fn undo_run(&mut self, watch: &mut Watch) {
+        watch.chores().for_each(|chore| self.undo_chore(chore));
+        // It may have made them before it failed.
+        if !std::mem::take(&mut watch.defines).is_empty() && !self.marks.unconfirmed().is_empty() {
+            self.occupancy.holdings.suspect(Effects::SET);
+        }
+    }
+
+    fn undo_chore(&mut self, chore: &Chore) {
+        match chore {
+            Chore::DiscardPlans => self.plans.forget(),
+            Chore::DiscardSequences => self.sequences.forget(),
+            _ => {}
+        }
+    }
+
+    // The end of an answer.
+
+    fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
+        let is_last = self.pipeline.hear_ready(status);
+        if status != Status::Idle && peers.env.rules.forbid_transactions && peers.client.is_some() {
+            let message = "transaction blocks not allowed in statement pooling mode";
+            return Err(PgError::verbatim(SqlState::PROTOCOL_VIOLATION, message));
+        }
+        if status == Status::Idle {
+            self.end_transaction(is_last, peers.env);
+        }
+        match owed.note {
+            Note::Check(answers) => self.hear_answers(*answers, peers),
+            Note::Vital if status != Status::Idle => return Err(unexpected(backend::READY)),
+            Note::Run(Run { watch: Some(watch), .. }) => watch.defines.iter().for_each(|name| self.define(name, peers)),
+            _ => {}
+        }
+        let is_repaired = self.pipeline.blocked() == Some(Blocked::Repairs) && self.pipeline.owes_nothing();
+        if owed.audience != Audience::Client && !is_repaired {
+            return Ok(Verdict::Swallow);
+        }
+        self.pipeline.release();
+        let Some(Listener { session, sink, .. }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
+        if owed.message == frontend::QUERY && !is_repaired {
+            session.statements.remove(b"");
+        }
+        if is_last && self.put_repairs(session, peers.server, peers.env)? {
+            return Ok(Verdict::Swallow);
+        }
+        if is_last {
+            self.occupancy.timers.settle();
+            self.occupancy.note_success();
+        }
+        if let Some(key) = self.occupancy.refused_unlock.take() {
+            peers.env.log.events.push(Event::UnlockRefused(key));
+            if is_last {
+                self.pipeline.block(Blocked::Warning);
+                return Ok(Verdict::Swallow);
+            }
+        }
+        self.put_ready(session, sink.buffer());
+        Ok(Verdict::Stop(Heard::Ready))
+    }
+
+    /// ParameterStatus messages are never forwarded as they come. The client hears of every change here instead.
+    #[inline]
+    fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
+        self.settings.report(&mut session.settings, !self.is_in_transaction(), client);
+        backend::put_ready(client, self.pipeline.status());
+    }
+
+    /// `is_last` says that nothing of the client's has been sent behind it.
+    fn end_transaction(&mut self, is_last: bool, env: &mut Env<'_>) {
+        let occupancy = &mut self.occupancy;
+        if let Some(ddl) = &occupancy.ddl {
+            env.log.events.push(Event::CatalogChanged(ddl.clone()));
+        }
+        if !is_last {
+            return;
+        }
+        (occupancy.ddl, occupancy.prologue, occupancy.is_opening) = (None, None, false);
+        occupancy.portals = Portals::default();
+        occupancy.changes.overlay.end_transaction(occupancy.holdings.doubts().contains(Pins::SETTING));
+        self.prepared.drop_aliases();
+        self.pooler = self.pooler.take().map(|_| Default::default());
+        if let Some(until) = self.sequences.end_transaction(env.now) {
+            occupancy.stay(Reason::Sequences, until);
+        }
+        if (occupancy.holdings.touched() - Pins::SETTING).is_empty() {
+            self.marks.learn();
+        }
+    }
+
+    fn hear_answers(&mut self, answers: Answers, peers: &mut Peers<'_, '_>) {
+        if answers.statements.is_some_and(|count| count < self.statement_count()) {
+            // `DEALLOCATE` ran inside a function.
+            self.prepared.forget(&mut self.pipeline);
+        }
+        let (rules, events, doubts) = (peers.env.rules, &mut peers.env.log.events, self.occupancy.holdings.doubts());
+        match answers.subject {
+            Subject::LockScan => events.push(Event::Census((!answers.failed).then_some(answers.holders))),
+            Subject::FreeBackend => {
+                self.is_spoiled |= answers.failed || !answers.held.is_empty();
+                events.extend((!answers.held.is_empty()).then_some(Event::Found(answers.held)));
+            }
+            _ if peers.client.is_none() => {}
+            _ if answers.failed => {
+                if !self.occupancy.may_retry() {
+                    self.occupancy.holdings.settle(doubts);
+                    self.occupancy.holdings.pin(doubts & Pins::SETTING);
+                }
+            }
+            Subject::Client | Subject::ClientInFull => {
+                let mut held = answers.held;
+                if doubts.contains(Pins::SETTING) {
+                    let (found, is_disarmed) = answers.settings(&self.occupancy.changes, rules);
+                    let custom = found.iter().map(|(name, _)| name).filter(|name| name.contains(&b'.'));
+                    custom
+                        .chain(answers.defined.iter().map(|name| &name[..]))
+                        .for_each(|name| self.define(name, peers));
+                    self.marks.deny_unconfirmed();
+                    let Some(session) = peers.session() else { return };
+                    self.settings.adopt(&found, answers.subject == Subject::ClientInFull, &mut session.settings, rules);
+                    held.set(Pins::SETTING, !session.settings.can_be_carried(rules));
+                    self.occupancy.changes.settle();
+                    if is_disarmed {
+                        self.occupancy.timers.disarm();
+                    }
+                }
+                self.occupancy.holdings.settle(held);
+                self.occupancy.note_success();
+                if let Some(client) = peers.client.as_ref().filter(|_| self.occupancy.timers.are_touched()) {
+                    self.put_timer_check(client.session, peers.server, rules);
+                }
+            }
+        }
+    }
 }
 
 /// A notice is laid out as an error is, under another tag.
@@ -364,6 +641,6 @@ fn put_notice(out: &mut Vec<u8>, notice: &PgError) {
     out[at] = backend::NOTICE.0;
 }
 
-pub(super) fn unexpected(tag: Tag) -> PgError {
+fn unexpected(tag: Tag) -> PgError {
     violation(format_args!("unexpected message {tag:?} from the server"))
 }

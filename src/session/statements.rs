@@ -1,7 +1,7 @@
-//! Prepared statements: a client's, by name, and the copies that each backend keeps under names of pgpin's own.
+//! A client's prepared statements, by name, and those that its pool has lately seen Postgres accept.
 
-use std::hash::BuildHasher;
-use std::sync::{Arc, OnceLock};
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
@@ -9,15 +9,20 @@ use foldhash::quality::FixedState;
 use lru::LruCache;
 use parking_lot::Mutex;
 
-use super::owed::Internal;
-use super::pooled::starts_with;
-use super::{Analysis, Session};
-use crate::sql::Effects;
+use super::analysis::Analysis;
+use super::intent::Intent;
+use super::lessons::Lessons;
+use super::quote::NAME_LEN;
+use super::settings::Settings;
+use crate::sql::{Catalog, Command, CommandKind, Effects, Head, Hints, Traits};
 use crate::wire::frontend::Parse;
-use crate::wire::{Params, Tag};
+use crate::wire::{Fields, Malformed, Params, PgError, SqlState, Tag};
 
-/// Postgres compares this much of a statement's name (`NAMEDATALEN` less one).
-pub(super) const NAME_LEN: usize = 63;
+/// Begins the name of each statement and portal of pgpin's own. It is random, so that no client's name is the same.
+pub(super) static OWN_PREFIX: LazyLock<String> = LazyLock::new(|| format!("pgpin_{:06x}_", rand::random::<u32>() >> 8));
+
+/// An `EXECUTE` of a statement that is an `EXECUTE` is followed this deep.
+const MAX_DEPTH: usize = 8;
 
 /// One Parse by one client.
 #[derive(Clone, Debug)]
@@ -63,7 +68,7 @@ impl Statement {
         body: &[u8],
         parse: Parse<'_>,
         analysis: Analysis,
-        session: &Session,
+        settings: &Settings,
         settled: bool,
         known: &KnownStatements,
     ) -> Self {
@@ -72,8 +77,8 @@ impl Statement {
             definition: body[parse.name.len() + 1..].into(),
             text_len: parse.text.len(),
             analysis,
-            context: session.context,
-            reported: session.reported.clone(),
+            context: settings.context(),
+            reported: settings.reported().clone(),
             key: 0,
             sharing: Sharing::Never,
             shape: OnceLock::new(),
@@ -82,13 +87,13 @@ impl Statement {
         if parse.name.is_empty() {
             return statement;
         }
-        let depends = depends_on_context(parse.text);
+        let depends = statement.depends_on_context();
         if statement.analysis.hints.effects.contains(Effects::NOW_LITERAL) || (depends && !settled) {
             return statement.into_private();
         }
         // Postgres analyses a statement again when these differ, so they are in the key only to save it that work.
-        let lookup = ["search_path", "role", "session_authorization"].map(|name| session.settings.get(name));
-        statement.key = FixedState::default().hash_one((&statement.definition, session.context, lookup));
+        let lookup = ["search_path", "role", "session_authorization"].map(|name| settings.current().get(name));
+        statement.key = FixedState::default().hash_one((&statement.definition, settings.context(), lookup));
         statement.sharing = if depends { Sharing::InContext } else { Sharing::Always };
         known.share_definition(&mut statement);
         statement
@@ -114,24 +119,19 @@ impl Statement {
 
     /// Postgres describes a `FETCH` or an `EXECUTE` as it was at the Parse, and never checks a portal against that.
     pub fn is_described_once(&self) -> bool {
-        self.analysis.hints.effects.contains(Effects::EXECUTE)
-            && starts_with(self.text(), self.analysis.dialect, &["execute", "fetch"])
+        matches!(self.analysis.hints.head, Head::Execute | Head::Fetch)
     }
 
-    fn can_stand_for(self: &Arc<Self>, other: &Arc<Self>) -> bool {
+    pub fn depends_on_context(&self) -> bool {
+        self.analysis.hints.traits.contains(Traits::DEPENDS_ON_CONTEXT)
+    }
+
+    pub fn can_stand_for(self: &Arc<Self>, other: &Arc<Self>) -> bool {
         let same_shape = || self.shape.get().is_some() && self.shape.get() == other.shape.get();
         let same_definition =
             || Arc::ptr_eq(&self.definition, &other.definition) || self.definition == other.definition;
         Arc::ptr_eq(self, other) || (same_shape() && same_definition())
     }
-}
-
-/// Whether a text has a string, a byte outside ASCII, or a `NULL` for `transform_null_equals` to act on.
-pub(super) fn depends_on_context(text: &[u8]) -> bool {
-    let has_dollar_quote =
-        || memchr::memchr_iter(b'$', text).any(|at| !text.get(at + 1).is_some_and(u8::is_ascii_digit));
-    let has_null = || text.windows(4).any(|word| word.eq_ignore_ascii_case(b"null"));
-    text.contains(&b'\'') || !text.is_ascii() || has_dollar_quote() || has_null()
 }
 
 fn short(name: &[u8]) -> &[u8] {
@@ -170,130 +170,89 @@ impl Statements {
     pub fn clear_named(&mut self) {
         self.named = None;
     }
-}
 
-/// The name of a statement on a backend.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct CopyName {
-    bytes: [u8; 26],
-    len: u8,
-}
-
-impl CopyName {
-    pub const UNNAMED: Self = Self { bytes: [0; 26], len: 0 };
-
-    fn new(serial: u64) -> Self {
-        let mut digits = itoa::Buffer::new();
-        let name = [b"pgpin_", digits.format(serial).as_bytes()].concat();
-        let mut bytes = [0; 26];
-        bytes[..name.len()].copy_from_slice(&name);
-        Self { bytes, len: name.len() as u8 }
+    pub fn named(&self) -> impl Iterator<Item = &Arc<Statement>> {
+        self.named.iter().flat_map(|named| named.values())
     }
 
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.bytes[..self.len.into()]
-    }
-}
-
-/// The named statements on one backend. A name is never used twice, so an old copy can be closed at leisure.
-pub(super) struct Copies {
-    by_key: LruCache<u64, (CopyName, Arc<Statement>)>,
-    serial: u64,
-    /// One bit for each [`Internal`] that is prepared.
-    internals: u8,
-    /// To be closed at the start of a batch, where no error can make Postgres skip the Close.
-    pub garbage: Vec<Box<[u8]>>,
-}
-
-impl Default for Copies {
-    fn default() -> Self {
-        Self { by_key: LruCache::unbounded(), serial: 0, internals: 0, garbage: Vec::new() }
-    }
-}
-
-impl Copies {
-    pub fn len(&self) -> usize {
-        self.by_key.len() + self.internals.count_ones() as usize
-    }
-
-    pub fn find(&mut self, statement: &Arc<Statement>) -> Option<CopyName> {
-        let (name, source) = self.by_key.get(&statement.key)?;
-        source.can_stand_for(statement).then_some(*name)
-    }
-
-    /// Names a new copy, which replaces any with the same key and may push out the least recently used.
-    pub fn add(&mut self, statement: &Arc<Statement>, limit: usize) -> CopyName {
-        self.serial += 1;
-        let name = CopyName::new(self.serial);
-        let replaced = self.by_key.put(statement.key, (name, Arc::clone(statement)));
-        self.discard(replaced);
-        while self.by_key.len() > limit.max(1) {
-            let oldest = self.by_key.pop_lru().map(|(_, copy)| copy);
-            self.discard(oldest);
+    /// The statement of that name, with hints from the present catalog.
+    pub fn current(&mut self, name: &[u8], catalog: &Catalog) -> Option<&Arc<Statement>> {
+        let statement = self.get(name)?;
+        if !statement.analysis.is_of(catalog) {
+            let analysis = Analysis::new(statement.text(), statement.types(), statement.analysis.dialect(), catalog);
+            self.insert(Arc::new(Statement { analysis, ..Statement::clone(statement) }));
         }
-        name
+        self.get(name)
     }
 
-    pub fn remove(&mut self, statement: &Statement) {
-        let removed = self.by_key.pop(&statement.key);
-        self.discard(removed);
-    }
-
-    /// Whether it has yet to be prepared.
-    pub fn add_internal(&mut self, which: Internal) -> bool {
-        let missing = self.internals & (1 << which as u8) == 0;
-        self.internals |= 1 << which as u8;
-        missing
-    }
-
-    /// Some of them may be gone from the server.
-    pub fn forget(&mut self) {
-        while let Some((_, copy)) = self.by_key.pop_lru() {
-            self.discard(Some(copy));
+    /// Why a statement cannot be given this name.
+    pub fn objection_to(&self, name: &[u8], limit: usize) -> Option<PgError> {
+        if name.is_empty() {
+            None
+        } else if self.get(name).is_some() {
+            let message = format_args!("prepared statement \"{}\" already exists", String::from_utf8_lossy(name));
+            Some(PgError::verbatim(SqlState::DUPLICATE_STATEMENT, message))
+        } else if self.len() >= limit {
+            let error = PgError::new(SqlState::CONFIGURATION_LIMIT_EXCEEDED, "too many prepared statements")
+                .detail(format_args!("This connection has {limit}."))
+                .hint("Close those that are no longer needed, or raise statements_per_client.");
+            Some(error)
+        } else {
+            None
         }
-        self.internals = 0;
     }
 
-    /// All of them are gone from the server.
-    pub fn clear(&mut self) {
-        *self = Self { serial: self.serial, ..Self::default() };
+    /// A text's hints with those of the protocol's statements that it may execute. Their commands take its place.
+    #[inline]
+    pub fn through_execute(&mut self, intent: &Intent<'_>, catalog: &Catalog) -> Option<Hints> {
+        (intent.effects.contains(Effects::EXECUTE) && intent.names_statements())
+            .then(|| self.merge_hints(intent, catalog))
     }
 
-    fn discard(&mut self, copy: Option<(CopyName, Arc<Statement>)>) {
-        self.garbage.extend(copy.map(|(name, _)| name.as_bytes().into()));
-    }
-}
-
-/// A backend's unnamed statement.
-#[derive(Debug, Default)]
-pub(super) struct Unnamed {
-    /// What the server will have once it has read all that was sent, if that is known.
-    pub on_server: Option<Arc<Statement>>,
-    /// The client's own from this batch. A Bind can rely on it, as a failed Parse makes Postgres skip the Bind.
-    pub in_batch: Option<Arc<Statement>>,
-    /// A message that replaces or destroys the client's has yet to be answered.
-    pub in_flight: bool,
-    /// The client's next Describe is of its first portal.
-    pub awaits_columns: bool,
-}
-
-impl Unnamed {
-    pub fn forget(&mut self) {
-        self.on_server = None;
-    }
-
-    pub fn end_batch(&mut self, pooled: bool) {
-        (self.in_batch, self.awaits_columns) = (None, false);
-        if pooled {
-            self.forget();
+    fn merge_hints(&mut self, intent: &Intent<'_>, catalog: &Catalog) -> Hints {
+        let mut hints = intent.hints.clone();
+        let (mut gone, mut all_gone) = (Vec::new(), false);
+        for outer in std::mem::take(&mut hints.details.get_or_insert_default().commands) {
+            // `EXPLAIN` and `CREATE TABLE AS` run no utility statement.
+            let runs_commands = outer.head(intent.text) == Head::Execute;
+            let mut next = Some(outer.kind);
+            for _ in 0..MAX_DEPTH {
+                let Some(kind) = next.take() else { break };
+                match &kind {
+                    CommandKind::Deallocate(name) if self.get(name).is_some() => gone.push(name.clone()),
+                    CommandKind::DeallocateAll => all_gone = true,
+                    CommandKind::Execute(name) if !all_gone && !gone.contains(name) => {
+                        if let Some(inner) = self.current(name, catalog).map(|it| &it.analysis.hints) {
+                            // Its parameters are SQL expressions here, so they are as good as computed.
+                            hints.include(inner);
+                            let (inner, details) =
+                                (Intent::new(inner, b"", None), hints.details.get_or_insert_default());
+                            hints.effects |= inner.effects;
+                            details.settings.extend(inner.settings().map(Box::from));
+                            details.resets.extend(inner.resets_inside().map(Box::from));
+                            next = inner.commands().first().filter(|_| runs_commands).map(|it| it.kind.clone());
+                        }
+                    }
+                    _ => {}
+                }
+                hints.details.get_or_insert_default().commands.push(Command {
+                    index: outer.index,
+                    span: outer.span.clone(),
+                    kind,
+                });
+            }
         }
+        hints
     }
 }
 
 /// The statements that Postgres has accepted lately for one pool. Clients that prepare the same text share its memory,
 /// and a Parse of it can be answered when no backend is to be had.
 #[derive(Debug)]
-pub struct KnownStatements(Mutex<LruCache<u64, Known>>);
+pub struct KnownStatements {
+    accepted: Mutex<LruCache<u64, Known>>,
+    lessons: Arc<Lessons>,
+}
 
 #[derive(Debug)]
 struct Known {
@@ -303,7 +262,7 @@ struct Known {
 
 impl Default for KnownStatements {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::unbounded()))
+        Self { accepted: Mutex::new(LruCache::unbounded()), lessons: Arc::default() }
     }
 }
 
@@ -314,14 +273,18 @@ impl KnownStatements {
 
     /// The schema has changed.
     pub fn clear(&self) {
-        self.0.lock().clear();
+        self.accepted.lock().clear();
+    }
+
+    pub(super) fn lessons(&self) -> &Arc<Lessons> {
+        &self.lessons
     }
 
     pub(super) fn accept(&self, statement: &Statement, now: Instant) {
         if statement.sharing == Sharing::Never || statement.definition.len() > Self::MAX_DEFINITION {
             return;
         }
-        let mut known = self.0.lock();
+        let mut known = self.accepted.lock();
         known.put(statement.key, Known { definition: Arc::clone(&statement.definition), accepted_at: now });
         if known.len() > Self::CAPACITY {
             known.pop_lru();
@@ -329,15 +292,36 @@ impl KnownStatements {
     }
 
     pub(super) fn vouches_for(&self, statement: &Statement, now: Instant) -> bool {
-        self.0.lock().peek(&statement.key).is_some_and(|known| {
+        self.accepted.lock().peek(&statement.key).is_some_and(|known| {
             known.definition == statement.definition && now.duration_since(known.accepted_at) < Self::GOOD_FOR
         })
     }
 
     fn share_definition(&self, statement: &mut Statement) {
-        if let Some(known) = self.0.lock().get(&statement.key).filter(|known| known.definition == statement.definition)
+        if let Some(known) =
+            self.accepted.lock().get(&statement.key).filter(|known| known.definition == statement.definition)
         {
             statement.definition = Arc::clone(&known.definition);
         }
     }
+}
+
+/// The name in an `EXECUTE`, which Postgres also looks up to parse and to describe it.
+#[inline]
+pub(super) fn executed_name(hints: &Hints) -> Option<&[u8]> {
+    match &hints.details.as_ref()?.commands[..] {
+        [Command { kind: CommandKind::Execute(name), .. }] => Some(name),
+        _ => None,
+    }
+}
+
+/// What Postgres compares to decide that a result's type has changed: each column's name, type and modifier.
+pub(super) fn hash_columns(description: &[u8]) -> Result<u64, Malformed> {
+    let mut hasher = FixedState::default().build_hasher();
+    let mut fields = Fields(description);
+    for _ in 0..fields.u16()? {
+        fields.str()?.hash(&mut hasher);
+        fields.take(18)?[6..16].hash(&mut hasher);
+    }
+    Ok(hasher.finish())
 }

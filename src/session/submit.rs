@@ -1,33 +1,30 @@
 //! A client's messages on their way to its backend.
 
-use super::backend::{Batch, Withheld};
-use super::message::{Message, violation};
-use super::owed::{Audience, Internal, Note, Purpose};
-use super::run::Intent;
-use super::{Backend, Env, Session, Skip, Trust};
-use crate::sql::{Effects, Verb};
+use std::sync::Arc;
+
+use super::backend::Backend;
+use super::client::{Session, Skip};
+use super::env::Env;
+use super::errors::no_such_statement;
+use super::intent::{CHANGES_SETTINGS, Intent};
+use super::message::{Message, ends_with_this_statement};
+use super::occupancy::Stage;
+use super::owed::{Audience, Mismatch, Note};
+use super::pins::Pins;
+use super::pipeline::{Batch, Unsettled};
+use super::prepared::describe;
+use super::run::Run;
+use super::start::{Halt, Stop};
+use super::statements::{Sharing, Statement, executed_name};
+use super::timers::Since;
+use super::writer::{Internal, Purpose, Writer};
+use crate::sql::{Effects, Hints, Traits, Verb};
 use crate::wire::backend::Status;
-use crate::wire::frontend::{self, Target};
-use crate::wire::{Fields, Malformed, PgError, Sink};
+use crate::wire::frontend::{self, Bind, Parse, Target};
+use crate::wire::{Fields, Params, PgError, Sink};
 
-/// Why no more of a client's input was taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// What is left is not yet a message.
-    NeedsInput,
-    /// The backend must answer first.
-    Stalled,
-    /// The next statement must not run here just now: the pool has no share left for it, or the server is a transaction
-    /// pooler and the statement `needs_session` or cannot be judged yet. If it is `movable`, nothing is under way here.
-    Gate {
-        needs_session: bool,
-        movable: bool,
-    },
-    Terminate,
-}
-
-/// Whether a message was dealt with, or must be offered again later.
-pub(super) type Step = Result<Option<Stop>, Malformed>;
+/// `Ok` if the message has been dealt with.
+type Step = Result<(), Halt>;
 
 impl Backend {
     /// Sends on as much of `input` as can go now, and says how much that was. An error ends the client.
@@ -40,67 +37,32 @@ impl Backend {
     ) -> Result<(usize, Stop), PgError> {
         let mut at = 0;
         loop {
-            if self.unsent > 0 || self.copying {
-                at += self.submit_bulk(&input[at..], out)?;
-                if self.unsent > 0 || self.copying {
-                    let leaves = self.unsent == 0 && input.get(at) == Some(&frontend::TERMINATE.0);
+            let is_in_bulk = |backend: &Self| backend.pipeline.unsent() > 0 || backend.pipeline.is_copying();
+            if is_in_bulk(self) {
+                at += self.pipeline.send_bulk(&input[at..], out)?;
+                if is_in_bulk(self) {
+                    let leaves = self.pipeline.unsent() == 0 && input.get(at) == Some(&frontend::TERMINATE.0);
                     return Ok((at, if leaves { Stop::Terminate } else { Stop::NeedsInput }));
                 }
             }
-            if self.barrier || self.withheld != Withheld::No {
-                let leaves = session.dropping == 0 && input.get(at) == Some(&frontend::TERMINATE.0);
+            if self.pipeline.blocked().is_some() {
+                let leaves = session.carry_over() == 0 && input.get(at) == Some(&frontend::TERMINATE.0);
                 return Ok((at, if leaves { Stop::Terminate } else { Stop::Stalled }));
             }
             let Some(message) = session.next_message(input, &mut at, env)? else { return Ok((at, Stop::NeedsInput)) };
             match self.submit_message(session, message, &input[at + message.frame.len()..], out, env) {
-                Ok(Some(stop)) => return Ok((at, stop)),
-                Ok(None) => {}
-                // Its length was sound, so the stream can go on, as it does in Postgres.
-                Err(malformed) => self.fail_message(session, message, malformed.into(), out.buffer()),
+                Ok(()) => {}
+                Err(Halt::Stop(stop)) => return Ok((at, stop)),
+                Err(Halt::AwaitAnswers) => {
+                    Writer::new(&mut self.pipeline, out).await_answers();
+                    return Ok((at, Stop::Stalled));
+                }
+                Err(Halt::Fail(error)) => self.fail_message(session, message, error, out),
+                Err(Halt::Refuse(error)) => self.refuse_message(session, message, error, out, env),
+                Err(Halt::Fatal(error)) => return Err(error),
             }
             at += message.frame.len();
         }
-    }
-
-    /// Sends a `BEGIN` that was answered early, with nothing behind it.
-    pub fn begin(&mut self, session: &mut Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
-        self.put_preamble(session, out, env);
-        self.put_sync(out, Audience::Private);
-    }
-
-    /// How many bytes of the input belong to a message that has been begun.
-    pub fn carry_over(&self) -> usize {
-        self.unsent
-    }
-
-    /// Passes on the rest of a long message, and copy data, without looking inside.
-    fn submit_bulk(&mut self, input: &[u8], out: &mut dyn Sink) -> Result<usize, PgError> {
-        let mut at = self.unsent.min(input.len());
-        self.unsent -= at;
-        let mut sent = 0;
-        while self.copying && self.unsent == 0 {
-            let Some(message) = Message::read(&input[at..])? else { break };
-            match message.tag {
-                frontend::COPY_DATA => self.unsent = message.missing,
-                frontend::COPY_DONE | frontend::COPY_FAIL => {
-                    self.copying = false;
-                    // A simple Query goes on with its next statement, which may be another `COPY`.
-                    self.barrier = self.batch == Batch::Closed;
-                    self.flushed = self.barrier;
-                }
-                // Postgres ignores these in a `COPY`. Were they sent, and the copy failed before it read them, there
-                // would be no knowing whether they will be answered.
-                frontend::SYNC | frontend::FLUSH => {
-                    out.relay(&input[sent..at]);
-                    sent = at + message.frame.len();
-                }
-                frontend::TERMINATE => break,
-                tag => return Err(violation(format_args!("unexpected message type {tag:?} during COPY from stdin"))),
-            }
-            at += message.frame.len();
-        }
-        out.relay(&input[sent..at]);
-        Ok(at)
     }
 
     fn submit_message(
@@ -112,86 +74,37 @@ impl Backend {
         env: &mut Env<'_>,
     ) -> Step {
         match message.tag {
-            frontend::TERMINATE => return Ok(Some(Stop::Terminate)),
+            frontend::TERMINATE => return Err(Halt::Stop(Stop::Terminate)),
             frontend::FLUSH => {
-                if !self.owed.is_empty() {
-                    self.put_flush(out.buffer());
-                }
-                return Ok(None);
+                Writer::new(&mut self.pipeline, out).flush();
+                return Ok(());
             }
-            frontend::SYNC if session.skip != Skip::No || self.tenancy.prepared => {}
+            frontend::SYNC if session.is_skipping() || self.occupancy.stage != Stage::New => {}
             // Whether a Query is answered depends on whether the messages before it fail.
-            _ if message.is_simple() && self.has_unanswered_batch() => return Ok(self.stall(out.buffer())),
-            _ => {
-                self.open_batch(session, out.buffer(), env);
-                if self.barrier {
-                    return Ok(Some(Stop::Stalled));
-                }
+            _ if message.is_simple() && self.pipeline.batch() != Batch::Closed && self.pipeline.owes_client() => {
+                return Err(Halt::AwaitAnswers);
             }
+            _ => self.open_batch(session, out, env)?,
         }
-        if let Some(error) = self.tenancy.refusal.take().filter(|_| message.tag != frontend::SYNC) {
-            return self.submit_refusal(session, message, *error, out.buffer(), env);
+        if self.occupancy.may_need_repairs() {
+            self.pipeline.unsettle(Unsettled::NEXT_BATCH);
+        }
+        if let Some(error) = self.occupancy.admission.take_refusal().filter(|_| message.tag != frontend::SYNC) {
+            return Err(Halt::Refuse(error));
         }
         match message.tag {
             frontend::QUERY => self.submit_query(session, message, out, env),
             frontend::PARSE => self.submit_parse(session, message, following, out, env),
             frontend::BIND => self.submit_bind(session, message, following, out, env),
-            frontend::DESCRIBE => self.submit_describe(session, message, out.buffer(), env),
-            frontend::CLOSE => self.submit_close(session, message, out.buffer()),
-            frontend::EXECUTE => self.submit_execute(message, out.buffer()),
+            frontend::DESCRIBE => self.submit_describe(session, message, out, env),
+            frontend::CLOSE => self.submit_close(session, message, out),
+            frontend::EXECUTE => self.submit_execute(session, message, out, env),
             frontend::FUNCTION_CALL => self.submit_call(session, message, out, env),
             _ => {
-                session.skip = Skip::No;
-                self.put_sync(out.buffer(), Audience::Client);
-                Ok(None)
+                session.set_skip(Skip::No);
+                Writer::new(&mut self.pipeline, out).sync(Audience::Client);
+                Ok(())
             }
-        }
-    }
-
-    pub(super) fn open_batch(&mut self, session: &mut Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
-        if self.batch == Batch::Closed {
-            for name in std::mem::take(&mut self.copies.garbage) {
-                self.put_close(out, Target::Statement(&name), Purpose::Private);
-            }
-        }
-        self.put_preamble(session, out, env);
-    }
-
-    fn has_unanswered_batch(&self) -> bool {
-        self.batch != Batch::Closed && self.owed.iter().any(|owed| owed.audience == Audience::Client)
-    }
-
-    pub(super) fn stall(&mut self, out: &mut Vec<u8>) -> Option<Stop> {
-        self.raise_barrier(out);
-        Some(Stop::Stalled)
-    }
-
-    /// Stops a statement that must not run here just now.
-    pub(super) fn gate(
-        &mut self,
-        session: &Session,
-        intent: &Intent<'_>,
-        out: &mut Vec<u8>,
-        env: &Env<'_>,
-    ) -> Option<Stop> {
-        let effects = intent.claims();
-        let movable = self.status == Status::Idle && self.batch != Batch::Open;
-        let needs_session = self.pooled && self.needs_session(session, intent, movable);
-        let stops = if self.pooled {
-            let is_unsure =
-                effects.contains(Effects::UNKNOWN) || (env.trust != Trust::Fresh && intent.hints.first == Verb::Other);
-            needs_session || (is_unsure && !self.tenancy.cleared)
-        } else {
-            (effects.intersects(env.gated)
-                || (effects.contains(Effects::SIZES_BUFFERS) && self.refuses_buffers(session, effects)))
-                && movable
-                && !self.tenancy.cleared
-                && self.tenancy.holdings.certain().is_empty()
-        };
-        match stops {
-            false => None,
-            true if self.owed.is_empty() => Some(Stop::Gate { needs_session, movable }),
-            true => self.stall(out),
         }
     }
 
@@ -203,34 +116,36 @@ impl Backend {
         env: &mut Env<'_>,
     ) -> Step {
         let text = message.text()?;
-        let analysis = session.analyze_head(text, &[], env.catalog);
+        let analysis = session.take_analysis(text, &[], env.catalog);
         let intent = Intent::new(&analysis.hints, text, None);
         // Aliases are made otherwise inside a transaction than outside one.
-        let may_alias = intent.effects.contains(Effects::EXECUTE) && session.statement_count() > 0;
-        let is_unsettled = (intent.names_statements() && (self.flight.named || (may_alias && self.is_running())))
-            || (self.may_misread(text) && !self.owed.is_empty());
-        let stop = match is_unsettled {
-            true => self.stall(out.buffer()),
-            false => self.gate(session, &intent, out.buffer(), env),
-        };
-        if stop.is_some() {
-            session.head = Some(Box::new(analysis));
-            return Ok(stop);
+        let may_alias = session.statement_count() > 0
+            && (intent.effects.contains(Effects::EXECUTE) || intent.has(Traits::READS_STATEMENTS));
+        let is_unsettled = (intent.names_statements() && self.pipeline.is_unsettled(Unsettled::NAMES))
+            || (intent.names_statements() && may_alias && self.is_running())
+            || (self.may_misread(&intent) && !self.pipeline.owes_nothing());
+        let admitted =
+            if is_unsettled { Err(Halt::AwaitAnswers) } else { self.admit(session, &intent, false, out, env) };
+        if let Err(halt) = admitted {
+            session.keep_analysis(analysis);
+            return Err(halt);
         }
-        let (mut run, splices) = self.start(session, &intent, out.buffer(), env);
+        let (mut run, splices) = self.start(session, &intent, &[], out, env);
         stop_idle_timer(message, out.buffer());
         match splices.is_empty() {
             true => out.relay(message.frame),
             false => {
                 frontend::put_query(out.buffer(), &splices.apply(text));
-                run.watch().shifts = splices.shifts(text, session.dialect);
+                run.watch().shifts = splices.shifts(text, session.settings.dialect());
             }
         }
-        self.unnamed.forget();
-        self.unnamed.in_flight = true;
-        self.flight.ends_in_barrier |= run.needs_answer();
-        self.owe_simple(message, Note::Run(run));
-        Ok(None)
+        self.pipeline.unnamed.on_server = None;
+        self.pipeline.unsettle(Unsettled::UNNAMED);
+        if run.needs_answer() {
+            self.pipeline.unsettle(Unsettled::NEXT_BATCH);
+        }
+        self.pipeline.owe_request(message.tag, Note::Run(run));
+        Ok(())
     }
 
     fn submit_call(
@@ -242,86 +157,296 @@ impl Backend {
     ) -> Step {
         let hints = env.catalog.function_by_oid(Fields(message.body()).i32()? as u32);
         let intent = Intent::new(&hints, b"", None);
-        // No share is kept for a fast-path call: it is not judged until it has a backend.
-        self.tenancy.cleared = true;
-        if let Some(stop) = self.gate(session, &intent, out.buffer(), env) {
-            return Ok(Some(stop));
-        }
-        let (run, _) = self.start(session, &intent, out.buffer(), env);
+        // A fast-path call is not judged until it has a backend, so nothing is kept for it in the pool.
+        self.clear();
+        self.admit(session, &intent, false, out, env)?;
+        let (run, _) = self.start(session, &intent, &[], out, env);
         out.relay(message.frame);
-        self.owe_simple(message, Note::Run(run));
-        Ok(None)
+        self.pipeline.owe_request(message.tag, Note::Run(run));
+        Ok(())
     }
 
-    fn owe_simple(&mut self, message: Message<'_>, note: Note) {
-        // If a prefix fails, Postgres skips all up to a Sync, and that must be pgpin's.
-        self.flight.ends_in_barrier |= self.owed.back().is_some_and(|owed| owed.audience == Audience::Prefix);
-        self.owe(message.tag, Audience::Client, note);
-        self.close_batch();
+    fn submit_parse(
+        &mut self,
+        session: &mut Session,
+        message: Message<'_>,
+        following: &[u8],
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Step {
+        let parse = Parse::read(message.body())?;
+        let are_names_unsettled = self.pipeline.is_unsettled(Unsettled::NAMES);
+        if !parse.name.is_empty() && are_names_unsettled {
+            return Err(Halt::AwaitAnswers);
+        }
+        let analysis = session.take_analysis(parse.text, parse.types, env.catalog);
+        if are_names_unsettled && executed_name(&analysis.hints).is_some() {
+            return Err(Halt::AwaitAnswers);
+        }
+        self.prepare_to_parse(session, &analysis.hints, true, out);
+        env.log.client_parses += 1;
+        env.log.server_parses += 1;
+        let (is_settled, may_be_from_sql) = (self.context_is_settled(), self.may_be_from_sql(parse.name));
+        let writer = &mut Writer::new(&mut self.pipeline, out);
+        writer.pipeline.extend_batch(Batch::Inert);
+        if let Some(error) = session.statements.objection_to(parse.name, env.rules.statements_per_client) {
+            // An error in the text itself comes first.
+            writer.scratch(parse.text, parse.types, Purpose::Prefix);
+            return Err(Halt::Fail(error));
+        }
+        if may_be_from_sql {
+            // This fails if `PREPARE` has taken the name.
+            writer.parse(parse, Purpose::Prefix);
+            writer.close(Target::Statement(parse.name), Purpose::Prefix);
+        }
+        self.occupancy.await_bind(env.now);
+        stop_idle_timer(message, writer.out.buffer());
+        let mut statement = Statement::new(message.body(), parse, analysis, &session.settings, is_settled, env.known);
+        if writer.pipeline.flight().effects.intersects(CHANGES_SETTINGS) {
+            // What was last reported may be out of date, so a copy is parsed under the settings of its own moment.
+            statement.reported = Params::default();
+        }
+        let statement = Arc::new(statement);
+        if !parse.name.is_empty() {
+            session.statements.insert(Arc::clone(&statement));
+        }
+        self.prepared.parse(statement, message, parse, following, writer, env);
+        Ok(())
     }
 
-    fn submit_execute(&mut self, message: Message<'_>, out: &mut Vec<u8>) -> Step {
-        let mut run = self.tenancy.portals.take(Fields(message.body()).str()?);
+    fn submit_bind(
+        &mut self,
+        session: &mut Session,
+        message: Message<'_>,
+        following: &[u8],
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Step {
+        let bind = Bind::read(message.body())?;
+        let Some(statement) = self.look_up(session, bind.statement, env)? else {
+            let hints = Hints { effects: Effects::UNKNOWN | Effects::IMPURE, first: Verb::Other, ..Hints::default() };
+            let (run, _) = self.start(session, &Intent::new(&hints, b"", Some(bind)), &[], out, env);
+            self.send_bind(bind, message, run, out, env);
+            self.pipeline.owe(frontend::BIND, Audience::Client, Note::None);
+            return Ok(());
+        };
+        let intent = Intent::new(&statement.analysis.hints, statement.text(), Some(bind));
+        if intent.names_statements() && self.pipeline.is_unsettled(Unsettled::NAMES) {
+            return Err(Halt::AwaitAnswers);
+        }
+        let ends_batch = ends_with_this_statement(following);
+        self.admit(session, &intent, !ends_batch, out, env)?;
+        let on_mismatch = |is_alone| match is_alone && intent.effects.is_empty() && ends_batch {
+            true => Mismatch::DropAnswer,
+            false => Mismatch::FailNext,
+        };
+        self.prepare_to_parse(session, intent.hints, false, out);
+        let writer = &mut Writer::new(&mut self.pipeline, out);
+        let copy = self.prepared.ensure_copy(&statement, on_mismatch, &session.settings, writer, env);
+        let copy = copy.ok_or(Halt::AwaitAnswers)?;
+        let (mut run, splices) = self.start(session, &intent, statement.types(), out, env);
+        let name = match splices.for_portal(&mut run) {
+            Some(text) => {
+                Writer::new(&mut self.pipeline, out).scratch(text.as_bytes(), statement.types(), Purpose::Prefix)
+            }
+            None if intent.has(Traits::READS_STATEMENTS) && self.prepared.has_alias(&statement.name) => &statement.name,
+            None => copy.as_bytes(),
+        };
+        self.send_bind(Bind { statement: name, ..bind }, message, run, out, env);
+        self.pipeline.owe(frontend::BIND, Audience::Client, Note::Bound(statement));
+        Ok(())
+    }
+
+    fn send_bind(&mut self, bind: Bind<'_>, message: Message<'_>, run: Run, out: &mut dyn Sink, env: &mut Env<'_>) {
+        stop_idle_timer(message, out.buffer());
+        bind.put_names(out.buffer(), message.missing);
+        out.relay(bind.arguments);
+        self.pipeline.expect_rest(message.missing);
+        self.pipeline.extend_batch(Batch::Open);
+        self.occupancy.portals.insert(bind.portal, run);
+        env.log.binds += 1;
+    }
+
+    fn submit_execute(&mut self, session: &Session, message: Message<'_>, out: &mut dyn Sink, env: &Env<'_>) -> Step {
+        let mut run = self.occupancy.portals.take(Fields(message.body()).str()?);
         let (sequel, needs_answer) = (run.take_sequel(), run.needs_answer());
         // Its Bind may have been answered long ago.
-        self.flight.named |= run.watch.as_ref().is_some_and(|watch| watch.frees_names);
-        out.extend_from_slice(message.frame);
-        self.owe(frontend::EXECUTE, Audience::Client, Note::Run(run));
-        self.batch = Batch::Open;
-        for sql in sequel {
-            self.put_once(out, sql.as_bytes(), Purpose::Prefix);
+        if run.watch.as_ref().is_some_and(|watch| watch.frees_names) {
+            self.pipeline.unsettle(Unsettled::NAMES);
+            self.pipeline.forget_own_statements();
         }
+        let timers = &mut self.occupancy.timers;
+        if run.watch.as_ref().is_some_and(|watch| watch.uses_timers) && !timers.are_due(Status::InTransaction) {
+            let mut writer = Writer::new(&mut self.pipeline, out);
+            timers
+                .reveal(true, Since::Nothing, &session.settings, env.rules)
+                .iter()
+                .for_each(|sql| writer.once(sql, Purpose::Prefix));
+            writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
+        }
+        self.occupancy.prologue = self.occupancy.prologue.take().and_then(|prologue| prologue.executed(message.body()));
+        out.buffer().extend_from_slice(message.frame);
+        self.pipeline.owe(frontend::EXECUTE, Audience::Client, Note::Run(run));
+        self.pipeline.extend_batch(Batch::Open);
+        let mut writer = Writer::new(&mut self.pipeline, out);
+        sequel.iter().for_each(|sql| writer.once(sql, Purpose::Prefix));
         if needs_answer {
-            self.raise_barrier(out);
+            writer.await_answers();
         }
-        Ok(None)
+        Ok(())
+    }
+
+    fn submit_describe(
+        &mut self,
+        session: &mut Session,
+        message: Message<'_>,
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Step {
+        if let Target::Statement(name) = Target::read(message.body())?
+            && let Some(statement) = self.look_up(session, name, env)?
+        {
+            self.prepare_to_parse(session, &statement.analysis.hints, true, out);
+            let writer = &mut Writer::new(&mut self.pipeline, out);
+            let copy =
+                self.prepared.ensure_copy(&statement, |_| Mismatch::FailDescribe, &session.settings, writer, env);
+            describe(copy.ok_or(Halt::AwaitAnswers)?, statement, Audience::Client, Mismatch::Ignore, writer);
+            return Ok(());
+        }
+        let awaits_columns = std::mem::take(&mut self.pipeline.unnamed.awaits_columns);
+        let note = match self.pipeline.last().map(|owed| &owed.note) {
+            Some(Note::Bound(statement)) if awaits_columns => Note::Columns(Arc::clone(statement)),
+            _ => Note::None,
+        };
+        self.send_as_is(message, note, out);
+        Ok(())
+    }
+
+    fn submit_close(&mut self, session: &mut Session, message: Message<'_>, out: &mut dyn Sink) -> Step {
+        let mut note = Note::None;
+        match Target::read(message.body())? {
+            Target::Portal(name) => {
+                self.occupancy.portals.take(name);
+                self.occupancy.holdings.suspect(Effects::CLOSE);
+            }
+            Target::Statement(name) if self.is_unsettled(name) => return Err(Halt::AwaitAnswers),
+            Target::Statement(name) => {
+                match session.statements.remove(name) {
+                    Some(statement) => {
+                        self.prepared.forget_alias(&statement.name);
+                        note = Note::Closed(statement);
+                    }
+                    None => self.occupancy.holdings.suspect(Effects::DEALLOCATE),
+                }
+                if name.is_empty() {
+                    self.pipeline.unnamed = Default::default();
+                }
+                self.pipeline.unsettle(if name.is_empty() { Unsettled::UNNAMED } else { Unsettled::NAMES_AFTER_BATCH });
+            }
+        }
+        // The client's name means nothing to the server, unless SQL has used it, so this is answered and no more.
+        self.send_as_is(message, note, out);
+        Ok(())
+    }
+
+    fn send_as_is(&mut self, message: Message<'_>, note: Note, out: &mut dyn Sink) {
+        out.buffer().extend_from_slice(message.frame);
+        self.pipeline.owe(message.tag, Audience::Client, note);
+        self.pipeline.extend_batch(Batch::Inert);
+    }
+
+    /// Sends what must be in place before a statement with these hints is parsed, or if `is_described`, described.
+    #[inline]
+    fn prepare_to_parse(&mut self, session: &Session, hints: &Hints, is_described: bool, out: &mut dyn Sink) {
+        let writer = &mut Writer::new(&mut self.pipeline, out);
+        if let Some(pooler) = &mut self.pooler {
+            let statements = pooler.statements_before(hints, &session.settings, writer.pipeline);
+            statements.iter().for_each(|sql| writer.once(sql, Purpose::Prefix));
+        } else if let Some(name) = executed_name(hints).filter(|_| is_described) {
+            self.prepared.put_alias(name, &session.statements, &session.settings, writer);
+        }
+    }
+
+    /// The client's statement of that name. `None` if it has parsed none, but SQL's `PREPARE` may have made one.
+    fn look_up(&mut self, session: &mut Session, name: &[u8], env: &Env<'_>) -> Result<Option<Arc<Statement>>, Halt> {
+        let in_batch = self.pipeline.unnamed.in_batch.as_ref().filter(|_| name.is_empty());
+        if let Some(statement) = in_batch.filter(|statement| statement.analysis.is_of(env.catalog)) {
+            return Ok(Some(Arc::clone(statement)));
+        }
+        if self.is_unsettled(name) {
+            return Err(Halt::AwaitAnswers);
+        }
+        let Some(mut statement) = session.statements.current(name, env.catalog).cloned() else {
+            return if self.may_be_from_sql(name) { Ok(None) } else { Err(Halt::Fail(no_such_statement(name))) };
+        };
+        // Postgres may analyse a copy again at any Bind, under the settings of that moment. Others must not get that.
+        if statement.sharing == Sharing::InContext
+            && (statement.context != session.settings.context() || !self.context_is_settled())
+        {
+            statement = Arc::new(Statement::clone(&statement).into_private());
+            session.statements.insert(Arc::clone(&statement));
+        }
+        Ok(Some(statement))
+    }
+
+    /// Whether what this name stands for depends on an answer that is still owed.
+    fn is_unsettled(&self, name: &[u8]) -> bool {
+        self.pipeline.is_unsettled(if name.is_empty() {
+            Unsettled::NAMES | Unsettled::UNNAMED
+        } else {
+            Unsettled::NAMES
+        })
+    }
+
+    fn may_be_from_sql(&self, name: &[u8]) -> bool {
+        !name.is_empty() && self.occupancy.holdings.touched().contains(Pins::PREPARED)
+    }
+
+    /// Whether the settings that affect parsing are, on the server, what the session thinks they are.
+    fn context_is_settled(&self) -> bool {
+        let changes = &self.occupancy.changes;
+        let is_unread = changes.may_hide_context() && self.occupancy.holdings.doubts().contains(Pins::SETTING);
+        !is_unread && !changes.overlay.affects_parsing && !self.pipeline.flight().effects.intersects(CHANGES_SETTINGS)
     }
 
     /// Fails the transaction on the server, so that it ends just as if the statement had failed there.
-    fn submit_refusal(
+    fn refuse_message(
         &mut self,
         session: &mut Session,
         message: Message<'_>,
         error: PgError,
-        out: &mut Vec<u8>,
+        out: &mut dyn Sink,
         env: &Env<'_>,
-    ) -> Step {
-        let may_begin = self.status == Status::Idle && !self.flight.effects.contains(Effects::OPENS);
-        if message.tag == frontend::QUERY
-            && may_begin
-            && session.analyze_head(message.text()?, &[], env.catalog).hints.effects.contains(Effects::OPENS)
-        {
-            self.put_internal(out, Internal::Begin, &[], Purpose::Preamble);
+    ) {
+        let may_begin = self.pipeline.status() == Status::Idle && !self.pipeline.is_enclosed();
+        let mut opens = |text| session.head_hints(text, &[], env.catalog).effects.contains(Effects::OPENS);
+        if message.tag == frontend::QUERY && may_begin && message.text().is_ok_and(&mut opens) {
+            Writer::new(&mut self.pipeline, out).internal(Internal::Begin, &[], Purpose::Prefix);
         }
         session.note_failed(message);
+        session.end_move();
         self.fail_message(session, message, error, out);
         if may_begin && !message.is_simple() {
-            session.skip = Skip::AfterRefusal(false);
-            session.note_skipped(message, env);
+            session.refuse_batch(message, env.catalog);
         }
-        Ok(None)
     }
 
     /// Drops a message, and gives the client `error` as its answer.
-    pub(super) fn fail_message(
-        &mut self,
-        session: &mut Session,
-        message: Message<'_>,
-        error: PgError,
-        out: &mut Vec<u8>,
-    ) {
-        session.drop_message(message, &mut 0);
-        self.put_failure(out, Some(error));
-        self.batch = self.batch.max(Batch::Inert);
+    fn fail_message(&mut self, session: &mut Session, message: Message<'_>, error: PgError, out: &mut dyn Sink) {
+        session.drop_message(message);
+        self.occupancy.addressee = None;
+        let mut writer = Writer::new(&mut self.pipeline, out);
+        writer.fail(Some(error));
+        writer.pipeline.extend_batch(Batch::Inert);
         match message.is_simple() {
-            true => self.put_sync(out, Audience::Client),
-            false => session.skip = Skip::AfterError,
+            true => writer.sync(Audience::Client),
+            false => session.set_skip(Skip::AfterError),
         }
     }
 }
 
 /// The server's idle timer runs until a whole message has arrived, so a long one gets a short one in front.
-pub(super) fn stop_idle_timer(message: Message<'_>, out: &mut Vec<u8>) {
+fn stop_idle_timer(message: Message<'_>, out: &mut Vec<u8>) {
     if message.is_long() {
         frontend::put_bare(out, frontend::FLUSH);
     }

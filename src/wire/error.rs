@@ -27,8 +27,10 @@ impl SqlState {
     pub const INVALID_CURSOR_NAME: Self = Self(*b"34000");
     pub const UNKNOWN_DATABASE: Self = Self(*b"3D000");
     pub const TRANSACTION_ROLLBACK: Self = Self(*b"40000");
+    pub const SERIALIZATION_FAILURE: Self = Self(*b"40001");
     pub const INSUFFICIENT_PRIVILEGE: Self = Self(*b"42501");
     pub const SYNTAX_ERROR: Self = Self(*b"42601");
+    pub const UNDEFINED_OBJECT: Self = Self(*b"42704");
     pub const DUPLICATE_STATEMENT: Self = Self(*b"42P05");
     pub const INSUFFICIENT_RESOURCES: Self = Self(*b"53000");
     pub const TOO_MANY_CONNECTIONS: Self = Self(*b"53300");

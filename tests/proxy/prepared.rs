@@ -422,8 +422,9 @@ fn a_backend_keeps_a_bounded_number_of_statements() {
     for n in (0..1500).step_by(37) {
         assert_eq!(outcome(&mut client, &format!("s{n}")), n.to_string());
     }
-    let kept: usize = client.sql("SELECT count(*) FROM pg_prepared_statements").parse().unwrap();
-    assert!(kept <= 1010, "{kept} statements on the backend");
+    let kept: usize =
+        world.pgpin().console().query("SHOW SERVERS").records()[0]["prepared_statements"].parse().unwrap();
+    assert!((1000..=1010).contains(&kept), "{kept} statements on the backend");
 }
 
 #[test]

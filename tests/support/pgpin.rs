@@ -63,7 +63,14 @@ impl Pgpin {
     /// The binary alone, for subcommands.
     pub fn command() -> Command {
         let binary = env::var_os("PGPIN_BIN").unwrap_or_else(|| OsString::from(env!("CARGO_BIN_EXE_pgpin")));
-        Command::new(std::path::absolute(binary).unwrap())
+        let mut command = Command::new(std::path::absolute(binary).unwrap());
+        // pgpin reads these, and the files of libpq's in the home directory.
+        let names = env::vars_os().map(|(name, _)| name);
+        for name in names.filter(|name| name.as_encoded_bytes().starts_with(b"PG") || name == "DATABASE_URL") {
+            command.env_remove(name);
+        }
+        command.env("HOME", "/nonexistent");
+        command
     }
 
     /// How `app` logs in to `database` through this pgpin.

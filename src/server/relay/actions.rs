@@ -26,11 +26,14 @@ impl<H: Host> Relay<H> {
             }
             Action::Pass(backend) => self.table.servers[backend].core_mut().clear(),
             Action::Begin(client, backend) => {
-                self.table.with_server(backend, |clients, core, out, env| {
-                    core.begin(clients[client].session_mut(), out.buffer(), env);
+                let begun = self.table.with_server(backend, |clients, core, out, env| {
+                    core.begin(clients[client].session_mut(), out.buffer(), env)
                 });
                 self.table.servers[backend].note_begin();
                 self.table.servers[backend].flush(now);
+                if let Err(error) = begun {
+                    self.end_client(client, error);
+                }
             }
             Action::Check(client, backend) => {
                 self.table.with_server(backend, |clients, core, out, env| {
@@ -50,7 +53,8 @@ impl<H: Host> Relay<H> {
             }
             Action::Resolve(client, backend) => {
                 self.table.observe_catalog(self.table.servers[backend].pool());
-                self.table.with_server(backend, |clients, core, _, env| core.resolve(clients[client].session(), env));
+                self.table
+                    .with_server(backend, |clients, core, _, env| core.resolve(clients[client].session_mut(), env));
             }
             Action::Release { client, backend, lingered_in_vain } => self.release(client, backend, lingered_in_vain),
             Action::EndConvoy(backend) => {
@@ -103,7 +107,6 @@ impl<H: Host> Relay<H> {
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
         let want = want.unwrap_or_default();
         server.start_usage((has_awaited_lock && want.plain).then_some(asked_at), self.table.now);
-        server.core_mut().foresee(want.effects, &self.table.pools[client.pool()].view().catalog);
         // The scheduler has admitted this request already.
         let would_stop = want.runs && want.effects.intersects(PINNING) && !client.session().is_in_transaction();
         if (would_stop || client.mode() == Mode::Session) && server.terms.policy.limits_holders {

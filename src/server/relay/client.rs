@@ -59,7 +59,15 @@ pub enum Phase {
 }
 
 impl<H: Host> Client<H> {
-    pub fn new(id: ClientId, mode: Mode, session: Session, socket: H::Socket, info: H::Client, now: Instant) -> Self {
+    pub fn new(
+        id: ClientId,
+        mode: Mode,
+        mut session: Session,
+        socket: H::Socket,
+        info: H::Client,
+        now: Instant,
+    ) -> Self {
+        session.set_dedicated(mode == Mode::Session);
         Self {
             info,
             socket,
@@ -95,6 +103,7 @@ impl<H: Host> Client<H> {
 
     pub fn set_mode(&mut self, mode: Mode) {
         self.mode = mode;
+        self.session.set_dedicated(mode == Mode::Session);
     }
 
     #[inline]

@@ -23,8 +23,8 @@ pub struct Context<H: Host> {
 
 impl<H: Host> Context<H> {
     pub(super) fn new(source: H::Source, now: Instant) -> Self {
-        let (catalog, trust) = source.catalog(None).expect("any catalog differs from none");
-        let view = View { catalog, trust, changed_at: now };
+        let catalog = source.catalog(None).expect("any catalog differs from none");
+        let view = View { catalog, changed_at: now };
         Self { source, terms: Arc::default(), stats: Stats::default(), view, unreachable: Vec::new() }
     }
 
@@ -36,16 +36,16 @@ impl<H: Host> Context<H> {
     /// To be called before a client's statement is judged.
     #[inline]
     pub(super) fn observe_catalog(&mut self, now: Instant) {
-        if let Some((catalog, trust)) = self.source.catalog(Some(&self.view)) {
-            self.view = View { catalog, trust, changed_at: now };
+        if let Some(catalog) = self.source.catalog(Some(&self.view.catalog)) {
+            self.view = View { catalog, changed_at: now };
         }
     }
 
     #[inline]
     pub(super) fn env<'a>(&'a self, terms: &'a Terms, now: Instant, log: &'a mut Log) -> Env<'a> {
-        let View { catalog, trust, .. } = &self.view;
+        let catalog = &self.view.catalog;
         let gated = if terms.policy.limits_holders { PINNING } else { Effects::empty() };
-        Env { now, rules: &terms.rules, catalog, trust: *trust, gated, known: self.source.known_statements(), log }
+        Env { now, rules: &terms.rules, catalog, gated, known: self.source.known_statements(), log }
     }
 
     /// Adds what the core has counted to the statistics.

@@ -7,8 +7,8 @@ use bytes::Bytes;
 
 use crate::config::Timeouts;
 use crate::pool::Capacity;
-use crate::session::{KnownStatements, Session, Trust};
-use crate::sql::Catalog;
+use crate::session::{KnownStatements, Session};
+use crate::sql::{Catalog, Change};
 use crate::wire::{PgError, Sink};
 
 pub trait Host: Sized {
@@ -59,29 +59,20 @@ pub trait Source {
     /// Whether there is a pool for `session_url`.
     fn has_session_route(&self) -> bool;
 
-    /// The latest catalog and how far it can be believed, unless they are still those of `view`.
-    fn catalog(&self, view: Option<&View>) -> Option<(Arc<Catalog>, Trust)>;
+    /// The latest catalog, unless it is still `known`.
+    fn catalog(&self, known: Option<&Arc<Catalog>>) -> Option<Arc<Catalog>>;
 
     /// Has the catalog read again, and returns a ticket for [`has_refreshed`](Self::has_refreshed).
     fn refresh_catalog(&self) -> u64;
 
     fn has_refreshed(&self, ticket: u64) -> bool;
 
-    /// DDL may have been committed. With `setters`, it may have defined code that changes settings; with `defaults`, it
-    /// may have altered a role or a database.
-    fn doubt_catalog(&self, setters: bool, defaults: bool);
+    /// This DDL may have been committed.
+    fn doubt_catalog(&self, change: &Change);
 }
 
 /// The catalog, as one worker last saw it.
 pub struct View {
     pub catalog: Arc<Catalog>,
-    pub trust: Trust,
     pub changed_at: Instant,
-}
-
-impl View {
-    #[inline]
-    pub fn is_of(&self, catalog: &Arc<Catalog>, trust: Trust) -> bool {
-        self.trust == trust && Arc::ptr_eq(&self.catalog, catalog)
-    }
 }

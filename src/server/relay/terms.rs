@@ -65,6 +65,9 @@ impl Terms {
             rules.default_role = profile.default_role;
             rules.deferrable = profile.deferrable;
             rules.pooled = !policy.keeps_backend;
+            rules.async_commit = profile.async_commit;
+            rules.login_leaves_state = profile.login_leaves_state;
+            (rules.defaults, rules.fallbacks) = (profile.defaults.clone(), profile.fallbacks.clone());
             rules.arming = profile.arming.clone();
             rules.base = profile.base.filtered(|_| policy.keeps_backend);
             rules.unmovable = profile.unmovable.clone();

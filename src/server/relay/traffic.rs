@@ -140,6 +140,10 @@ impl<H: Host> Relay<H> {
             Err(error) => self.end_client(key, error),
             Ok(Stop::Terminate) => self.remove_client(key, Parting::Goodbye),
             Ok(Stop::Gate { needs_session, movable }) => self.stop_at_gate(key, backend, needs_session, movable),
+            Ok(Stop::Signal(_)) => {
+                self.table.servers[backend].core_mut().identify(None);
+                self.scheduler.changed(backend);
+            }
             Ok(Stop::NeedsInput | Stop::Stalled) => {}
         }
     }
@@ -295,7 +299,7 @@ impl<H: Host> Relay<H> {
             let context = &mut self.table.pools[pool];
             match event {
                 Event::TimedOut(timeout) => context.stats.timeouts[timeout as usize] += 1,
-                Event::Probed(_) => {}
+                Event::Signal(_) => {}
                 Event::Census(holders) => {
                     for &subject in self.scheduler.scan_subjects(pool) {
                         let server = &mut self.table.servers[subject];
@@ -307,7 +311,7 @@ impl<H: Host> Relay<H> {
                 Event::Found(held) => self.table.servers[backend].note_finding(held),
                 Event::UnlockRefused(lock) => self.tasks.push_back(Task::FindHolder(backend, lock)),
                 Event::NeedsDatabaseEmpty(name) => self.tasks.push_back(Task::EmptyDatabase(backend, name)),
-                Event::CatalogChanged { setters, defaults } => context.source.doubt_catalog(setters, defaults),
+                Event::CatalogChanged(change) => context.source.doubt_catalog(&change),
             }
         }
     }

@@ -29,7 +29,8 @@ pub fn admit(relay: &mut Relay, pools: &mut Pools, ready: &Arc<Ready>, id: Clien
     if !keeps_backend {
         settings = greeting.profile.base.merged(&settings);
     }
-    let session = Session::new(&settings, greeting.reported);
+    let session = Session::new(&settings.merged(&greeting.profile.login_settings), greeting.reported);
+    let session = session.with_defaults(greeting.profile.defaults.clone());
     let (mode, now) = (mode_of(&permit), relay.now());
     let needs_session_route = !keeps_backend && (mode == Mode::Session || session.has_untracked_settings());
     let context = relay.context_mut(home);

@@ -1,7 +1,6 @@
 //! What a worker keeps with each of the relay's clients, server connections and pools.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use super::conn::Conn;
 use super::identity::{ClientIdentity, Provenance};
@@ -9,10 +8,10 @@ use super::lease::Lease;
 use super::stall::Stall;
 use crate::config::{PoolConfig, Timeouts};
 use crate::pool::Capacity;
-use crate::server::relay::{self, Host, Source, View};
+use crate::server::relay::{self, Host, Source};
 use crate::server::{BackendId, ClientPermit, Pool, Shared, errors};
-use crate::session::{KnownStatements, Session, Trust};
-use crate::sql::Catalog;
+use crate::session::{KnownStatements, Session};
+use crate::sql::{Catalog, Change};
 use crate::upstream::{Identity, PasswordId, password_revoked};
 use crate::wire::{PgError, SqlState};
 
@@ -128,20 +127,9 @@ impl Source for PoolSource {
     }
 
     #[inline]
-    fn catalog(&self, view: Option<&View>) -> Option<(Arc<Catalog>, Trust)> {
-        let watch = self.pool.upstream().catalog();
-        let is_fresh = watch.is_fresh();
-        let catalog = watch.current();
-        let awaits_setters = || {
-            let ticket = self.pool.setter_ticket.load(SeqCst);
-            ticket != 0 && !watch.has_refreshed(ticket)
-        };
-        let trust = match is_fresh {
-            true => Trust::Fresh,
-            false if catalog.generation() == 0 || catalog.has_custom_setters() || awaits_setters() => Trust::Blind,
-            false => Trust::Stale,
-        };
-        view.is_none_or(|view| !view.is_of(&catalog, trust)).then(|| (Arc::clone(&catalog), trust))
+    fn catalog(&self, known: Option<&Arc<Catalog>>) -> Option<Arc<Catalog>> {
+        let catalog = self.pool.upstream().catalog().current();
+        known.is_none_or(|known| !Arc::ptr_eq(known, &catalog)).then(|| Arc::clone(&catalog))
     }
 
     fn refresh_catalog(&self) -> u64 {
@@ -152,18 +140,11 @@ impl Source for PoolSource {
         self.pool.upstream().catalog().has_confirmed(ticket)
     }
 
-    fn doubt_catalog(&self, setters: bool, defaults: bool) {
-        if defaults {
+    fn doubt_catalog(&self, change: &Change) {
+        if change.alters_defaults() {
             self.shared.upstreams().announce_new_defaults();
         }
-        let watch = self.pool.upstream().catalog();
         self.pool.known.clear();
-        if setters {
-            let ticket = watch.request_refresh();
-            for pool in self.shared.pools().iter().filter(|pool| Arc::ptr_eq(&pool.upstream().catalog(), &watch)) {
-                pool.setter_ticket.fetch_max(ticket, SeqCst);
-            }
-        }
-        watch.invalidate();
+        self.pool.upstream().catalog().doubt(change);
     }
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use pgpin::config::{Convoys, LoadBalance, PinnedSize, PoolMode};
 use pgpin::pool::{self, Capacity, Limits, Occupation, Reach};
 use pgpin::server::relay::{Policy, Terms};
-use pgpin::session::{IdleLimits, Rules, Trust};
+use pgpin::session::{IdleLimits, Rules};
 use pgpin::upstream::Kind;
 use pgpin::wire::{PgError, SqlState, backend, frames};
 
@@ -73,7 +73,6 @@ fn new_world(dice: &mut Dice<'_>) -> World {
         capacity: Arc::new(Capacity::new(workers, now)),
         known: Default::default(),
         catalog: Arc::new(sql::catalog()).into(),
-        trust: Trust::Fresh.into(),
         epoch: Cell::new(0),
         refreshes: Cell::new(0),
     };
@@ -120,8 +119,8 @@ impl World {
             (55, _) => self.pool.refreshes.update(|count| count + 1),
             (56, Some(process)) => self.heartbeat(process, dice.one_in(4)),
             (57, _) if dice.one_in(4) => self.is_lock_taken = !self.is_lock_taken,
-            (58, _) => self.pool.trust.set(dice.pick(&[Trust::Fresh, Trust::Fresh, Trust::Stale, Trust::Blind])),
-            (59, _) if dice.one_in(4) => *self.pool.catalog.borrow_mut() = Arc::new(sql::catalog()),
+            (58, _) if dice.one_in(2) => *self.pool.catalog.borrow_mut() = Arc::new(sql::catalog()),
+            (58, _) => *self.pool.catalog.borrow_mut() = Arc::new(sql::catalog().in_doubt(&Default::default(), true)),
             (60, _) if dice.one_in(8) => self.pool.epoch.update(|epoch| epoch + 1),
             (61, _) if dice.one_in(8) => self.pass_time(1000),
             (62, _) if has_faults && dice.one_in(2) => self.disturb(client, dice.one_in(4)),

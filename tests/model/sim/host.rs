@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use pgpin::config::Timeouts;
 use pgpin::pool::Capacity;
-use pgpin::server::relay::{Host, Socket, Source, View};
-use pgpin::session::{KnownStatements, Session, Trust};
-use pgpin::sql::Catalog;
+use pgpin::server::relay::{Host, Socket, Source};
+use pgpin::session::{KnownStatements, Session};
+use pgpin::sql::{Catalog, Change};
 use pgpin::wire::{PgError, Sink};
 
 pub struct Model;
@@ -85,7 +85,6 @@ pub struct Pool {
     pub capacity: Arc<Capacity>,
     pub known: KnownStatements,
     pub catalog: RefCell<Arc<Catalog>>,
-    pub trust: Cell<Trust>,
     pub epoch: Cell<u64>,
     /// How often the catalog has been read again.
     pub refreshes: Cell<u64>,
@@ -112,9 +111,9 @@ impl Source for Shared {
         false
     }
 
-    fn catalog(&self, view: Option<&View>) -> Option<(Arc<Catalog>, Trust)> {
-        let (catalog, trust) = (self.0.catalog.borrow(), self.0.trust.get());
-        view.is_none_or(|view| !view.is_of(&catalog, trust)).then(|| (Arc::clone(&catalog), trust))
+    fn catalog(&self, known: Option<&Arc<Catalog>>) -> Option<Arc<Catalog>> {
+        let catalog = self.0.catalog.borrow();
+        known.is_none_or(|known| !Arc::ptr_eq(known, &catalog)).then(|| Arc::clone(&catalog))
     }
 
     fn refresh_catalog(&self) -> u64 {
@@ -125,5 +124,5 @@ impl Source for Shared {
         self.0.refreshes.get() > ticket
     }
 
-    fn doubt_catalog(&self, _: bool, _: bool) {}
+    fn doubt_catalog(&self, _: &Change) {}
 }

@@ -82,8 +82,7 @@ impl World {
             }
             // A server that waits for an idle client has its timers armed.
             Occupation::Serving(_) if !core.statement().is_empty() && core.is_at_rest() && server.is_waiting() => {
-                // pgpin tells its own values apart by their last few milliseconds.
-                let is_armed = ARMING.iter().all(|(name, _)| server.setting(name).unwrap().starts_with("299"));
+                let is_armed = ARMING.iter().all(|(name, armed)| server.setting(name).unwrap() == *armed);
                 assert!(is_armed || server.block == Some(true), "idle server {number} is disarmed");
             }
             _ => {}

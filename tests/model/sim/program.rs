@@ -35,8 +35,8 @@ const THEMES: [&[&str]; 8] = [
         "DISCARD ALL",
         "SELECT enter()",
         "SELECT set_config($1, 'bound', false)",
-        "SELECT current_setting('lock_timeout'), current_setting('role'), current_setting('app.x', true)",
-        "SELECT current_setting('lock_timeout'), current_setting('role'), current_setting('app.x', true)",
+        "SELECT current_setting('lock_timeout'), current_setting('role'), nullif(current_setting('app.x', true), '')",
+        "SELECT current_setting('lock_timeout'), current_setting('role'), nullif(current_setting('app.x', true), '')",
         "SHOW timezone",
     ],
     &[
@@ -59,7 +59,7 @@ const THEMES: [&[&str]; 8] = [
 
 /// Every program ends with a look at its session.
 const LAST: &str = "ROLLBACK; SELECT current_setting('lock_timeout'), current_setting('statement_timeout'), \
-    current_setting('role'), current_setting('app.x', true); SELECT pg_advisory_unlock_shared(7)";
+    current_setting('role'), nullif(current_setting('app.x', true), ''); SELECT pg_advisory_unlock_shared(7)";
 
 const STARTUPS: [&[(&str, &str)]; 4] =
     [&[], &[], &[("application_name", "first")], &[("lock_timeout", "2h"), ("app.x", "startup")]];

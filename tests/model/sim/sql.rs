@@ -1,7 +1,9 @@
 //! The SQL that the model knows: what its clients send, and what pgpin injects. Anything else is a panic.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
+use pgpin::session::show_duration;
 use pgpin::sql::catalog::{Builder, FIRST_USER_OID, Function, Language, Volatility};
 use pgpin::sql::{Catalog, Dialect, tokens};
 
@@ -33,6 +35,7 @@ pub fn catalog() -> Catalog {
     let mut builder = Builder::new(b"UTF8");
     builder.keyword(b"values");
     builder.keyword(b"copy");
+    builder.keyword(b"nullif");
     let functions = [
         ("fail", ""),
         ("generate_series", ""),
@@ -153,13 +156,16 @@ impl Server {
                 "INSERT 0 1"
             }
             ["BEGIN" | "COMMIT" | "ROLLBACK" | "SAVEPOINT", ..] => self.control(text)?,
-            ["SET", "transaction_deferrable", ..] => "SET",
+            ["SET", "transaction_deferrable" | "transaction_isolation", ..] => "SET",
             ["SET", .., name, "TO", value] => {
                 let decoded = |word: &str| {
                     let token = tokens(word.as_bytes(), Dialect::default()).next()?;
                     String::from_utf8(token.name(Dialect::default()).or(token.string(Dialect::default()))?.into()).ok()
                 };
-                let value = decoded(value).unwrap_or_else(|| format!("{value}ms"));
+                let value = decoded(value).unwrap_or_else(|| match value.parse() {
+                    Ok(millis) if name.ends_with("timeout") => show_duration(Duration::from_millis(millis)),
+                    _ => value.to_owned(),
+                });
                 self.set(&decoded(name).unwrap(), Some(value), words[1] == "LOCAL");
                 "SET"
             }
@@ -196,7 +202,7 @@ impl Server {
                 self.end_transaction(true);
                 "DISCARD ALL"
             }
-            ["DISCARD", "SEQUENCES" | "TEMP"] | ["CLOSE", "ALL"] => "DISCARD",
+            ["DISCARD", "SEQUENCES" | "TEMP" | "PLANS"] | ["CLOSE", "ALL"] => "DISCARD",
             _ => panic!("the model does not know {text:?}"),
         };
         Ok(Outcome::Done(tag))
@@ -252,6 +258,10 @@ impl Server {
         } else if list.starts_with("DISTINCT 'holder'") {
             let holders = self.other_holders.iter().copied().chain((self.locks > 0).then_some(self.pid));
             holders.map(|pid| row(&["holder", &pid.to_string()])).collect()
+        } else if let Some(rest) = list.strip_prefix("'defined', '") {
+            let digits = rest.split_once('\'').unwrap().0;
+            let name: String = digits.as_bytes().chunks(2).map(unhex).collect();
+            self.setting(&name).map(|_| row(&["defined", digits])).into_iter().collect()
         } else if list.starts_with("'statements'") {
             vec![row(&["statements", &self.statements.keys().filter(|name| !name.is_empty()).count().to_string()])]
         } else if list.starts_with("s.source") {
@@ -262,6 +272,14 @@ impl Server {
             let names =
                 names.iter().map(|name| self.evaluate(&name[1..name.len() - 1], &[])).collect::<Result<Row, _>>()?;
             names.iter().flatten().map(|name| setting_row(self, "named", name)).collect()
+        } else if let Some((call, condition)) = list.split_once(" WHERE pg_catalog.current_setting('") {
+            // An idle timer gets the client's value only if it is armed.
+            let words: Vec<_> = condition.split('\'').collect();
+            if self.setting(words[0]) == Some(words[2].replace(' ', "")) {
+                let millis = call.split('\'').nth(3).unwrap().parse().unwrap();
+                self.set(words[0], Some(show_duration(Duration::from_millis(millis))), call.ends_with("true)"));
+            }
+            Vec::new()
         } else if list == "generate_series(1, 3)" {
             ["1", "2", "3"].map(|number| row(&[number])).into()
         } else if list == "pg_listening_channels()" {
@@ -287,6 +305,7 @@ impl Server {
         let text = first.clone().unwrap_or_default();
         Ok(Some(match function.trim_start_matches("pg_catalog.") {
             "fail" => return Err("22012"),
+            "nullif" => return Ok(first.filter(|value| !value.is_empty())),
             "length" => text.len().to_string(),
             "convert_from" | "getdatabaseencoding" | "pg_client_encoding" => return Ok(first),
             "decode" => text.as_bytes().chunks(2).map(unhex).collect(),

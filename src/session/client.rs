@@ -1,0 +1,372 @@
+//! What follows a client from one backend to the next.
+
+use std::time::Duration;
+
+use super::analysis::Analysis;
+use super::changes::Overlay;
+use super::env::Env;
+use super::marks::{Need, Observer, OwnMarks};
+use super::message::Message;
+use super::pooler::has_untracked_settings;
+use super::prologue::Prologue;
+use super::rules::Rules;
+use super::sequences::SequenceUse;
+use super::settings::{Settings, outdated};
+use super::statements::Statements;
+use crate::sql::{Catalog, Effects, Hints, Memory, mentioned_settings};
+use crate::wire::backend::Status;
+use crate::wire::frontend::{self, Bind, Parse};
+use crate::wire::{Params, PgError};
+
+/// How many names of settings a session remembers from its DDL, the latest first.
+const MAX_DDL_NAMES: usize = 64;
+
+pub struct Session {
+    pub(super) settings: Settings,
+    pub(super) statements: Statements,
+    pub(super) sequences: SequenceUse,
+    pub(super) transaction: Unsent,
+    skip: Skip,
+    /// Bytes still to come of a message that is being dropped.
+    dropping: u32,
+    /// The analysis of the first message that has not been consumed, so that it is made once.
+    head: Option<Box<Analysis>>,
+    has_volatile_writes: bool,
+    is_dedicated: bool,
+    rare: Option<Box<Rare>>,
+}
+
+/// What most clients never have, and so what an idle one should not pay for.
+#[derive(Default)]
+struct Rare {
+    marks: OwnMarks,
+    /// Of its next statement.
+    need: Need,
+    /// It has left a backend that was unfit for that statement. It does so once.
+    has_moved: bool,
+    /// What its transaction had run there.
+    prologue: Option<Prologue>,
+    /// The custom settings that its DDL has spelled out, with no values.
+    ddl_names: Params,
+    /// The custom settings that have been given a default since it logged in.
+    unwanted: Vec<Box<[u8]>>,
+}
+
+/// A transaction that the client believes in and that no backend has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Unsent {
+    None,
+    /// Its `BEGIN` was answered early.
+    Begun,
+    /// It was rolled back on a backend that was unfit for it, and is to be made again.
+    Moved,
+    /// Its `BEGIN` or first statement was refused. What was pipelined behind must not autocommit.
+    Failed,
+}
+
+/// After an error in an extended query, Postgres ignores all but a Sync.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Skip {
+    No,
+    AfterError,
+    /// pgpin refused the batch.
+    AfterRefusal {
+        has_parsed_begin: bool,
+    },
+}
+
+impl Session {
+    /// `startup` are the settings that the client logged in with, and `reported` what it was told in return.
+    pub fn new(startup: &Params, reported: Params) -> Self {
+        Self {
+            settings: Settings::new(startup, reported),
+            statements: Statements::default(),
+            sequences: SequenceUse::default(),
+            transaction: Unsent::None,
+            skip: Skip::No,
+            dropping: 0,
+            head: None,
+            has_volatile_writes: false,
+            is_dedicated: false,
+            rare: None,
+        }
+    }
+
+    /// `defaults` are those that its role and database had when it logged in. It keeps them.
+    pub fn with_defaults(mut self, defaults: Params) -> Self {
+        self.settings.set_defaults(defaults);
+        self
+    }
+
+    /// Whether it is to keep its next backend until it leaves, so that that one must have nothing of other clients'.
+    pub fn set_dedicated(&mut self, is_dedicated: bool) {
+        self.is_dedicated = is_dedicated;
+    }
+
+    pub fn reported(&self) -> &Params {
+        self.settings.reported()
+    }
+
+    /// The value of a setting that is a duration, if the session has set it. Zero means no limit.
+    pub fn duration(&self, name: &str) -> Option<Duration> {
+        self.settings.duration(name)
+    }
+
+    /// A setting that the config gives every session has changed. The client must have no backend.
+    pub fn change_default(&mut self, name: &str, old: Option<&[u8]>, new: Option<&[u8]>) {
+        self.settings.change_default(name, old, new);
+    }
+
+    /// Whether it has changed a setting since it logged in.
+    pub fn has_own_settings(&self) -> bool {
+        self.settings.has_own()
+    }
+
+    /// Whether it has settings that a transaction pooler does not keep, and that decide what its statements do.
+    pub fn has_untracked_settings(&self) -> bool {
+        has_untracked_settings(&self.settings)
+    }
+
+    /// Whether its `BEGIN` has been answered and is yet to be sent.
+    pub fn has_begun(&self) -> bool {
+        self.transaction == Unsent::Begun
+    }
+
+    /// Whether it believes itself in a transaction that no backend has.
+    pub fn is_in_transaction(&self) -> bool {
+        self.transaction != Unsent::None
+    }
+
+    /// Whether it may have written something that a crash of the server loses: unlogged rows, or an asynchronous commit.
+    pub fn has_volatile_writes(&self) -> bool {
+        self.has_volatile_writes
+    }
+
+    pub fn statement_count(&self) -> usize {
+        self.statements.len()
+    }
+
+    pub fn reads_sequences(&self) -> bool {
+        self.sequences.reads()
+    }
+
+    /// Its linger has run out unused while another client waited.
+    pub fn shorten_linger(&mut self) {
+        self.sequences.shorten_linger();
+    }
+
+    /// How many bytes of the input belong to a message that has been begun.
+    pub fn carry_over(&self) -> usize {
+        self.dropping as usize
+    }
+
+    pub(super) fn note_volatile_writes(&mut self) {
+        self.has_volatile_writes = true;
+    }
+
+    // Marks.
+
+    pub(super) fn observer<'a>(&'a self, overlay: Option<&'a Overlay>, catalog: &'a Catalog) -> Observer<'a> {
+        Observer { own: self.rare.as_ref().map(|rare| &rare.marks), settings: &self.settings, overlay, catalog }
+    }
+
+    pub(super) fn marks(&mut self) -> &mut OwnMarks {
+        &mut self.rare().marks
+    }
+
+    /// What its next statement asks of a backend, unless that is nothing.
+    pub(super) fn need(&self) -> Option<&Need> {
+        self.rare.as_ref().map(|rare| &rare.need).filter(|need| !need.is_trivial())
+    }
+
+    #[inline]
+    pub(super) fn set_need(&mut self, need: Need) {
+        if !self.has_moved() && (self.rare.is_some() || !need.is_trivial()) {
+            self.rare().need = need;
+        }
+    }
+
+    pub(super) fn is_dedicated(&self) -> bool {
+        self.is_dedicated
+    }
+
+    pub(super) fn has_moved(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.has_moved)
+    }
+
+    /// It leaves a backend for one that meets `need`, with the transaction that it had there, if any.
+    pub(super) fn move_on(&mut self, need: Need, prologue: Option<Prologue>) {
+        if prologue.is_some() {
+            self.transaction = Unsent::Moved;
+        }
+        let rare = self.rare();
+        (rare.need, rare.has_moved, rare.prologue) = (need, true, prologue);
+    }
+
+    pub(super) fn take_prologue(&mut self) -> Option<Prologue> {
+        self.rare.as_mut()?.prologue.take()
+    }
+
+    /// The statement that it moved for has been sent, or refused.
+    #[inline]
+    pub(super) fn end_move(&mut self) {
+        if let Some(rare) = &mut self.rare {
+            rare.has_moved = false;
+        }
+    }
+
+    /// The request that was to continue its unsent transaction has failed.
+    pub(super) fn fail_transaction(&mut self) {
+        let is_batch = self.take_prologue().is_some_and(|prologue| !prologue.has_begin());
+        self.transaction = if is_batch || self.transaction == Unsent::None { Unsent::None } else { Unsent::Failed };
+        self.end_move();
+    }
+
+    pub(super) fn unsent_status(&self) -> Status {
+        match self.transaction {
+            Unsent::None => Status::Idle,
+            Unsent::Begun | Unsent::Moved => Status::InTransaction,
+            Unsent::Failed => Status::Failed,
+        }
+    }
+
+    // Settings.
+
+    /// It is to run on a backend with these rules, whose defaults may be newer than its own.
+    #[inline]
+    pub(super) fn keep_defaults(&mut self, rules: &Rules) -> Result<(), PgError> {
+        if *self.settings.defaults() != rules.defaults {
+            let unwanted = self.settings.keep_defaults(rules)?;
+            if !unwanted.is_empty() {
+                self.rare().unwanted.extend(unwanted);
+            }
+        }
+        Ok(())
+    }
+
+    /// Ends the session if a statement could tell that a custom setting which it should lack exists.
+    pub(super) fn check_unwanted(&mut self, memory: &Memory) -> Result<(), PgError> {
+        let Some(rare) = &mut self.rare else { return Ok(()) };
+        rare.unwanted.retain(|name| !memory.defines.covers(name) && !rare.marks.has(name));
+        rare.unwanted.iter().find(|name| memory.observes.covers(name)).map_or(Ok(()), |name| Err(outdated(name)))
+    }
+
+    pub(super) fn has_unwanted(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| !rare.unwanted.is_empty())
+    }
+
+    pub(super) fn ddl_names(&self) -> impl Iterator<Item = &[u8]> {
+        self.rare.iter().flat_map(|rare| rare.ddl_names.iter()).map(|(name, _)| name)
+    }
+
+    /// Its DDL may define code that makes settings, and that may be gone before the catalog has seen it.
+    pub(super) fn note_setter(&mut self, text: &[u8], rules: &Rules) {
+        let names = mentioned_settings(text).chain(self.ddl_names().map(Vec::from));
+        let names = names.take(MAX_DDL_NAMES.min(rules.settings_per_client / 2)).map(|name| (name, "")).collect();
+        self.rare().ddl_names = names;
+    }
+
+    fn rare(&mut self) -> &mut Rare {
+        self.rare.get_or_insert_default()
+    }
+
+    // Input.
+
+    /// The analysis of `text`, which is in the first message that has not been consumed.
+    pub(super) fn take_analysis(&mut self, text: &[u8], types: &[u8], catalog: &Catalog) -> Analysis {
+        let dialect = self.settings.dialect();
+        let kept = self.head.take().map(|kept| *kept).filter(|kept| kept.is_current(dialect, catalog));
+        kept.unwrap_or_else(|| Analysis::new(text, types, dialect, catalog))
+    }
+
+    /// That message will be offered again.
+    pub(super) fn keep_analysis(&mut self, analysis: Analysis) {
+        self.head = Some(Box::new(analysis));
+    }
+
+    pub(super) fn head_hints(&mut self, text: &[u8], types: &[u8], catalog: &Catalog) -> &Hints {
+        let dialect = self.settings.dialect();
+        self.head.take_if(|kept| !kept.is_current(dialect, catalog));
+        &self.head.get_or_insert_with(|| Box::new(Analysis::new(text, types, dialect, catalog))).hints
+    }
+
+    pub(super) fn is_skipping(&self) -> bool {
+        self.skip != Skip::No
+    }
+
+    pub(super) fn set_skip(&mut self, skip: Skip) {
+        self.skip = skip;
+    }
+
+    /// The next `count` bytes of its input mean nothing.
+    pub(super) fn drop_bytes(&mut self, count: usize) {
+        self.dropping = count as u32;
+    }
+
+    /// The next message that means anything outside a `COPY`. `at` is moved to its start.
+    #[inline]
+    pub(super) fn next_message<'a>(
+        &mut self,
+        input: &'a [u8],
+        at: &mut usize,
+        env: &Env<'_>,
+    ) -> Result<Option<Message<'a>>, PgError> {
+        loop {
+            let dropped = (self.dropping as usize).min(input.len() - *at);
+            self.dropping -= dropped as u32;
+            *at += dropped;
+            let Some(message) = Message::read(&input[*at..])? else { return Ok(None) };
+            match message.tag {
+                frontend::SYNC | frontend::TERMINATE => return Ok(Some(message)),
+                // Copy data that keeps coming after the copy has failed.
+                frontend::COPY_DATA | frontend::COPY_DONE | frontend::COPY_FAIL => {}
+                _ if self.skip == Skip::No => return Ok(Some(message)),
+                _ => self.note_skipped(message, env.catalog),
+            }
+            *at += self.drop_message(message);
+        }
+    }
+
+    /// Returns how many bytes of it have arrived.
+    pub(super) fn drop_message(&mut self, message: Message<'_>) -> usize {
+        self.head = None;
+        self.drop_bytes(message.missing);
+        message.frame.len()
+    }
+
+    /// pgpin has refused the batch that begins with this message.
+    pub(super) fn refuse_batch(&mut self, message: Message<'_>, catalog: &Catalog) {
+        self.skip = Skip::AfterRefusal { has_parsed_begin: false };
+        self.note_skipped(message, catalog);
+    }
+
+    /// A Query and an unnamed Parse destroy the unnamed statement even if they fail.
+    pub(super) fn note_failed(&mut self, message: Message<'_>) {
+        if message.tag == frontend::QUERY || (message.tag == frontend::PARSE && message.body().starts_with(&[0])) {
+            self.statements.remove(b"");
+        }
+    }
+
+    /// A `BEGIN` in a batch that pgpin refused leaves a failed transaction, so that what follows cannot autocommit.
+    fn note_skipped(&mut self, message: Message<'_>, catalog: &Catalog) {
+        let Skip::AfterRefusal { has_parsed_begin } = self.skip else { return };
+        let opens = |analysis: &Analysis| analysis.hints.effects.contains(Effects::OPENS);
+        let text_opens = |text| opens(&Analysis::new(text, &[], self.settings.dialect(), catalog));
+        let begins = match message.tag {
+            frontend::QUERY => message.text().is_ok_and(text_opens),
+            frontend::BIND => {
+                let prepared = Bind::read(message.body()).ok().and_then(|bind| self.statements.get(bind.statement));
+                has_parsed_begin || prepared.is_some_and(|statement| opens(&statement.analysis))
+            }
+            frontend::PARSE => {
+                let is_begin = Parse::read(message.body()).is_ok_and(|parse| text_opens(parse.text));
+                self.skip = Skip::AfterRefusal { has_parsed_begin: has_parsed_begin || is_begin };
+                false
+            }
+            _ => false,
+        };
+        if begins {
+            self.transaction = Unsent::Failed;
+        }
+    }
+}

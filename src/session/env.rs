@@ -1,0 +1,55 @@
+//! What the core is given for one call, and what it reports back.
+
+use std::time::Instant;
+
+use super::locks::KeySource;
+use super::pins::Pins;
+use super::rules::Rules;
+use super::signal::Signal;
+use super::statements::KnownStatements;
+use crate::config::Timeout;
+use crate::sql::{Catalog, Change, Effects};
+
+/// The world around one call into the core.
+pub struct Env<'a> {
+    pub now: Instant,
+    pub rules: &'a Rules,
+    pub catalog: &'a Catalog,
+    /// The effects that need a place in the pool's share: a client that holds nothing stops at the gate with them.
+    pub gated: Effects,
+    pub known: &'a KnownStatements,
+    pub log: &'a mut Log,
+}
+
+/// What the core has done and seen, for its caller to take.
+#[derive(Debug, Default)]
+pub struct Log {
+    pub events: Vec<Event>,
+    /// Queries that pgpin answered itself.
+    pub queries: u64,
+    pub client_parses: u64,
+    pub server_parses: u64,
+    pub binds: u64,
+    pub questions: u64,
+    pub replays: u64,
+    pub refused_locks: u64,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Event {
+    /// This DDL may have been committed.
+    CatalogChanged(Change),
+    /// A statement needs every other connection to this database gone.
+    NeedsDatabaseEmpty(Box<[u8]>),
+    /// The client tried to release a lock that it does not hold. Its ReadyForQuery may be held back until
+    /// `Backend::explain` is called.
+    UnlockRefused(KeySource),
+    /// The client has the right to send this signal to another, and has been told that it was sent.
+    Signal(Signal),
+    /// The server has enforced this timeout of the config's.
+    TimedOut(Timeout),
+    /// The answer to `Backend::take_census`: the pids that hold locks, if that could be found out.
+    Census(Option<Vec<i32>>),
+    /// `Backend::recheck` found this on a backend that no client had.
+    Found(Pins),
+}

@@ -1,0 +1,295 @@
+//! What lasts on a backend while one client has it, and what each of its statements adds to that.
+
+use std::time::{Duration, Instant};
+
+use super::changes::{Changes, Restore};
+use super::client::Session;
+use super::env::Env;
+use super::intent::Intent;
+use super::locks::{KeySource, LockWatch, has_null, lock_key};
+use super::pins::{ANYTHING, Holdings, Pins};
+use super::prologue::Prologue;
+use super::rules::Rules;
+use super::run::Portals;
+use super::settings::Settings;
+use super::timers::Timers;
+use super::unresolved::Unresolved;
+use crate::sql::{Change, Effects, Head, LockAction, Traits};
+use crate::wire::PgError;
+
+/// How long a backend waits for the Bind of a statement that has just been parsed on it.
+const BIND_WAIT: Duration = Duration::from_millis(5);
+
+/// A cancel, or a client's own short `statement_timeout`, can hit pgpin's statements, so they get a few tries.
+const MAX_TRIES: u8 = 3;
+
+#[derive(Default)]
+pub(super) struct Occupancy {
+    pub stage: Stage,
+    pub holdings: Holdings,
+    pub changes: Changes,
+    pub timers: Timers,
+    pub portals: Portals,
+    pub unresolved: Unresolved,
+    /// DDL that this transaction has run, and that the catalog cannot have seen.
+    pub ddl: Option<Change>,
+    /// The transaction has only made settings so far.
+    pub is_opening: bool,
+    /// All that it has run, if it may have to move.
+    pub prologue: Option<Prologue>,
+    /// The shape of the statement that is about to be sent, if the client cannot move after it.
+    pub opens_with: Option<u32>,
+    /// What pgpin's own statements that are under way are for.
+    pub repair: Repair,
+    pub ran_foreign_code: bool,
+    pub admission: Admission,
+    /// What the client is told if its statement is cancelled.
+    pub cancel_reason: Option<Box<PgError>>,
+    /// The client has tried to release this lock, and did not hold it.
+    pub refused_unlock: Option<KeySource>,
+    /// Whom the signal in the next statement is for, once that has been looked up: the role of a client, if it is one.
+    pub addressee: Option<Option<Box<str>>>,
+    affinity: Option<Affinity>,
+    /// How many times in a row pgpin's own statements have failed.
+    failures: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// The backend has not been made the client's yet.
+    #[default]
+    New,
+    Ready,
+    /// The preamble must be made again before the client hears that the backend is ready.
+    Interrupted,
+    /// It carries several clients' reads, which have been found to fit it.
+    Convoy,
+    /// The client's next statement is to run on another backend.
+    Leaving,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Repair {
+    #[default]
+    Other,
+    Preamble {
+        begins: bool,
+    },
+    Timers,
+}
+
+/// What happens to the client's next statement.
+#[derive(Debug, Default)]
+pub(super) enum Admission {
+    /// It may have to stop at the gate.
+    #[default]
+    Gated,
+    Cleared,
+    /// It fails with this instead of running.
+    Refused(Box<PgError>),
+}
+
+/// Why a backend stays with a client that holds nothing, and until when.
+#[derive(Clone, Copy, Debug)]
+struct Affinity {
+    reason: Reason,
+    /// `None` until the request that it follows has been answered.
+    until: Option<Instant>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Reason {
+    /// The client is likely to come back for a sequence's value.
+    Sequences,
+    /// The client is likely to bind what it has parsed, or to send its first statement.
+    NextStatement,
+}
+
+/// What a statement may do to the session.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Suspicion {
+    pub effects: Effects,
+    /// Those that are more than a guess about code that the catalog cannot vouch for.
+    pub expected: Effects,
+}
+
+impl Admission {
+    pub fn take_refusal(&mut self) -> Option<PgError> {
+        match std::mem::take(self) {
+            Self::Refused(error) => return Some(*error),
+            other => *self = other,
+        }
+        None
+    }
+}
+
+impl Occupancy {
+    pub fn is_cleared(&self) -> bool {
+        matches!(self.admission, Admission::Cleared)
+    }
+
+    /// Whether the answer to a batch may have to be followed by statements of pgpin's.
+    pub fn may_need_repairs(&self) -> bool {
+        self.timers.are_touched() || self.changes.restore() != Restore::Never
+    }
+
+    /// pgpin's own statements have failed. Returns whether they may be tried again.
+    pub fn may_retry(&mut self) -> bool {
+        self.failures += 1;
+        self.failures < MAX_TRIES
+    }
+
+    pub fn note_success(&mut self) {
+        self.failures = 0;
+    }
+
+    pub fn affinity(&self) -> Option<(Reason, Instant)> {
+        self.affinity.and_then(|affinity| Some((affinity.reason, affinity.until?)))
+    }
+
+    pub fn stay(&mut self, reason: Reason, until: Instant) {
+        self.affinity = Some(Affinity { reason, until: Some(until) });
+    }
+
+    pub fn end_affinity(&mut self) {
+        self.affinity = None;
+    }
+
+    /// A Parse is being sent.
+    pub fn await_bind(&mut self, now: Instant) {
+        if self.affinity().is_none_or(|(reason, until)| reason == Reason::Sequences && until < now + BIND_WAIT) {
+            self.affinity = Some(Affinity { reason: Reason::NextStatement, until: None });
+        }
+    }
+
+    /// All that was owed has arrived.
+    #[inline]
+    pub fn note_drained(&mut self, now: Instant) {
+        if let Some(affinity) = &mut self.affinity {
+            affinity.until.get_or_insert_with(|| now + BIND_WAIT);
+        }
+    }
+
+    /// A statement is being sent.
+    #[inline]
+    pub fn begin_statement(&mut self) {
+        self.cancel_reason = None;
+        if self.is_cleared() {
+            self.admission = Admission::Gated;
+        }
+        self.affinity.take_if(|affinity| affinity.reason == Reason::NextStatement);
+    }
+
+    /// The server has reported an error.
+    pub fn hear_error(&mut self) {
+        (self.prologue, self.is_opening) = (None, false);
+        // A `SET` that failed must not be taken for one that was made.
+        if self.holdings.doubts().contains(Pins::SETTING) {
+            self.changes.widen();
+        }
+    }
+
+    /// `DISCARD ALL` has run.
+    pub fn discard(&mut self) {
+        self.holdings.discard();
+        self.unresolved.take();
+        self.changes.discard();
+        self.end_affinity();
+    }
+
+    /// Whether a statement's names may lead to other code than the catalog says.
+    pub fn may_run_unseen_code(&self, intent: &Intent<'_>) -> bool {
+        intent.has(Traits::IN_DOUBT) || self.ddl.is_some() || self.holdings.touched().contains(Pins::TEMP)
+    }
+
+    /// Arranges to see what a statement's lock call does. If the watch is counted, that is all there is to know of it.
+    pub fn watch_lock(&mut self, intent: &Intent<'_>, env: &Env<'_>) -> Option<LockWatch> {
+        let call = intent.lock_call()?;
+        // The `void` of a wrapper does not tell that its key was NULL, and that it took nothing.
+        let is_unsure =
+            || self.may_run_unseen_code(intent) || (call.action == LockAction::Lock && has_null(intent, call));
+        let is_plain = call.plain && !(call.is_wrapped && is_unsure());
+        // A named portal can outlive a failed Bind of the same name, and would then be taken for the wrong statement.
+        let is_counted = is_plain && !env.rules.ask_always && intent.bind.is_none_or(|bind| bind.portal.is_empty());
+        let watch = LockWatch::new(intent, is_counted, env.now)?;
+        if is_counted {
+            self.holdings.await_count(&watch);
+        }
+        Some(watch)
+    }
+
+    /// Records a statement's DDL, if it has any and `is_before` the rest of the statement runs.
+    pub fn note_ddl(&mut self, session: &mut Session, intent: &Intent<'_>, is_before: bool, rules: &Rules) {
+        // All but a lone definition may go on to run what they have just defined.
+        let is_only_ddl = intent.hints.lone && intent.hints.head == Head::Definition;
+        if intent.effects.contains(Effects::DDL) && is_before != is_only_ddl {
+            self.ddl.get_or_insert_default().add(intent.hints);
+            if intent.has(Traits::DEFINES_SETTER) {
+                session.note_setter(intent.text, rules);
+            }
+        }
+    }
+
+    /// Records what a statement may leave behind. `expected` are its effects, less those that pgpin has seen to.
+    /// `is_misread` says that Postgres may read its text otherwise than the lexer did.
+    pub fn suspect(
+        &mut self,
+        intent: &Intent<'_>,
+        mut expected: Effects,
+        is_misread: bool,
+        settings: &Settings,
+        env: &Env<'_>,
+    ) -> Suspicion {
+        let mut effects = expected;
+        if !intent.only_controls() {
+            let is_unknown = effects.contains(Effects::UNKNOWN) || is_misread;
+            if is_unknown || self.may_run_unseen_code(intent) || env.rules.ask_always {
+                effects |= ANYTHING;
+            }
+            let is_in_doubt = intent.has(Traits::IN_DOUBT | Traits::UNKNOWN_RELATION);
+            if (is_unknown || is_in_doubt || self.ddl.is_some()) && expected.contains(Effects::IMPURE) {
+                expected |= Effects::NEXTVAL;
+                effects |= Effects::NEXTVAL;
+            }
+            if is_unknown || intent.has(Traits::AWAITS_CATALOG) || self.ddl.as_ref().is_some_and(Change::defines_setter)
+            {
+                self.defer(intent.text);
+            }
+        }
+        effects |= intent.lasting_effects() & Effects::OPAQUE;
+        if !effects.is_empty() || self.timers.are_touched() {
+            if effects.contains(Effects::DEALLOCATE) && intent.commands().is_empty() {
+                // A function may deallocate pgpin's own statements. The check for `PREPARE` counts them.
+                effects |= Effects::PREPARE;
+            }
+            self.holdings.suspect(effects);
+            if expected.contains(Effects::LOCK) {
+                self.holdings.expect_lock(lock_key(intent), intent.text, env.now);
+            }
+            if expected.contains(Effects::LISTEN) && intent.claims().contains(Effects::LISTEN) {
+                self.holdings.expect(Pins::LISTEN);
+            }
+            self.note_settings(intent, effects, settings, env.rules);
+            self.timers.note(intent, effects, settings, env.rules);
+        }
+        Suspicion { effects, expected }
+    }
+
+    /// Records which settings a statement with these effects may change.
+    pub fn note_settings(&mut self, intent: &Intent<'_>, effects: Effects, settings: &Settings, rules: &Rules) {
+        if effects.intersects(Effects::SET_ANY | Effects::RESET) {
+            self.changes.widen();
+        }
+        if !self.changes.note(intent, settings, rules) {
+            self.holdings.pin(Pins::SETTING);
+        }
+    }
+
+    /// Keeps a statement until the catalog has been refreshed.
+    fn defer(&mut self, text: &[u8]) {
+        let is_moot = text.is_empty() || self.holdings.lasting().intersects(Pins::SETTING | Pins::SESSION);
+        if !is_moot && !self.unresolved.keep(text) {
+            self.holdings.pin(Pins::SETTING);
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! The start of a transaction that has only made settings so far. Such a transaction can be rolled back on one backend
+//! and made again on another, so its backend need not be chosen until its first real statement.
+
+use super::intent::Intent;
+use super::owed::Note;
+use super::writer::{Purpose, Writer};
+use crate::sql::{Effects, Isolation, Traits};
+use crate::wire::frontend::Bind;
+
+const MAX_STEPS: usize = 64;
+
+#[derive(Debug, Default)]
+pub(super) struct Prologue {
+    steps: Vec<Step>,
+    /// The last step has been bound and not executed.
+    is_unfinished: bool,
+    /// The transaction keeps its first snapshot, which a step may have taken.
+    keeps_snapshot: bool,
+    has_begin: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Step {
+    pub text: Box<[u8]>,
+    /// Both are empty if it was a Query.
+    pub types: Box<[u8]>,
+    arguments: Box<[u8]>,
+}
+
+impl Prologue {
+    /// `keeps_snapshot` says that the session's transactions may be stricter than read committed.
+    pub fn new(keeps_snapshot: bool) -> Self {
+        Self { keeps_snapshot, ..Self::default() }
+    }
+
+    /// A `BEGIN` that pgpin had answered is being sent.
+    pub fn with_begin(mut self) -> Self {
+        self.steps.push(Step { text: b"BEGIN"[..].into(), types: [].into(), arguments: [].into() });
+        Self { has_begin: true, ..self }
+    }
+
+    /// Adds a statement that is being sent, unless the transaction cannot move after it.
+    pub fn with(mut self, intent: &Intent<'_>, types: &[u8]) -> Option<Self> {
+        let isolation = intent.hints.begin.and_then(|begin| begin.isolation);
+        self.keeps_snapshot |= intent.has(Traits::SETS_ISOLATION)
+            || matches!(isolation, Some(Isolation::RepeatableRead | Isolation::Serializable));
+        let is_plain = intent.is_repeatable()
+            && intent.commands().is_empty()
+            && !intent.effects.intersects(Effects::GUARDED | Effects::OPAQUE)
+            && intent.bind.is_none_or(|bind| bind.portal.is_empty());
+        if !is_plain || self.is_unfinished || self.steps.len() == MAX_STEPS {
+            return None;
+        }
+        if self.keeps_snapshot && intent.has(Traits::ONLY_SETS) {
+            return None;
+        }
+        self.is_unfinished = intent.bind.is_some();
+        self.has_begin |= intent.effects.contains(Effects::OPENS);
+        let arguments = intent.bind.map(|bind| bind.arguments).unwrap_or_default();
+        self.steps.push(Step { text: intent.text.into(), types: types.into(), arguments: arguments.into() });
+        Some(self)
+    }
+
+    /// An Execute with this body is being sent. It must be that of the last step.
+    pub fn executed(self, body: &[u8]) -> Option<Self> {
+        (self.is_unfinished && body.starts_with(&[0])).then_some(Self { is_unfinished: false, ..self })
+    }
+
+    pub fn is_complete(&self) -> bool {
+        !self.is_unfinished
+    }
+
+    /// Whether the transaction is a block, and not just a batch.
+    pub fn has_begin(&self) -> bool {
+        self.has_begin
+    }
+
+    pub fn steps(&self) -> &[Step] {
+        &self.steps
+    }
+}
+
+impl Step {
+    pub fn bind(&self) -> Option<Bind<'_>> {
+        (!self.arguments.is_empty()).then_some(Bind { portal: b"", statement: b"", arguments: &self.arguments })
+    }
+
+    /// Runs it again, unseen by the client.
+    pub fn put(&self, writer: &mut Writer<'_>) {
+        match self.bind() {
+            Some(bind) => writer.once_with(&self.text, &self.types, bind.arguments, Purpose::Vital),
+            None => writer.query(&self.text, Note::Preamble),
+        }
+    }
+}

@@ -1,0 +1,385 @@
+//! The settings that a backend has, and the one way in which they are brought in line with a session's.
+
+use std::time::Duration;
+
+use super::marks::Marks;
+use super::owed::Note;
+use super::pipeline::Batch;
+use super::quote::{parse_duration, set_sql, text_sql};
+use super::rules::{DEFERRABLE, IdleKind, Rules};
+use super::settings::{AUTHORIZATION, ROLE, Settings};
+use super::writer::{Internal, Purpose, Writer};
+use crate::sql::settings::is_among;
+use crate::wire::{Params, backend};
+
+const STATEMENT_TIMEOUT: &[u8] = b"statement_timeout";
+
+/// The settings that a transaction pooler keeps for each of its clients.
+const KEPT_BY_POOLERS: [&str; 5] =
+    ["application_name", "client_encoding", "DateStyle", "TimeZone", "standard_conforming_strings"];
+
+/// What a transaction of pgpin's own begins with if a client's defaults may be in force. A deferrable one would wait for
+/// every serializable writer, and a standby refuses a serializable one. Neither statement takes a snapshot.
+const PLAIN_TRANSACTION: [&str; 2] =
+    ["SET transaction_isolation TO 'read committed'", "SET transaction_deferrable TO off"];
+
+const MAX_TRIALS: usize = 64;
+
+pub(super) struct ServerSettings {
+    scope: Scope,
+    /// What has been set for the session, as far as it is known.
+    actual: Params,
+    /// The names in here have any value or none, whatever `actual` says.
+    unsure: Params,
+    unnamed: Unnamed,
+    /// The settings of the sessions that need no replay, if those are known.
+    serves: Option<Params>,
+    /// What the last replay started from, in case it is cancelled.
+    before: (Params, Params, Unnamed),
+    trials: Vec<Trial>,
+    /// The ParameterStatus values.
+    reported: Params,
+    /// Those of the login.
+    first_reported: Params,
+}
+
+/// Which settings stay on the server once they are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Scope {
+    All,
+    /// Those that a transaction pooler keeps.
+    Tracked,
+}
+
+/// Whose code may have made settings that cannot be listed, and that only `RESET ALL` removes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Unnamed {
+    #[default]
+    Nobody,
+    PresentClient,
+    EarlierClient,
+}
+
+struct Trial {
+    name: Box<[u8]>,
+    value: Box<[u8]>,
+    verdict: Verdict,
+}
+
+/// What a backend made of a value for an extension's setting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Verdict {
+    Accepted,
+    /// The library is not loaded, so any value would do, for now.
+    Unchecked,
+    /// Postgres drops such a value when it loads the library, so a session that has one runs with the default.
+    Refused,
+}
+
+impl Scope {
+    pub fn includes(self, name: &[u8]) -> bool {
+        self == Self::All || is_among(name, &KEPT_BY_POOLERS)
+    }
+}
+
+impl ServerSettings {
+    pub fn new(scope: Scope, reported: Params, rules: &Rules) -> Self {
+        Self {
+            scope,
+            actual: rules.base.clone(),
+            unsure: Params::default(),
+            unnamed: Unnamed::Nobody,
+            serves: Some(Params::default()),
+            before: Default::default(),
+            trials: Vec::new(),
+            first_reported: reported.clone(),
+            reported,
+        }
+    }
+
+    pub fn reported(&self) -> &Params {
+        &self.reported
+    }
+
+    pub fn hear_parameter(&mut self, name: &[u8], value: &[u8]) {
+        self.reported = self.reported.with(name, value);
+    }
+
+    /// Whether the session is known to find its own settings here.
+    #[inline]
+    pub fn serves(&self, session: &Settings) -> bool {
+        self.serves.as_ref() == Some(session.current())
+    }
+
+    pub fn needs_replay(&mut self, session: &Settings, rules: &Rules) -> bool {
+        let is_known = self.unsure.is_empty() && self.unnamed != Unnamed::EarlierClient;
+        if !self.serves(session) && is_known && self.actual == self.wanted(session, rules) {
+            self.serves = Some(session.current().clone());
+        }
+        !self.serves(session)
+    }
+
+    /// The values that a `RESET` must be followed by.
+    pub fn reset_values(&self, session: &Settings, rules: &Rules) -> Params {
+        match self.scope {
+            Scope::All => rules.base.merged(session.startup()),
+            Scope::Tracked => self.actual.clone(),
+        }
+    }
+
+    /// Whether code could tell that a `RESET` has left a setting without this startup value.
+    pub fn would_miss(&self, name: &[u8], value: &[u8], rules: &Rules) -> bool {
+        let at_login = self.first_reported.get(name).filter(|_| rules.base.get(name).is_none());
+        !is_among(name, &["application_name", "extra_float_digits", "lock_timeout", "statement_timeout"])
+            && rules.arming.get(name).is_none()
+            && rules.defaults.get(name).or(at_login).is_none_or(|reset| !reset.eq_ignore_ascii_case(value))
+    }
+
+    /// The statements that a transaction of pgpin's own must begin with. `is_in_doubt` says that the client may have
+    /// made settings that have not been read back.
+    pub fn opening_statements(&self, is_in_doubt: bool, rules: &Rules) -> &'static [&'static str] {
+        let is_set = |name| [&self.actual, &self.unsure, &rules.defaults].iter().any(|layer| layer.get(name).is_some());
+        let may_be_restricted = is_in_doubt
+            || rules.deferrable
+            || self.unnamed != Unnamed::Nobody
+            || [DEFERRABLE, "default_transaction_isolation"].into_iter().any(is_set);
+        if may_be_restricted { &PLAIN_TRANSACTION } else { &[] }
+    }
+
+    /// Tries the session's values that a library which is loaded here may refuse, though Postgres accepted them where it
+    /// was not. Returns whether there were any, in which case the replay must wait for the verdicts.
+    pub fn try_out(&self, session: &Settings, marks: &Marks, writer: &mut Writer<'_>) -> bool {
+        let mut has_any = false;
+        for (name, value) in session.current().iter().filter(|&(name, _)| marks.may_check(name)) {
+            if self.verdict(name, value).is_none() && writer.pipeline.batch() == Batch::Closed {
+                let sql = format!(
+                    "{};SET LOCAL session_authorization TO DEFAULT;SET LOCAL role TO DEFAULT;{};SELECT FROM \
+                     pg_catalog.pg_show_all_settings() s WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) {}",
+                    PLAIN_TRANSACTION.join(";"),
+                    set_sql("LOCAL", name, value, false),
+                    text_sql(&name.to_ascii_lowercase())
+                );
+                writer.query(sql.as_bytes(), Note::Trial(name.into(), value.into()));
+                has_any = true;
+            }
+        }
+        has_any
+    }
+
+    pub fn hear_trial(&mut self, name: &[u8], value: &[u8], verdict: Verdict) {
+        self.trials.retain(|trial| (&*trial.name, &*trial.value) != (name, value));
+        self.trials.push(Trial { name: name.into(), value: value.into(), verdict });
+    }
+
+    /// Sends the difference between the backend's settings and the session's.
+    pub fn replay(&mut self, session: &Settings, marks: &Marks, writer: &mut Writer<'_>, rules: &Rules, why: Purpose) {
+        let wanted = self.wanted(session, rules);
+        let is_refused =
+            |name: &[u8]| wanted.get(name).is_some_and(|it| self.verdict(name, it) == Some(Verdict::Refused));
+        let wanted = wanted.filtered(|name| !is_refused(name));
+        let (mut had, mut unsure) = (self.actual.clone(), self.unsure.clone());
+        let may_have = |name: &[u8]| self.actual.get(name).or(self.unsure.get(name)).is_some();
+
+        if writer.pipeline.batch() == Batch::Closed {
+            // The last client's timeout must not cancel the replay, so it goes first, where a failure does no harm.
+            let timeout = had.get(STATEMENT_TIMEOUT).or(unsure.get(STATEMENT_TIMEOUT)).and_then(parse_duration);
+            if timeout.is_some_and(|timeout| !timeout.is_zero() && timeout < Duration::from_secs(1)) {
+                writer.query(b"RESET statement_timeout", Note::None);
+                unsure = unsure.with(STATEMENT_TIMEOUT, b"");
+            }
+            self.opening_statements(false, rules).iter().for_each(|sql| writer.once(sql, why));
+        }
+        // Settings are made as the role that logged in, which is also the one that may take on another. The last
+        // client's role may lack the right to call `set_config`.
+        if may_have(AUTHORIZATION) {
+            writer.internal(Internal::ResetAuthorization, &[], why);
+        }
+        if may_have(AUTHORIZATION) || may_have(ROLE) {
+            writer.internal(Internal::ResetRole, &[], why);
+        }
+        // A library that was loaded after a setting was made may refuse even to reset it by name.
+        let is_stuck = |(name, _): (&[u8], &[u8])| wanted.get(name).is_none() && marks.may_check(name);
+        if self.unnamed == Unnamed::EarlierClient || had.iter().chain(unsure.iter()).any(is_stuck) {
+            writer.once("RESET ALL", why);
+            (had, unsure) = Default::default();
+        }
+
+        let differs = |name: &[u8]| unsure.get(name).is_some() || had.get(name) != wanted.get(name);
+        let names = had.merged(&unsure).merged(&wanted);
+        let is_last =
+            |name: &[u8]| [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT].iter().any(|it| it.eq_ignore_ascii_case(name));
+        for (name, _) in names.iter().filter(|&(name, _)| !is_last(name) && differs(name)) {
+            set_config(name, wanted.get(name), writer, why);
+        }
+        let mut is_own_role = true;
+        for name in [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT] {
+            match wanted.get(name) {
+                _ if name == STATEMENT_TIMEOUT && !differs(name) => continue,
+                None if name != STATEMENT_TIMEOUT => continue,
+                value if is_own_role => set_config(name, value, writer, why),
+                Some(value) => writer.once(&set_sql("SESSION", name, value, false), why),
+                None => writer.once("RESET statement_timeout", why),
+            }
+            is_own_role = false;
+        }
+
+        self.before = (std::mem::replace(&mut self.actual, wanted), std::mem::take(&mut self.unsure), self.unnamed);
+        self.unnamed = if self.unnamed == Unnamed::EarlierClient { Unnamed::Nobody } else { self.unnamed };
+        self.serves = Some(session.current().clone());
+        self.trials.retain(|trial| trial.verdict != Verdict::Unchecked);
+        self.trials.drain(..self.trials.len().saturating_sub(MAX_TRIALS));
+    }
+
+    /// The last replay may have been cancelled, before or after it was committed.
+    pub fn interrupt(&mut self) {
+        let (had, unsure, unnamed) = &self.before;
+        let is_changed = |name: &[u8]| had.get(name) != self.actual.get(name) || *unnamed == Unnamed::EarlierClient;
+        self.unsure = self.actual.merged(had).filtered(is_changed).merged(unsure);
+        (self.unnamed, self.serves) = (self.unnamed.max(*unnamed), None);
+    }
+
+    /// The client has run code that may have made a setting whose name cannot be told.
+    pub fn expect_unnamed(&mut self) {
+        self.unnamed = self.unnamed.max(Unnamed::PresentClient);
+    }
+
+    pub fn vacate(&mut self) {
+        if self.unnamed != Unnamed::Nobody {
+            (self.unnamed, self.serves) = (Unnamed::EarlierClient, None);
+        }
+    }
+
+    /// Every setting, the roles included, has been reset.
+    pub fn clear(&mut self) {
+        (self.actual, self.unsure, self.unnamed, self.serves) = Default::default();
+    }
+
+    /// A check has found that these settings were made, and if it `is_complete`, no others. They become the session's.
+    pub fn adopt(&mut self, found: &Params, is_complete: bool, session: &mut Settings, rules: &Rules) {
+        // The timers are armed again by their own check.
+        let kept = self.actual.filtered(|name| !is_complete || IdleKind::named(name).is_some());
+        let (all, startup) = (kept.merged(found), session.startup());
+        self.actual = all.filtered(|name| {
+            let is_default = match name {
+                ROLE => !rules.default_role && all.get(ROLE) == Some(b"none"),
+                AUTHORIZATION => all.get(AUTHORIZATION) == Some(rules.user.as_bytes()),
+                _ => false,
+            };
+            !is_default || startup.get(name).or(rules.base.get(name)).is_some()
+        });
+        let is_own = |name: &[u8]| rules.base.get(name) != all.get(name) || startup.get(name).is_some();
+        let own = self.actual.filtered(is_own);
+        session.adopt(&own);
+        self.serves = None;
+        self.needs_replay(session, rules);
+    }
+
+    /// Tells the client of each parameter whose value here is not the one that it last heard.
+    #[inline]
+    pub fn report(&mut self, session: &mut Settings, is_idle: bool, client: &mut Vec<u8>) {
+        if self.reported.unite(session.reported()) || (self.scope == Scope::Tracked && !is_idle) {
+            return;
+        }
+        for (name, value) in self.reported.iter() {
+            if session.reported().get(name) != Some(value) && self.scope.includes(name) {
+                backend::put_parameter_status(client, name, value);
+            }
+        }
+        session.report(&self.reported);
+    }
+
+    fn wanted(&self, session: &Settings, rules: &Rules) -> Params {
+        rules.base.merged(session.current()).filtered(|name| self.scope.includes(name))
+    }
+
+    fn verdict(&self, name: &[u8], value: &[u8]) -> Option<Verdict> {
+        self.trials.iter().find(|trial| (&*trial.name, &*trial.value) == (name, value)).map(|trial| trial.verdict)
+    }
+}
+
+fn set_config(name: &[u8], value: Option<&[u8]>, writer: &mut Writer<'_>, why: Purpose) {
+    match value {
+        Some([]) if name.contains(&b'.') => writer.internal(Internal::SetEmpty, &[Some(name)], why),
+        _ => writer.internal(Internal::SetConfig, &[Some(name), value], why),
+    }
+}
+
+/// The statements that follow a `RESET` of these settings, to give them these values.
+pub(super) fn restore_sql(values: &Params, scope: &str) -> Vec<String> {
+    role_last(values).map(|(name, value)| set_sql(scope, name, value, true)).collect()
+}
+
+/// The same for settings that a function may or may not have reset, in a transaction that goes on. No check can be made
+/// there, as it would take values that are local to the transaction for the session's.
+pub(super) fn restore_if_reset_sql(values: &Params, rules: &Rules) -> Vec<String> {
+    let statements = role_last(values).filter(|(name, _)| IdleKind::named(name).is_none()).map(|(name, value)| {
+        format!(
+            "SELECT pg_catalog.set_config(n, {}, false) IS NULL FROM {} n WHERE coalesce(\
+             (SELECT s.source OPERATOR(pg_catalog.<>) 'session' FROM pg_catalog.pg_show_all_settings() s \
+             WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)), \
+             pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) {})",
+            text_sql(value),
+            text_sql(name),
+            text_sql(rules.reset_value(name))
+        )
+    });
+    statements.collect()
+}
+
+/// The role may lack the right to make the other settings.
+fn role_last(settings: &Params) -> impl Iterator<Item = (&[u8], &[u8])> {
+    settings.iter().filter(|(name, _)| *name != ROLE).chain(settings.get(ROLE).map(|role| (ROLE, role)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::pipeline::{Pipeline, Retention};
+    use super::*;
+    use crate::wire::frames;
+    use crate::wire::frontend::{self, Argument, Bind};
+
+    fn session(pairs: &[(&str, &str)]) -> Settings {
+        Settings::new(&pairs.iter().copied().collect(), Params::default())
+    }
+
+    /// The statements that a replay binds, with their arguments.
+    fn replay(server: &mut ServerSettings, session: &Settings, rules: &Rules) -> Vec<String> {
+        let (mut pipeline, mut out) = (Pipeline::new(Retention::Session), Vec::new());
+        assert!(server.needs_replay(session, rules));
+        server.replay(session, &Marks::default(), &mut Writer::new(&mut pipeline, &mut out), rules, Purpose::Preamble);
+        assert!(!server.needs_replay(session, rules));
+        let binds = frames(&out).filter(|(tag, _)| *tag == frontend::BIND).map(|(_, body)| Bind::read(body).unwrap());
+        let show = |bind: Bind<'_>| {
+            let values = [1, 2].into_iter().filter_map(|number| match bind.argument(number) {
+                Ok(Argument::Binary(value)) => Some(value),
+                _ => None,
+            });
+            let words: Vec<_> = bind.statement.rsplit(|&byte| byte == b'_').take(1).chain(values).collect();
+            String::from_utf8(words.join(&b' ')).unwrap()
+        };
+        binds.map(show).collect()
+    }
+
+    #[test]
+    fn only_the_difference_is_sent_and_as_the_role_that_logged_in() {
+        let rules = Rules { base: [("jit", "off")].into_iter().collect(), ..Rules::default() };
+        let mut server = ServerSettings::new(Scope::All, Params::default(), &rules);
+        let first = session(&[("role", "tenant"), ("jit", "on"), ("work_mem", "1MB"), ("a.b", "1")]);
+        assert_eq!(
+            replay(&mut server, &first, &rules),
+            ["set a.b 1", "set jit on", "set work_mem 1MB", "set role tenant"]
+        );
+        let second = session(&[("work_mem", "1MB")]);
+        assert_eq!(replay(&mut server, &second, &rules), ["role", "set a.b", "set jit off"]);
+    }
+
+    #[test]
+    fn a_replay_that_was_cancelled_is_made_again_for_whoever_comes_next() {
+        let rules = Rules::default();
+        let mut server = ServerSettings::new(Scope::All, Params::default(), &rules);
+        replay(&mut server, &session(&[("a.b", "1"), ("jit", "on")]), &rules);
+        replay(&mut server, &session(&[("c.d", "2"), ("jit", "on")]), &rules);
+        server.interrupt();
+        assert_eq!(replay(&mut server, &session(&[("jit", "on")]), &rules), ["set a.b", "set c.d"]);
+    }
+}

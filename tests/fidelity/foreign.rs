@@ -1,0 +1,97 @@
+//! State that interpreters, libraries and other servers keep for a backend.
+
+use crate::oracle::{function, same_as_direct};
+use crate::support::{PASSWORD, World, eventually_eq};
+
+const COUNTERS: &str = "CREATE EXTENSION plpython3u; CREATE EXTENSION plperl;
+    CREATE FUNCTION by_gd() RETURNS int LANGUAGE plpython3u AS $$GD['n'] = GD.get('n', 0) + 1; return GD['n']$$;
+    CREATE FUNCTION by_sd() RETURNS int LANGUAGE plpython3u AS $$SD['n'] = SD.get('n', 0) + 1; return SD['n']$$;
+    CREATE FUNCTION by_shared() RETURNS int LANGUAGE plperl AS $$return ++$_SHARED{n}$$;
+    CREATE FUNCTION by_module() RETURNS int LANGUAGE plpython3u
+        AS $$import sys; sys.n = getattr(sys, 'n', 0) + 1; return sys.n$$";
+
+#[test]
+fn an_interpreters_globals_stay_with_their_client() {
+    same_as_direct(&World::builder(2).superuser_schema(COUNTERS).start(), |scene| {
+        for call in ["SELECT by_gd()", "SELECT by_sd()", "SELECT by_shared()"] {
+            let (mut first, mut second) = (scene.connect(), scene.connect());
+            for _ in 0..2 {
+                scene.run(&mut first, &[call, call]);
+                scene.run(&mut second, &[call]);
+            }
+        }
+    });
+}
+
+#[test]
+fn session_mode_closes_a_backend_that_ran_foreign_code_and_keeps_one_that_did_not() {
+    let world = World::builder(1).database("pool_mode = 'session'").superuser_schema(COUNTERS).start();
+    same_as_direct(&world, |scene| (0..2).for_each(|_| scene.visit(&["SELECT by_module()", "SELECT by_module()"])));
+    let pid = || world.connect().sql("SELECT pg_backend_pid()");
+    assert_eq!(pid(), pid());
+}
+
+#[test]
+fn an_extensions_settings_exist_exactly_for_the_clients_that_loaded_it() {
+    let world = World::builder(2).superuser_schema("CREATE EXTENSION pg_trgm").start();
+    let show = "SHOW pg_trgm.similarity_threshold";
+    let mut client = world.connect();
+    client.sql("SELECT similarity('a', 'b')");
+    let crowd = world.displace(&mut client);
+    assert_eq!(client.sql(show), "0.3");
+    drop(crowd);
+    assert_eq!(world.connect().query(show).outcome(), "42704");
+}
+
+#[test]
+fn a_setting_that_a_loaded_library_refuses_disconnects_nobody() {
+    let schema = function("f()", "int", "", "RETURN 1");
+    let world = World::builder(2).superuser_schema("CREATE EXTENSION pg_trgm").schema(&schema).start();
+    let settings =
+        ["pg_trgm.similarity_threshold = 'high'", "pg_trgm.unknown = 1", "plpgsql.variable_conflict = use_column"];
+    let mut client = world.connect();
+    client.sql("SET pg_trgm.word_similarity_threshold = 0.9");
+    settings.iter().for_each(|setting| drop(client.sql(format!("SET {setting}"))));
+    assert_eq!(world.crowd("SELECT f() + similarity('a', 'b')").answer(), "1");
+    let thresholds = "SELECT show_limit() || ' ' || current_setting('pg_trgm.word_similarity_threshold')";
+    for _ in 0..2 {
+        assert_eq!(client.sql(thresholds), "0.3 0.9");
+        assert_eq!(world.crowd(thresholds).answer(), "0.3 0.6");
+    }
+}
+
+#[test]
+fn a_lock_taken_through_a_foreign_table_lasts_as_long_as_its_client() {
+    let world = World::builder(2).superuser_schema("CREATE EXTENSION postgres_fdw").start();
+    let (port, name) = (world.db.port, &world.db.name);
+    world.observe(&format!(
+        "CREATE VIEW taker AS SELECT pg_try_advisory_lock(7) AS got;
+        CREATE SERVER here FOREIGN DATA WRAPPER postgres_fdw OPTIONS (host '127.0.0.1', port '{port}', dbname '{name}');
+        CREATE USER MAPPING FOR app SERVER here OPTIONS (user 'app', password '{PASSWORD}');
+        CREATE FOREIGN TABLE remote (got bool) SERVER here OPTIONS (table_name 'taker');
+        GRANT SELECT ON taker, remote TO app"
+    ));
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    let mut holder = world.connect();
+    assert_eq!(holder.sql("TABLE remote"), "t");
+    assert_eq!(world.connect().sql("TABLE remote"), "f");
+    holder.close();
+    eventually_eq("locks", 0, || world.advisory_locks(true));
+}
+
+#[test]
+fn rows_that_a_policy_finds_by_pid_stay_with_their_client() {
+    let schema = "CREATE TABLE logins (pid int PRIMARY KEY, tenant text);
+        CREATE TABLE docs AS VALUES ('one'), ('two'); ALTER TABLE docs ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+        CREATE POLICY own ON docs USING (column1 = (SELECT tenant FROM logins WHERE pid = pg_backend_pid()))";
+    same_as_direct(&World::builder(2).schema(schema).start(), |scene| {
+        let mut clients = ["one", "two"].map(|tenant| {
+            let mut client = scene.connect();
+            scene.run(&mut client, &[&format!("INSERT INTO logins VALUES (pg_backend_pid(), '{tenant}')")]);
+            client
+        });
+        clients.iter_mut().for_each(|client| scene.run(client, &["TABLE docs"]));
+        drop(clients);
+        scene.visit(&["TABLE docs"]);
+    });
+}

@@ -1,0 +1,89 @@
+//! The views that describe a session describe the client's.
+
+use crate::oracle::same_as_direct;
+use crate::support::World;
+use crate::support::message::{bind, execute, parse, run, sync};
+
+const LIST: &str = "SELECT name, statement, parameter_types, from_sql FROM pg_prepared_statements ORDER BY 1";
+
+#[test]
+fn a_client_finds_its_own_prepared_statements_and_no_others() {
+    for mode in ["transaction", "session"] {
+        same_as_direct(&World::builder(1).database(&format!("pool_mode = '{mode}'")).start(), |scene| {
+            let mut other = scene.connect_with("work_mem", "5MB");
+            scene.send(&mut other, "a secret", &[parse("mine", "SELECT 'secret'"), run("mine", &[]), sync()]);
+            other.close();
+            let mut client = scene.connect();
+            scene.run(&mut client, &[LIST]);
+            scene.send(&mut client, "two", &[parse("a", "SELECT $1::int"), parse("list", LIST), sync()]);
+            scene.run(&mut client, &[LIST, "BEGIN", "PREPARE b AS SELECT 2", LIST, "DEALLOCATE a", LIST, "COMMIT"]);
+            scene.send(&mut client, "prepared", &[run("list", &[]), run("list", &[]), sync()]);
+            scene.run(&mut client, &["DEALLOCATE ALL", LIST]);
+        });
+    }
+}
+
+#[test]
+fn a_clients_statement_or_cursor_may_have_any_name() {
+    same_as_direct(&World::new(1), |scene| {
+        for name in ["pgpin", "pgpin_1", "pgpin_begin", "pgpin_set"] {
+            let mut client = scene.connect_with("work_mem", "5MB");
+            scene.run(&mut client, &[&format!("PREPARE {name} AS SELECT 7"), "BEGIN"]);
+            scene.send(&mut client, "a portal", &[parse("s", "SELECT 8"), bind(name, "s", &[]), sync()]);
+            scene.run(&mut client, &["SET idle_session_timeout = '1h'", "RESET work_mem", &format!("EXECUTE {name}")]);
+            scene.send(&mut client, "its row", &[execute(name, 0), sync()]);
+        }
+    });
+}
+
+#[test]
+fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
+    let reads = [
+        "SELECT current_setting('idle_in_transaction_session_timeout')::interval = '0'",
+        "SELECT name, setting FROM pg_settings WHERE name LIKE 'idle%' ORDER BY 1",
+        "SELECT current_setting('idle_' || 'session_timeout')",
+        "SELECT 1; SHOW idle_session_timeout",
+    ];
+    same_as_direct(&World::new(1), |scene| {
+        let mut client = scene.connect_with("idle_session_timeout", "2h");
+        let changes = [
+            "SELECT 1",
+            "DO $$BEGIN IF current_setting('idle_in_transaction_session_timeout') = '0' THEN
+                SET idle_in_transaction_session_timeout = '3h'; END IF; END$$",
+            "UPDATE pg_settings SET setting = '4h' WHERE name = 'idle_session_timeout'",
+            "BEGIN",
+            "SET LOCAL idle_session_timeout = '5h'",
+            "SAVEPOINT s",
+            "RESET ALL",
+            "ROLLBACK TO s",
+            "COMMIT",
+            "RESET ALL",
+        ];
+        for change in changes {
+            scene.run(&mut client, &[change]);
+            scene.run(&mut client, &reads);
+        }
+    });
+}
+
+#[test]
+fn the_lease_is_armed_again_behind_whatever_reads_or_sets_its_timers() {
+    let statements = [
+        "UPDATE pg_settings SET setting = '0' WHERE name LIKE 'idle%'",
+        "SELECT setting FROM pg_settings",
+        "BEGIN; SHOW idle_in_transaction_session_timeout",
+    ];
+    let world = World::builder(3).timeout("lease", "2s").start();
+    let _holders: Vec<_> = (1..)
+        .zip(statements)
+        .map(|(key, sql)| {
+            let mut holder = world.connect();
+            holder.sql(format!("SELECT pg_advisory_lock({key})"));
+            holder.sql(sql);
+            holder
+        })
+        .collect();
+    world.pgpin().signal(nix::sys::signal::Signal::SIGSTOP);
+    world.expect_no_locks();
+    world.pgpin().signal(nix::sys::signal::Signal::SIGCONT);
+}

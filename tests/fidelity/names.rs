@@ -1,0 +1,180 @@
+//! The name of a custom setting stays on a backend for good, and reads as empty there instead of unset.
+
+use std::collections::BTreeSet;
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::oracle::{function, same_as_direct};
+use crate::support::World;
+use crate::support::message::{extended, sync};
+
+const FOLDERS: &str = "CREATE TABLE folders (path text); INSERT INTO folders VALUES ('one/a'), ('two/b');
+    ALTER TABLE folders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+    CREATE POLICY own ON folders USING (path LIKE current_setting('app.tenant') || '%');";
+
+const COUNT: &str = "SELECT count(*) FROM folders";
+
+fn world(pool_size: usize) -> World {
+    let setters = [
+        function("enter(tenant text)", "void", "", "PERFORM set_config('app.tenant', tenant, true)"),
+        function("maybe(flag bool)", "void", "", "IF flag THEN SET LOCAL app.tenant = one; END IF"),
+    ];
+    World::builder(pool_size).schema(FOLDERS).schema(&setters.concat()).start()
+}
+
+#[test]
+fn a_client_with_no_tenant_sees_no_rows_however_the_last_one_set_its_own() {
+    let world = world(1);
+    let setters: [&[&str]; 8] = [
+        &["SET app.tenant = one"],
+        &["RESET app.tenant"],
+        &["BEGIN", "SET LOCAL app.tenant = one", COUNT, "ROLLBACK"],
+        &["SELECT set_config('App.Tenant', 'one', true)"],
+        &["SELECT set_config(name, 'one', true) FROM (VALUES ('app.tenant')) names (name)"],
+        &["SELECT enter('one')"],
+        &["SET app.tenant = one; SELECT 1 / 0"],
+        &["DO $$BEGIN SET LOCAL app.tenant = one; END$$"],
+    ];
+    same_as_direct(&world, |scene| {
+        for setter in setters {
+            scene.visit(setter);
+            scene.visit(&[COUNT]);
+        }
+        scene.run(&mut scene.connect_with("app.tenant", "two"), &[COUNT]);
+        scene.visit(&[COUNT]);
+    });
+}
+
+#[test]
+fn every_way_to_read_it_finds_it_unset() {
+    let world = world(1);
+    let readers: [&[&str]; 8] = [
+        &["SELECT current_setting('app.tenant', true)"],
+        &["SHOW app.tenant"],
+        &["SELECT current_setting('app.' || 'tenant', true)"],
+        &["BEGIN", COUNT],
+        &[
+            "BEGIN READ ONLY",
+            "SET LOCAL app.other = x",
+            "SELECT set_config('work_mem', '5MB', true)",
+            "SHOW work_mem",
+            COUNT,
+        ],
+        &["BEGIN", "SELECT 1", "SELECT 2", COUNT],
+        &["BEGIN; SET work_mem = '6MB'", "SELECT current_setting('app.tenant', true)", "COMMIT", "SHOW work_mem"],
+        &["SELECT pg_advisory_lock(1)", "SELECT 1", COUNT],
+    ];
+    same_as_direct(&world, |scene| {
+        for reader in readers {
+            scene.visit(&["SET app.tenant = one"]);
+            scene.visit(reader);
+        }
+        let named = [extended("SELECT current_setting($1, true)", &["app.tenant"]), sync()];
+        let batch = [extended("BEGIN", &[]), extended("SET LOCAL jit = off", &[]), extended(COUNT, &[]), sync()];
+        let implicit = [
+            extended("SELECT set_config('work_mem', $1, true)", &["7MB"]),
+            extended("SELECT current_setting('work_mem'), current_setting('app.tenant', true)", &[]),
+            sync(),
+        ];
+        for messages in [&named[..], &batch, &implicit] {
+            scene.visit(&["SET app.tenant = one"]);
+            scene.send(&mut scene.connect(), "a batch", messages);
+        }
+    });
+}
+
+#[test]
+fn a_begin_that_has_reached_a_marked_backend_moves_with_its_transaction() {
+    let world = world(1);
+    world.connect().sql("SET app.tenant = one");
+    let mut client = world.connect();
+    client.sql("BEGIN");
+    sleep(Duration::from_millis(50));
+    assert_eq!(client.sql("SELECT current_setting('app.tenant', true) IS NULL"), "t");
+    assert_eq!(client.query("SAVEPOINT s").ok().status(), 'T');
+}
+
+#[test]
+fn a_client_that_once_set_it_finds_it_empty_on_every_backend() {
+    let setters: [(&[&str], &str); 4] = [
+        (&["BEGIN", "SET LOCAL app.tenant = one", "COMMIT"], "t"),
+        (&["SET app.tenant = one", "DISCARD ALL"], "t"),
+        (&["SELECT maybe(true)"], "t"),
+        (&["SELECT maybe(false)"], "42704"),
+    ];
+    for (statements, is_empty) in setters {
+        let world = world(2);
+        let mut client = world.connect();
+        statements.iter().for_each(|sql| drop(client.sql(sql)));
+        let _crowd = world.displace(&mut client);
+        assert_eq!(client.query("SELECT current_setting('app.tenant') = ''").outcome(), is_empty, "{statements:?}");
+    }
+}
+
+#[test]
+fn short_lived_tenants_share_backends_however_they_enter() {
+    let world = world(2);
+    let openings: [&[&str]; 5] = [
+        &["BEGIN", "SELECT set_config('app.tenant', 'one', true)"],
+        &["BEGIN", "SELECT enter('one')"],
+        &["BEGIN", "SELECT 'who is it'", "SET LOCAL app.tenant = one"],
+        &["SET app.tenant = one", "BEGIN"],
+        &["BEGIN", "SELECT set_config(n, v, true) FROM (VALUES ('app.tenant', 'one')) settings (n, v)"],
+    ];
+    for opening in openings {
+        let mut pids = BTreeSet::new();
+        for _ in 0..20 {
+            let mut client = world.connect();
+            opening.iter().for_each(|sql| drop(client.sql(sql)));
+            let reply = client.query("SELECT pg_backend_pid() FROM folders");
+            assert_eq!(reply.ok().rows().len(), 1);
+            pids.insert(reply.value());
+            client.sql("COMMIT");
+            client.close();
+        }
+        assert!(pids.len() <= 4, "{opening:?} took {} backends", pids.len());
+    }
+}
+
+#[test]
+fn a_mark_that_is_observed_after_all_gives_an_error_that_a_retry_cures() {
+    let world = world(1);
+    let transaction = |statements: &[&str]| {
+        let mut client = world.connect();
+        client.sql("BEGIN");
+        client.sql("SELECT 'who is it'");
+        statements.iter().map(|sql| client.query(sql)).last().unwrap()
+    };
+    for _ in 0..3 {
+        transaction(&["SET LOCAL app.tenant = one", COUNT, "COMMIT"]).ok();
+    }
+    let refusal = transaction(&[COUNT]);
+    let error = refusal.error().unwrap();
+    assert_eq!((error.code(), refusal.status()), ("40001", 'E'));
+    assert!(error.detail().contains("app.tenant") && error.hint().contains("Retry"), "{error}");
+    for _ in 0..3 {
+        assert_eq!(transaction(&[COUNT]).outcome(), "42704");
+        transaction(&["SET LOCAL app.tenant = one", COUNT, "COMMIT"]).ok();
+    }
+}
+
+#[test]
+fn a_name_that_nothing_can_observe_costs_no_backend() {
+    let world = World::new(1);
+    let pid = world.connect().sql("SET app.trace = 1; SELECT pg_backend_pid()");
+    for read in ["1", "nullif(current_setting('app.trace', true), '')", "current_setting('app.other', true)"] {
+        let mut client = world.connect();
+        client.sql("BEGIN");
+        client.sql(format!("SELECT {read}"));
+        assert_eq!(client.sql("SELECT pg_backend_pid()"), pid);
+    }
+}
+
+#[test]
+fn a_session_of_its_own_starts_with_no_names() {
+    let world = World::builder(1).database("pool_mode = 'session'").start();
+    same_as_direct(&world, |scene| {
+        scene.visit(&["SET app.actor = 7"]);
+        scene.visit(&["SELECT 1", "SELECT current_setting('app.actor', true)"]);
+    });
+}

@@ -1,0 +1,95 @@
+//! A backend resets a setting to the server's default, and a client expects the value of its startup packet.
+
+use std::thread;
+
+use crate::oracle::{function, same_as_direct};
+use crate::support::message::{extended, query, sync};
+use crate::support::{Cluster, World};
+
+#[test]
+fn a_reset_at_the_end_of_a_block_returns_to_the_startup_role() {
+    let schema = function("f()", "void", "", "SET ROLE app; PERFORM 1; RESET ROLE");
+    same_as_direct(&World::builder(1).schema(&schema).start(), |scene| {
+        for reset in ["DO $$BEGIN RESET ROLE; END$$", "SELECT f()"] {
+            let mut client = scene.connect_with("options", "-c role=tenant");
+            scene.run(&mut client, &[reset, "SELECT current_user"]);
+            scene.visit(&["SELECT current_user"]);
+            scene.run(&mut client, &["SELECT current_user", "BEGIN", reset, "SELECT current_user", "COMMIT"]);
+            scene.send(&mut client, "a batch", &[extended(reset, &[]), extended("SELECT current_user", &[]), sync()]);
+            scene.visit(&["SELECT current_user"]);
+            scene.run(&mut client, &["SELECT current_user"]);
+        }
+    });
+}
+
+#[test]
+fn code_behind_a_reset_never_runs_with_the_servers_value() {
+    let tables = "CREATE SCHEMA own; CREATE TABLE own.t (id int); CREATE TABLE public.t (id int);";
+    let write = function("write()", "void", "", "RESET search_path; INSERT INTO t VALUES (1)");
+    let world = World::builder(1).schema(tables).schema(&write).start();
+    let mut client = world.login().param("options", "-c search_path=own").connect();
+    for sql in ["SELECT public.write()", "DO $$BEGIN RESET ALL; END$$; INSERT INTO t VALUES (1)"] {
+        let error = client.refusal(&[query(sql)]);
+        assert!(error.code() == "0A000" && error.message().contains("search_path"), "{error}");
+    }
+    assert_eq!(world.observe("SELECT count(*) FROM public.t"), "0");
+    world.login().param("application_name", "web").connect().sql("DO $$BEGIN RESET ALL; PERFORM write(); END$$");
+    assert_eq!(world.observe("SELECT count(*) FROM public.t"), "1");
+}
+
+#[test]
+fn the_last_clients_role_need_not_be_able_to_make_settings() {
+    let revoke = "REVOKE EXECUTE ON FUNCTION set_config FROM PUBLIC; GRANT EXECUTE ON FUNCTION set_config TO app";
+    same_as_direct(&World::builder(1).superuser_schema(revoke).start(), |scene| {
+        let (mut first, mut second) = (scene.connect(), scene.connect_with("work_mem", "5MB"));
+        scene.run(&mut first, &["SET statement_timeout = '1h'", "SET ROLE tenant"]);
+        for _ in 0..2 {
+            for client in [&mut second, &mut first] {
+                scene.run(client, &["SELECT current_user", "SHOW work_mem", "SHOW statement_timeout"]);
+            }
+        }
+    });
+}
+
+#[test]
+fn on_a_standby_the_last_clients_isolation_level_stops_nobody() {
+    let primary = Cluster::start();
+    let db = primary.database();
+    let standby = primary.standby();
+    let pgpin = crate::support::Pgpin::toml(&World::builder(1).config(&db.name, standby.port));
+    let mut strict = pgpin.connect(&db.name);
+    strict.sql("SET default_transaction_isolation = serializable");
+    for _ in 0..2 {
+        assert_eq!(pgpin.login(&db.name).param("work_mem", "5MB").connect().sql("SELECT 1"), "1");
+        assert_eq!(strict.query("SELECT 1").outcome(), "0A000");
+    }
+}
+
+#[test]
+fn a_cancel_that_hits_pgpins_own_statements_disconnects_nobody() {
+    let world = World::new(1);
+    let settings =
+        |tenant: &str| (0..40).fold(world.login(), |login, n| login.param(&format!("app.n{n}"), tenant)).connect();
+    let mut clients = ["a", "b"].map(|tenant| (tenant, settings(tenant)));
+    let pid = clients[0].1.sql("SELECT pg_backend_pid()");
+    let mut cancelled = 0;
+    thread::scope(|scope| {
+        let storm = format!(
+            "DO $$BEGIN FOR i IN 1..1500 LOOP PERFORM pg_cancel_backend({pid}), pg_sleep(0.001); END LOOP; END$$"
+        );
+        let world = &world;
+        let canceller = scope.spawn(move || world.observe(&storm));
+        while !canceller.is_finished() {
+            for (tenant, client) in &mut clients {
+                let reply = client
+                    .ask(&[extended("SELECT current_setting('app.n0') || current_setting('app.n39')", &[]), sync()]);
+                match reply.outcome() {
+                    code if code == "57014" => cancelled += 1,
+                    value => assert_eq!(value, tenant.repeat(2)),
+                }
+                assert_eq!(reply.status(), 'I');
+            }
+        }
+    });
+    assert!(cancelled > 0, "no cancel hit anything");
+}

@@ -1,0 +1,98 @@
+//! What a function's compiled form and cached plans keep of its first caller.
+
+use std::thread::sleep;
+use std::time::Duration;
+
+use crate::oracle::{function, same_as_direct};
+use crate::support::World;
+
+const SCHEMAS: &str = "CREATE SCHEMA whole; CREATE SCHEMA cents; CREATE SCHEMA twin;
+    CREATE TABLE whole.prices AS SELECT 20::numeric(9, 0) AS p; CREATE DOMAIN whole.amount AS numeric(9, 0);
+    CREATE TABLE cents.prices AS SELECT 19.99::numeric(9, 2) AS p; CREATE DOMAIN cents.amount AS numeric(9, 2);
+    CREATE TABLE twin.prices AS SELECT 5.25::numeric(9, 2) AS p; CREATE DOMAIN twin.amount AS numeric(9, 2);";
+
+fn pricing() -> World {
+    let functions = [
+        function("by_type()", "numeric", "v prices.p%TYPE;", "SELECT p INTO v FROM prices; RETURN v"),
+        function("by_rowtype()", "numeric", "v prices%ROWTYPE;", "SELECT * INTO v FROM prices; RETURN v.p"),
+        function("by_row()", "numeric", "v prices;", "SELECT * INTO v FROM prices; RETURN v.p"),
+        function("by_domain()", "numeric", "v amount;", "SELECT p INTO v FROM prices; RETURN v"),
+    ];
+    World::builder(1).schema(SCHEMAS).schema(&format!("SET search_path = whole; {}", functions.concat())).start()
+}
+
+#[test]
+fn a_functions_types_follow_each_clients_search_path() {
+    same_as_direct(&pricing(), |scene| {
+        for name in ["by_type", "by_rowtype", "by_row", "by_domain"] {
+            let call = &format!("SELECT public.{name}()");
+            scene.run(&mut scene.connect_with("search_path", "whole"), &[call]);
+            scene.run(&mut scene.connect_with("search_path", "cents"), &[call]);
+            scene.visit(&["SET search_path = whole", call]);
+            scene.visit(&["BEGIN", "SET LOCAL search_path = cents", call, "COMMIT"]);
+            scene.visit(&["BEGIN", "SELECT set_config('search_path', 'whole', true)", "SELECT 1", call, "COMMIT"]);
+            scene.visit(&[&format!("SET LOCAL search_path = cents; {call}")]);
+        }
+    });
+}
+
+#[test]
+fn tenants_with_alike_schemas_share_a_backend() {
+    let world = pricing();
+    let call = |path| {
+        world.login().param("search_path", path).connect().sql("SELECT public.by_type() || ' ' || pg_backend_pid()")
+    };
+    let first = call("cents");
+    assert_eq!(call("twin"), first.replace("19.99", "5.25"));
+}
+
+#[test]
+fn a_literal_now_is_never_another_clients() {
+    let world = World::builder(1).schema(&function("stamp()", "timestamptz", "", "RETURN 'now'::timestamptz")).start();
+    same_as_direct(&world, |scene| {
+        for _ in 0..2 {
+            scene.visit(&["SELECT stamp() = now()"]);
+            sleep(Duration::from_millis(20));
+        }
+    });
+}
+
+#[test]
+fn a_plan_of_another_roles_skips_no_privilege_check() {
+    let schema = "CREATE SCHEMA hidden; CREATE TABLE hidden.pay AS SELECT 1; GRANT SELECT ON hidden.pay TO PUBLIC;";
+    let pay = function("pay()", "int", "", "RETURN (SELECT * FROM hidden.pay)");
+    same_as_direct(&World::builder(1).schema(schema).schema(&pay).start(), |scene| {
+        let as_tenant: [&[&str]; 3] = [
+            &["SET ROLE tenant", "SELECT pay()"],
+            &["BEGIN", "SELECT 1", "SET LOCAL ROLE tenant", "SELECT pay()"],
+            &["SELECT set_config('role', 'tenant', true); SELECT pay()"],
+        ];
+        for statements in as_tenant {
+            scene.visit(&["SELECT pay()"]);
+            scene.visit(statements);
+        }
+        scene.visit(&["SELECT pay()"]);
+        scene.run(&mut scene.connect_with("options", "-c role=tenant"), &["SELECT pay()"]);
+    });
+}
+
+#[test]
+fn a_wrongly_immutable_function_that_nobody_calls_discards_no_plans() {
+    let schema =
+        "CREATE FUNCTION tenant() RETURNS text IMMUTABLE LANGUAGE sql AS $$SELECT current_setting('app.tenant')$$";
+    let world = World::builder(1).schema(schema).link().start();
+    world.link().record();
+    let has_discarded =
+        || world.link().recorded().iter().any(|(_, bytes)| String::from_utf8_lossy(bytes).contains("DISCARD PLANS"));
+    for tenant in ["a", "b"] {
+        let mut client = world.connect();
+        for sql in ["BEGIN", &format!("SET LOCAL app.tenant = {tenant}"), "SELECT 1", "COMMIT"] {
+            client.sql(sql);
+        }
+    }
+    assert!(!has_discarded());
+    for tenant in ["a", "b"] {
+        assert_eq!(world.login().param("app.tenant", tenant).connect().sql("SELECT tenant()"), tenant);
+    }
+    assert!(has_discarded());
+}
