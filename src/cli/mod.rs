@@ -112,7 +112,13 @@ fn run(arguments: Arguments) -> Outcome {
         Some(Command::Man) => {
             let mut page = Vec::new();
             clap_mangen::Man::new(Arguments::command()).render(&mut page)?;
-            print(String::from_utf8(page)?)
+            // The library refers to a page for each subcommand, and there is only this one.
+            let as_typed = |page: String, name: String| {
+                let name = name.replace('-', r"\-");
+                page.replace(&format!(r"pgpin\-{name}(1)"), &format!("pgpin {name}"))
+            };
+            let names = Arguments::command().get_subcommands().map(|it| it.get_name().to_owned()).collect::<Vec<_>>();
+            print(names.into_iter().chain(["help".into()]).fold(String::from_utf8(page)?, as_typed))
         }
     }
 }
@@ -125,7 +131,7 @@ fn with_passwords(config: Config) -> Result<Config, Box<dyn std::error::Error>> 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (outputs, errors) = runtime.block_on(password_command::run_all(&config, Messages::Shown));
     errors.into_iter().next().map_or(Ok(()), Err)?;
-    Ok(Config { notes: config.notes.clone(), ..config.refresh(&outputs)? })
+    Ok(config.refresh(&outputs)?)
 }
 
 /// Writes to standard output. A reader that stops early, as `head` does, is no failure.

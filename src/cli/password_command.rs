@@ -14,7 +14,8 @@ use tokio::time::{sleep, timeout};
 
 use crate::config::{CommandOutputs, Config, PasswordCommand, Secret};
 
-const TIME_LIMIT: Duration = Duration::from_secs(30);
+/// Less than the time for which an old process waits for its successor to be ready.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
 /// Postgres's limit on a password.
 const MAX_OUTPUT_LEN: usize = 65_535;
 const EXIT_POLL: Duration = Duration::from_millis(5);

@@ -21,7 +21,7 @@ pub struct Rule {
     pub map: Option<String>,
     /// Set if `method` is `Ldap`.
     pub ldap: Option<Ldap>,
-    /// The method that was written, if pgpin does not have it. `method` is then `Reject`.
+    /// What the line asks for, if pgpin cannot do that. `method` is then `Reject`.
     pub unsupported: Option<&'static str>,
     /// Such as `hba.conf:3`.
     pub origin: String,

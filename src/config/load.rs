@@ -120,7 +120,7 @@ impl Config {
     /// and the rules are not read again, so changes made by [`Config::set`] stay.
     pub fn refresh(&self, outputs: &CommandOutputs) -> Result<Self, Error> {
         let carried = Carried { outputs: Some(outputs), rules_of: Some(&self.auth) };
-        self.check_successor(self.reassemble(self.document.clone(), carried)?)
+        self.check_successor(Self { notes: self.notes.clone(), ..self.reassemble(self.document.clone(), carried)? })
     }
 
     fn reassemble(&self, document: Arc<Document>, carried: Carried) -> Result<Self, Error> {

@@ -1,7 +1,7 @@
 //! PEM files, and the facts that logins need from a certificate.
 
 use std::net::IpAddr;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
 
@@ -43,6 +43,13 @@ fn load_key(path: &Path, password: Option<&Secret>) -> io::Result<PrivateKeyDer<
     })
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{key} is not the key of {certificate}")]
+pub struct KeyMismatch {
+    key: PathBuf,
+    certificate: PathBuf,
+}
+
 /// A chain and its key, to present to a peer. rustls's own loader refuses the version 1 certificates that
 /// `openssl x509 -req` used to make, which peers accept.
 pub fn load_identity(
@@ -56,7 +63,7 @@ pub fn load_identity(
     let signer =
         provider.key_provider.load_private_key(load_key(key, password)?).map_err(|error| unreadable(key, error))?;
     if signer.public_key().is_some_and(|own| own != public) {
-        return Err(io::Error::other(format!("{} is not the key of {}", key.display(), certificate.display())));
+        return Err(io::Error::other(KeyMismatch { key: key.into(), certificate: certificate.into() }));
     }
     Ok(Arc::new(CertifiedKey::new(chain, signer).into()))
 }

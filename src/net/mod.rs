@@ -12,7 +12,7 @@ mod tls;
 mod trust;
 
 pub use address::{Address, resolve};
-pub use certificate::{check_host, common_name, decode, end_point_hash, load_certificates, load_identity};
+pub use certificate::{KeyMismatch, check_host, common_name, decode, end_point_hash, load_certificates, load_identity};
 pub use crypto::crypto;
 pub use frame::read_frame;
 pub use signatures::Signatures;

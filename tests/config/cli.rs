@@ -68,7 +68,8 @@ fn a_bad_source_fails_with_its_cause() {
 fn the_printing_commands_print() {
     assert_eq!(pgpin(&["-V"], &[]).1, format!("pgpin {}\n", env!("CARGO_PKG_VERSION")));
     assert_eq!(pgpin(&["fence-sql"], &[]).1, include_str!("../../src/cli/fence.sql"));
-    assert!(pgpin(&["man"], &[]).1.contains(".TH pgpin 1"));
+    let page = pgpin(&["man"], &[]).1;
+    assert!(page.contains(".TH pgpin 1") && page.contains("pgpin check") && !page.contains("(1)"), "{page}");
     for shell in ["bash", "zsh", "fish"] {
         let (ok, script, _) = pgpin(&["completions", shell], &[]);
         assert!(ok && script.contains("fence-sql") && script.contains("listen"), "{shell}");

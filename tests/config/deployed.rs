@@ -69,6 +69,7 @@ fn odd_values_that_pgbouncer_takes_are_taken() {
     for (text, mode) in [("777", 0o777), ("660", 0o660), ("0777", 0o777), ("511", 0o777)] {
         assert_eq!(with(&format!("unix_socket_mode = {text}")).listen.socket_mode, mode);
     }
+    assert_eq!(with("[databases]\na = auth_user=u auth_dbname=pgbouncer").auth_query("a"), None);
     assert!(with("client_tls_ecdhcurve = secp521r1").tls.policy.groups.is_empty());
     let tls = "client_tls_sslmode = allow\nclient_tls_cert_file = a\nclient_tls_key_file = b";
     assert_eq!(with(&format!("{tls}\nclient_tls_ecdhcurve = secp384r1")).tls.policy.groups, [0x18]);
@@ -105,11 +106,14 @@ fn a_missing_user_list_is_an_error_only_if_logins_need_it() {
 #[test]
 fn a_line_with_an_unsupported_method_refuses_whoever_it_matches() {
     let hba = "local all all peer\nhost all all 127.0.0.1/32 ident\nhost all all ::1/128 ident map=x\n\
-        host all all all md5";
+        host all all all ldap ldapurl=ldaps://a/b ldaptls=1\nhost all all all md5";
     let text = "[pgbouncer]\nauth_type = hba\nauth_hba_file = hba";
     let config = Config::from_ini(text, &files(&[("hba", hba)])).unwrap();
     let methods: Vec<_> = config.auth.hba.iter().map(|rule| rule.method).collect();
-    assert_eq!(methods, [AuthMethod::Peer, AuthMethod::Reject, AuthMethod::Reject, AuthMethod::Md5]);
+    assert_eq!(
+        methods,
+        [AuthMethod::Peer, AuthMethod::Reject, AuthMethod::Reject, AuthMethod::Reject, AuthMethod::Md5]
+    );
     assert_eq!(config.notes[0], "hba:2: ident is not supported, so this line refuses whoever it matches");
 }
 

@@ -256,3 +256,18 @@ fn the_key_exchange_uses_a_configured_curve() {
     let group = direct(pgpin.port, &config.into()).unwrap().negotiated_key_exchange_group().unwrap().name();
     assert_eq!(group, rustls::NamedGroup::secp384r1);
 }
+
+#[test]
+fn set_changes_a_key_and_its_certificate_one_at_a_time() {
+    let (first, second) = (Authority::new(), Authority::new());
+    let (old, new) = (first.server(), second.server());
+    let (pgpin, _db) = serve(&format!("{}\nadmins = ['app']", lines(&old, "prefer")));
+    let gets_in = |authority: &Authority| pgpin.login("db").tls(authority.client_config(None)).try_connect().is_ok();
+    let mut console = pgpin.console();
+    let mut set = |key: &str, path: &std::path::Path| {
+        console.query(format!("SET client_tls_{key}_file = '{}'", path.display())).error().is_none()
+    };
+    assert!(set("key", &new.key_path) && gets_in(&first));
+    assert!(!set("ca", &second.cert_path), "nothing else may seem to take effect meanwhile");
+    assert!(set("cert", &new.cert_path) && gets_in(&second));
+}

@@ -22,8 +22,8 @@ use super::secrets::{Refresh, SecretWatcher, Stamps, with_new_passwords};
 use super::signals::Signals;
 use super::{Flags, runtime};
 use crate::admin::{Admin, ProcessCommand, Shutdown};
-use crate::config::{self, Config, Listen};
-use crate::net::Address;
+use crate::config::{self, ClientTls, Config, Listen};
+use crate::net::{Address, KeyMismatch};
 use crate::server::door::{Console, ConsoleLogin, Door, Listeners, Predecessor, Successor, Tls};
 use crate::server::{CancelKey, Engine, Shared, watchdog};
 
@@ -155,10 +155,7 @@ impl Server {
         let ending = match request {
             ProcessCommand::Reload(reply) => return drop(reply.send(self.reload().await)),
             ProcessCommand::Set { name, value, reply } => {
-                let config = self.shared.config().set(&name, &value).map_err(io::Error::other);
-                return drop(
-                    reply.send(config.and_then(|config| self.apply(config)).map_err(|error| error.to_string())),
-                );
+                return drop(reply.send(self.set(name, value).await.map_err(|error| error.to_string())));
             }
             ProcessCommand::Shutdown(Shutdown::Now) => Ending::Now,
             ProcessCommand::Shutdown(Shutdown::WaitForServers) => Ending::Drain,
@@ -196,6 +193,21 @@ impl Server {
         }
     }
 
+    /// `SET` gives a certificate and its key one at a time, so the old pair serves until the new one is whole.
+    async fn set(&self, name: String, value: String) -> io::Result<()> {
+        let old = self.shared.config();
+        let (before, config) = (old.tls.clone(), read_aside(move || old.set(&name, &value)).await?);
+        let ClientTls { cert_file, key_file, .. } = config.tls.clone();
+        let changes_only_the_pair = config.tls != before && config.tls == ClientTls { cert_file, key_file, ..before };
+        match Tls::load(&config.tls) {
+            Err(error) if changes_only_the_pair && error.get_ref().is_some_and(|it| it.is::<KeyMismatch>()) => {
+                warn!("{error}, so the old certificate stays until the two match");
+                self.apply_with(config, self.door.current_tls())
+            }
+            tls => self.apply_with(config, tls?),
+        }
+    }
+
     async fn refresh(&self, Refresh { outputs, done: _done }: Refresh) {
         let old = self.shared.config();
         let outputs = old.commands.clone().into_iter().chain(outputs).collect();
@@ -230,12 +242,17 @@ impl Server {
         result.map_err(|error| error.to_string())
     }
 
-    /// All of it, or nothing.
     fn apply(&self, config: Config) -> io::Result<()> {
+        let tls = Tls::load(&config.tls)?;
+        self.apply_with(config, tls)
+    }
+
+    /// All of it, or nothing.
+    fn apply_with(&self, config: Config, tls: Option<Tls>) -> io::Result<()> {
         let config = Arc::new(config);
         check_server_tls(&self.shared, &config)?;
         let log_file = Logger::open(&config.log)?;
-        self.door.reload(config.clone())?;
+        self.door.reload(config.clone(), tls);
         self.logger.write_to(log_file);
         self.logger.set_level(&config.log, &self.flags);
         for setting in needing_restart(&self.first_config, &config) {

@@ -162,13 +162,10 @@ pub async fn with_new_passwords(config: Config) -> Config {
     }
     let (outputs, errors) = password_command::run_all(&config, Messages::Dropped).await;
     errors.iter().for_each(|error| error!("{error}"));
-    match config.refresh(&outputs) {
-        Ok(refreshed) => Config { notes: config.notes, ..refreshed },
-        Err(error) => {
-            error!("the output of password_command cannot be used: {error}");
-            config
-        }
-    }
+    config
+        .refresh(&outputs)
+        .inspect_err(|error| error!("the output of password_command cannot be used: {error}"))
+        .unwrap_or(config)
 }
 
 /// What tells one version of each watched file from another. Links are followed, since Kubernetes replaces a secret by

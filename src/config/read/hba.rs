@@ -145,9 +145,14 @@ fn rule(fields: &[Field], origin: &str, path: &Path, files: Files) -> Result<Rul
         _ => address(next()?, &mut next)?,
     };
     let written = next()?;
-    let unsupported = UNSUPPORTED.into_iter().find(|known| *known == written);
-    let method = if unsupported.is_some() { AuthMethod::Reject } else { method(written, transport)? };
-    let ldap = (method == AuthMethod::Ldap).then(|| ldap_options(rest.as_slice())).transpose()?;
+    let (method, ldap, unsupported) = match UNSUPPORTED.into_iter().find(|known| *known == written) {
+        None if written == AuthMethod::Ldap.word() => match ldap_options(rest.as_slice()) {
+            Err(message) if message.starts_with(ldap::TLS_TWICE) => (AuthMethod::Reject, None, Some(ldap::TLS_TWICE)),
+            options => (AuthMethod::Ldap, Some(options?), None),
+        },
+        None => (method(written, transport)?, None, None),
+        unsupported => (AuthMethod::Reject, None, unsupported),
+    };
     let mut map = None;
     for option in rest.filter(|_| unsupported.is_none() && ldap.is_none()) {
         let option = single(option)?.text.as_str();
@@ -191,7 +196,7 @@ fn method(text: &str, transport: Transport) -> Result<AuthMethod, String> {
     use AuthMethod::*;
     match AuthMethod::from_word(text) {
         Ok(Peer) if transport != Transport::Local => Err("peer applies only to `local` lines".into()),
-        Ok(method @ (Scram | Md5 | Plain | Trust | Cert | Peer | Ldap | Reject)) => Ok(method),
+        Ok(method @ (Scram | Md5 | Plain | Trust | Cert | Peer | Reject)) => Ok(method),
         _ => Err(format!(
             "the method {text:?} is not supported; the choices are scram-sha-256, md5, password, cert, peer, ldap, trust, reject"
         )),

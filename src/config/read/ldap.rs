@@ -24,6 +24,9 @@ const OPTIONS: [&str; 12] = [
     "ldapurl",
 ];
 
+/// Postgres and PgBouncer load a file that has this mistake, and fail the logins that meet it.
+pub const TLS_TWICE: &str = "ldaptls=1 together with ldaps";
+
 /// Of `ldapurl`, which alone can give a scope.
 const SCOPE: &str = "scope";
 
@@ -45,7 +48,8 @@ pub fn options<'a>(words: impl IntoIterator<Item = &'a str>) -> Result<Ldap, Str
         ("ldap", "0") => Encryption::Off,
         ("ldap", "1") => Encryption::StartTls,
         ("ldaps", "0") => Encryption::Ldaps,
-        _ => return Err("the LDAP scheme must be ldap or ldaps, and ldaptls 0, or 1 with the scheme ldap".into()),
+        ("ldaps", "1") => return Err(format!("{TLS_TWICE} is not supported")),
+        _ => return Err("the LDAP scheme must be ldap or ldaps, and ldaptls 0 or 1".into()),
     };
     let port = get("ldapport").unwrap_or(if encryption == Encryption::Ldaps { "636" } else { "389" });
     let server = |text: &str| {

@@ -46,7 +46,10 @@ fn auth(config: &mut Config) -> Result<(), String> {
     let lookups = config.databases.values().map(|database| &database.lookup).chain([&config.auth.lookup]);
     let names: BTreeSet<_> = lookups.filter_map(|lookup| lookup.database.clone()).collect();
     for name in names {
-        if CONSOLE_DATABASES.contains(&name.as_str()) {
+        // PgBouncer loads a file in which one database says so, and refuses the logins that need the query.
+        let is_tolerated =
+            config.document.dialect == Dialect::Ini && config.auth.lookup.database.as_ref() != Some(&name);
+        if CONSOLE_DATABASES.contains(&name.as_str()) && !is_tolerated {
             return Err(format!("the auth query cannot run in {name:?}, which is reserved for the console"));
         }
         if config.database(&name).is_none() {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use nix::unistd::Uid;
 
 use super::State;
-use super::passwords::Found;
+use super::passwords::{Found, wrong_password};
 use super::pending::{Failure, PendingClient};
 use crate::auth::keys::Credential;
 use crate::auth::{Account, AuthRequest, LoginAttempt, Scram};
@@ -155,12 +155,6 @@ async fn check_system_user(
         name if who.is_role_of(&name, &state.config.auth, rule) => Ok(()),
         name => Err(failed(method, who.user, &format!("\"{name}\" may not log in as this user"))),
     }
-}
-
-/// In Postgres's own words, which drivers and people search for.
-pub fn wrong_password(user: &str, cause: &str) -> Failure {
-    let message = format_args!("password authentication failed for user \"{user}\"");
-    Failure::Refused(PgError::verbatim(SqlState::INVALID_PASSWORD, message), Some(cause.into()))
 }
 
 fn failed(method: AuthMethod, user: &str, cause: &str) -> Failure {

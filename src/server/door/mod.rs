@@ -25,7 +25,6 @@ mod replication;
 mod takeover;
 mod tls;
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -114,13 +113,16 @@ impl Door {
         door
     }
 
-    /// Applies a config to the whole server. An error, such as a bad certificate, leaves the old one in effect.
-    pub fn reload(&self, config: Arc<Config>) -> io::Result<()> {
-        let tls = Tls::load(&config.tls)?;
+    /// Applies a config to the whole server, with `tls` towards clients.
+    pub fn reload(&self, config: Arc<Config>, tls: Option<Tls>) {
         self.shared.reload(config.clone());
         self.state.store(Arc::new(State::new(&self.shared, config, tls, Some(&self.state.load()))));
         self.prepare();
-        Ok(())
+    }
+
+    /// What [`reload`](Self::reload) was given last.
+    pub fn current_tls(&self) -> Option<Tls> {
+        self.state.load().tls.clone()
     }
 
     /// Does what need not wait for a login: derives keys, gives the pools their roles' listed passwords, and starts

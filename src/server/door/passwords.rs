@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use super::answers::{AnswerCache, DatabaseAndUser};
-use super::authenticate::wrong_password;
 use super::ldap::{LdapClient, Verdict};
 use super::pending::Failure;
 use crate::auth::keys::{Credential, KeyCache};
@@ -183,6 +182,12 @@ impl PasswordSources {
         let is_same = |known: &Secret| same_password(known.expose().as_bytes(), password.expose().as_bytes());
         self.accepted.get(database, user, is_same, &log_in).await
     }
+}
+
+/// In Postgres's own words, which drivers and people search for.
+pub fn wrong_password(user: &str, cause: &str) -> Failure {
+    let message = format_args!("password authentication failed for user \"{user}\"");
+    Failure::Refused(PgError::verbatim(SqlState::INVALID_PASSWORD, message), Some(cause.into()))
 }
 
 fn as_text(user: &str, password: &[u8]) -> Result<Secret, Failure> {

@@ -16,6 +16,7 @@ use crate::net::{Side, Signatures, Trust, crypto, decode, end_point_hash, load_c
 
 pub const ALPN: &[u8] = b"postgresql";
 
+#[derive(Clone)]
 pub struct Tls {
     pub config: Arc<ServerConfig>,
     /// With channel binding, if the certificate allows it.
