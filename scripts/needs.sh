@@ -6,12 +6,12 @@ source scripts/packages.sh
 
 # Each need, in the order of installation, and a pattern for the tests that have it, by BINARY/MODULE::NAME.
 NEEDS=(
-    postgres '^(admin|config|door|drivers|fidelity|packaging|proof|proxy|sql|upstream)/'
+    postgres '^(admin|config|acceptor|drivers|fidelity|packaging|proof|proxy|sql|upstream)/'
     languages '^fidelity/'
     pgbouncer '^(admin|fidelity|proof|proxy|upstream)/'
-    openssl '^(config|door|upstream)/'
+    openssl '^(config|acceptor|upstream)/'
     namespaces '^(admin|upstream)/'
-    slapd '^door/.*ldap'
+    slapd '^acceptor/.*ldap'
     chromium '^admin/page::'
     python '^drivers/.*(psycopg|asyncpg)'
     node '^drivers/.*node'

@@ -35,4 +35,4 @@ jobs:
       - if: matrix.postgres == 'newest'
         run: |
           micromamba create --yes --prefix "$RUNNER_TEMP/postgres" --channel conda-forge postgresql=18
-          PG_BIN=$RUNNER_TEMP/postgres/bin scripts/test --test proxy --test upstream --test door
+          PG_BIN=$RUNNER_TEMP/postgres/bin scripts/test --test proxy --test upstream --test acceptor

@@ -19,7 +19,7 @@ pub const COUNTERS: [(Count, &str, &str); 25] = [
     (Count::ClientParses, "client_parses", "Statements that clients prepared."),
     (Count::ServerParses, "server_parses", "Statements that were prepared on backends."),
     (Count::Binds, "binds", "Uses of prepared statements."),
-    (Count::Questions, "questions", "Times that Postgres was asked what a session holds."),
+    (Count::StateChecks, "questions", "Times that Postgres was asked what a session holds."),
     (Count::Replays, "replays", "Times that a backend's settings were changed to its next client's."),
     (Count::Riders, "riders", "Statements that shared a write to a backend with another client's."),
     (Count::Reruns, "reruns", "Riders that were sent again because the one in front stalled."),

@@ -25,7 +25,7 @@ use self::console::Roster;
 use self::history::History;
 use self::lock_scan::LockScan;
 use self::scanner::{Reach, Scanner};
-use crate::server::door::Door;
+use crate::server::acceptor::Acceptor;
 use crate::server::{CancelKey, Scope, Shared, Snapshot};
 
 /// What the console is called in its own views, under either name: PgBouncer's dashboards filter on it.
@@ -33,8 +33,8 @@ const CONSOLE: &str = "pgbouncer";
 
 pub struct Admin {
     shared: Arc<Shared>,
-    /// Weak, because the door holds the console.
-    door: OnceLock<Weak<Door>>,
+    /// Weak, because the acceptor holds the console.
+    acceptor: OnceLock<Weak<Acceptor>>,
     requests: mpsc::Sender<ProcessCommand>,
     roster: Roster,
     history: History,
@@ -64,15 +64,15 @@ impl Admin {
     /// Starts to keep the recent history of the pools, on the service runtime.
     pub fn new(shared: Arc<Shared>) -> (Arc<Self>, mpsc::Receiver<ProcessCommand>) {
         let (requests, receiver) = mpsc::channel(1);
-        let (door, roster, history, scanner) = Default::default();
-        let admin = Arc::new(Self { shared, door, requests, roster, history, scanner });
+        let (acceptor, roster, history, scanner) = Default::default();
+        let admin = Arc::new(Self { shared, acceptor, requests, roster, history, scanner });
         admin.shared.service().spawn(admin.clone().keep_history());
         (admin, receiver)
     }
 
-    /// The door is made later, since it needs the console.
-    pub fn attend(&self, door: &Arc<Door>) {
-        self.door.get_or_init(|| Arc::downgrade(door));
+    /// The acceptor is made later, since it needs the console.
+    pub fn attend(&self, acceptor: &Arc<Acceptor>) {
+        self.acceptor.get_or_init(|| Arc::downgrade(acceptor));
     }
 
     /// Cancels a console's command that is waiting. False if the key is no console's.
@@ -104,12 +104,12 @@ impl Admin {
         }
     }
 
-    fn door(&self) -> Option<Arc<Door>> {
-        self.door.get()?.upgrade()
+    fn acceptor(&self) -> Option<Arc<Acceptor>> {
+        self.acceptor.get()?.upgrade()
     }
 
     /// Whether the process is on its way out, and takes no new clients.
     fn is_ending(&self) -> bool {
-        self.shared.is_draining() || self.door().is_some_and(|door| door.is_closing())
+        self.shared.is_draining() || self.acceptor().is_some_and(|acceptor| acceptor.is_closing())
     }
 }

@@ -1,4 +1,4 @@
-//! Who may log in, and how. No I/O: `server::door` holds the conversations.
+//! Who may log in, and how. No I/O: `server::acceptor` holds the conversations.
 
 mod account;
 pub mod keys;

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use super::{Outcome, print};
 use crate::config::{Chain, Config, Endpoint, Origin, Timeout};
-use crate::server::door::Tls;
+use crate::server::acceptor::Tls;
 use crate::upstream::Upstreams;
 
 /// Reads the certificates and keys too, as serving would. It opens no connection.

@@ -1,7 +1,7 @@
 //! The running proxy: the acceptor that logs clients in, the workers that serve them, and what those share.
 
+pub mod acceptor;
 mod command;
-pub mod door;
 mod errors;
 mod own;
 mod pools;

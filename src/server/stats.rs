@@ -23,7 +23,7 @@ pub enum Count {
     ServerParses,
     Binds,
     /// Times that Postgres was asked what a session holds.
-    Questions,
+    StateChecks,
     /// Times that a backend's settings were changed to its next client's.
     Replays,
     /// Statements that shared a write to a backend with another client's.

@@ -59,7 +59,7 @@ pub enum Standing {
     Lingering(Instant),
     /// The catalog must be looked at; then call [`Backend::resolve`].
     Unresolved,
-    /// Call [`Backend::ask`].
+    /// Call [`Backend::check_state`].
     Doubtful,
     Free,
 }
@@ -286,13 +286,13 @@ impl Backend {
     }
 
     /// Takes the next step towards knowing what the client holds.
-    pub fn ask(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
+    pub fn check_state(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
         if self.pipeline.batch() == Batch::Inert {
             // The client has parsed and described without a Sync. It will not notice this one.
             Writer::new(&mut self.pipeline, out).sync(Audience::Private);
             return self.pipeline.block(Blocked::Answers);
         }
-        env.log.questions += 1;
+        env.log.state_checks += 1;
         let (doubts, changes) = (self.occupancy.holdings.doubts(), &self.occupancy.changes);
         let (mut sql, needs_scan) = (check::pins_sql(doubts), changes.needs_scan(env.rules));
         if doubts.contains(Pins::SETTING) {
@@ -308,8 +308,8 @@ impl Backend {
     }
 
     /// Asks which of these backends hold advisory locks. The answer comes as an event.
-    pub fn take_census(&mut self, pids: &[i32], out: &mut Vec<u8>, env: &mut Env<'_>) {
-        env.log.questions += 1;
+    pub fn scan_locks(&mut self, pids: &[i32], out: &mut Vec<u8>, env: &mut Env<'_>) {
+        env.log.state_checks += 1;
         self.put_check(&check::lock_scan_sql(pids), Subject::LockScan, out, env.rules);
     }
 

@@ -30,7 +30,7 @@ pub struct Log {
     pub client_parses: u64,
     pub server_parses: u64,
     pub binds: u64,
-    pub questions: u64,
+    pub state_checks: u64,
     pub replays: u64,
     pub refused_locks: u64,
 }
@@ -48,8 +48,8 @@ pub enum Event {
     Signal(Signal),
     /// The server has enforced this timeout of the config's.
     TimedOut(Timeout),
-    /// The answer to `Backend::take_census`: the pids that hold locks, if that could be found out.
-    Census(Option<Vec<i32>>),
+    /// The answer to `Backend::scan_locks`: the pids that hold locks, if that could be found out.
+    LockScan(Option<Vec<i32>>),
     /// `Backend::recheck` found this on a backend that no client had.
     Found(Pins),
 }

@@ -68,7 +68,7 @@ pub use locks::{Hold, KeySource, LockKey};
 pub use message::has_terminate;
 pub use pins::{Pins, STATEFUL};
 pub use quote::show_duration;
-pub use receive::{Heard, Listener};
+pub use receive::{Heard, Recipient};
 pub use rules::{DEFERRABLE, IdleKind, IdleLimits, Rules};
 pub use signal::Signal;
 pub use start::Stop;

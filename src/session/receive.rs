@@ -25,7 +25,7 @@ use crate::wire::backend::{self, Status};
 use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
 
 /// The client that replies are for. There is none once it has left, or when its answer is no longer wanted.
-pub struct Listener<'a> {
+pub struct Recipient<'a> {
     pub session: &'a mut Session,
     pub sink: &'a mut dyn Sink,
     pub timeouts: &'a Timeouts,
@@ -51,7 +51,7 @@ enum Verdict {
 
 /// Both peers, for the length of one call.
 struct Peers<'a, 'b> {
-    client: Option<Listener<'a>>,
+    client: Option<Recipient<'a>>,
     server: &'a mut Vec<u8>,
     env: &'a mut Env<'b>,
 }
@@ -79,7 +79,7 @@ impl Backend {
     /// the backend must be closed, and its client too.
     pub fn receive<'a>(
         &mut self,
-        client: Option<Listener<'a>>,
+        client: Option<Recipient<'a>>,
         input: &[u8],
         server: &'a mut Vec<u8>,
         env: &'a mut Env<'_>,
@@ -537,7 +537,7 @@ impl Backend {
             return Ok(Verdict::Swallow);
         }
         self.pipeline.release();
-        let Some(Listener { session, sink, .. }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
+        let Some(Recipient { session, sink, .. }) = &mut peers.client else { return Ok(Verdict::Stop(Heard::Ready)) };
         if owed.message == frontend::QUERY && !is_repaired {
             session.statements.remove(b"");
         }
@@ -595,7 +595,7 @@ impl Backend {
         }
         let (rules, events, doubts) = (peers.env.rules, &mut peers.env.log.events, self.occupancy.holdings.doubts());
         match answers.subject {
-            Subject::LockScan => events.push(Event::Census((!answers.failed).then_some(answers.holders))),
+            Subject::LockScan => events.push(Event::LockScan((!answers.failed).then_some(answers.holders))),
             Subject::FreeBackend => {
                 self.is_spoiled |= answers.failed || !answers.held.is_empty();
                 events.extend((!answers.held.is_empty()).then_some(Event::Found(answers.held)));

@@ -544,7 +544,7 @@ impl Backend {
             }
         } else if occupancy.changes.restore() != Restore::Never && status == Status::Idle {
             if occupancy.holdings.doubts().contains(Pins::SETTING) {
-                self.ask(session, out, env);
+                self.check_state(session, out, env);
             } else {
                 occupancy.changes.set_restore(Restore::Never);
                 occupancy.stage = Stage::Interrupted;

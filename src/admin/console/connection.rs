@@ -22,7 +22,7 @@ use super::{act, show};
 use crate::admin::{Admin, text};
 use crate::net::{Stream, read_frame};
 use crate::server::ClientId;
-use crate::server::door::ConsoleLogin;
+use crate::server::acceptor::ConsoleLogin;
 use crate::wire::backend::{self, Status};
 use crate::wire::frontend::{self, Bind, Format, Parse, Target};
 use crate::wire::{Fields, Malformed, PgError, Severity, SqlState, Tag, put_frame};

@@ -33,7 +33,7 @@ use super::scanner::Reach;
 use crate::auth::startup::TLS_HANDSHAKE;
 use crate::net::Stream;
 use crate::server::Scope;
-use crate::server::door::Door;
+use crate::server::acceptor::Acceptor;
 
 /// Past this many the oldest is closed, so that silent connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 256;
@@ -45,7 +45,7 @@ type Response = hyper::Response<Full<Bytes>>;
 
 struct Site {
     admin: Arc<Admin>,
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     is_on_loopback: bool,
     labelled: Mutex<metrics::Labelled>,
     /// Each of these is done for one request at a time, so that a flood cannot crowd out the workers, the watchdog or
@@ -58,10 +58,10 @@ struct Site {
 
 impl Admin {
     /// Serves HTTP until this future is dropped.
-    pub async fn http(self: Arc<Self>, listener: TcpListener, door: Arc<Door>) {
+    pub async fn http(self: Arc<Self>, listener: TcpListener, acceptor: Arc<Acceptor>) {
         let site = Arc::new(Site {
             admin: self,
-            door,
+            acceptor,
             is_on_loopback: listener.local_addr().is_ok_and(|address| address.ip().to_canonical().is_loopback()),
             labelled: Mutex::default(),
             checking: Semaphore::new(1),
@@ -111,7 +111,9 @@ impl Site {
     async fn secure(&self, stream: TcpStream) -> io::Result<Stream> {
         let mut first = [0];
         stream.peek(&mut first).await?;
-        let Some(mut config) = self.door.tls().filter(|_| first == [TLS_HANDSHAKE]) else { return Ok(stream.into()) };
+        let Some(mut config) = self.acceptor.tls().filter(|_| first == [TLS_HANDSHAKE]) else {
+            return Ok(stream.into());
+        };
         Arc::make_mut(&mut config).alpn_protocols = vec![b"http/1.1".into(), b"http/1.0".into()];
         Stream::from(stream).accept_tls(config, &[]).await
     }
@@ -160,7 +162,7 @@ impl Site {
         let Some((user, password)) = guard::basic_login(headers) else { return false };
         let _turn = self.checking.acquire().await;
         // The password comes first, so that the time taken does not tell who is an admin.
-        let is_admin = self.door.check_password(&user, &password, from, tls).await
+        let is_admin = self.acceptor.check_password(&user, &password, from, tls).await
             && self.admin.shared.config().admins.contains(&user);
         if !is_admin {
             warn!(%from, ?user, "login to the status page refused");

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use crate::server::door::Door;
+use crate::server::acceptor::Acceptor;
 use crate::server::{BackendState, Command, Scope, Shared};
 use crate::wire::{PgError, SqlState};
 
@@ -28,16 +28,16 @@ pub enum Ending {
 impl Ending {
     /// Resolves when the process may exit. A client that has only just connected holds nothing yet, so it first gets
     /// `grace` in which to do what it came for.
-    pub async fn run(self, shared: Arc<Shared>, door: Arc<Door>, grace: Duration) {
+    pub async fn run(self, shared: Arc<Shared>, acceptor: Arc<Acceptor>, grace: Duration) {
         let deadline = shared.config().drain;
         let drain = async {
-            let_logins_finish(&door, grace).await;
+            let_logins_finish(&acceptor, grace).await;
             shared.drain();
             until_no_client_is_left(&shared).await;
         };
         match self {
             Self::WaitForClients => {
-                door.close();
+                acceptor.close();
                 until_no_client_is_left(&shared).await;
             }
             Self::Drain if timeout(deadline, drain).await.is_err() && shared.client_count() > 0 => {
@@ -60,11 +60,11 @@ impl Ending {
     }
 }
 
-async fn let_logins_finish(door: &Door, grace: Duration) {
+async fn let_logins_finish(acceptor: &Acceptor, grace: Duration) {
     for _ in (0..MOST_GRACES).take_while(|_| !grace.is_zero()) {
-        let before = door.login_count();
+        let before = acceptor.login_count();
         sleep(grace).await;
-        if before + door.login_count() == 0 {
+        if before + acceptor.login_count() == 0 {
             return;
         }
     }

@@ -21,7 +21,7 @@ use self::running::Opened;
 use self::secrets::Stamps;
 use self::signals::Signals;
 use crate::config::Config;
-use crate::server::door::{Listeners, Predecessor, Rendezvous, Tls};
+use crate::server::acceptor::{Listeners, Predecessor, Rendezvous, Tls};
 
 #[derive(Args)]
 pub struct Flags {

@@ -11,7 +11,7 @@ use tracing::info;
 
 use crate::admin::Admin;
 use crate::net::Address;
-use crate::server::door::{AcceptLoop, Door, Listeners, Rendezvous, Successor};
+use crate::server::acceptor::{AcceptLoop, Acceptor, Listeners, Rendezvous, Successor};
 
 /// How long a stop waits for a takeover that is under way.
 const CLAIM_WAIT: Duration = Duration::from_secs(2);
@@ -28,18 +28,18 @@ impl Ports {
     pub fn serve(
         listeners: Listeners,
         rendezvous: Vec<Socket>,
-        door: &Arc<Door>,
+        acceptor: &Arc<Acceptor>,
         admin: Arc<Admin>,
     ) -> io::Result<Self> {
         let mut ports =
             Self { accept_loops: Vec::new(), http: None, rendezvous: Weak::new(), succession: JoinSet::new() };
         for listener in &listeners.postgres {
-            ports.accept_loops.push(AcceptLoop::start(door, listener.clone())?);
+            ports.accept_loops.push(AcceptLoop::start(acceptor, listener.clone())?);
             info!("listening on {}", listener.address);
         }
         if let Some(listener) = &listeners.http {
             let socket = tokio::net::TcpListener::from_std(listener.socket.try_clone()?.into())?;
-            ports.http = Some(tokio::spawn(admin.http(socket, door.clone())));
+            ports.http = Some(tokio::spawn(admin.http(socket, acceptor.clone())));
             info!("status page on http://{}/", listener.address);
         }
         let rendezvous = Arc::new(Rendezvous::new(rendezvous)?);

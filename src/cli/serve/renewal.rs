@@ -9,19 +9,19 @@ use super::secrets::Refusal;
 use crate::auth::keys::Credential;
 use crate::config::Url;
 use crate::server::Shared;
-use crate::server::door::Door;
+use crate::server::acceptor::Acceptor;
 use crate::upstream::{Renewer, credential_in};
 
 /// The references are weak, since both hold this.
 pub struct ConfigRenewer {
     shared: Weak<Shared>,
-    door: Weak<Door>,
+    acceptor: Weak<Acceptor>,
     refusals: mpsc::UnboundedSender<Refusal>,
 }
 
 impl ConfigRenewer {
-    pub fn new(shared: &Arc<Shared>, door: &Arc<Door>, refusals: mpsc::UnboundedSender<Refusal>) -> Self {
-        Self { shared: Arc::downgrade(shared), door: Arc::downgrade(door), refusals }
+    pub fn new(shared: &Arc<Shared>, acceptor: &Arc<Acceptor>, refusals: mpsc::UnboundedSender<Refusal>) -> Self {
+        Self { shared: Arc::downgrade(shared), acceptor: Arc::downgrade(acceptor), refusals }
     }
 
     /// What the configuration in effect offers `role` at the server of `url`, best first.
@@ -34,7 +34,7 @@ impl ConfigRenewer {
         same_server.peek()?;
         match same_server.filter(|written| written.user.as_deref() == Some(role)).find_map(credential_in) {
             Some(credential) => Some(vec![credential]),
-            None => Some(self.door.upgrade()?.credentials_of(role).into()),
+            None => Some(self.acceptor.upgrade()?.credentials_of(role).into()),
         }
     }
 }

@@ -24,7 +24,7 @@ use super::{Flags, runtime};
 use crate::admin::{Admin, ProcessCommand, Shutdown};
 use crate::config::{self, ClientTls, Config, Listen};
 use crate::net::{Address, KeyMismatch};
-use crate::server::door::{Console, ConsoleLogin, Door, Listeners, Predecessor, Successor, Tls};
+use crate::server::acceptor::{Acceptor, Console, ConsoleLogin, Listeners, Predecessor, Successor, Tls};
 use crate::server::{CancelKey, Engine, Shared, watchdog};
 
 /// See [`Ending::run`]. It is longer when the process is replaced, as nobody is then waiting for it to go.
@@ -65,7 +65,7 @@ pub async fn run(mut opened: Opened) -> io::Result<()> {
 
 struct Server {
     shared: Arc<Shared>,
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     /// Some of its settings stay in effect until the process ends.
     first_config: Arc<Config>,
     flags: Flags,
@@ -94,23 +94,23 @@ impl Server {
         tokio::spawn(process::feed_watchdog(shared.clone()));
 
         let (admin, requests) = Admin::new(shared.clone());
-        let door = Door::new(
+        let acceptor = Acceptor::new(
             shared.clone(),
             tls,
             runtimes,
             Box::new(ConsoleDispatcher(admin.clone(), Handle::current())),
             open_files,
         );
-        admin.attend(&door);
+        admin.attend(&acceptor);
         let (refused, refusals) = mpsc::unbounded_channel();
-        shared.upstreams().set_renewer(Box::new(ConfigRenewer::new(&shared, &door, refused)));
+        shared.upstreams().set_renewer(Box::new(ConfigRenewer::new(&shared, &acceptor, refused)));
         tokio::spawn(SecretWatcher::new(shared.clone(), stamps, refresher).run(refusals));
-        let ports = Ports::serve(listeners, rendezvous, &door, admin)?;
+        let ports = Ports::serve(listeners, rendezvous, &acceptor, admin)?;
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
         match predecessor.map(Predecessor::confirm_takeover) {
             Some(Ok(relay)) => {
-                door.succeed(relay);
+                acceptor.succeed(relay);
                 info!("took over the sockets of the old process, which now drains");
             }
             Some(Err(error)) => warn!(%error, "the old process has ended during the takeover"),
@@ -118,14 +118,14 @@ impl Server {
         }
 
         config.notes.iter().for_each(|note| warn!("{note}"));
-        if door.room() < config.limits.clients as u64 {
-            let (room, clients) = (door.room(), config.limits.clients);
+        if acceptor.room() < config.limits.clients as u64 {
+            let (room, clients) = (acceptor.room(), config.limits.clients);
             info!("the limit of {open_files} open files leaves room for {room} connections, not for {clients} clients");
         }
         info!(version = env!("CARGO_PKG_VERSION"), pid = std::process::id(), threads = config.threads, "ready");
 
         let (first_config, ending, was_told_to_stop) = (config, None, false);
-        let server = Self { shared, door, first_config, flags, logger, ports, ending, was_told_to_stop, _pidfile };
+        let server = Self { shared, acceptor, first_config, flags, logger, ports, ending, was_told_to_stop, _pidfile };
         Ok((server, requests, exits))
     }
 
@@ -169,8 +169,8 @@ impl Server {
     async fn hand_over_to(&mut self, successor: Successor) {
         info!("a new process has taken over the sockets: draining");
         self.ports.hand_over().await;
-        let door = self.door.clone();
-        tokio::spawn(async move { successor.serve(|request| door.cancel_here(request)).await });
+        let acceptor = self.acceptor.clone();
+        tokio::spawn(async move { successor.serve(|request| acceptor.cancel_here(request)).await });
         self.begin(Ending::Drain, TAKEOVER_GRACE);
     }
 
@@ -188,7 +188,7 @@ impl Server {
 
     fn begin(&mut self, ending: Ending, grace: Duration) {
         if self.ending.as_ref().is_none_or(|(begun, _)| *begun < ending) {
-            let task = tokio::spawn(ending.run(self.shared.clone(), self.door.clone(), grace));
+            let task = tokio::spawn(ending.run(self.shared.clone(), self.acceptor.clone(), grace));
             self.ending.replace((ending, task)).inspect(|(_, more_patient)| more_patient.abort());
         }
     }
@@ -202,7 +202,7 @@ impl Server {
         match Tls::load(&config.tls) {
             Err(error) if changes_only_the_pair && error.get_ref().is_some_and(|it| it.is::<KeyMismatch>()) => {
                 warn!("{error}, so the old certificate stays until the two match");
-                self.apply_with(config, self.door.current_tls())
+                self.apply_with(config, self.acceptor.current_tls())
             }
             tls => self.apply_with(config, tls?),
         }
@@ -252,7 +252,7 @@ impl Server {
         let config = Arc::new(config);
         check_server_tls(&self.shared, &config)?;
         let log_file = Logger::open(&config.log)?;
-        self.door.reload(config.clone(), tls);
+        self.acceptor.reload(config.clone(), tls);
         self.logger.write_to(log_file);
         self.logger.set_level(&config.log, &self.flags);
         for setting in needing_restart(&self.first_config, &config) {

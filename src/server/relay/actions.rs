@@ -37,14 +37,14 @@ impl<H: Host> Relay<H> {
             }
             Action::Check(client, backend) => {
                 self.table.with_server(backend, |clients, core, out, env| {
-                    core.ask(clients[client].session(), out.buffer(), env)
+                    core.check_state(clients[client].session(), out.buffer(), env)
                 });
                 self.table.servers[backend].flush(now);
             }
             Action::ScanLocks(backend) => {
                 let subjects = self.scheduler.scan_subjects(self.table.servers[backend].pool());
                 let pids: Vec<_> = subjects.iter().map(|&subject| self.table.servers[subject].origin().pid).collect();
-                self.table.with_server(backend, |_, core, out, env| core.take_census(&pids, out.buffer(), env));
+                self.table.with_server(backend, |_, core, out, env| core.scan_locks(&pids, out.buffer(), env));
                 self.table.servers[backend].flush(now);
             }
             Action::RefreshCatalog(backend) => {

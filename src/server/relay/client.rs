@@ -8,7 +8,7 @@ use super::host::{Host, Socket};
 use super::uploads::{self, Upload, UploadBudget};
 use crate::pool::{Mode, PoolKey};
 use crate::server::ClientId;
-use crate::session::{Backend, Env, Listener, Offer, Served, Session, Stop, Want};
+use crate::session::{Backend, Env, Offer, Recipient, Served, Session, Stop, Want};
 use crate::upstream::ServerId;
 use crate::wire::{Header, PgError, Sink};
 
@@ -247,8 +247,8 @@ impl<H: Host> Client<H> {
 
     /// Its session, and where it is answered.
     #[inline]
-    pub(super) fn listener(&mut self) -> Listener<'_> {
-        Listener { session: &mut self.session, sink: &mut self.socket, timeouts: self.info.as_ref() }
+    pub(super) fn recipient(&mut self) -> Recipient<'_> {
+        Recipient { session: &mut self.session, sink: &mut self.socket, timeouts: self.info.as_ref() }
     }
 
     /// Answers what needs no backend, and says how much of its input that was.

@@ -56,7 +56,7 @@ impl<H: Host> Context<H> {
             (Count::ClientParses, &mut log.client_parses),
             (Count::ServerParses, &mut log.server_parses),
             (Count::Binds, &mut log.binds),
-            (Count::Questions, &mut log.questions),
+            (Count::StateChecks, &mut log.state_checks),
             (Count::Replays, &mut log.replays),
             (Count::RefusedLocks, &mut log.refused_locks),
         ] {

@@ -218,8 +218,8 @@ impl<H: Host> Relay<H> {
         let occupation = self.scheduler.occupation(backend);
         let unsent = self.table.servers[backend].socket.unsent_len();
         let (consumed, heard) = self.table.with_server(backend, |clients, core, out, env| {
-            let listener = occupation.client().map(|client| clients[client].listener());
-            counted(core.receive(listener, input, out.buffer(), env))
+            let recipient = occupation.client().map(|client| clients[client].recipient());
+            counted(core.receive(recipient, input, out.buffer(), env))
         });
         let server = &mut self.table.servers[backend];
         let has_written = server.socket.unsent_len() > unsent;
@@ -281,9 +281,9 @@ impl<H: Host> Relay<H> {
             return;
         }
         let client = &mut self.table.clients[key];
-        let listener = client.listener();
+        let recipient = client.recipient();
         let has_ended =
-            self.table.servers[backend].core_mut().explain(listener.session, warning, listener.sink.buffer());
+            self.table.servers[backend].core_mut().explain(recipient.session, warning, recipient.sink.buffer());
         client.socket.flush();
         if has_ended {
             self.note_answer(key, backend);
@@ -300,7 +300,7 @@ impl<H: Host> Relay<H> {
             match event {
                 Event::TimedOut(timeout) => context.stats.timeouts[timeout as usize] += 1,
                 Event::Signal(_) => {}
-                Event::Census(holders) => {
+                Event::LockScan(holders) => {
                     for &subject in self.scheduler.scan_subjects(pool) {
                         let server = &mut self.table.servers[subject];
                         let holds = holders.as_ref().map(|holders| holders.contains(&server.origin().pid));

@@ -78,7 +78,7 @@ impl<'a> Facts<'a> {
             config: admin.shared.config(),
             consoles: admin.roster.members(),
             console_stats: admin.roster.stats(),
-            logins: admin.door().map_or(0, |door| door.login_count()),
+            logins: admin.acceptor().map_or(0, |acceptor| acceptor.login_count()),
             baseline: admin.history.baseline(),
             snapshot: Snapshot {
                 taken: Instant::now(),

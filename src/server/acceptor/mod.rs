@@ -48,7 +48,7 @@ use crate::config::{AuthMethod, CONSOLE_DATABASES, Config, Limit, Timeout};
 use crate::net::Stream;
 use crate::wire::Params;
 
-pub struct Door {
+pub struct Acceptor {
     shared: Arc<Shared>,
     state: ArcSwap<State>,
     /// One for each worker.
@@ -87,7 +87,7 @@ pub struct ConsoleLogin {
     pub key: CancelKey,
 }
 
-impl Door {
+impl Acceptor {
     /// `open_files` is the process's limit on file descriptors.
     pub fn new(
         shared: Arc<Shared>,
@@ -96,7 +96,7 @@ impl Door {
         console: Box<dyn Console>,
         open_files: u64,
     ) -> Arc<Self> {
-        let door = Arc::new(Self {
+        let acceptor = Arc::new(Self {
             state: ArcSwap::from_pointee(State::new(&shared, shared.config(), tls, None)),
             shared,
             runtimes,
@@ -109,8 +109,8 @@ impl Door {
             console,
             predecessor: OnceLock::new(),
         });
-        door.prepare();
-        door
+        acceptor.prepare();
+        acceptor
     }
 
     /// Applies a config to the whole server, with `tls` towards clients.

@@ -8,7 +8,7 @@ use std::time::Duration;
 use tokio::net::{TcpListener, UnixListener};
 use tokio::task::JoinHandle;
 
-use super::Door;
+use super::Acceptor;
 use super::listeners::Listener;
 use crate::net::{Address, Stream};
 
@@ -17,22 +17,22 @@ const PAUSE: Duration = Duration::from_millis(50);
 
 /// Accepts connections from one listener until it is stopped.
 pub struct AcceptLoop {
-    door: Arc<Door>,
+    acceptor: Arc<Acceptor>,
     pub listener: Arc<Listener>,
     task: JoinHandle<()>,
 }
 
 impl AcceptLoop {
     /// On the first worker, so that with one worker a connection never changes threads.
-    pub fn start(door: &Arc<Door>, listener: Arc<Listener>) -> io::Result<Self> {
-        let _context = door.runtimes[0].enter();
+    pub fn start(acceptor: &Arc<Acceptor>, listener: Arc<Listener>) -> io::Result<Self> {
+        let _context = acceptor.runtimes[0].enter();
         let socket = listener.socket.try_clone()?;
         let watched = match &listener.address {
             Address::Tcp(_) => Watched::Tcp(TcpListener::from_std(socket.into())?),
             Address::Unix(_) => Watched::Unix(UnixListener::from_std(socket.into())?),
         };
-        let task = tokio::spawn(accept_forever(door.clone(), watched, listener.clone()));
-        Ok(Self { door: door.clone(), listener, task })
+        let task = tokio::spawn(accept_forever(acceptor.clone(), watched, listener.clone()));
+        Ok(Self { acceptor: acceptor.clone(), listener, task })
     }
 
     /// Leaves what is queued to whoever else has the socket.
@@ -44,13 +44,13 @@ impl AcceptLoop {
 
     /// Takes what is queued, which closing the socket would reset, and removes the socket's file.
     pub async fn close(self) {
-        let (door, listener) = (self.door.clone(), self.stop().await);
+        let (acceptor, listener) = (self.acceptor.clone(), self.stop().await);
         if let Some(file) = listener.file() {
             let _ = std::fs::remove_file(file);
         }
-        for _ in 0..door.state.load().config.listen.backlog {
+        for _ in 0..acceptor.state.load().config.listen.backlog {
             let Ok((stream, address)) = listener.accept_queued() else { break };
-            door.assign(stream, address, &listener);
+            acceptor.assign(stream, address, &listener);
         }
     }
 }
@@ -60,7 +60,7 @@ enum Watched {
     Unix(UnixListener),
 }
 
-async fn accept_forever(door: Arc<Door>, watched: Watched, listener: Arc<Listener>) {
+async fn accept_forever(acceptor: Arc<Acceptor>, watched: Watched, listener: Arc<Listener>) {
     let mut is_failing = false;
     loop {
         let accepted = match &watched {
@@ -70,7 +70,7 @@ async fn accept_forever(door: Arc<Door>, watched: Watched, listener: Arc<Listene
         match accepted {
             Ok((stream, address)) => {
                 is_failing = false;
-                door.assign(stream, address, &listener);
+                acceptor.assign(stream, address, &listener);
                 tokio::task::coop::consume_budget().await;
             }
             Err(error) if matches!(error.kind(), ErrorKind::ConnectionAborted | ErrorKind::Interrupted) => {}
@@ -84,7 +84,7 @@ async fn accept_forever(door: Arc<Door>, watched: Watched, listener: Arc<Listene
     }
 }
 
-impl Door {
+impl Acceptor {
     fn assign(self: &Arc<Self>, mut stream: Stream, address: Address, listener: &Listener) {
         let worker = self.assigned.fetch_add(1, Ordering::Relaxed) % self.runtimes.len();
         let local = listener.local(&stream);

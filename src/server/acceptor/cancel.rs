@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::time::timeout;
 
-use super::Door;
+use super::Acceptor;
 use crate::auth::startup::CancelRequest;
 use crate::config::Endpoint;
 use crate::net::{Address, Stream, resolve};
@@ -22,7 +22,7 @@ pub fn new_key(is_long: bool) -> CancelKey {
     CancelKey::random(SECRET_LENS[usize::from(is_long)])
 }
 
-impl Door {
+impl Acceptor {
     /// Returns once the request can have no more effect: the client takes the close as a sign of that.
     pub(super) async fn cancel(&self, mut request: CancelRequest) {
         let was_forwarded = request.secret.ends_with(FORWARDED);

@@ -10,7 +10,7 @@ use super::limit::{Deadline, too_many_logins};
 use super::listeners::Local;
 use super::pending::{Failure, PendingClient, Purpose};
 use super::replication::Dialed;
-use super::{ConsoleLogin, Door, State, cancel};
+use super::{Acceptor, ConsoleLogin, State, cancel};
 use crate::auth::keys::Credential;
 use crate::auth::startup::{Replication, Startup};
 use crate::auth::{AuthRequest, LoginAttempt};
@@ -34,7 +34,7 @@ enum Destination {
     Replication(ClientPermit, Box<Dialed>),
 }
 
-impl Door {
+impl Acceptor {
     pub(super) async fn receive(self: Arc<Self>, stream: Stream, address: Address, local: Local, worker: usize) {
         let (state, connected_at) = (self.state.load_full(), Instant::now());
         let client = PendingClient::new(stream, address);
