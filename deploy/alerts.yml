@@ -32,7 +32,7 @@ groups:
           summary: "Clients of {{ $labels.database }} as {{ $labels.user }} wait {{ $value | humanizeDuration }} for a backend"
 
       - alert: PgpinPoolIsMostlyHeldIdle
-        expr: pgpin_backends{state="held"} / ignoring (state) pgpin_pool_size > 0.8
+        expr: (pgpin_backends{state="held"} - ignoring (state) pgpin_pinned_backends) / pgpin_pool_size > 0.8
         for: 15m
         labels: { severity: warning }
         annotations:

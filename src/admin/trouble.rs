@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::text;
-use crate::server::{ClientState, PoolView, Shared, Snapshot};
+use crate::server::{BackendState, ClientState, PoolView, Shared, Snapshot};
 use crate::wire::PgError;
 
 /// A pool that has backends may not need another for a long time, so its last failure is news only for this long.
@@ -20,8 +20,9 @@ pub fn login_failure(view: &PoolView) -> Option<(Instant, PgError)> {
 /// What keeps each pool's queue waiting, in one snapshot.
 pub struct Obstacles<'a> {
     shared: &'a Shared,
-    /// The addresses of the pools that have a queue.
+    /// The addresses of the pools that have a queue, and of those that have a free backend.
     queueing: HashSet<usize>,
+    idling: HashSet<usize>,
     /// Backends by database, by user and by server.
     counts: [HashMap<String, usize>; 3],
 }
@@ -35,7 +36,9 @@ impl<'a> Obstacles<'a> {
                 *counts.entry(group).or_default() += view.pool.backend_count();
             }
         }
-        Self { shared, queueing: queued.map(|client| Arc::as_ptr(&client.pool).addr()).collect(), counts }
+        let free = snapshot.backends.iter().filter(|backend| backend.state == BackendState::Free);
+        let idling = free.map(|backend| Arc::as_ptr(&backend.pool).addr()).collect();
+        Self { shared, idling, queueing: queued.map(|client| Arc::as_ptr(&client.pool).addr()).collect(), counts }
     }
 
     /// `None` if nobody waits for a backend.
@@ -47,13 +50,20 @@ impl<'a> Obstacles<'a> {
         if self.shared.is_paused(None) || self.shared.is_paused(Some(&config.database)) {
             return Some("the database is paused".to_owned());
         }
-        let own = (view.pool.backend_count() >= config.size).then_some(("pool_size", config.size));
+        // Only a statement that would pin waits beside a free backend, so that it never takes the last.
+        let spent = || format!("the pinned allowance of {} is spent", view.allowance);
+        if self.idling.contains(&Arc::as_ptr(&view.pool).addr()) {
+            return Some(spent());
+        }
+        let own =
+            (view.pool.backend_count() >= config.size + view.pinned_outside).then_some(("pool_size", config.size));
         let mut shared = self.counts.iter().zip(caps(view)).filter_map(|(counts, (name, group, cap))| {
             Some((name, cap?)).filter(|(_, cap)| counts.get(&group).is_some_and(|count| count >= cap))
         });
         let reached = own.or_else(|| shared.next()).map(|(name, cap)| format!("{name} = {cap} is reached"));
         let refused = login_failure(view).map(|(_, error)| error.to_string());
-        Some(refused.or(reached).unwrap_or_else(|| "one is being opened".to_owned()))
+        let otherwise = || if view.dialling > 0 { "one is being opened".to_owned() } else { spent() };
+        Some(refused.or(reached).unwrap_or_else(otherwise))
     }
 }
 

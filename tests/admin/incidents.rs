@@ -68,3 +68,24 @@ fn activity_says_what_each_client_runs_and_waits_for() {
     late.sql("COMMIT");
     eventually("calm", || metric("pgpin_blocked_clients") + metric("pgpin_oldest_idle_transaction_seconds") == 0.0);
 }
+
+#[test]
+fn the_pinned_allowance_shows_in_the_console_the_metrics_and_the_page() {
+    let world = World::builder(2).top("pinned_pool_size = 2").start();
+    let mut console = world.pgpin().console();
+    let mut holders = [(); 4].map(|()| world.connect());
+    for (key, holder) in holders.iter_mut().enumerate() {
+        holder.send(&[query(format!("SELECT pg_try_advisory_lock({key})"))]);
+        if key < 3 {
+            holder.reply().ok();
+        }
+    }
+    let mut capacity = |columns| cells(&row(&mut console, "CAPACITY", "user", "app"), columns).join("|");
+    eventually_eq("the queue", "2|2|1", || capacity(["pinned_pool_size", "pinned_allowance", "waiting"]));
+    let mut transactions = world.crowd_of(1, "SELECT 1");
+    eventually_eq("the backends", "2|2|2", || capacity(["pool_size", "pool_backends", "pinned_backends"]));
+    assert_eq!(["pgpin_pinned_allowance", "pgpin_pinned_backends"].map(|it| world.pgpin().metric(it, "")), [2.0; 2]);
+    assert!(world.pgpin().http_get("/").1.contains("2 of 2 in use · 2 of 2 pinned outside"));
+    transactions.vacate_other_than("none");
+    eventually_eq("the wait", "app|1|the pinned allowance of 2 is spent", || capacity(["user", "waiting", "wait"]));
+}

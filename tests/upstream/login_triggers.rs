@@ -2,7 +2,7 @@
 //! `connect_query`, which pgpin treats alike.
 
 use crate::dialer::{Dialer, to_map, url};
-use crate::support::{Cluster, Database};
+use crate::support::{Cluster, Database, World};
 
 fn has_login_triggers() -> bool {
     Cluster::shared().version() >= 170_000
@@ -94,4 +94,26 @@ fn a_login_trigger_is_followed_into_its_functions_and_through_changes() {
     admin.sql("UPDATE tenants SET name = 'two'");
     let third = dialer.dial().unwrap().profile;
     expect_base("app.customer", &third.base);
+}
+
+fn world_with(body: &str) -> World {
+    match has_login_triggers() {
+        true => World::builder(1).superuser_schema(&trigger(body)).start(),
+        false => World::builder(1).database(&format!("connect_query = \"DO $$BEGIN {body}; END$$\"")).start(),
+    }
+}
+
+#[test]
+fn every_client_has_a_login_triggers_role_and_settings() {
+    let world = world_with("PERFORM set_config('app.tenant', 'one', false); SET work_mem = '7MB'; SET ROLE tenant");
+    let mut pids = Vec::new();
+    for _ in 0..3 {
+        let mut client = world.connect();
+        let state = client.query("SELECT current_user, current_setting('app.tenant'), current_setting('work_mem')");
+        assert_eq!(state.rows(), [["tenant", "one", "7MB"]]);
+        pids.push(client.sql("SELECT pg_backend_pid()"));
+        client.sql("SET ROLE none; SET work_mem = '8MB'; SET app.tenant = 'two'; SELECT pg_advisory_lock(7)");
+        client.close();
+    }
+    assert!(pids.iter().all(|pid| *pid == pids[0]), "{pids:?}");
 }

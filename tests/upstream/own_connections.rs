@@ -1,6 +1,7 @@
 //! How many connections pgpin keeps for itself, and what it does where there is no room for them.
 
-use std::thread::sleep;
+use std::collections::HashSet;
+use std::thread::{self, sleep};
 
 use pgpin::upstream::Room;
 
@@ -8,7 +9,7 @@ use crate::dialer::{Dialer, scene, to_map, url};
 use crate::scene::{CONTROL, LEASE, PAST_THE_LEASE, after, blocked, expect_end, leased};
 use crate::support::link::Fault;
 use crate::support::message::query;
-use crate::support::{Cluster, Pgpin, World, eventually, eventually_eq};
+use crate::support::{Cluster, PASSWORD, Pgpin, World, eventually, eventually_eq};
 
 fn control_roles(world: &World) -> String {
     let here = "datname = current_database()";
@@ -131,4 +132,36 @@ fn a_listener_is_named_and_takes_the_control_connections_place() {
     let names = "SELECT string_agg(application_name, ',') FROM pg_stat_activity \
         WHERE datname = current_database() AND usename = 'app'";
     eventually_eq("pgpin's connections", "pgpin listen", || admin.sql(names));
+}
+
+#[test]
+fn many_roles_stay_within_one_cap_with_all_of_pgpins_connections() {
+    const CAP: usize = 3;
+    let cluster = Cluster::start();
+    let roles: Vec<_> = (0..8).map(|number| format!("role_{number}")).collect();
+    let db = cluster.database();
+    let mut admin = db.admin();
+    roles.iter().for_each(|role| drop(admin.sql(format!("CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'"))));
+    let pgpin = Pgpin::toml(&format!(
+        "listen = ['127.0.0.1:{{port}}']\nauth.method = 'postgres'\n[databases.db]\nurl = '{}'\nmax_backends = {CAP}",
+        url(cluster.port, &db.name)
+    ));
+    // A backend that pgpin has closed may take a moment to exit, so only those that last are counted.
+    let mut pids = || -> HashSet<_> {
+        admin.query("SELECT pid FROM pg_stat_activity WHERE usename LIKE 'role%'").rows().into_iter().collect()
+    };
+    let mut most = 0;
+    thread::scope(|scope| {
+        let work = |role| {
+            let mut client = pgpin.login("db").user(role).param("DateStyle", "German").connect();
+            (0..5).for_each(|_| assert_eq!(client.sql("SELECT current_user FROM pg_sleep(0.2)"), role));
+        };
+        let clients: Vec<_> = roles.iter().map(|role| scope.spawn(move || work(role))).collect();
+        while !clients.iter().all(|client| client.is_finished()) {
+            let before = pids();
+            sleep(LEASE / 20);
+            most = most.max(pids().intersection(&before).count());
+        }
+    });
+    assert!((1..=CAP).contains(&most), "{most} connections");
 }

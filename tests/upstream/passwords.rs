@@ -3,7 +3,7 @@
 use pgpin::upstream::PasswordId;
 
 use crate::dialer::{Dialer, password, url};
-use crate::support::{Client, Cluster, Login, PASSWORD, Pgpin, eventually_eq};
+use crate::support::{Client, Cluster, Login, PASSWORD, Pgpin, eventually, eventually_eq};
 
 struct Scene {
     dialer: Dialer,
@@ -89,4 +89,36 @@ fn a_login_is_refused_as_postgres_would_refuse_it() {
         eventually_eq(undo, None, || outcome(pgpin.login(&db.name)));
     }
     assert_eq!(open.sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_new_password_and_a_termination_end_the_old_sessions_for_good() {
+    let cluster = Cluster::start();
+    let db = cluster.database();
+    let (pgpin, mut admin) = (Pgpin::url(&url(cluster.port, &db.name)), cluster.admin());
+    let log_in = |password: &str| {
+        let mut client = pgpin.login(&db.name).password(password).connect();
+        client.sql("SELECT 1");
+        client
+    };
+    let terminate = |admin: &mut Client| {
+        let noticed = || pgpin.log().matches("due to administrator command").count();
+        let before = noticed();
+        admin.sql("SELECT count(pg_terminate_backend(pid)) FROM pg_stat_activity WHERE usename = 'app'");
+        eventually("pgpin to notice", || noticed() > before);
+    };
+    let is_ended = |client: &mut Client| client.try_query("SELECT 1").is_err();
+
+    let mut first = [log_in(PASSWORD), log_in(PASSWORD)];
+    admin.sql("ALTER ROLE app PASSWORD 'second'");
+    terminate(&mut admin);
+    let mut second = log_in("second");
+    assert!(first.iter_mut().all(is_ended));
+
+    admin.sql("ALTER ROLE app PASSWORD 'third'");
+    let mut third = log_in("third");
+    assert_eq!(second.sql("SELECT 1"), "1", "a rotation alone");
+    terminate(&mut admin);
+    assert!(is_ended(&mut second));
+    assert_eq!(third.sql("SELECT 1"), "1");
 }

@@ -44,6 +44,7 @@ pub enum Action {
 pub enum View {
     Activity,
     Hosts,
+    Capacity,
     Locks,
     Pins,
     Usage,
@@ -72,9 +73,10 @@ pub enum View {
 }
 
 impl View {
-    pub const NAMED: [(&'static str, Self); 26] = [
+    pub const NAMED: [(&'static str, Self); 27] = [
         ("ACTIVITY", Self::Activity),
         ("HOSTS", Self::Hosts),
+        ("CAPACITY", Self::Capacity),
         ("LOCKS", Self::Locks),
         ("PINS", Self::Pins),
         ("USAGE", Self::Usage),

@@ -33,6 +33,8 @@ pub struct Labelled(HashSet<Labels>);
 struct Figures {
     stats: Stats,
     size: usize,
+    allowance: usize,
+    pinned_outside: usize,
     paused: bool,
     clients: usize,
     waiting: usize,
@@ -68,7 +70,11 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, labelled: &mu
     page.single("draining", "1 while pgpin is shutting down.", &[], admin.is_ending().into());
     page.single("max_clients", "The limit on clients.", &[], shared.config().limits.clients);
 
-    page.gauge("pool_size", "The most backends that the pool may have, reserve aside.", |pool| pool.size as f64);
+    page.gauge("pool_size", "The most backends for transactions, reserve aside.", |pool| pool.size as f64);
+    page.gauge("pinned_allowance", "How many backends may now be pinned outside pool_size.", |pool| {
+        pool.allowance as f64
+    });
+    page.gauge("pinned_backends", "Backends that are pinned outside pool_size.", |pool| pool.pinned_outside as f64);
     page.gauge("paused", "1 while the pool is paused.", |pool| pool.paused.into());
     page.gauge("clients", "Connected clients.", |pool| pool.clients as f64);
     page.gauge("waiting_clients", "Clients that wait in pgpin.", |pool| pool.waiting as f64);
@@ -115,6 +121,8 @@ fn gather(shared: &Shared, snapshot: &Snapshot, scan: &LockScan, labelled: &mut 
         let figures = pools.entry(labelled.labels(own(&view.pool))).or_default();
         figures.stats.merge(&view.stats);
         figures.size += config.size;
+        figures.allowance += view.allowance;
+        figures.pinned_outside += view.pinned_outside;
         figures.paused |= shared.is_paused(None) || shared.is_paused(Some(&config.database));
         figures.clients += view.clients;
         figures.waiting += view.waiting;

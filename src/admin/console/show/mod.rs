@@ -95,6 +95,7 @@ impl<'a> Facts<'a> {
         let none = || Table::of::<()>(&[]);
         match view {
             View::Activity => holders::activity(self),
+            View::Capacity => pools::capacity(self),
             View::Hosts => hosts::hosts(self),
             View::Locks => holders::locks(&self.scan),
             View::Pins => holders::pins(&self.snapshot),

@@ -1,4 +1,4 @@
-//! PgBouncer's `SHOW POOLS`, `SHOW DATABASES`, `SHOW USERS` and `SHOW LISTS`.
+//! `SHOW CAPACITY`, and PgBouncer's `SHOW POOLS`, `SHOW DATABASES`, `SHOW USERS` and `SHOW LISTS`.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -7,6 +7,7 @@ use super::Facts;
 use crate::admin::CONSOLE;
 use crate::admin::console::table::Table;
 use crate::admin::history::{PoolKey, Use};
+use crate::admin::trouble::Obstacles;
 use crate::config::{Config, Database, Endpoint, PoolMode, PoolSettings, Timeout, Url, Word};
 
 /// How many connections a database or a user has.
@@ -27,6 +28,23 @@ struct PoolRow {
     free: usize,
     cleaning: usize,
     dialling: usize,
+}
+
+/// What each pool may have, and has.
+pub fn capacity(facts: &Facts<'_>) -> Table {
+    let obstacles = Obstacles::new(facts.shared, &facts.snapshot);
+    Table::of(&facts.snapshot.pools)
+        .column("database", |view| view.pool.config().database.clone())
+        .column("user", |view| view.pool.config().user.clone())
+        .column("session_url", |view| view.pool.is_session_route())
+        .column("pool_size", |view| view.pool.config().size)
+        .column("pool_backends", |view| view.pool.backend_count().saturating_sub(view.pinned_outside))
+        .column("pinned_pool_size", |view| view.pool.config().pinned_size.to_string())
+        .column("pinned_allowance", |view| view.allowance)
+        .column("pinned_backends", |view| view.pinned_outside)
+        .column("waiting", |view| view.waiting)
+        .column("wait", |view| obstacles.of(view))
+        .done()
 }
 
 /// Exporters label by database and user, so the pool that serves a `session_url` shares its twin's row.

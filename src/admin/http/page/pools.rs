@@ -40,7 +40,7 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, choice: &Choice) -> Markup {
         div.pools {
             @for (key, view) in shown {
                 @let (config, now) = (view.pool.config(), uses.get(key).copied().unwrap_or_default());
-                @let in_use = (now.backends() - now.free) as usize;
+                @let in_use = ((now.backends() - now.free) as usize).saturating_sub(view.pinned_outside);
                 article.card {
                     h3 {
                         (key.database) span.meta { " / " (key.user) }
@@ -50,7 +50,9 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, choice: &Choice) -> Markup {
                         @if admin.shared.is_disabled(&key.database) { span.badge.paused { "disabled" } }
                     }
                     p.meta {
-                        (in_use) " of " (config.size) " in use · " (view.clients) " clients"
+                        (in_use) " of " (config.size) " in use · "
+                        @if view.pinned_outside > 0 { (view.pinned_outside) " of " (view.allowance) " pinned outside · " }
+                        (text::count(view.clients, "client"))
                         @if view.waiting > 0 {
                             " · " strong { (view.waiting) " waiting, up to " (text::duration(view.oldest_wait)) }
                         }
