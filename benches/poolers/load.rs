@@ -80,25 +80,27 @@ impl Figures {
     }
 }
 
-/// Drives all `clients` from this thread.
-pub fn steady(clients: Vec<Client>, units: Vec<Unit>, window: Window) -> Result<Tally, String> {
+/// Drives all `clients` from this thread. Each sends the requests of a unit on its connections in turn.
+pub fn steady(clients: Vec<Vec<Client>>, units: Vec<Unit>, window: Window) -> Result<Tally, String> {
     let shared = Rc::new((units, RefCell::new(vec![0; 256 << 10]), RefCell::new(Tally::new())));
     let count = clients.len();
-    let drive = |index: usize, client| {
+    let drive = |index: usize, client: Vec<Client>| {
         let shared = shared.clone();
         async move {
             let (units, buffer, tally) = &*shared;
-            let (mut connection, mut random) = (Connection::new(client)?, fastrand::Rng::with_seed(index as u64));
+            let mut connections = client.into_iter().map(Connection::new).collect::<Result<Vec<_>, _>>()?;
+            let mut random = fastrand::Rng::with_seed(index as u64);
             while !window.is_over() {
                 let began = Instant::now();
                 // Where the number of clients divides that of the units, no two clients ever want the same lock or row.
-                for request in &units[(index + count * random.usize(..units.len())) % units.len()] {
-                    connection.exchange(request, buffer).await?;
+                let unit = &units[(index + count * random.usize(..units.len())) % units.len()];
+                for (request, turn) in unit.iter().zip((0..connections.len()).cycle()) {
+                    connections[turn].exchange(request, buffer).await?;
                 }
                 tally.borrow_mut().note(began, window);
             }
             // Ten thousand disconnects must not compete with the last units.
-            std::io::Result::Ok(connection)
+            std::io::Result::Ok(connections)
         }
     };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -145,13 +147,20 @@ pub fn passers_by(login: &Login, window: Window) -> Result<(), String> {
     Ok(())
 }
 
+/// One thread of a job runner, which keeps a job's lock while it works on something other than the database.
+pub fn run_jobs(login: &Login, key: usize, window: Window) -> Result<(), String> {
+    let mut client = arrive(login, &[])?;
+    while !window.is_over() {
+        for (function, pause) in [("pg_try_advisory_lock", 50), ("pg_advisory_unlock", 0)] {
+            client.try_query(format!("SELECT {function}({key})")).map_err(describe)?;
+            thread::sleep(Duration::from_millis(pause));
+        }
+    }
+    Ok(())
+}
+
 /// Logs in and sends `requests`, none of which may fail.
 pub fn arrive(login: &Login, requests: &[Vec<u8>]) -> Result<Client, String> {
-    let describe = |failure| match failure {
-        Failure::Closed(Some(error)) => error.to_string(),
-        Failure::Closed(None) => "the connection was closed".to_owned(),
-        Failure::TimedOut => "a request was never answered".to_owned(),
-    };
     let mut client = login.try_connect().map_err(describe)?;
     for request in requests {
         if let Some(error) = client.try_ask(std::slice::from_ref(request)).map_err(describe)?.error() {
@@ -159,6 +168,14 @@ pub fn arrive(login: &Login, requests: &[Vec<u8>]) -> Result<Client, String> {
         }
     }
     Ok(client)
+}
+
+fn describe(failure: Failure) -> String {
+    match failure {
+        Failure::Closed(Some(error)) => error.to_string(),
+        Failure::Closed(None) => "the connection was closed".to_owned(),
+        Failure::TimedOut => "a request was never answered".to_owned(),
+    }
 }
 
 fn visit(login: &Login, request: Vec<u8>, farewell: &[u8]) -> Result<(), String> {

@@ -72,7 +72,11 @@ fn run(options: &Options) -> Result<(), String> {
     println!("{:28} {:>9} {:>9} {:>9} {:>11} {:>9}", "", "units/s", "p50 ms", "p99 ms", "CPU us/unit", "peak MiB");
     let (mut medians, mut pgpin_failed) = (BTreeMap::new(), false);
     for workload in &workloads {
-        let present = contenders.iter().enumerate().filter(|(_, one)| one.kind != Kind::Direct || workload.direct);
+        let present = contenders.iter().enumerate().filter(|(_, one)| match one.kind {
+            Kind::Direct => workload.direct,
+            Kind::Pgpin => true,
+            _ => workload.peers,
+        });
         let mut turns: Vec<_> = present.map(|(index, contender)| (index, contender, Vec::new())).collect();
         let stage = Stage::set(workload);
         for _ in 0..options.rounds.get() {

@@ -56,6 +56,11 @@ impl<'a> Stage<'a> {
         let _holders = gather(workload.lock_holders, |n| {
             load::arrive(&login(n), &[query(format!("SELECT pg_advisory_lock({n}, n) FROM generate_series(1, 10) n"))])
         })?;
+        let _listeners = gather(workload.job_threads / 5, |n| load::arrive(&login(n), &[query("LISTEN jobs")]))?;
+        let leadership = [query("SELECT pg_advisory_lock(-1)")];
+        let _leader = gather(workload.standbys.min(1), |_| load::arrive(&self.database.login(), &leadership))?;
+        let mut standbys = gather(workload.standbys, |n| load::arrive(&login(n), &[]))?;
+        standbys.iter_mut().for_each(|standby| standby.send(&leadership));
         let setup = [vec![query("SELECT 1")], (workload.setup)()].concat();
         // Some peers fail one login to Postgres in a few hundred, and so would never get a thousand pools open.
         let retries = if contender.kind == Kind::Pgpin { 0 } else { 2 };
@@ -65,12 +70,16 @@ impl<'a> Stage<'a> {
 
         match workload.traffic {
             Traffic::Steady { variants, unit } => {
-                let (clients, units) = (clients(workload.clients)?, (0..variants).map(unit).collect());
-                let (window, visitor) = (Window::soon(length), login(0));
+                let connect = |client| gather(workload.connections, |_| persist(client));
+                let clients = (0..workload.clients).map(connect).collect::<Result<_, _>>()?;
+                let units = (0..variants).map(unit).collect();
+                let (window, visitor) = (Window::soon(length), &login(0));
                 thread::scope(|scope| {
-                    let passers_by = scope.spawn(|| load::passers_by(&visitor, window));
+                    let run_jobs = |key| scope.spawn(move || load::run_jobs(visitor, key, window));
+                    let mut others: Vec<_> = (0..workload.job_threads).map(run_jobs).collect();
+                    others.push(scope.spawn(|| load::passers_by(visitor, window)));
                     let figures = observe(process, window, || load::steady(clients, units, window))?;
-                    passers_by.join().unwrap().map(|()| figures)
+                    others.into_iter().try_for_each(|other| other.join().unwrap()).map(|()| figures)
                 })
             }
             Traffic::Churn { request, farewell } => {

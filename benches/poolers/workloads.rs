@@ -39,6 +39,14 @@ pub struct Workload {
     pub open_transactions: usize,
     /// Further clients of the pooler that each sit on ten advisory locks meanwhile.
     pub lock_holders: usize,
+    /// How many connections each client has. The requests of a unit go to them in turn.
+    pub connections: usize,
+    /// Further clients that meanwhile take a lock, work elsewhere for 50 ms, and unlock. Each five have a listener.
+    pub job_threads: usize,
+    /// Further clients that wait meanwhile for a lock that is held from outside.
+    pub standbys: usize,
+    /// Whether a pooler that loses locks can take this load at all.
+    pub peers: bool,
     /// Whether Postgres can take this load with no pooler.
     pub direct: bool,
     /// The workload that this one is ten times the size of.
@@ -58,7 +66,7 @@ pub enum Traffic {
 pub type Unit = Vec<Vec<u8>>;
 
 pub fn all() -> Vec<Workload> {
-    [core(), width(), scale()].into_iter().flatten().collect()
+    [core(), width(), capacity(), scale()].into_iter().flatten().collect()
 }
 
 fn core() -> Vec<Workload> {
@@ -139,6 +147,29 @@ fn width() -> Vec<Workload> {
     ]
 }
 
+fn capacity() -> Vec<Workload> {
+    vec![
+        Workload {
+            connections: 2,
+            ..steady("job_fleet", "50 workers try-lock on one connection and query on another", 5000, |key| {
+                let (lock, unlock) = ("SELECT pg_try_advisory_lock($1)", "SELECT pg_advisory_unlock($1)");
+                vec![unnamed(lock, key), unnamed(LOOKUP, account(key)), unnamed(unlock, key)]
+            })
+        },
+        Workload { clients: 4, job_threads: 10, ..reads("beside_jobs", "4 clients read beside two job runners") },
+        Workload {
+            clients: 20,
+            pool_size: 20,
+            standbys: 10,
+            peers: false,
+            ..steady("hot_key", "20 workers take turns on one lock, beside ten standbys on another", 1, |_| {
+                let (lock, unlock) = ("SELECT pg_advisory_lock($1)", "SELECT pg_advisory_unlock($1)");
+                vec![unnamed(lock, 1), query("SELECT pg_sleep(0.002)"), unnamed(unlock, 1)]
+            })
+        },
+    ]
+}
+
 fn scale() -> Vec<Workload> {
     let clients = |name, about, clients| Workload { clients, direct: false, ..reads(name, about) };
     let pools = |name, about, pools| Workload { pools, clients: pools, pool_size: 1, ..reads(name, about) };
@@ -173,6 +204,10 @@ fn steady(name: &'static str, about: &'static str, variants: usize, unit: fn(usi
         latency: Duration::ZERO,
         open_transactions: 0,
         lock_holders: 0,
+        connections: 1,
+        job_threads: 0,
+        standbys: 0,
+        peers: true,
         direct: true,
         ten_times: None,
     }

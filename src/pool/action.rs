@@ -4,7 +4,7 @@ use super::growth::Dial;
 use super::keys::{BackendKey, ClientKey, PoolKey};
 use super::member::CloseReason;
 use super::quota::Cap;
-use crate::session::Want;
+use super::request::Request;
 
 #[derive(Debug)]
 pub enum Action {
@@ -12,7 +12,7 @@ pub enum Action {
     Attach {
         client: ClientKey,
         backend: BackendKey,
-        want: Option<Want>,
+        request: Request,
         has_awaited_lock: bool,
     },
     /// Send the requests of the backend's riders in one write.

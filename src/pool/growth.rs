@@ -102,6 +102,10 @@ impl Growth {
         self.asked_until.take().is_some()
     }
 
+    pub fn has_measured(&self) -> bool {
+        !matches!(self.room, Room::Unknown)
+    }
+
     pub fn knows_room(&self, now: Instant) -> bool {
         matches!(self.room, Room::Measured(at) if now < at + ROOM_LIFETIME)
     }

@@ -19,6 +19,12 @@ pub struct Ticket {
     number: u64,
 }
 
+impl Ticket {
+    pub fn line(&self) -> u64 {
+        self.line
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Lines(Mutex<Tickets>);
 

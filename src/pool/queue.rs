@@ -23,7 +23,8 @@ pub enum Stage {
     Ready,
     /// For a backend that fits, as the free ones did not. It holds up nobody.
     Unfit,
-    /// For a backend past `pool_size`, as another connection of its program has stalled the pool.
+    /// For a backend past `pool_size`, as another connection of its program has stalled the pool, or as it
+    /// cancels or ends another session.
     Relief,
 }
 

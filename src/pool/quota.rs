@@ -14,8 +14,8 @@ use crate::config::PinnedSize;
 pub use crate::upstream::Cap;
 
 /// The most that `pinned_pool_size = "auto"` allows on one server.
-const MAX_AUTO: usize = 100;
-/// The most backends that a stalled pool opens for the program that has stalled it.
+pub const MAX_AUTO_ALLOWANCE: usize = 100;
+/// The most backends that a full pool opens for clients that may be what ends its wait.
 const MAX_RELIEF: usize = 2;
 
 #[derive(Debug, Default)]
@@ -105,7 +105,7 @@ pub struct Limits {
 pub enum Place {
     Pool,
     Allowance,
-    /// It was opened for the program that has stalled the pool.
+    /// It was opened for a client that may be what ends a full pool's wait.
     Relief,
     /// It has been told to end, and counts only in the shared caps until it has.
     Closing,
@@ -156,7 +156,7 @@ impl Quota {
     /// Takes note of how many more connections the server has room for.
     pub fn set_room(&self, room: isize) {
         let pinned = self.limits.load().caps.usage(Cap::Server).pinned.get();
-        self.auto_limit.store(pinned.saturating_add_signed(room).min(MAX_AUTO), SeqCst);
+        self.auto_limit.store(pinned.saturating_add_signed(room).min(MAX_AUTO_ALLOWANCE), SeqCst);
     }
 
     pub fn backends(&self) -> usize {
@@ -308,7 +308,7 @@ mod tests {
         assert!(!quota.leave_pool(&mut permit));
         quota.set_room(5000);
         assert!(quota.leave_pool(&mut permit));
-        assert_eq!((quota.allowance(), quota.vacancies()), (MAX_AUTO, 1));
+        assert_eq!((quota.allowance(), quota.vacancies()), (MAX_AUTO_ALLOWANCE, 1));
         quota.set_room(-3);
         assert_eq!(quota.allowance(), 0);
     }

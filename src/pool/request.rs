@@ -1,6 +1,6 @@
 //! What a client with no backend asks for.
 
-use crate::session::{LockKey, Want};
+use crate::session::{AwaitedLock, Want};
 use crate::sql::Effects;
 
 /// The effects with which a statement plainly makes its client a holder.
@@ -24,14 +24,7 @@ pub enum Claim {
     /// It will hold something that outlasts the transaction.
     Holds,
     /// It may block on an advisory lock.
-    Waits(LockWait),
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct LockWait {
-    /// The same for all requests that are sure to wait for one lock.
-    pub line: Option<u64>,
-    pub key: Option<LockKey>,
+    Waits(AwaitedLock),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -179,6 +179,10 @@ impl Tenure {
         self.is_leaving = true;
     }
 
+    pub fn line(&self) -> Option<u64> {
+        self.ticket.as_ref().map(Ticket::line)
+    }
+
     /// The client's place in a lock's line.
     #[inline]
     pub fn take_ticket(&mut self) -> Option<Ticket> {

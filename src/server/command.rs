@@ -57,12 +57,14 @@ pub struct CancelKey {
 }
 
 impl CancelKey {
+    /// Linux's. The pids that pgpin makes up are higher, so that none is ever taken for a backend's.
+    pub const HIGHEST_REAL_PID: i32 = 1 << 22;
+
     /// An unguessable key: 4 bytes of secret for protocol 3.0, 32 for 3.2.
     pub fn random(secret_len: usize) -> Self {
         let mut secret = vec![0; secret_len].into_boxed_slice();
         rand::fill(&mut secret[..]);
-        // Above Linux's highest pid, so that `pg_cancel_backend` on it can hit nobody.
-        Self { pid: rand::random_range((1 << 22) + 1..=i32::MAX), secret }
+        Self { pid: rand::random_range(Self::HIGHEST_REAL_PID + 1..=i32::MAX), secret }
     }
 
     pub fn matches(&self, other: &Self) -> bool {

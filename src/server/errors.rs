@@ -42,6 +42,10 @@ pub fn cancelled() -> PgError {
     PgError::verbatim(SqlState::QUERY_CANCELED, "canceling statement due to user request")
 }
 
+pub fn terminated() -> PgError {
+    PgError::verbatim(SqlState::ADMIN_SHUTDOWN, "terminating connection due to administrator command")
+}
+
 pub fn closing(is_shutdown: bool) -> PgError {
     let why = if is_shutdown { "shutting down" } else { "this database or user is no longer configured" };
     PgError::new(SqlState::ADMIN_SHUTDOWN, why).detail("The connection held nothing.").hint("Connect again.")

@@ -262,7 +262,7 @@ impl Shared {
         (0..self.workers.len()).for_each(|worker| self.post(worker, message()));
     }
 
-    async fn ask<T>(&self, message: impl Fn(oneshot::Sender<T>) -> Message) -> Vec<T> {
+    pub(super) async fn ask<T>(&self, message: impl Fn(oneshot::Sender<T>) -> Message) -> Vec<T> {
         let ask_one = |worker| {
             let (reply, answer) = oneshot::channel();
             self.post(worker, message(reply));

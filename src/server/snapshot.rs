@@ -87,6 +87,8 @@ pub struct ClientView {
     /// When it entered that state. For an idle client this is its true idle time, whatever heartbeats hide.
     pub since: Instant,
     pub backend: Option<BackendId>,
+    /// The same for the clients of one pool that are known to wait for one lock, in pgpin or in Postgres.
+    pub line: Option<u64>,
     pub pins: Pins,
     /// When it got the backend that it has now.
     pub attached_at: Option<Instant>,

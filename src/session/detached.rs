@@ -1,14 +1,10 @@
 //! A client with no backend: what pgpin can answer itself, what needs a backend, and how that is refused.
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
-
-use foldhash::quality::FixedState;
 
 use super::client::{Session, Skip, Unsent};
 use super::env::Env;
 use super::intent::Intent;
-use super::locks::{LockKey, awaited_call, lock_key};
 use super::marks::Need;
 use super::message::{Message, bind_of, ride_len};
 use super::statements::Statement;
@@ -55,6 +51,8 @@ pub struct Want {
     pub lone: bool,
     /// It is one call of a lock function, and nothing else.
     pub plain: bool,
+    /// It is one call of `pg_cancel_backend` or `pg_terminate_backend`, and nothing else.
+    pub signals: bool,
     pub ride: Option<Ride>,
 }
 
@@ -148,6 +146,7 @@ impl Session {
                 runs,
                 lone: hints.lone,
                 plain: intent.lock_call().is_some_and(|call| call.plain && !call.is_wrapped),
+                signals: hints.details.as_ref().is_some_and(|details| details.signal.is_some()),
                 ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
             };
             (
@@ -161,17 +160,6 @@ impl Session {
             self.sequences.note_read();
         }
         Ok(want)
-    }
-
-    /// The key for which the request at the start of `input` would wait, if it is plain to see, and a number that is
-    /// the same for requests that wait for the same one.
-    pub fn awaited_key(&mut self, input: &[u8], env: &Env<'_>) -> (Option<LockKey>, u64) {
-        let found = self.with_intent(input, env, |intent, _| {
-            let key = awaited_call(intent).and_then(|_| lock_key(intent));
-            let written = key.is_none().then(|| (intent.text, intent.bind.map(|bind| bind.arguments)));
-            (key, FixedState::default().hash_one((key, written, intent.lock_call().map(|call| call.shared))))
-        });
-        found.ok().flatten().unwrap_or_default()
     }
 
     fn with_intent<T>(

@@ -16,6 +16,7 @@
 //! | `statements`, `prepared`, `copies` | a client's prepared statements, and a backend's copies of them |
 //! | `marks`, `plans`, `sequences` | what a backend keeps of earlier clients |
 //! | `prologue`, `lessons` | moving a transaction that has only made settings; what a pool has learnt |
+//! | `waits` | the advisory lock that a request would wait for |
 //! | `signal` | `pg_cancel_backend` and `pg_terminate_backend` of a client's pid |
 //! | `pooler` | what changes behind a transaction pooler |
 //! | `cleanup` | what happens when a client vanishes |
@@ -57,6 +58,7 @@ mod statements;
 mod submit;
 mod timers;
 mod unresolved;
+mod waits;
 mod writer;
 
 pub use backend::{Backend, Fit, Standing};
@@ -73,3 +75,4 @@ pub use rules::{DEFERRABLE, IdleKind, IdleLimits, Rules};
 pub use signal::Signal;
 pub use start::Stop;
 pub use statements::KnownStatements;
+pub use waits::{AwaitedLock, WAIT_LIMITS};

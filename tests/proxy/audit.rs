@@ -47,3 +47,20 @@ fn ask_always_pins_even_such_a_lock() {
     owner.sql(HARMLESS);
     expect_pinned_by_lock(&world, &mut owner);
 }
+
+#[test]
+fn the_audit_spares_a_client_that_never_used_the_backend() {
+    let world = World::builder(41).link().top("audit_interval = \"1s\"").start();
+    world.link().rewrite(HARMLESS, "SELECT pg_advisory_lock(7)");
+    // So many that no small hash of a backend's number could tell them all apart.
+    let mut holders: Vec<_> = (0..40).map(|_| world.connect()).collect();
+    for (key, holder) in (100..).zip(&mut holders) {
+        holder.sql(format!("SELECT pg_advisory_lock({key})"));
+    }
+    let mut owner = world.connect();
+    owner.sql(HARMLESS);
+    owner.wait_for_close();
+    for (key, holder) in (100..).zip(&mut holders) {
+        assert_eq!(holder.sql(format!("SELECT pg_advisory_unlock({key})")), "t");
+    }
+}

@@ -148,3 +148,21 @@ fn a_cancel_behind_a_bare_flush_spares_the_next_statement() {
     world.link().set_delay(Duration::ZERO);
     assert_eq!(client.sql("SELECT 2"), "2");
 }
+
+#[test]
+fn a_cancel_never_lands_on_pgpins_own_repairs() {
+    let world = World::builder(1).link().start();
+    let mut client = world.login().param("work_mem", "5MB").connect();
+    client.sql("SELECT pg_advisory_lock(7)");
+    world.link().set_delay(Duration::from_millis(1));
+    // Each of them takes the startup setting or the lease with it, and pgpin puts that back before it answers.
+    let resets = ["DO $$BEGIN RESET ALL; END$$", "SET idle_session_timeout = '1h'", "DISCARD ALL"];
+    for (round, reset) in (0..150).zip(resets.iter().cycle()) {
+        client.send(&[query(reset)]);
+        thread::sleep(Duration::from_micros(round * 40));
+        client.cancel();
+        let outcome = client.reply().outcome();
+        assert!(["", "57014"].contains(&outcome.as_str()), "{outcome}");
+        assert_eq!(client.sql("SELECT pg_advisory_lock(7); SHOW work_mem"), "5MB");
+    }
+}

@@ -353,3 +353,66 @@ fn a_transaction_that_is_merely_suspect_counts_as_no_holder() {
     }
     assert_eq!(world.advisory_locks(true), 1);
 }
+
+#[test]
+fn standbys_on_one_key_take_two_backends_and_get_it_in_order() {
+    let take = "CREATE FUNCTION take(k int) RETURNS void LANGUAGE sql AS 'SELECT pg_advisory_lock(k)'";
+    let world = World::builder(2).top(ALLOWANCE).top("threads = 3").schema(take).start();
+    let limitless = ["SET LOCAL statement_timeout = 0", "SET LOCAL lock_timeout = 0"].map(|sql| extended(sql, &[]));
+    for wait in [
+        query(WAIT),
+        [extended("SELECT pg_advisory_lock($1)", &["7"]), sync()].concat(),
+        [extended("SELECT take($1)", &["7"]), sync()].concat(),
+        [limitless.concat(), extended("SELECT pg_catalog.pg_advisory_lock($1)", &["7"]), sync()].concat(),
+    ] {
+        println!("{}", wait.escape_ascii());
+        world.observe(WAIT);
+        let arrive = |count: usize| {
+            let mut standby = world.connect();
+            standby.send(std::slice::from_ref(&wait));
+            eventually_eq("waiters in Postgres", count.min(2), || world.advisory_locks(false));
+            world.wait_for_queue(count.saturating_sub(2));
+            standby
+        };
+        let standbys: Vec<_> = (1..=12).map(arrive).collect();
+        assert_eq!(world.advisory_locks(false), 2);
+        world.observe("SELECT pg_advisory_unlock(7)");
+        for (mut standby, behind) in standbys.into_iter().zip((0..12).rev()) {
+            standby.reply().ok();
+            eventually_eq("waiters in Postgres", behind.min(2), || world.advisory_locks(false));
+            standby.close();
+        }
+        world.expect_no_locks();
+    }
+}
+
+#[test]
+fn the_limit_that_a_batch_sets_replaces_the_sessions_in_line() {
+    let (world, _waiters) = line_begun(World::builder(2));
+    let ask = |limit: &str| {
+        let mut client = world.login().param("lock_timeout", "100").connect();
+        client.send(&[extended(format!("SET LOCAL lock_timeout = {limit}"), &[]), extended(WAIT, &[]), sync()]);
+        client
+    };
+    let (mut patient, mut hasty) = (ask("0"), ask("'400ms'"));
+    let reply = hasty.reply();
+    assert!(reply.outcome() == "55P03" && reply.error().unwrap().message().contains("400ms"), "{reply:?}");
+    assert_eq!(patient.reply_within(Duration::from_millis(1)), None);
+    assert_eq!(world.advisory_locks(false), 2);
+}
+
+#[test]
+fn a_call_that_may_not_run_or_may_mean_another_key_stands_in_no_line() {
+    let schema = "CREATE FUNCTION mine() RETURNS void LANGUAGE sql
+        AS $$SELECT pg_advisory_lock(current_setting('app.key')::int)$$";
+    let (world, _waiters) = line_begun(World::builder(2).schema(schema));
+    assert_eq!(world.connect().query(format!("{WAIT} WHERE false")).ok().rows().len(), 0);
+    let with_key = |key| {
+        let mut client = world.login().param("app.key", key).connect();
+        client.send(&[query("SELECT mine()")]);
+        client
+    };
+    let _standbys = ["7"; 3].map(with_key);
+    eventually_eq("waiters in Postgres", 5, || world.advisory_locks(false));
+    with_key("8").reply().ok();
+}

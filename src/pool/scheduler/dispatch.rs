@@ -68,7 +68,9 @@ impl Scheduler {
             }
             return Some(Action::WakeWorkers(pool));
         }
-        let measures = first.is_some() && shard.rules.measures_room && shard.growth.start_measuring(self.now);
+        // The first holder has it measured too, so that the allowance is known before it is needed.
+        let needs_room = first.is_some() || (!shard.holders_inside.is_empty() && !shard.growth.has_measured());
+        let measures = needs_room && shard.rules.measures_room && shard.growth.start_measuring(self.now);
         measures.then_some(Action::MeasureRoom(pool))
     }
 

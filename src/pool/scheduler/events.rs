@@ -12,13 +12,13 @@ use crate::pool::keys::{BackendKey, ClientKey, PoolKey};
 use crate::pool::member::{Blocked, Member};
 use crate::pool::queue::{Admission, End, Stage, Waiting};
 use crate::pool::quota::{Cap, Quota};
-use crate::pool::request::{Claim, LockWait, Request};
+use crate::pool::request::{Claim, Request};
 use crate::pool::rules::{Capacity, Rules};
 use crate::pool::sessions::Sessions;
-use crate::session;
+use crate::session::{self, AwaitedLock};
 
-/// A cancel waits until this long after the backend was handed over, so that it cannot hit the replay of settings.
-const REPLAY_TIME: Duration = Duration::from_millis(20);
+/// Postgres ignores a cancel that overtakes its statement, so none is sent this soon after a backend was handed over.
+const HEAD_START: Duration = Duration::from_millis(20);
 /// A pool that has left a backend free for this long gives it up to any pool that needs its place under a cap.
 const UNNEEDED_AFTER: Duration = Duration::from_millis(100);
 
@@ -113,10 +113,14 @@ impl Scheduler {
     }
 
     pub fn end_stall(&mut self, pool: PoolKey) {
-        let shard = &mut self.shards[pool];
-        shard.relieved.clear();
-        while let Some(waiter) = shard.queue.first(Stage::Relief) {
-            shard.queue.advance(waiter, Stage::Ready);
+        let Shard { relieved, queue, .. } = &mut self.shards[pool];
+        for client in relieved.drain(..) {
+            if let Some((own, ClientState::Waiting(waiter))) = self.assignments.client(client)
+                && own == pool
+                && queue.get(waiter).stage == Stage::Relief
+            {
+                queue.advance(waiter, Stage::Ready);
+            }
         }
     }
 }
@@ -159,11 +163,13 @@ impl Scheduler {
         let shard = &mut self.shards[pool];
         let mut admission = Admission::default();
         let mut stage = match request.claim {
+            // The statement that it would end may be what keeps the pool full.
+            Claim::None if request.want.is_some_and(|want| want.signals) => Stage::Relief,
             Claim::None if shard.relieved.contains(&client) => Stage::Relief,
             Claim::None => Stage::Ready,
             Claim::Holds | Claim::Waits(_) => Stage::Allowance,
         };
-        if let Claim::Waits(LockWait { line: Some(line), .. }) = request.claim {
+        if let Claim::Waits(AwaitedLock { line: Some(line), .. }) = request.claim {
             let (ticket, is_in_front) = shard.capacity.lines.join(line, self.worker, client);
             admission.ticket = Some(ticket);
             stage = if is_in_front { stage } else { Stage::Line };
@@ -216,7 +222,7 @@ impl Scheduler {
                 if !sessions.is_cancellable(backend) {
                     return Cancellation::RefuseNext(backend);
                 }
-                (backend, tenure.since() + REPLAY_TIME)
+                (backend, tenure.since() + HEAD_START)
             }
             (ClientState::Riding(backend), Some(BackendState::Convoy(convoy)))
                 if convoy.is_answering() && convoy.first() == Some(client) =>
@@ -274,7 +280,7 @@ impl Scheduler {
         self.leave_line(pool, earlier);
         let shard = &self.shards[pool];
         let (ticket, is_in_front) = match claim {
-            Claim::Waits(LockWait { line: Some(line), .. }) => {
+            Claim::Waits(AwaitedLock { line: Some(line), .. }) => {
                 Some(shard.capacity.lines.join(line, self.worker, client)).unzip()
             }
             _ => (None, None),
@@ -309,6 +315,22 @@ impl Scheduler {
     pub fn await_catalog(&mut self, backend: BackendKey) {
         self.members[backend].set_blocked(Some(Blocked::Catalog(self.now)));
         self.to_review.push(backend);
+    }
+
+    /// The client's next statement must wait until the client that it signals has been looked for.
+    pub fn await_lookup(&mut self, backend: BackendKey) {
+        self.members[backend].set_blocked(Some(Blocked::Lookup));
+    }
+
+    /// Says whether the client's statement was still waiting for that.
+    pub fn lookup_ended(&mut self, client: ClientKey, backend: BackendKey) -> bool {
+        let is_attached = self.client(client).is_some_and(|(_, state)| state == ClientState::Attached(backend));
+        let was_waiting = is_attached && self.members[backend].blocked() == Some(Blocked::Lookup);
+        if was_waiting {
+            self.members[backend].set_blocked(None);
+            self.changed(backend);
+        }
+        was_waiting
     }
 
     /// The backend has said something, or has become able to take more.

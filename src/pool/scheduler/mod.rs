@@ -17,6 +17,7 @@ use super::assignments::{Assignments, BackendState, ClientState, Occupation};
 use super::keys::{BackendKey, ClientKey, PoolKey, Worklist};
 use super::member::Member;
 use super::queue::Waiting;
+use super::request::Claim;
 use super::rules::Rules;
 use super::sessions::Sessions;
 use super::timers::{Timer, Timers};
@@ -133,6 +134,17 @@ impl Scheduler {
         Some(self.shards[pool].queue.get(waiter))
     }
 
+    /// The line in which a client waits for a lock, whether in pgpin or in Postgres.
+    pub fn line(&self, client: ClientKey) -> Option<u64> {
+        if let Some(Claim::Waits(wait)) = self.waiting(client).map(|waiting| waiting.request.claim) {
+            return wait.line;
+        }
+        match self.assignments.backend(self.client(client)?.1.backend()?) {
+            BackendState::Serving(_, tenure) => tenure.line(),
+            _ => None,
+        }
+    }
+
     #[inline]
     pub fn occupation(&self, backend: BackendKey) -> Occupation {
         self.assignments.occupation(backend)
@@ -171,6 +183,11 @@ impl Scheduler {
 
     pub fn waiters(&self, pool: PoolKey) -> impl Iterator<Item = &Waiting> {
         self.shards[pool].queue.all()
+    }
+
+    /// Since when the first client has waited that would take a backend now.
+    pub fn waiting_since(&self, pool: PoolKey) -> Option<Instant> {
+        self.shards[pool].queue.demand_since()
     }
 
     #[inline]

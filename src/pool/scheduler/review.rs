@@ -173,7 +173,7 @@ impl Scheduler {
     #[inline]
     fn review_blocked(&mut self, backend: BackendKey, sessions: &impl Sessions) -> Option<Option<Action>> {
         let (blocked, action) = match self.members[backend].blocked()? {
-            Blocked::CancelSent => return Some(None),
+            Blocked::CancelSent | Blocked::Lookup => return Some(None),
             Blocked::CancelDue(_) if !sessions.is_cancellable(backend) => (None, None),
             Blocked::CancelDue(due) if self.now < due => return Some(self.review_at(backend, Some(due))),
             Blocked::CancelDue(_) => (Some(Blocked::CancelSent), Some(Action::Cancel(backend))),
@@ -289,7 +289,7 @@ impl Scheduler {
         let (Waiting { client, request, .. }, admission) = self.dequeue(pool, waiter);
         self.transition(backend, BackendState::Serving(client, Tenure::new(&request, admission.ticket, self.now)));
         self.set_holder(backend, admission.holder);
-        Action::Attach { client, backend, want: request.want, has_awaited_lock: admission.was_held }
+        Action::Attach { client, backend, request, has_awaited_lock: admission.was_held }
     }
 
     /// Puts the riders from this position on back at the head of the queue, to run again.

@@ -5,9 +5,9 @@ use super::host::{Host, Socket, Source};
 use super::table::Peer;
 use super::task::{Fate, Task};
 use super::{Relay, fail_on_request};
-use crate::pool::{Action, BackendKey, ClientKey, CloseReason, Mode, PINNING, Sessions};
+use crate::pool::{Action, BackendKey, Claim, ClientKey, CloseReason, PINNING, Request, Sessions};
 use crate::server::Count;
-use crate::session::{Cleanup, Want};
+use crate::session::Cleanup;
 use crate::wire::Sink;
 
 impl<H: Host> Relay<H> {
@@ -16,8 +16,8 @@ impl<H: Host> Relay<H> {
         self.table.busy_with = action.backend().map(Peer::Server);
         let now = self.table.now;
         match action {
-            Action::Attach { client, backend, want, has_awaited_lock } => {
-                self.attach(client, backend, want, has_awaited_lock)
+            Action::Attach { client, backend, request, has_awaited_lock } => {
+                self.attach(client, backend, request, has_awaited_lock)
             }
             Action::Board(backend) => self.board(backend),
             Action::Submit(client, backend) => {
@@ -98,18 +98,22 @@ impl<H: Host> Relay<H> {
     }
 
     #[inline]
-    fn attach(&mut self, key: ClientKey, backend: BackendKey, want: Option<Want>, has_awaited_lock: bool) {
+    fn attach(&mut self, key: ClientKey, backend: BackendKey, request: Request, has_awaited_lock: bool) {
         if self.end_if_objectionable(key) {
             return;
         }
         let asked_at = self.table.clients[key].since();
         self.note_assignment(key, backend);
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
-        let want = want.unwrap_or_default();
-        server.start_usage((has_awaited_lock && want.plain).then_some(asked_at), self.table.now);
+        let want = request.want.unwrap_or_default();
+        let lock_wait = match request.claim {
+            Claim::Waits(lock) if has_awaited_lock && lock.is_all => Some((asked_at, lock.limits)),
+            _ => None,
+        };
+        server.start_usage(lock_wait, self.table.now);
         // The scheduler has admitted this request already.
         let would_stop = want.runs && want.effects.intersects(PINNING) && !client.session().is_in_transaction();
-        if (would_stop || client.mode() == Mode::Session) && server.terms.policy.limits_holders {
+        if request.claim != Claim::None || (would_stop && server.terms.policy.limits_holders) {
             server.core_mut().clear();
         }
         if client.phase() == Phase::LoggingIn {

@@ -52,13 +52,15 @@ enum OwnWork {
     Held,
 }
 
+/// When a client asked for a lock, and the limits that its request sets on the wait.
+type LockWait = (Instant, [Option<u32>; 2]);
+
 /// What one client has done on the backend, for the statistics and the timeouts.
 #[derive(Default)]
 struct Usage {
     since: Option<Instant>,
     transaction_since: Option<Instant>,
-    /// When the client asked for the lock that it awaits, if part of that wait was spent in pgpin.
-    lock_asked_at: Option<Instant>,
+    lock_wait: Option<LockWait>,
     /// All that it has been seen to hold.
     pins: Pins,
     answer_len: usize,
@@ -125,9 +127,9 @@ impl<H: Host> Server<H> {
         self.usage.transaction_since
     }
 
-    /// When its client asked for the lock that it awaits, if the server's own timers started later than that.
-    pub fn lock_asked_at(&self) -> Option<Instant> {
-        self.usage.lock_asked_at
+    /// Its client's wait for a lock, if that began in pgpin, and so before the server's own timers did.
+    pub fn lock_wait(&self) -> Option<LockWait> {
+        self.usage.lock_wait
     }
 
     /// The clients that may have left something on it lately.
@@ -202,8 +204,8 @@ impl<H: Host> Server<H> {
     }
 
     #[inline]
-    pub(super) fn start_usage(&mut self, lock_asked_at: Option<Instant>, now: Instant) {
-        self.usage = Usage { since: Some(now), lock_asked_at, ..Usage::default() };
+    pub(super) fn start_usage(&mut self, lock_wait: Option<LockWait>, now: Instant) {
+        self.usage = Usage { since: Some(now), lock_wait, ..Usage::default() };
     }
 
     /// Some of its client's input has been sent.
@@ -254,7 +256,7 @@ impl<H: Host> Server<H> {
         if self.own_work == OwnWork::Sent {
             self.own_work = OwnWork::None;
         }
-        self.usage.lock_asked_at = None;
+        self.usage.lock_wait = None;
         self.usage.pins |= self.core.pins();
         let next = self.core.is_running().then_some(now);
         let began =

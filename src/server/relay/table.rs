@@ -8,8 +8,8 @@ use super::client::Client;
 use super::context::Context;
 use super::host::{Host, Socket, Source};
 use super::server::Server;
-use crate::pool::{BackendKey, Claim, ClientKey, LockWait, Mode, PINNING, PoolKey, Request, Sessions};
-use crate::session::{Backend, Env, Fit, Log, Session, Want};
+use crate::pool::{BackendKey, Claim, ClientKey, Mode, PINNING, PoolKey, Request, Sessions};
+use crate::session::{AwaitedLock, Backend, Env, Fit, Log, Session, Want};
 use crate::sql::Effects;
 
 /// Either end of a relayed connection.
@@ -76,29 +76,22 @@ impl<H: Host> Table<H> {
     /// What to ask the scheduler for, on behalf of a client whose next request is `want`.
     #[inline]
     pub fn request(&mut self, key: ClientKey, want: Option<Want>) -> Request {
-        let client = &self.clients[key];
-        let mode = client.mode();
-        let runs =
-            want.filter(|want| want.runs && want.effects.intersects(PINNING) && !client.session().is_in_transaction());
-        let claim = match runs {
-            None if mode != Mode::Session => Claim::None,
-            _ if !self.pools[client.pool()].terms.policy.limits_holders => Claim::None,
-            Some(want) if want.effects.contains(Effects::WAIT) => Claim::Waits(self.lock_wait(key, want)),
-            // Dynamic SQL is merely suspected of everything, and only Postgres can enforce a limit that a text sets.
-            Some(want) if mode != Mode::Session && want.effects.intersects(Effects::SET_ANY | Effects::LIMITS_WAIT) => {
-                Claim::None
-            }
-            _ => Claim::Holds,
+        let client = &mut self.clients[key];
+        let (mode, context) = (client.mode(), &self.pools[client.pool()]);
+        let runs = want.filter(|want| want.runs && !client.session().is_in_transaction());
+        let (effects, (session, input)) = (runs.unwrap_or_default().effects, client.request());
+        // Dynamic SQL is merely suspected of everything, and only Postgres can enforce a limit that a function sets.
+        let holds = effects.intersects(PINNING) && !effects.intersects(Effects::SET_ANY | Effects::LIMITS_WAIT);
+        let claim = if !context.terms.policy.limits_holders {
+            Claim::None
+        } else if let Some(lock) = AwaitedLock::of(session, input, effects, &context.view().catalog) {
+            Claim::Waits(lock)
+        } else if holds || mode == Mode::Session {
+            Claim::Holds
+        } else {
+            Claim::None
         };
         Request { want, claim, mode }
-    }
-
-    fn lock_wait(&mut self, client: ClientKey, want: Want) -> LockWait {
-        let (key, line) = self.with_client(client, |client, env| {
-            let (session, input) = client.request();
-            session.awaited_key(input, env)
-        });
-        LockWait { key, line: (want.plain && key.is_some()).then_some(line) }
     }
 }
 

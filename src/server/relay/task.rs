@@ -4,7 +4,7 @@ use super::client::Client;
 use super::host::Host;
 use super::server::Server;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
-use crate::session::{KeySource, Pins};
+use crate::session::{KeySource, Pins, Signal};
 use crate::wire::PgError;
 
 /// Each must be done, or begun, before the relay is polled again.
@@ -30,6 +30,10 @@ pub enum Task<H: Host> {
     Call(usize, ClientKey),
     /// Find the holder of a lock that the backend's client could not release.
     FindHolder(BackendKey, KeySource),
+    /// Find the client that was given this pid at its login, as this client's next statement signals it.
+    Identify(ClientKey, BackendKey, i32),
+    /// Postgres has allowed the backend's client to send this signal.
+    Signal(BackendKey, Signal),
     /// The backend's statement needs every other connection to this database gone.
     EmptyDatabase(BackendKey, Box<[u8]>),
 }

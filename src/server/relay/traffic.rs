@@ -140,9 +140,9 @@ impl<H: Host> Relay<H> {
             Err(error) => self.end_client(key, error),
             Ok(Stop::Terminate) => self.remove_client(key, Parting::Goodbye),
             Ok(Stop::Gate { needs_session, movable }) => self.stop_at_gate(key, backend, needs_session, movable),
-            Ok(Stop::Signal(_)) => {
-                self.table.servers[backend].core_mut().identify(None);
-                self.scheduler.changed(backend);
+            Ok(Stop::Signal(pid)) => {
+                self.scheduler.await_lookup(backend);
+                self.tasks.push_back(Task::Identify(key, backend, pid));
             }
             Ok(Stop::NeedsInput | Stop::Stalled) => {}
         }
@@ -291,6 +291,13 @@ impl<H: Host> Relay<H> {
         }
     }
 
+    /// The answer to [`Task::Identify`]: the role on the server of the client that has the pid, if one has.
+    pub fn identify(&mut self, client: ClientKey, backend: BackendKey, role: Option<&str>) {
+        if self.scheduler.lookup_ended(client, backend) {
+            self.table.servers[backend].core_mut().identify(role);
+        }
+    }
+
     /// Acts on what the core has reported of a backend.
     #[inline]
     fn take_events(&mut self, backend: BackendKey) {
@@ -299,7 +306,7 @@ impl<H: Host> Relay<H> {
             let context = &mut self.table.pools[pool];
             match event {
                 Event::TimedOut(timeout) => context.stats.timeouts[timeout as usize] += 1,
-                Event::Signal(_) => {}
+                Event::Signal(signal) => self.tasks.push_back(Task::Signal(backend, signal)),
                 Event::LockScan(holders) => {
                     for &subject in self.scheduler.scan_subjects(pool) {
                         let server = &mut self.table.servers[subject];

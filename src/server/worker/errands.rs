@@ -11,7 +11,7 @@ use super::holders;
 use super::message::Message;
 use super::stall::{self, Program};
 use crate::net::Stream;
-use crate::pool::{BackendKey, ClientKey, Dial, Permit, PoolKey};
+use crate::pool::{BackendKey, Cap, ClientKey, Dial, Permit, PoolKey};
 use crate::server::{Command, Pool, Shared};
 use crate::session::KeySource;
 use crate::upstream::{Identity, ServerId};
@@ -108,6 +108,21 @@ impl Errands {
         self.run(self.worker, async move {
             let warning = timeout(HOLDER_WAIT, holders::foreign_unlock(&shared, &pool, lock, pid)).await;
             Message::Explained { client, backend, warning: warning.ok().flatten() }
+        });
+    }
+
+    /// Looks on all workers for the client that has this pid, among those of `asker`'s server.
+    pub fn identify(&self, asker: Arc<Pool>, (client, backend): (ClientKey, BackendKey), pid: i32) {
+        let shared = Arc::clone(&self.shared);
+        self.run(self.worker, async move {
+            let mut found = shared.ask(|reply| Message::FindPid(pid, reply)).await.into_iter().flatten();
+            let found = found.find(|(_, pool)| pool.capacity.quota.shares(&asker.capacity.quota, Cap::Server));
+            Message::Identified {
+                client,
+                backend,
+                pid,
+                found: found.map(|(id, pool)| (id, pool.config().user.clone())),
+            }
         });
     }
 

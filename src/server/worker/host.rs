@@ -9,7 +9,7 @@ use super::stall::Stall;
 use crate::config::{PoolConfig, Timeouts};
 use crate::pool::Capacity;
 use crate::server::relay::{self, Host, Source};
-use crate::server::{BackendId, ClientPermit, Pool, Shared, errors};
+use crate::server::{BackendId, ClientId, ClientPermit, Pool, Shared, errors};
 use crate::session::{KnownStatements, Session};
 use crate::sql::{Catalog, Change};
 use crate::upstream::{Identity, PasswordId, password_revoked};
@@ -69,6 +69,8 @@ pub struct ServerInfo {
     pub lease: Lease,
     /// The worker and the pool that are waiting for its place under a cap.
     pub heir: Option<(usize, Arc<Pool>)>,
+    /// The clients that its statements are about to signal, each with its pid.
+    pub addressees: Vec<(i32, ClientId)>,
 }
 
 pub struct PoolSource {

@@ -19,6 +19,8 @@ use crate::wire::{PgError, SqlState};
 
 /// How long waiters are kept from a dial's error if the server may be back, or another backend free, in a moment.
 const DIAL_GRACE: Duration = Duration::from_secs(1);
+/// A control connection keeps its place under a cap while the queue moves faster than this.
+const GIVE_WAY_AFTER: Duration = Duration::from_millis(250);
 
 impl Engine {
     pub(super) fn handle(&mut self, message: Message) {
@@ -62,6 +64,24 @@ impl Engine {
             }
             Message::CancelEnded { backend, has_arrived } => self.relay.cancel_ended(backend, has_arrived),
             Message::Explained { client, backend, warning } => self.explain(client, backend, warning),
+            Message::FindPid(pid, reply) => {
+                let found = self.relay.clients().filter(|(_, client)| client.info.identity.pid == pid);
+                let _ = reply.send(found.map(|(_, it)| (it.id(), Arc::clone(it.info.permit.pool()))).collect());
+            }
+            Message::Identified { client, backend, pid, found } => {
+                let Some(server) = self.relay.server_mut(backend) else { return };
+                // Those of statements that have ended are done with, whether Postgres allowed their signals or not.
+                let is_running = server.core().is_running();
+                server.info.addressees.retain(|(other, _)| is_running && *other != pid);
+                server.info.addressees.extend(found.as_ref().map(|(addressee, _)| (pid, *addressee)));
+                self.relay.identify(client, backend, found.as_ref().map(|(_, role)| role.as_str()));
+            }
+            Message::Signal { client, terminate: true } => {
+                self.end_clients(|it| it.id() == client, &errors::terminated())
+            }
+            Message::Signal { client, terminate: false } => {
+                self.find_clients(|it| it.id() == client).into_iter().for_each(|client| self.relay.cancel(client));
+            }
             Message::Disown(disowned) => {
                 self.end_clients(|client| disowned.suspects.contains(&client.id()), &errors::disowned());
             }
@@ -126,12 +146,14 @@ impl Engine {
         {
             server.info.heir.get_or_insert_with(|| (worker, Arc::clone(pool)));
         }
-        let quota = &pool.capacity.quota;
-        let is_starved = quota.backends() <= quota.holders() && !matches!(vacancy, Vacancy::Now(_));
-        if is_starved && worker == self.errands.worker() {
+        let key = self.pools.key_of(&mut self.relay, pool);
+        let (quota, first) = (&pool.capacity.quota, self.relay.scheduler().waiting_since(key));
+        let is_starved =
+            quota.backends() <= quota.holders() || first.is_some_and(|it| self.relay.now() >= it + GIVE_WAY_AFTER);
+        if is_starved && worker == self.errands.worker() && !matches!(vacancy, Vacancy::Now(_)) {
             self.shared.upstreams().give_way(&pool.config(), cap);
         }
-        self.wake(pool);
+        self.relay.scheduler_mut().wake(key);
     }
 
     fn add_server(&mut self, pool: PoolKey, dial: Dial, dialled: Dialed) {
@@ -141,7 +163,13 @@ impl Engine {
         source.dial_error = None;
         debug!(database = source.config.database, user = source.config.user, pid = identity.pid, "backend connected");
         let origin = Origin { pid: identity.pid, server: identity.server, epoch };
-        let info = ServerInfo { id: BackendId(self.shared.next_id()), identity, lease: Lease::new(now), heir: None };
+        let info = ServerInfo {
+            id: BackendId(self.shared.next_id()),
+            identity,
+            lease: Lease::new(now),
+            heir: None,
+            addressees: Vec::new(),
+        };
         let server = Server::new(Backend::new(reported, &terms.rules), origin, terms, Conn::new(stream), info, now);
         let backend = self.relay.add_server(pool, dial, rand::random_range(0.9..=1.0), Box::new(server));
         self.watch_server(backend);

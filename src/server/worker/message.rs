@@ -40,6 +40,19 @@ pub enum Message {
         backend: BackendKey,
         warning: Option<PgError>,
     },
+    /// Which client has this pid, and in which pool.
+    FindPid(i32, oneshot::Sender<Vec<(ClientId, Arc<Pool>)>>),
+    /// The client, if any, that has the pid which this client's statement signals, and its role on the server.
+    Identified {
+        client: ClientKey,
+        backend: BackendKey,
+        pid: i32,
+        found: Option<(ClientId, String)>,
+    },
+    Signal {
+        client: ClientId,
+        terminate: bool,
+    },
     Disown(Arc<Disowned>),
 }
 

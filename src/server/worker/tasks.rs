@@ -9,8 +9,8 @@ use super::message::{Disowned, Message};
 use super::{Engine, clients};
 use crate::net::Stream;
 use crate::pool::{Dial, Permit, PoolKey};
-use crate::server::Pool;
 use crate::server::relay::{Fate, Task};
+use crate::server::{CancelKey, Pool};
 use crate::wire::{Sink, frontend};
 
 impl Engine {
@@ -45,6 +45,18 @@ impl Engine {
                 let Some(server) = self.relay.server(backend) else { return };
                 let Some((client, _)) = self.relay.client_of(backend) else { return };
                 self.errands.find_holder(self.pool(server.pool()), (client, backend), server.origin().pid, lock);
+            }
+            Task::Identify(client, backend, pid) if pid <= CancelKey::HIGHEST_REAL_PID => {
+                self.relay.identify(client, backend, None);
+            }
+            Task::Identify(client, backend, pid) => {
+                let Some(server) = self.relay.server(backend) else { return };
+                self.errands.identify(self.pool(server.pool()), (client, backend), pid);
+            }
+            Task::Signal(backend, signal) => {
+                let mut addressees = self.relay.server(backend).into_iter().flat_map(|it| &it.info.addressees);
+                let Some(&(_, client)) = addressees.find(|(pid, _)| *pid == signal.pid) else { return };
+                self.shared.post_to_all(|| Message::Signal { client, terminate: signal.terminate });
             }
             Task::EmptyDatabase(backend, database) => {
                 let Some(server) = self.relay.server(backend) else { return };

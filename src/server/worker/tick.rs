@@ -8,7 +8,7 @@ use super::stall::Program;
 use super::timeouts::{expired_idle_limit, expired_lock_limit};
 use super::{Engine, clients, holders};
 use crate::config::{Limit, Timeout};
-use crate::pool::{BackendKey, ClientKey, ClientState, Occupation, PoolKey, Reach, Stage, Waiting};
+use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Occupation, PoolKey, Reach, Waiting};
 use crate::server::errors;
 use crate::server::relay::{Loss, Peer, Phase, Socket};
 use crate::sql::Effects;
@@ -104,9 +104,10 @@ impl Engine {
             return self.relay.time_out(key, timeout, errors::timed_out(timeout, &limit));
         }
         // The server's timer knows nothing of the wait in pgpin.
-        let asked_at = server.lock_asked_at().filter(|_| core.effects_in_flight().contains(Effects::WAIT));
-        let asked_at = asked_at.filter(|_| !self.relay.scheduler().member(backend).is_being_cancelled());
-        if let Some((timeout, limit)) = asked_at.and_then(|it| expired_lock_limit(client, &server.terms, now - it)) {
+        let wait = server.lock_wait().filter(|_| core.effects_in_flight().contains(Effects::WAIT));
+        let wait = wait.filter(|_| !self.relay.scheduler().member(backend).is_being_cancelled());
+        let expired = wait.and_then(|(since, limits)| expired_lock_limit(client, &server.terms, limits, now - since));
+        if let Some((timeout, limit)) = expired {
             self.relay.cancel_for(key, timeout, errors::timed_out(timeout, &limit));
         }
         self.retry_upload(key);
@@ -121,7 +122,7 @@ impl Engine {
             self.check_waiter(pool, &waiting);
             self.retry_upload(waiting.client);
         }
-        let first = self.relay.scheduler().waiters(pool).find(|it| it.stage == Stage::Ready).map(|it| it.since);
+        let first = self.relay.scheduler().waiting_since(pool);
         let (now, context) = (self.relay.now(), self.relay.context_mut(pool));
         let source = &mut context.source;
         let is_full = context.terms.policy.limits_holders && source.pool.capacity.quota.vacancies() == 0;
@@ -153,9 +154,14 @@ impl Engine {
             return self.relay.resume_client(waiting.client);
         }
         let want = waiting.request.want.unwrap_or_default();
-        let expired = match want.runs && want.effects.contains(Effects::WAIT) && !client.session().is_in_transaction() {
-            true => expired_lock_limit(client, &self.relay.context(pool).terms, waited),
-            false => {
+        let may_block = want.runs && want.effects.contains(Effects::WAIT) && !client.session().is_in_transaction();
+        let lock_limits = match waiting.request.claim {
+            Claim::Waits(lock) => Some(lock.limits),
+            _ => may_block.then_some([None; 2]),
+        };
+        let expired = match lock_limits {
+            Some(limits) => expired_lock_limit(client, &self.relay.context(pool).terms, limits, waited),
+            None => {
                 let limit = client.info.permit.timeouts().get(Timeout::Queue).filter(|limit| waited >= limit.value);
                 limit.map(|limit| (Timeout::Queue, limit.clone()))
             }

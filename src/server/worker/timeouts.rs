@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::host::Client;
 use crate::config::{Limit, Timeout};
 use crate::server::relay::Terms;
-use crate::session::{Backend, IdleKind, Pins};
+use crate::session::{Backend, IdleKind, Pins, WAIT_LIMITS};
 
 /// Heartbeats hide idleness from the server, so pgpin enforces the server's idle timeouts as well as its own.
 pub fn expired_idle_limit(
@@ -48,15 +48,22 @@ pub fn expired_idle_limit(
 }
 
 /// The limit that Postgres would have enforced by now, had the client waited this long for a lock there.
-pub fn expired_lock_limit(client: &Client, terms: &Terms, waited: Duration) -> Option<(Timeout, Limit)> {
+/// `of_request` are the values that its request sets, in milliseconds.
+pub fn expired_lock_limit(
+    client: &Client,
+    terms: &Terms,
+    of_request: [Option<u32>; 2],
+    waited: Duration,
+) -> Option<(Timeout, Limit)> {
     let inherited = terms.profile.as_ref().map(|profile| &profile.inherited);
-    let limit_of = |timeout, name, inherited: Option<Duration>| {
-        let own = client.session().duration(name);
+    let limit_of = |timeout, at: usize, inherited: Option<Duration>| {
+        let name = WAIT_LIMITS[at];
+        let own = of_request[at].map(|millis| Duration::from_millis(millis.into())).or(client.session().duration(name));
         let value = own.or(inherited).filter(|value| !value.is_zero() && waited >= *value)?;
         let configured = client.info.permit.timeouts().get(timeout).filter(|limit| limit.value == value).cloned();
         let whose = if own.is_some() { "the session's" } else { "the server's" };
         Some((timeout, configured.unwrap_or_else(|| Limit { value, origin: format!("{whose} {name}").into() })))
     };
-    limit_of(Timeout::Lock, "lock_timeout", inherited.and_then(|it| it.lock))
-        .or_else(|| limit_of(Timeout::Statement, "statement_timeout", inherited.and_then(|it| it.statement)))
+    limit_of(Timeout::Lock, 0, inherited.and_then(|it| it.lock))
+        .or_else(|| limit_of(Timeout::Statement, 1, inherited.and_then(|it| it.statement)))
 }

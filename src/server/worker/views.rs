@@ -66,6 +66,7 @@ fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
         state,
         since: client.since(),
         backend: server.map(|server| server.info.id),
+        line: relay.scheduler().line(key),
         pins: core.map_or(Pins::empty(), |core| core.pins()),
         attached_at: server.map(|server| server.attached_at().unwrap_or(client.since())),
         holds: core.map(|core| core.holds().to_vec()).unwrap_or_default(),

@@ -152,7 +152,11 @@ impl World {
             }
             Task::Call(to, client) => self.pending.push((to, Pending::Call(client))),
             Task::MakeRoom(..) => {}
-            Task::Welcome(..) | Task::Detached { .. } | Task::EmptyDatabase(..) => {
+            Task::Welcome(..)
+            | Task::Identify(..)
+            | Task::Signal(..)
+            | Task::Detached { .. }
+            | Task::EmptyDatabase(..) => {
                 unreachable!("no client asks for it")
             }
         }

@@ -1,0 +1,220 @@
+//! Holders stop nobody, and a cap is a cap.
+
+use std::time::Duration;
+
+use crate::load::{beside, in_parallel, started};
+use crate::support::message::*;
+use crate::support::{Client, Cluster, PASSWORD, World, eventually, eventually_eq};
+
+const AUTO: &str = "pinned_pool_size = \"auto\"";
+const BACKENDS: &str = "usename = 'app' AND application_name NOT LIKE 'pgpin %'";
+
+fn holders(world: &World, count: usize) -> Vec<Client> {
+    let hold = |key| {
+        let mut holder = world.connect();
+        assert_eq!(holder.sql(format!("SELECT pg_try_advisory_lock({key})")), "t");
+        holder
+    };
+    (0..count).map(hold).collect()
+}
+
+#[test]
+fn holders_leave_the_pool_which_still_bounds_transactions() {
+    for threads in [1, 3] {
+        let world = World::builder(2).top("pinned_pool_size = 12").top(&format!("threads = {threads}")).start();
+        let mut holders = holders(&world, 12);
+        let crowd = world.crowd("SELECT 1");
+        assert!(world.is_exhausted());
+        for (key, holder) in holders.iter_mut().enumerate() {
+            assert_eq!(holder.sql(format!("SELECT pg_advisory_unlock({key})")), "t");
+        }
+        assert!(world.is_exhausted(), "a backend that was pinned has enlarged the pool");
+        drop(crowd);
+        eventually("the pool to shrink", || world.sessions(BACKENDS) <= 2);
+    }
+}
+
+#[test]
+fn every_kind_of_pin_leaves_the_pool() {
+    let world = World::builder(1).top("pinned_pool_size = 10").start();
+    let mut kept = Vec::new();
+    for (hold, proof) in [
+        ("SELECT pg_advisory_lock(7), 1", "SELECT pg_advisory_unlock(7)"),
+        ("CREATE TEMP TABLE x AS SELECT true", "TABLE x"),
+        ("DECLARE c CURSOR WITH HOLD FOR SELECT true", "FETCH c"),
+        ("PREPARE p AS SELECT true", "EXECUTE p"),
+    ] {
+        let mut holder = world.connect();
+        holder.sql(hold);
+        assert_eq!(world.connect().sql("SELECT 1"), "1", "beside {hold}");
+        kept.push((holder, proof));
+    }
+    kept.iter_mut().for_each(|(holder, proof)| assert_eq!(holder.sql(proof), "t"));
+}
+
+#[test]
+fn the_automatic_allowance_stays_under_four_fifths_of_the_server() {
+    let cluster = Cluster::builder().conf("max_connections = 20\nsuperuser_reserved_connections = 0").start();
+    let world = World::builder(3).top(AUTO).timeout("queue", "2s").start_on(&cluster);
+    let mut holders = Vec::new();
+    let error = loop {
+        let mut holder = world.connect();
+        let reply = holder.query(format!("SELECT pg_try_advisory_lock({})", holders.len()));
+        match reply.error() {
+            Some(error) => break error.to_string(),
+            None => holders.push(holder),
+        }
+    };
+    assert!(error.contains("53300") && error.contains("pinned_pool_size = auto"), "{error}");
+    assert!(holders.len() >= 10, "only {} holders", holders.len());
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+    assert!(world.sessions("true") < 16, "{} sessions beside the observer's", world.sessions("true"));
+}
+
+#[test]
+fn with_the_allowance_spent_a_lock_call_queues_rather_than_take_the_last_backend() {
+    for (limit, count) in [("pinned_pool_size = 2", 3), ("pinned_pool_size = 50\nmax_backends = 5", 3)] {
+        let world = World::builder(2).database(limit).start();
+        let mut holders = holders(&world, count);
+        let mut next = started(&world, "SELECT pg_try_advisory_lock(99)");
+        assert_eq!(next.reply_within(Duration::from_millis(200)), None, "{limit}");
+        assert_eq!(world.connect().sql("SELECT 1"), "1");
+        holders.pop().unwrap().close();
+        assert_eq!(next.reply().value(), "t");
+    }
+}
+
+#[test]
+fn jobs_that_come_and_go_cost_no_dial_each() {
+    let world = World::builder(2).top("pinned_pool_size = 20").start();
+    in_parallel(&world, 8, |key, locker| {
+        let mut worker = world.connect();
+        for _ in 0..40 {
+            assert_eq!(locker.sql(format!("SELECT pg_try_advisory_lock({key})")), "t");
+            worker.sql("SELECT pg_sleep(0.002)");
+            assert_eq!(locker.sql(format!("SELECT pg_advisory_unlock({key})")), "t");
+        }
+    });
+    assert!(world.counter("dials") <= 40, "{} dials for 320 jobs", world.counter("dials"));
+}
+
+#[test]
+fn a_program_that_has_stalled_the_pool_gets_two_more_backends_and_no_other_does() {
+    let world = World::builder(3).schema("CREATE TABLE t ()").start();
+    let connect = |name| world.login().param("application_name", name).connect();
+    let mut locker = connect("repack");
+    locker.sql("BEGIN; LOCK t");
+    let mut readers = [(); 4].map(|()| connect("web"));
+    readers.iter_mut().for_each(|reader| reader.send(&[query("SELECT count(*) FROM t")]));
+    eventually_eq("blocked readers", 2, || world.sessions("wait_event_type = 'Lock'"));
+
+    let [mut second, mut third, mut fourth, mut stranger] = ["repack", "repack", "repack", "cron"].map(connect);
+    stranger.send(&[query("SELECT 1")]);
+    (0..20).for_each(|_| assert_eq!(second.sql("SELECT 1"), "1"));
+    [&mut second, &mut third].into_iter().for_each(|client| drop(client.sql("BEGIN; SELECT 1")));
+    fourth.send(&[query("SELECT 1")]);
+    assert_eq!(fourth.reply_within(Duration::from_millis(800)), None);
+    assert_eq!(stranger.reply_within(Duration::from_millis(1)), None);
+    assert_eq!(world.sessions(BACKENDS), 5);
+
+    [&mut locker, &mut second, &mut third].into_iter().for_each(|client| drop(client.sql("COMMIT")));
+    readers.iter_mut().chain([&mut fourth, &mut stranger]).for_each(|client| _ = client.reply().ok());
+    eventually("the pool to shrink", || world.sessions(BACKENDS) <= 3);
+}
+
+#[test]
+fn a_pool_that_is_only_full_is_not_stalled() {
+    let world = World::new(2);
+    let _idle = world.crowd_of(1, "SELECT 1");
+    let _running = started(&world, "SELECT pg_sleep(60)");
+    world.wait_until_blocked();
+    assert_eq!(started(&world, "SELECT 1").reply_within(Duration::from_secs(1)), None);
+}
+
+#[test]
+fn many_roles_share_a_databases_cap_which_the_server_enforces_too() {
+    let cluster = Cluster::start();
+    let roles: Vec<_> = (0..8).map(|number| format!("role{number}")).collect();
+    let mut builder = World::builder(3).database("max_backends = 4");
+    for role in &roles {
+        cluster.admin().sql(format!("CREATE ROLE {role} LOGIN PASSWORD '{PASSWORD}'"));
+        builder = builder.tables(&format!("[users.{role}]\npassword = '{PASSWORD}'"));
+    }
+    let world = builder.start_on(&cluster);
+    // The observer has the fifth.
+    world.observe(&format!("ALTER DATABASE {} CONNECTION LIMIT 5", world.db.name));
+    std::thread::scope(|scope| {
+        for role in roles.iter().chain(&roles) {
+            let mut client = world.login().user(role).connect();
+            scope.spawn(move || {
+                (0..5).for_each(|_| assert_eq!(client.sql("SELECT pg_sleep(0.005); SELECT user"), *role))
+            });
+        }
+    });
+    assert!(!cluster.log().contains("too many connections"), "{}", cluster.log());
+}
+
+#[test]
+fn under_a_servers_cap_a_busy_pool_takes_an_idle_ones_backends_and_shares_with_a_busy_one() {
+    let world = World::builder(4).tables("[limits]\nserver_backends = 5").start();
+    drop(world.crowd("SELECT 1"));
+    let as_other = || world.login().user("other").connect();
+    let mut others = [(); 4].map(|()| as_other());
+    others.iter_mut().for_each(|other| drop(other.sql("BEGIN; SELECT 1")));
+    assert!(world.sessions("true") <= 5);
+    drop(others);
+
+    let busy = |_, client: &mut Client| drop(client.sql("SELECT pg_sleep(0.01)"));
+    beside(&world, 8, busy, || {
+        eventually_eq("the busy pool's backends", 4, || world.sessions(BACKENDS));
+        let mut others = [(); 2].map(|()| as_other());
+        others.iter_mut().for_each(|other| drop(other.sql("BEGIN; SELECT 1")));
+        assert!(world.sessions("true") <= 5);
+    });
+}
+
+#[test]
+fn a_client_with_a_session_of_its_own_keeps_its_pid_and_stops_nobody() {
+    let world = World::builder(1).top("pinned_pool_size = 3").start();
+    let mut sessions = [(); 3].map(|()| {
+        let mut client = world.login().param("pgpin.pool_mode", "session").connect();
+        (client.sql("SELECT pg_backend_pid()"), client)
+    });
+    assert_eq!(world.crowd("SELECT 1").answer(), "1");
+    for (pid, client) in &mut sessions {
+        assert_eq!(client.sql("SELECT pg_backend_pid()"), *pid);
+    }
+    assert_eq!(sessions[0].1.key_pid().to_string(), sessions[0].0);
+}
+
+#[test]
+fn a_reserve_backend_is_used_again_and_closes_once_it_is_idle() {
+    let world = World::builder(1).top("reserve_pool_size = 1\nreserve_pool_timeout = \"3s\"").start();
+    let crowd = world.crowd("SELECT 1");
+    let mut client = world.connect();
+    let pid = client.sql("SELECT pg_backend_pid()");
+    std::thread::sleep(Duration::from_millis(120));
+    assert_eq!(client.sql("SELECT pg_backend_pid()"), pid);
+    eventually_eq("backends", 1, || world.sessions(BACKENDS));
+    drop(crowd);
+}
+
+#[test]
+fn a_client_that_no_free_backend_fits_gets_a_new_one_and_holds_up_nobody() {
+    let world = World::new(1);
+    let fill = "CREATE TEMP TABLE x AS SELECT 1; DROP TABLE x";
+    world.connect().sql(fill);
+    // Each of them would make a new backend unfit again, if it got there first.
+    beside(
+        &world,
+        3,
+        |_, client| drop(client.sql(fill)),
+        || {
+            for _ in 0..3 {
+                world.connect().sql(fill);
+                assert_eq!(world.connect().sql("SET temp_buffers = '16MB'; SHOW temp_buffers"), "16MB");
+            }
+        },
+    );
+    assert!(world.counter("replacements") >= 3);
+}
