@@ -21,9 +21,7 @@ fn asyncpg_with_its_pool() {
 
 #[test]
 fn node_postgres() {
-    let mut node = Command::new("node");
-    node.env("NODE_PATH", installed("node/node_modules"));
-    exercise(|world| Program::start(&mut node, "with_node_postgres.js", world).finish());
+    exercise(|world| Program::start(&mut node(), "with_node_postgres.js", world).finish());
 }
 
 #[test]
@@ -44,6 +42,33 @@ fn active_record_with_racing_migrations() {
     });
 }
 
+#[test]
+fn procrastinate_with_more_workers_than_backends() {
+    run_job_queue(python(), "with_procrastinate.py");
+}
+
+#[test]
+fn graphile_worker_with_more_workers_than_backends() {
+    run_job_queue(node(), "with_graphile_worker.js");
+}
+
+/// Each worker has its own connections, listens on one of them, and polls only once an hour. Its jobs, one in each
+/// round, record how many connections the server has.
+fn run_job_queue(mut interpreter: Command, script: &str) {
+    const SCHEMA: &str =
+        "CREATE TABLE finished (worker int, round int, connections bigint, PRIMARY KEY (worker, round));
+        CREATE PROCEDURE finish(int, int) LANGUAGE sql AS $$ INSERT INTO finished SELECT $1, $2, count(*)
+            FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user $$";
+    let (workers, rounds, pool_size) = (30, 3, 5);
+    let world = World::builder(pool_size).top("pinned_pool_size = \"auto\"").schema(SCHEMA).start();
+    assert_eq!(Program::start_with(&mut interpreter, script, &world, [workers, rounds]).output(), "done\n");
+    assert_eq!(world.observe("SELECT count(*) FROM finished"), (workers * rounds).to_string());
+    // Beside the pool there are the listeners and the control connection. A backend that is being replaced may
+    // show twice for a moment.
+    let connections: usize = world.observe("SELECT max(connections) FROM finished").parse().unwrap();
+    assert!(connections <= pool_size + 30 + 1 + 2, "the server had {connections} connections");
+}
+
 struct Program {
     process: Process,
     _dir: Scratch,
@@ -51,16 +76,26 @@ struct Program {
 
 impl Program {
     fn start(interpreter: &mut Command, script: &str, world: &World) -> Self {
+        Self::start_with(interpreter, script, world, [WORKERS, ROUNDS])
+    }
+
+    fn start_with(interpreter: &mut Command, script: &str, world: &World, [workers, rounds]: [i32; 2]) -> Self {
         let dir = Scratch::new();
         interpreter.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/drivers").join(script));
-        interpreter.args([world.url(), WORKERS.to_string(), ROUNDS.to_string()]);
+        interpreter.args([world.url(), workers.to_string(), rounds.to_string()]);
         Self { process: Process::spawn(interpreter, &dir.join("log"), Signal::SIGKILL), _dir: dir }
     }
 
     /// A script's last act is to say that it got to its end.
-    fn finish(mut self) {
+    fn finish(self) {
+        let output = self.output();
+        assert!(output.ends_with("done\n"), "{output}");
+    }
+
+    fn output(mut self) -> String {
         let status = self.process.wait();
-        assert!(status.success() && self.process.log().ends_with("done\n"), "{status}");
+        assert!(status.success(), "{status}");
+        self.process.log()
     }
 }
 
@@ -68,6 +103,12 @@ fn python() -> Command {
     let mut python = Command::new("python3");
     python.env("PYTHONPATH", installed("python")).env_remove("PYTHONOPTIMIZE");
     python
+}
+
+fn node() -> Command {
+    let mut node = Command::new("node");
+    node.env("NODE_PATH", installed("node/node_modules"));
+    node
 }
 
 fn installed(name: &str) -> PathBuf {

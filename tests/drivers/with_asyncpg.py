@@ -6,7 +6,7 @@ import asyncpg
 URL, WORKERS, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 
-async def work(pool, number):
+async def work(pool: asyncpg.Pool, number: int) -> None:
     for turn in range(ROUNDS):
         async with pool.acquire() as connection:
             # The pool resets a connection when it is released, which also frees the lock.
@@ -18,7 +18,7 @@ async def work(pool, number):
             await connection.execute("UPDATE counter SET n = $1", seen + 1)
 
 
-async def features(pool, connection):
+async def features(pool: asyncpg.Pool, connection: asyncpg.Connection) -> None:
     await connection.copy_records_to_table("items", records=[(key, "naïve") for key in range(1000)])
     await connection.executemany("INSERT INTO items VALUES ($1)", [[key] for key in range(1000, 1100)])
     async with connection.transaction():
@@ -47,7 +47,7 @@ async def features(pool, connection):
         raise AssertionError("the sleep was not cancelled")
 
 
-async def main():
+async def main() -> None:
     async with asyncpg.create_pool(URL) as pool:
         await asyncio.gather(*(work(pool, number) for number in range(WORKERS)))
         connection = await asyncpg.connect(URL)

@@ -7,11 +7,11 @@ import psycopg
 URL, WORKERS, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 
-def value(connection, sql, *params):
+def value(connection: psycopg.Connection, sql: str, *params: object) -> object:
     return connection.execute(sql, params or None).fetchone()[0]
 
 
-def work(number):
+def work(number: int) -> None:
     # By default the first statement opens a transaction, and the sixth run of a statement prepares it.
     with psycopg.connect(URL) as connection:
         connection.execute("SELECT set_config('app.tenant', %s, false)", [str(number)])
@@ -32,7 +32,7 @@ def work(number):
         assert value(connection, "SELECT current_setting('app.tenant')::int + %s", 0) == number
 
 
-def features(connection):
+def features(connection: psycopg.Connection) -> None:
     with connection.cursor().copy("COPY items FROM STDIN") as copy:
         for key in range(1000):
             copy.write_row((key, "naïve"))
@@ -66,7 +66,7 @@ def features(connection):
 
     finished = threading.Event()
 
-    def cancel():
+    def cancel() -> None:
         while not finished.wait(0.2):
             connection.cancel_safe()
 
