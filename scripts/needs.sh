@@ -13,12 +13,13 @@ NEEDS=(
     namespaces '^(admin|upstream)/'
     slapd '^acceptor/.*ldap'
     chromium '^admin/page::'
-    python '^drivers/.*(psycopg|asyncpg)'
-    node '^drivers/.*node'
+    python '^drivers/.*(psycopg|asyncpg|procrastinate)'
+    node '^drivers/.*(node|graphile)'
     java '^drivers/.*jdbc'
     ruby '^drivers/.*active_record'
     helm '^packaging/chart::'
     schemas '^packaging/.*schemas'
+    prometheus '^packaging/monitoring::'
 )
 
 # Installs what the named tests need, and exports where it is. The name "all" stands for every test.
@@ -85,7 +86,7 @@ install_from_pypi() {
     ! cmp -s "$requirements" "$directory/requirements.txt" || return 0
     python3 -m pip --version &>/dev/null || install_packages python3-pip
     rm -rf "$directory"
-    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --target "$directory" \
+    PIP_ROOT_USER_ACTION=ignore python3 -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --target "$directory" \
         --requirement "$requirements"
     cp "$requirements" "$directory/requirements.txt"
 }
@@ -123,4 +124,9 @@ provide_ruby() {
 
 provide_schemas() {
     install_from_pypi tests/packaging/requirements.txt "$tools/kubernetes-validate"
+}
+
+# Unpacked, like slapd, so that no service starts.
+provide_prometheus() {
+    has prometheus || unpack_packages prometheus || die "Prometheus is missing: put it on the PATH"
 }

@@ -1,4 +1,4 @@
-//! The Helm chart and the sidecar example, rendered and then run with the real binary as a kubelet would run them.
+//! The Helm chart and the sidecar example, run as a kubelet would run them, and the alerts and the dashboard.
 //!
 //! `scripts/check-release` tries out the package, the tarball and the image.
 
@@ -7,7 +7,9 @@ pub mod support;
 
 mod chart;
 mod manifests;
+mod monitoring;
 mod pod;
+mod prometheus;
 mod sidecar;
 
 use std::path::{Path, PathBuf};
