@@ -136,6 +136,15 @@ fn tls_to_the_directory_is_verified() {
 }
 
 #[test]
+fn start_tls_on_the_port_of_ldaps_fails_without_waiting() {
+    let slapd = Slapd::start();
+    let options = format!("{} ldapport={} ldaptls=1", slapd.simple_bind(), slapd.tls_port);
+    let (pgpin, _db) = serve(&format!("auth.ldap_options = '{options}'"));
+    assert_eq!(outcome(&pgpin, "app", "secret"), "08004");
+    assert!(!pgpin.wait_for_log("no server answered").contains("no answer in"));
+}
+
+#[test]
 fn the_next_server_is_tried_and_with_none_nobody_gets_in() {
     let (mut first, mut second) = (Slapd::start(), Slapd::start());
     let servers = format!(r#"ldapserver="127.0.0.1:{} 127.0.0.1:{}""#, first.port, second.port);

@@ -5,8 +5,12 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ldap3::{LdapConnAsync, LdapConnSettings, LdapError, SearchEntry, SearchOptions, dn_escape, ldap_escape};
+use ldap3::{
+    LdapConnAsync, LdapConnSettings, LdapError, SearchEntry, SearchOptions, StdStream, dn_escape, ldap_escape,
+};
 use native_tls::{Certificate, TlsConnector};
+use tokio::io::Interest;
+use tokio::net::TcpStream;
 use tokio::runtime::Handle;
 use tokio::sync::{Mutex, Semaphore};
 use tokio::task::JoinSet;
@@ -75,7 +79,14 @@ impl LdapClient {
             settings = settings.set_connector(self.connector(&ldap.trust).await?);
         }
         let scheme = if ldap.encryption == Encryption::Ldaps { "ldaps" } else { "ldap" };
-        let (connection, mut session) = LdapConnAsync::with_settings(settings, &format!("{scheme}://{server}")).await?;
+        let socket = TcpStream::connect((server.host(), server.port())).await?.into_std()?;
+        let (watched, url) = (TcpStream::from_std(socket.try_clone()?)?, format!("{scheme}://{server}"));
+        // The library waits for ever if the server closes the connection in place of answering StartTLS.
+        let (connection, mut session) = tokio::select! {
+            biased;
+            opened = LdapConnAsync::with_settings(settings.set_std_stream(StdStream::Tcp(socket)), &url) => opened?,
+            error = closed(watched) => return Err(error.into()),
+        };
         let mut driver = JoinSet::new();
         driver.spawn(connection.drive());
 
@@ -107,6 +118,14 @@ impl LdapClient {
         let connector = tokio::task::spawn_blocking(move || build_connector(&own)).await??;
         Ok(connectors.entry(trust.clone()).or_insert(connector).clone())
     }
+}
+
+/// Resolves when the peer has closed its end. It reads nothing.
+async fn closed(socket: TcpStream) -> io::Error {
+    while socket.ready(Interest::READABLE).await.is_ok_and(|ready| !ready.is_read_closed()) {
+        let _ = socket.try_io(Interest::READABLE, || Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+    }
+    io::Error::other("it closed the connection while TLS was being set up")
 }
 
 /// The names of the entries that match.
