@@ -3,7 +3,6 @@
 use std::ops::RangeInclusive;
 use std::time::{Duration, Instant};
 
-use super::errors::is_transient;
 use crate::wire::PgError;
 
 #[derive(Default)]
@@ -28,15 +27,16 @@ impl Backoff {
         }
     }
 
-    /// A new client may have just created the role or the database, so it gets an attempt of its own.
-    pub fn forgive_refusal(&mut self) {
-        self.pause.take_if(|(_, error)| !is_transient(error));
+    /// Ends the pause if its error is one that may no longer hold.
+    pub fn forgive(&mut self, may_be_cured: impl Fn(&PgError) -> bool) {
+        self.pause.take_if(|(_, error)| may_be_cured(error));
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::upstream::errors::is_transient;
     use crate::wire::SqlState;
 
     const FIRST: Duration = Duration::from_millis(50);
@@ -49,14 +49,14 @@ mod tests {
         for failures in 0..40 {
             backoff.fail(now, &error, FIRST..=LONGEST);
             backoff.fail(now, &error, FIRST..=LONGEST);
-            backoff.forgive_refusal();
+            backoff.forgive(|error| !is_transient(error));
             let longest = (FIRST * (1 << failures.min(10))).min(LONGEST);
             assert_eq!(backoff.check(now + longest / 3), Err(error.clone()));
             now += longest;
             assert_eq!(backoff.check(now), Ok(()));
         }
         backoff.fail(now, &PgError::new(SqlState::UNKNOWN_DATABASE, "not yet"), FIRST..=LONGEST);
-        backoff.forgive_refusal();
+        backoff.forgive(|error| !is_transient(error));
         assert_eq!(backoff.check(now), Ok(()));
     }
 }

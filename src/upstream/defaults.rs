@@ -32,8 +32,6 @@ const WRITTEN: &str = "SELECT split_part(setting, '=', 1), substr(setting, strpo
 /// How long a probe waits for the control connection's word on postgresql.conf.
 const CONTROL_WAIT: Duration = Duration::from_secs(1);
 
-pub(super) const DEFERRABLE: &str = "default_transaction_deferrable";
-
 /// These are accepted at login and then lost.
 pub(super) const PER_TRANSACTION: [&str; 3] =
     ["transaction_isolation", "transaction_read_only", "transaction_deferrable"];

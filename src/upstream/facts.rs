@@ -9,14 +9,13 @@ pub struct ServerId(pub(super) i64);
 
 /// The columns that [`Facts::read`] takes, for the roles that pass `$roles`.
 macro_rules! select_facts {
-    (roles: $roles:literal, stats_reset: $wanted:literal) => {
+    (roles: $roles:literal, idle_limit: $idle_limit:literal, stats_reset: $wanted:literal) => {
         concat!(
             "SELECT pg_backend_pid(), \
                 (SELECT (extract(epoch FROM backend_start) * 1000000)::int8 FROM pg_stat_get_activity(pg_backend_pid())), \
                 (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8, \
                 current_setting('server_version_num'), \
-                pg_is_in_recovery(), current_setting('default_transaction_read_only'), \
-                current_setting('idle_in_transaction_session_timeout'), \
+                pg_is_in_recovery(), current_setting('default_transaction_read_only'), ", $idle_limit, ", \
                 (extract(epoch FROM now()) * 1000000)::int8, (extract(epoch FROM pg_conf_load_time()) * 1000000)::int8, \
                 CASE WHEN ", $wanted, " THEN (extract(epoch FROM (pg_stat_get_archiver()).stats_reset) * 1000000)::int8 END, \
                 r.oid, r.rolsuper, d.oid, (to_jsonb(d) ->> 'dathasloginevt')::bool, \
@@ -31,10 +30,11 @@ macro_rules! select_facts {
 }
 
 /// For the role that has logged in.
-pub(super) const OWN_FACTS: &str = select_facts!(roles: "r.rolname = session_user", stats_reset: "true");
+pub(super) const OWN_FACTS: &str = select_facts!(roles: "r.rolname = session_user", idle_limit: "current_setting('idle_in_transaction_session_timeout')", stats_reset: "true");
 
 /// For the roles in `$1`. Up to Postgres 14 the statistics are slow to read, so `$2` says whether they are wanted.
-pub(super) const POLL: &str = select_facts!(roles: "r.oid = ANY ($1::oid[])", stats_reset: "$2::bool");
+pub(super) const POLL: &str =
+    select_facts!(roles: "r.oid = ANY ($1::oid[])", idle_limit: "NULL", stats_reset: "$2::bool");
 
 /// Times are the server's, in microseconds since 1970.
 #[derive(Clone, Default)]
@@ -46,7 +46,7 @@ pub(super) struct Facts {
     pub version: u32,
     pub is_standby: bool,
     pub is_read_only: bool,
-    /// `idle_in_transaction_session_timeout`, as `SHOW` prints it.
+    /// `idle_in_transaction_session_timeout`, as `SHOW` prints it. A poll does not read it.
     pub idle_limit: String,
     pub now: i64,
     /// When this backend last read postgresql.conf.

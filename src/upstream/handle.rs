@@ -116,6 +116,7 @@ impl Upstream {
         }
         self.database.load().nudge.notify_one();
         if !active {
+            self.role.forgive_lack_of_room();
             self.note_terminated();
         } else if self.lease() < SHORT_LEASE {
             self.common.alarm.notify_one();

@@ -6,7 +6,6 @@ use std::time::Duration;
 use super::arming::{Arming, IDLE_IN_TRANSACTION, IDLE_SESSION};
 use super::connect::{Attempt, Purpose};
 use super::connection::Connection;
-use super::defaults::DEFERRABLE;
 use super::defaults::Defaults;
 use super::errors::is_full;
 use super::facts::Facts;
@@ -17,6 +16,7 @@ use super::setup::{self, LoginTriggers, Outcome};
 use super::shield::shield;
 use super::slot::Slot;
 use crate::auth::keys::Credential;
+use crate::session::DEFERRABLE;
 use crate::wire::{Params, PgError};
 
 /// A server's idle timeouts shorten the lease down to this. Below it, an ordinary stall would pass for a lost link.

@@ -100,6 +100,7 @@ pub(super) async fn current_probe(access: &Access, place: Place) -> Result<Known
                     Instant::now()
                 });
                 sleep(ROOM_RETRY).await;
+                access.role.forgive_lack_of_room();
             }
             Err(error) => return profiles.known().filter(|_| !is_unanswered(&error)).ok_or(error),
         }

@@ -169,9 +169,14 @@ impl Role {
         self.logins.lock().last_error.clone()
     }
 
-    /// Gives a new client or a new password an attempt of its own after a refusal.
+    /// A new client may have just created the role or the database, or brought a new password, so it gets an attempt of its own.
     pub fn forgive_refusal(&self) {
-        self.logins.lock().backoff.forgive_refusal();
+        self.logins.lock().backoff.forgive(|error| !is_transient(error));
+    }
+
+    /// The pool's own backends may have been what filled the server, and some have closed.
+    pub fn forgive_lack_of_room(&self) {
+        self.logins.lock().backoff.forgive(is_full);
     }
 
     pub fn forgive_failures(&self) {

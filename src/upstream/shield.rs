@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use super::arming::{IDLE_IN_TRANSACTION, IDLE_SESSION};
 use super::connection::Connection;
-use super::defaults::DEFERRABLE;
 use super::kind::Kind;
 use super::strays;
+use crate::session::DEFERRABLE;
 use crate::wire::PgError;
 
 /// With a `lease`, the server ends the connection some time after its link is lost.

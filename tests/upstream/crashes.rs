@@ -4,7 +4,8 @@ use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 use crate::dialer::{Dialer, url};
-use crate::support::{Cluster, eventually};
+use crate::scene::after;
+use crate::support::{Cluster, World, eventually, eventually_eq};
 
 /// The count that comes with the first backend that can be had.
 #[track_caller]
@@ -61,4 +62,35 @@ fn balanced_hosts_are_not_taken_for_crashes_and_one_can_be_asked_for() {
         assert_eq!(dialer.run(dialer.upstream.dial_on(server)).unwrap().identity.server, server);
     }
     assert_eq!(dialer.upstream.crashes(), 0);
+}
+
+#[test]
+fn a_crash_disconnects_those_whose_writes_it_may_have_lost() {
+    let mut cluster = Cluster::start();
+    let world = World::builder(2).schema("CREATE UNLOGGED TABLE stage (); CREATE TABLE t ()").start_on(&cluster);
+    world.observe("GRANT ALL ON t TO other; ALTER ROLE other SET synchronous_commit = off");
+    let mut by_default = world.login().user("other").connect();
+    by_default.sql("INSERT INTO t DEFAULT VALUES");
+    let mut hasty = after(&world, "SET synchronous_commit = off");
+    hasty.sql("INSERT INTO t DEFAULT VALUES");
+    let mut losers = [after(&world, "INSERT INTO stage DEFAULT VALUES"), hasty, by_default];
+    let mut careful = after(&world, "INSERT INTO t DEFAULT VALUES");
+    let mut console = world.pgpin().console();
+    let mut settle = || eventually("no client on a backend", || console.query("SHOW ACTIVITY").rows().is_empty());
+
+    settle();
+    cluster.restart();
+    for client in losers.iter_mut().chain([&mut careful]) {
+        eventually_eq("after a clean restart", "1", || client.query("SELECT count(*) FROM (SELECT) AS t").outcome());
+    }
+    settle();
+    cluster.crash();
+    cluster.restart();
+    eventually_eq("a careful client", "1", || careful.query("SELECT 1").outcome());
+    for (index, mut client) in losers.into_iter().enumerate() {
+        eventually("its end", || match client.try_query("SELECT 1") {
+            Ok(reply) => reply.error().unwrap_or_else(|| panic!("client {index} was served")).severity() == "FATAL",
+            Err(_) => true,
+        });
+    }
 }

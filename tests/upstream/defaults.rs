@@ -93,3 +93,33 @@ fn logins_of_many_roles_at_once_each_get_their_own_latest_defaults() {
         }
     });
 }
+
+/// A direct session that was opened at the same moment is the oracle.
+#[test]
+fn open_sessions_keep_the_defaults_that_they_logged_in_under() {
+    const STATE: &str = "SELECT current_user, current_setting('TimeZone'), current_setting('search_path'), \
+        current_setting('work_mem'), nullif(current_setting('app.tenant', true), '')";
+    let world = World::new(2);
+    let alter = |change: &str| format!("ALTER ROLE app IN DATABASE {} {change}", world.db.name);
+    let mut sessions = Vec::new();
+    for changes in [
+        &[][..],
+        &["SET TimeZone = 'Asia/Tokyo'", "SET search_path = other, public", "SET app.tenant = 'one'"],
+        &["SET TimeZone = 'Europe/Paris'", "SET role = tenant", "SET work_mem = '7MB'", "RESET app.tenant"],
+        &["RESET ALL"],
+    ] {
+        for change in changes {
+            world.login().user("postgres").connect().sql(alter(change));
+        }
+        sessions.push((world.connect(), world.db.connect()));
+        for sql in ["SELECT 1", "SET TimeZone = 'America/Lima'", "RESET TimeZone", "RESET ALL", "DISCARD ALL"] {
+            for (index, (proxied, direct)) in sessions.iter_mut().enumerate() {
+                let [proxied, direct] = [proxied, direct].map(|client| {
+                    client.sql(sql);
+                    (client.query(STATE).rows(), client.parameters["TimeZone"].clone())
+                });
+                assert_eq!(proxied, direct, "session {index}, after {changes:?} and {sql}");
+            }
+        }
+    }
+}

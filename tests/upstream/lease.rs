@@ -268,7 +268,7 @@ fn a_frozen_proxy_loses_its_locks_whatever_its_clients_have_reset() {
         "SET idle_in_transaction_session_timeout = 0; BEGIN",
         "BEGIN; SET LOCAL idle_in_transaction_session_timeout = '1h'",
     ];
-    let world = leased(preludes.len() + 1).start();
+    let world = leased(preludes.len() + 2).start();
     let mut owners: Vec<_> = preludes.iter().map(|prelude| after(&world, prelude)).collect();
     owners.push(world.login().param("options", "-c idle_session_timeout=0").connect());
     owners.iter_mut().for_each(|owner| drop(owner.sql("SELECT pg_try_advisory_lock_shared(7)")));

@@ -117,3 +117,17 @@ fn every_client_has_a_login_triggers_role_and_settings() {
     }
     assert!(pids.iter().all(|pid| *pid == pids[0]), "{pids:?}");
 }
+
+#[test]
+fn a_login_triggers_temporary_table_is_one_clients_alone() {
+    let world = world_with("CREATE TEMP TABLE scratch (id int)");
+    let counts = [(); 3].map(|()| {
+        let mut client = world.connect();
+        let count = client.query("SELECT count(*) FROM scratch").outcome();
+        client.query("INSERT INTO scratch VALUES (1)");
+        client.close();
+        count
+    });
+    assert_eq!(counts[0], "0");
+    assert!(counts == ["0"; 3] || !has_login_triggers(), "{counts:?}");
+}

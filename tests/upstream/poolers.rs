@@ -41,7 +41,7 @@ impl Chain {
         let pooler = PgBouncer::start(db.port, mode, size, "server_round_robin = 1");
         let session_url =
             if has_session_url { format!("session_url = \"{}\"", url(db.port, &db.name)) } else { String::new() };
-        let config = World::builder(3).database(&session_url).timeout("lease", "3s").timeout("statement", "1min");
+        let config = World::builder(4).database(&session_url).timeout("lease", "3s").timeout("statement", "1min");
         Self { pgpin: Pgpin::toml(&config.config(&db.name, pooler.port)), pooler, db }
     }
 

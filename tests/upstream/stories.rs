@@ -113,7 +113,7 @@ fn a_burst_of_serverless_instances_is_frozen_or_killed() {
 
     instances.into_iter().for_each(Client::crash);
     world.expect_no_locks();
-    let state = "SELECT concat(count(*), current_setting('app.tenant', true)) FROM orders";
+    let state = "SELECT concat(count(*), nullif(current_setting('app.tenant', true), '')) FROM orders";
     assert_eq!(world.crowd(state).answer(), "0");
     assert!(backends() <= 4);
 }
