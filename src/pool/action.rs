@@ -17,6 +17,8 @@ pub enum Action {
     },
     /// Send the requests of the backend's riders in one write.
     Board(BackendKey),
+    /// Send a bare Sync, to measure the link's round trip.
+    Ping(BackendKey),
     /// Pass on the client's input.
     Submit(ClientKey, BackendKey),
     /// Let the statement that waited for the catalog through the gate.
@@ -76,7 +78,7 @@ impl Action {
             Attach { backend, .. } | Release { backend, .. } | Clean { backend, .. } => Some(backend),
             Submit(_, backend) | Begin(_, backend) | Check(_, backend) | Resolve(_, backend) => Some(backend),
             Board(backend) | Pass(backend) | ScanLocks(backend) | RefreshCatalog(backend) => Some(backend),
-            EndConvoy(backend) | Recheck(backend) | Cancel(backend) => Some(backend),
+            Ping(backend) | EndConvoy(backend) | Recheck(backend) | Cancel(backend) => Some(backend),
             Close(backend, _) | Replace(backend, _) | Abandon(backend, _) | Transfer(backend, _) => Some(backend),
             Dial(..) | MeasureRoom(_) | MakeRoom(..) | WakeWorkers(_) | Call(..) => None,
         }

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use super::keys::{BackendKey, ClientKey};
 use super::queue::{Queue, Stage};
 use super::request::{Mode, Request};
+use super::round_trip::RoundTrip;
 use super::sessions::Sessions;
 use super::shapes::Shapes;
 use crate::session::Ride;
@@ -19,9 +20,14 @@ const MAX_RIDERS: usize = 32;
 const BUDGET: Duration = Duration::from_micros(400);
 /// How far down the queue riders are looked for.
 const HORIZON: usize = 96;
-/// With no answer for this long, beyond the link's round trip, those behind the first go elsewhere.
+/// With no answer for this long, beyond the link's round trip, a convoy has stalled.
 const STALL: Duration = Duration::from_millis(5);
-const LONGEST_ROUND_TRIP: Duration = Duration::from_millis(200);
+/// A rider that leaves still runs on the backend that it left. So that a server which has turned slow does not get twice
+/// the work, only one in so many riders is sent again at once, and never more in a row than fill a convoy.
+const RIDERS_PER_RERUN: usize = 32;
+const MAX_CREDIT: usize = MAX_RIDERS * RIDERS_PER_RERUN;
+/// The others go as backends fall idle, or after this long with no answer.
+const LONG_STALL: Duration = Duration::from_millis(250);
 
 #[derive(Debug)]
 pub struct Convoy {
@@ -87,22 +93,25 @@ pub enum Boarding {
     Together(Convoy),
 }
 
+#[derive(Debug, PartialEq, Eq)]
+pub enum Progress {
+    CheckAt(Instant),
+    /// The riders from this position on go back to the queue.
+    Disband(usize),
+}
+
 /// What one worker has learnt about one pool's reads, and how many of them are riding.
+#[derive(Default)]
 pub struct Convoys {
     shapes: Shapes,
-    /// The quickest answer lately: what the link's round trip costs.
-    round_trip: Duration,
+    pub round_trip: RoundTrip,
     /// How many more backends would be busy if there were no convoys.
     extra_riders: usize,
     reruns: u64,
+    /// How many more must ride before the reruns so far are made up for.
+    debt: usize,
     /// Lists of riders that are not in use, so that a convoy allocates nothing.
     lists: Vec<VecDeque<Rider>>,
-}
-
-impl Default for Convoys {
-    fn default() -> Self {
-        Self { shapes: Shapes::default(), round_trip: Duration::MAX, extra_riders: 0, reruns: 0, lists: Vec::new() }
-    }
 }
 
 impl Convoys {
@@ -140,7 +149,7 @@ impl Convoys {
             }
         }
         // While another convoy is out, and due back at any moment, this one can wait to fill up.
-        let may_wait = self.extra_riders > 0 && self.round_trip < BUDGET && riders.len() == queued && !is_full;
+        let may_wait = self.extra_riders > 0 && self.round_trip.get() < BUDGET && riders.len() == queued && !is_full;
         let boarding = match queue.first_since(Stage::Ready).map(|since| since + BUDGET) {
             Some(due) if may_wait && !is_forced && now < due => Boarding::Later(due),
             _ if riders.len() < if is_forced { 1 } else { 2 } => Boarding::Alone,
@@ -181,20 +190,33 @@ impl Convoys {
             _ => self.shapes.record(rider.ride.shape, took, bytes),
         }
         convoy.answers += 1;
+        self.debt = self.debt.saturating_sub(1);
         convoy.is_answering = false;
     }
 
     /// A read that had nothing in front of it has been answered.
     #[inline]
     pub fn record(&mut self, shape: u32, took: Duration, bytes: usize) {
-        self.round_trip = self.round_trip.min(took);
-        self.shapes.record(shape, took - self.round_trip, bytes);
+        self.shapes.record(shape, self.round_trip.server_time(took), bytes);
     }
 
-    /// When those behind the first rider go elsewhere, unless it is answered.
+    /// What becomes of those behind the first rider. `idle` is how many backends nobody else wants.
     #[inline]
-    pub fn stall_deadline(&self, convoy: &Convoy) -> Instant {
-        convoy.since + STALL + self.round_trip.min(LONGEST_ROUND_TRIP)
+    pub fn check(&mut self, convoy: &Convoy, idle: impl FnOnce() -> usize, now: Instant) -> Progress {
+        let expected = convoy.since + self.round_trip.get();
+        if now < expected + STALL {
+            return Progress::CheckAt(expected + STALL);
+        }
+        convoy.riders.front().inspect(|first| self.shapes.suspend(first.ride.shape));
+        let debt = self.debt + convoy.riders(1).count() * RIDERS_PER_RERUN;
+        if debt <= MAX_CREDIT || now >= expected + LONG_STALL {
+            self.debt = debt.min(MAX_CREDIT);
+            return Progress::Disband(1);
+        }
+        match convoy.riders.iter().rposition(|rider| rider.client.is_some()) {
+            Some(last @ 1..) if idle() > 0 => Progress::Disband(last),
+            _ => Progress::CheckAt(now + STALL),
+        }
     }
 
     pub fn note_rerun(&mut self) {
@@ -211,13 +233,40 @@ impl Convoys {
         self.recycle(convoy.riders);
     }
 
-    /// The round trip is the least of recent answers, so it is let rise again.
-    pub fn tick(&mut self) {
-        self.round_trip = self.round_trip.saturating_add(self.round_trip / 16);
-    }
-
     fn recycle(&mut self, mut riders: VecDeque<Rider>) {
         riders.clear();
         self.lists.push(riders);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn full_convoy(since: Instant) -> Convoy {
+        let ride = Ride { len: 1, shape: 7 };
+        let rider = |_| Rider { client: Some(ClientKey::default()), request: Request::default(), ride };
+        Convoy {
+            riders: (0..MAX_RIDERS).map(rider).collect(),
+            size: MAX_RIDERS,
+            answers: 0,
+            since,
+            is_answering: false,
+        }
+    }
+
+    #[test]
+    fn when_all_convoys_stall_one_is_sent_again_and_no_more_form() {
+        let (mut convoys, start) = (Convoys::default(), Instant::now());
+        (0..64).for_each(|_| convoys.record(7, Duration::ZERO, 0));
+        let (convoy, stalled) = (full_convoy(start), start + STALL);
+        assert_eq!(convoys.check(&convoy, || 0, start), Progress::CheckAt(stalled));
+        assert!(convoys.shapes.cost(7).is_some());
+        assert_eq!(convoys.check(&convoy, || 0, stalled), Progress::Disband(1));
+        assert_eq!(convoys.shapes.cost(7), None);
+
+        assert_eq!(convoys.check(&convoy, || 0, stalled), Progress::CheckAt(stalled + STALL));
+        assert_eq!(convoys.check(&convoy, || 1, stalled), Progress::Disband(MAX_RIDERS - 1));
+        assert_eq!(convoys.check(&convoy, || 0, start + LONG_STALL), Progress::Disband(1));
     }
 }

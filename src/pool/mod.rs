@@ -10,7 +10,7 @@
 //! | `assignments` | the state of each client and backend, and the only place where it changes |
 //! | `queue`, `lines` | the clients that wait; the line for each advisory lock |
 //! | `tenure`, `scan` | one client's time on a backend; asking about locks for several backends at once |
-//! | `convoy`, `shapes` | several clients' reads on one backend |
+//! | `convoy`, `shapes`, `round_trip` | several clients' reads on one backend; which are fast; what the link costs |
 //! | `cleanup`, `member` | a backend whose client has left; its age, and when it is closed |
 //! | `timers`, `growth` | all deadlines; the dials and requests that are under way |
 //! | `quota`, `rebalance` | what the workers share: the caps, and who is short of backends |
@@ -27,6 +27,7 @@ mod queue;
 mod quota;
 mod rebalance;
 mod request;
+mod round_trip;
 mod rules;
 mod scan;
 mod scheduler;

@@ -33,6 +33,13 @@ impl Shapes {
         Some(Duration::from_micros(record.micros.into()))
     }
 
+    /// A statement of this shape is overdue. None rides until another has been fast.
+    pub fn suspend(&mut self, shape: u32) {
+        if let Some(record) = self.0.get_mut(shape as usize % SLOTS).filter(|record| record.shape == shape) {
+            record.score = record.score.min(RIDES_FROM - 1);
+        }
+    }
+
     /// `time` is how long the server took, without the link's round trip.
     #[inline]
     pub fn record(&mut self, shape: u32, time: Duration, bytes: usize) {

@@ -282,3 +282,12 @@ fn convoys_form_only_under_pressure_and_can_be_turned_off() {
     press(&world);
     assert_eq!(world.counter("riders"), 0);
 }
+
+#[test]
+fn reads_that_are_all_slow_do_not_pass_for_fast_ones_on_a_slow_link() {
+    let world = World::builder(1).top("convoys = \"on\"").start();
+    in_parallel(&world, 6, |_, client| {
+        (0..4).for_each(|_| drop(client.sql("SELECT count(*) FROM generate_series(1, 400000)")))
+    });
+    assert_eq!(world.counter("riders"), 0);
+}

@@ -179,6 +179,13 @@ impl Scheduler {
         if !may_ride || !(is_forced || shard.convoys.is_short(shard.queue.len(Stage::Ready), free)) {
             return Some(self.attach(pool, waiter, backend));
         }
+        let could_ride = shard.queue.get(waiter).request.want.is_some_and(|want| want.ride.is_some());
+        if could_ride
+            && sessions.backend(backend).is_at_rest()
+            && shard.convoys.round_trip.start_ping(backend, self.now)
+        {
+            return Some(Action::Ping(backend));
+        }
         sessions.observe_catalog(pool);
         match shard.convoys.board(&shard.queue, (backend, free), is_forced, sessions, self.now) {
             Boarding::Alone => Some(self.attach(pool, waiter, backend)),

@@ -333,7 +333,15 @@ impl Scheduler {
         was_waiting
     }
 
-    /// The backend has said something, or has become able to take more.
+    /// The backend has said something.
+    #[inline]
+    pub fn heard(&mut self, backend: BackendKey) {
+        if let Some(pool) = self.assignments.pool_of(backend) {
+            self.shards[pool].convoys.round_trip.note_reply(backend, self.now);
+        }
+    }
+
+    /// The backend may have something new to do.
     #[inline]
     pub fn changed(&mut self, backend: BackendKey) {
         if let Some(tenure) = self.assignments.tenure(backend) {

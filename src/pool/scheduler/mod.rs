@@ -83,10 +83,7 @@ impl Scheduler {
                     lateness = Some(self.now - due);
                     self.timers.set(Timer::Tick, self.now + TICK);
                     self.members.keys().for_each(|backend| self.to_review.push(backend));
-                    for (pool, shard) in &mut self.shards {
-                        shard.convoys.tick();
-                        self.to_dispatch.push(pool);
-                    }
+                    self.shards.keys().for_each(|pool| self.to_dispatch.push(pool));
                 }
             }
         }

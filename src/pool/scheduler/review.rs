@@ -3,9 +3,11 @@
 use std::time::{Duration, Instant};
 
 use super::Scheduler;
+use super::shard::Shard;
 use crate::pool::action::Action;
 use crate::pool::assignments::{BackendState, ClientState};
 use crate::pool::cleanup::{self, Cleanup};
+use crate::pool::convoy::Progress;
 use crate::pool::keys::{BackendKey, ClientKey, PoolKey, WaiterKey};
 use crate::pool::lines::Ticket;
 use crate::pool::member::{Blocked, CloseReason};
@@ -136,18 +138,20 @@ impl Scheduler {
         if let Some(outcome) = self.review_blocked(backend, sessions) {
             return outcome;
         }
-        let convoy = &*self.assignments.convoy(backend)?;
-        let due = self.shards[pool].convoys.stall_deadline(convoy);
+        let BackendState::Convoy(convoy) = self.assignments.backend(backend) else { return None };
         if convoy.is_over() {
             self.transition(backend, BackendState::Returned);
             return Some(Action::EndConvoy(backend));
         } else if convoy.riders(0).next().is_none() {
             self.transition(backend, BackendState::Cleaning(Cleanup::after_client(false, self.now)));
         } else if convoy.riders(1).next().is_some() {
-            if self.now < due {
-                return self.review_at(backend, Some(due));
+            let Shard { convoys, capacity, queue, .. } = &mut self.shards[pool];
+            let idle =
+                || (self.assignments.free(pool).len() + capacity.quota.vacancies()).saturating_sub(queue.demand());
+            match convoys.check(convoy, idle, self.now) {
+                Progress::CheckAt(due) => return self.review_at(backend, Some(due)),
+                Progress::Disband(from) => self.disband(backend, from),
             }
-            self.disband(backend, 1);
         }
         None
     }

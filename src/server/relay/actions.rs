@@ -20,6 +20,7 @@ impl<H: Host> Relay<H> {
                 self.attach(client, backend, request, has_awaited_lock)
             }
             Action::Board(backend) => self.board(backend),
+            Action::Ping(backend) => self.table.servers[backend].heartbeat(now),
             Action::Submit(client, backend) => {
                 self.table.clients[client].stop_expecting();
                 self.submit(client, backend, &[]);

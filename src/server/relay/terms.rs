@@ -24,6 +24,7 @@ pub struct Policy {
     pub answers_begin: bool,
     /// Clients that hold or await something are kept from the last backend.
     pub limits_holders: bool,
+    pub forms_convoys: bool,
     /// pgpin can see how many connections the server has room for.
     pub sees_room: bool,
     /// Backends may be on different servers, and a client must stay with one, or its reads could go back in time.
@@ -37,6 +38,7 @@ impl Policy {
             keeps_backend,
             answers_begin: keeps_backend && mode == PoolMode::Transaction,
             limits_holders: keeps_backend && mode != PoolMode::Session,
+            forms_convoys: keeps_backend && mode != PoolMode::Session,
             sees_room: kind == Kind::Direct && mode != PoolMode::Session,
             keeps_server: keeps_backend && load_balance != LoadBalance::Disable,
         }

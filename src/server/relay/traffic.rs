@@ -181,6 +181,7 @@ impl<H: Host> Relay<H> {
     pub fn server_sent(&mut self, backend: BackendKey, fresh: &[u8]) {
         self.table.busy_with = Some(Peer::Server(backend));
         fail_on_request(fresh, b"pgpin_fail_here");
+        self.scheduler.heard(backend);
         let mut unread = std::mem::take(self.table.servers[backend].unread());
         let (_, loss) = unread.offer(fresh, |input| {
             let mut at = 0;

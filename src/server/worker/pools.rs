@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::host::{PoolSource, Relay};
-use crate::config::{Config, Convoys, PinnedSize, PoolMode, Timeout};
+use crate::config::{Config, Convoys, PinnedSize, Timeout};
 use crate::pool::{PoolKey, Rules};
 use crate::server::relay::Terms;
 use crate::server::{Pool, Shared};
@@ -111,7 +111,7 @@ impl Pools {
         // As in PgBouncer, a pool keeps its minimum only if its role is fixed or it has a client.
         let keeps_minimum = !closing && (config.url.user.is_some() || pool.has_clients());
         let limit = |timeout| config.timeouts.get(timeout).map(|limit| limit.value);
-        let has_convoys = !self.config.ask_always && config.mode != PoolMode::Session;
+        let has_convoys = !self.config.ask_always && context.terms.policy.forms_convoys;
         Rules {
             size: config.size,
             reserve_size: config.reserve_size,
