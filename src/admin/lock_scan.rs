@@ -32,7 +32,7 @@ pub struct LockScan {
 pub struct AdvisoryLock {
     /// As the server names it.
     pub database: String,
-    /// Unknown only for a client that waits in pgpin with a computed key.
+    /// Unknown only for a client that waits in pgpin with a computed key, behind nobody who waits in Postgres.
     pub key: Option<LockKey>,
     /// Unknown for a client that waits in pgpin.
     pub mode: Option<&'static str>,
@@ -87,7 +87,7 @@ struct Join<'a> {
     own: HashSet<i32>,
     clients: HashMap<ClientId, &'a ClientView>,
     /// Those that wait in pgpin for a lock of this server, with their database's name there.
-    parked: Vec<(&'a ClientView, String, Option<LockKey>)>,
+    in_pgpin: Vec<(&'a ClientView, String, Option<LockKey>)>,
     began: Instant,
     now: Instant,
 }
@@ -103,9 +103,19 @@ impl<'a> Join<'a> {
         let open: HashSet<_> = here.clone().map(|backend| backend.id).collect();
         let closed = before.backends.iter().filter(is_here).filter(|backend| !open.contains(&backend.id));
         let pools: HashSet<_> = here.clone().map(|backend| Arc::as_ptr(&backend.pool)).collect();
-        let parked = snapshot.clients.iter().filter_map(|client| match client.state {
+        // The first of a line wait in Postgres, which has worked out their key.
+        let awaited: HashMap<_, _> = activity.waits().map(|lock| (lock.pid, &lock.object)).collect();
+        let pids: HashMap<_, _> = here.clone().map(|backend| (backend.id, backend.identity.pid)).collect();
+        let line = |client: &ClientView| Some((Arc::as_ptr(&client.pool), client.line?));
+        let in_front = snapshot.clients.iter().filter(|client| client.since <= began);
+        let keys = in_front.filter_map(|client| match awaited.get(pids.get(&client.backend?)?)? {
+            Object::Advisory(key) => Some((line(client)?, *key)),
+            _ => None,
+        });
+        let keys: HashMap<_, _> = keys.collect();
+        let in_pgpin = snapshot.clients.iter().filter_map(|client| match client.state {
             ClientState::AwaitingLock(key) if pools.contains(&Arc::as_ptr(&client.pool)) => {
-                Some((client, client.pool.upstream().database(), key))
+                Some((client, client.pool.upstream().database(), key.or_else(|| keys.get(&line(client)?).copied())))
             }
             _ => None,
         });
@@ -116,7 +126,7 @@ impl<'a> Join<'a> {
             closed: closed.map(|backend| backend.identity.pid).collect(),
             own: own.iter().filter(|it| it.server == activity.server).map(|connection| connection.pid).collect(),
             clients: snapshot.clients.iter().map(|client| (client.id, client)).collect(),
-            parked: parked.collect(),
+            in_pgpin: in_pgpin.collect(),
             began,
             now: snapshot.taken,
         }
@@ -136,7 +146,7 @@ impl<'a> Join<'a> {
             }
         }
         let mut edges: Vec<_> = locks.iter().filter(|lock| !lock.granted).filter_map(|lock| self.edge(lock)).collect();
-        for (client, database, key) in &self.parked {
+        for (client, database, key) in &self.in_pgpin {
             let (rows, party) = (by_key.entry((database, *key)).or_default(), Party::of_client(client, None, self.now));
             let holders = rows
                 .iter()

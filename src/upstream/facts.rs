@@ -21,6 +21,7 @@ macro_rules! select_facts {
                 r.oid, r.rolsuper, d.oid, (to_jsonb(d) ->> 'dathasloginevt')::bool, \
                 ARRAY(SELECT concat_ws(' ', setdatabase, setrole, xmin) FROM pg_db_role_setting \
                     WHERE setrole IN (0, r.oid) AND setdatabase IN (0, d.oid) ORDER BY 1), \
+                CASE WHEN NOT r.rolsuper THEN least(nullif(r.rolconnlimit, -1), nullif(d.datconnlimit, -1)) END, \
                 NOT r.rolcanlogin, r.rolvaliduntil <= now(), NOT d.datallowconn, \
                 NOT has_database_privilege(r.oid, d.oid, 'CONNECT'), \
                 NOT r.rolsuper AND 0 IN (r.rolconnlimit, d.datconnlimit) \
@@ -54,6 +55,8 @@ pub(super) struct Facts {
     /// When the server's statistics were last reset, which recovery from a crash does.
     pub stats_reset: Option<i64>,
     pub origin: Origin,
+    /// The lesser of the role's and the database's.
+    pub connection_limit: Option<usize>,
     pub obstacles: Obstacles,
 }
 
@@ -98,7 +101,8 @@ impl Facts {
                 has_login_triggers: row.is_true(13),
                 default_rows: row.text(14).into_owned(),
             },
-            obstacles: Obstacles((15..row.width()).fold(0, |bits, column| bits << 1 | u8::from(row.is_true(column)))),
+            connection_limit: row.parse_optional(15)?,
+            obstacles: Obstacles((16..row.width()).fold(0, |bits, column| bits << 1 | u8::from(row.is_true(column)))),
         })
     }
 

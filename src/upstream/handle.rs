@@ -191,6 +191,12 @@ impl Upstream {
         self.role.last_error()
     }
 
+    /// The lesser of the server's limits on this role and this database, as of the last poll.
+    #[inline]
+    pub fn connection_limit(&self) -> Option<usize> {
+        self.role.profiles.connection_limit()
+    }
+
     /// Whether backends are spread over the URL's hosts.
     pub fn balances_hosts(&self) -> bool {
         self.role.target().is_balanced()

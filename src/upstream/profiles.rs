@@ -1,7 +1,7 @@
 //! The latest probe of one pool, whether it still holds, and the greetings that rest on it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 
@@ -15,6 +15,8 @@ pub(super) struct Profiles {
     state: Mutex<State>,
     /// Rises when the backends that are open should give way to new ones.
     epoch: AtomicU64,
+    /// One more than the limit, or zero for none.
+    connection_limit: AtomicUsize,
     /// Held by the one task that may wait for a permit to probe with.
     pub queue: tokio::sync::Mutex<()>,
     /// Held while the server is being probed, and never while waiting for a permit.
@@ -57,6 +59,15 @@ impl Profiles {
         self.epoch.fetch_add(1, Ordering::AcqRel);
     }
 
+    #[inline]
+    pub fn connection_limit(&self) -> Option<usize> {
+        self.connection_limit.load(Ordering::Relaxed).checked_sub(1)
+    }
+
+    fn note_limit(&self, facts: &Facts) {
+        self.connection_limit.store(facts.connection_limit.map_or(0, |limit| limit + 1), Ordering::Relaxed);
+    }
+
     /// Even if it is in doubt.
     pub fn known(&self) -> Option<Known> {
         self.at_least(Validity::Doubtful)
@@ -79,6 +90,7 @@ impl Profiles {
     /// Returns whether it differs from the last one. A default that changes in the middle of a login may be in its facts
     /// and not in its settings, so a probe stays in doubt unless its facts were expected.
     pub fn install(&self, probe: Probe, is_balanced: bool) -> bool {
+        self.note_limit(&probe.facts);
         let state = &mut *self.state.lock();
         let is_expected = state.origin.replace(probe.facts.origin.clone()).is_none_or(|it| it == probe.facts.origin);
         let is_same = state.probe.as_ref().map(|earlier| probe.agrees_with(earlier, is_balanced));
@@ -109,6 +121,7 @@ impl Profiles {
 
     /// Takes in what the server says of the role now. Returns whether that puts the probe in doubt.
     pub fn note_facts(&self, facts: &Facts) -> bool {
+        self.note_limit(facts);
         let state = &mut *self.state.lock();
         (state.origin, state.obstacles) = (Some(facts.origin.clone()), facts.obstacles);
         let is_outdated = state.probe.as_ref().is_some_and(|probe| facts.outdate(&probe.facts));

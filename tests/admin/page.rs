@@ -228,6 +228,20 @@ fn a_busy_lock_is_never_put_down_to_a_session_outside_pgpin() {
 }
 
 #[test]
+fn waiters_on_a_computed_key_show_under_their_holder_with_the_key() {
+    const LOCK: &str = "SELECT pg_advisory_lock(hashtext('x'))";
+    let world = World::builder(5).top("threads = 2").start();
+    let mut holder = named(&world, "leader");
+    holder.sql(LOCK);
+    let _standbys = [(); 6].map(|()| sending(named(&world, "standby"), LOCK));
+    world.wait_for_queue(4);
+    let (mut browser, key) = (Browser::start(), world.observe("SELECT hashtext('x')"));
+    expect(&mut browser, world.pgpin(), "#blocker-list > ul > li > .session", &["blocks 6", "leader"]);
+    assert_eq!(browser.texts("#blockers .waits"), vec![format!("waits for advisory lock ({key})"); 6]);
+    assert!(browser.texts("#locks .key").iter().all(|shown| *shown == key));
+}
+
+#[test]
 fn a_frozen_server_is_unknown_and_is_asked_once() {
     let frozen = Cluster::start();
     let link = Link::to(frozen.port);

@@ -117,6 +117,7 @@ fn room_is_four_fifths_of_each_limit_less_every_session() {
     admin.sql("ALTER ROLE app CONNECTION LIMIT 5; ALTER DATABASE postgres CONNECTION LIMIT 10");
     let _backends = [(); 4].map(|()| dialer.dial().unwrap());
     eventually_eq("the room", Room { server: 34, database: Some(2), role: Some(-1) }, room);
+    assert_eq!(dialer.upstream.connection_limit(), Some(5));
 }
 
 #[test]
@@ -164,4 +165,18 @@ fn many_roles_stay_within_one_cap_with_all_of_pgpins_connections() {
         }
     });
     assert!((1..=CAP).contains(&most), "{most} connections");
+}
+
+#[test]
+fn under_a_full_cap_the_catalog_is_watched_on_borrowed_backends_until_the_pool_goes_idle() {
+    let world = World::builder(2).database("max_backends = 2").timeout("server_idle", "5s").start();
+    let mut crowd = world.crowd("SELECT 1");
+    assert_eq!(control_roles(&world), "");
+    crowd.vacate_other_than("none");
+    world.observe("CREATE FUNCTION fresh() RETURNS int LANGUAGE sql AS 'SELECT 1'");
+    eventually("pgpin's query on a backend", || {
+        world.sessions(&format!("NOT {CONTROL} AND query LIKE '%pg_%' AND state = 'idle'")) > 0
+    });
+    drop(crowd);
+    eventually_eq("pgpin's connections", 0, || world.sessions("usename = 'app'"));
 }

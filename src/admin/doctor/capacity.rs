@@ -8,11 +8,9 @@ use serde::Serialize;
 use super::visit::Visit;
 use crate::auth::keys::Credential;
 use crate::config::{PinnedSize, PoolConfig, PoolMode};
+use crate::pool::MAX_AUTO_ALLOWANCE;
 use crate::upstream::{Connection, Kind, Limits, PERCENT_FOR_POOLS};
 use crate::wire::PgError;
-
-/// The most that `pinned_pool_size = "auto"` gives the pools of one instance on one server.
-const MAX_AUTO_ALLOWANCE: usize = 100;
 
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Capacity {

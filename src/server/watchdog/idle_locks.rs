@@ -29,7 +29,7 @@ pub(super) struct Holder {
     /// Try-locks that pgpin has seen refused in its database, on any key.
     refused: u64,
     /// The keys that clients wait for inside pgpin.
-    parked: Vec<LockKey>,
+    queued: Vec<LockKey>,
 }
 
 impl IdleLocks {
@@ -46,12 +46,12 @@ impl IdleLocks {
             let new = || Record { next_at: client.since + LONG * lease, refusals: *refusals };
             let mut record = old.remove(&spell).unwrap_or_else(new);
             if site.now >= record.next_at {
-                let parked = snapshot.clients.iter().filter_map(|other| match other.state {
+                let queued = snapshot.clients.iter().filter_map(|other| match other.state {
                     ClientState::AwaitingLock(key) if is_here(&other.pool) => key,
                     _ => None,
                 });
                 let refused = refusals.saturating_sub(std::mem::replace(&mut record.refusals, *refusals));
-                due.push(Holder { idler: Idler::new(pid, client), refused, parked: parked.collect() });
+                due.push(Holder { idler: Idler::new(pid, client), refused, queued: queued.collect() });
                 record.next_at = site.now + lease;
             }
             self.spells.insert(spell, record);
@@ -60,7 +60,7 @@ impl IdleLocks {
     }
 
     pub fn judge(&mut self, holders: &[Holder], activity: &Activity, graph: &WaitGraph) {
-        for Holder { idler, refused, parked } in holders {
+        for Holder { idler, refused, queued } in holders {
             let held = activity.locks.iter().filter(|lock| lock.granted && lock.pid == idler.pid);
             let keys: Vec<_> = held
                 .filter_map(|lock| match lock.object {
@@ -70,14 +70,14 @@ impl IdleLocks {
                 .collect();
             let mut waits = graph.blocking(idler.pid).direct;
             waits.retain(|wait| matches!(wait.object, Object::Advisory(_)));
-            let parked = parked.iter().filter(|key| keys.contains(key)).count();
-            let Some(key) = keys.first().filter(|_| *refused > 0 || parked > 0 || !waits.is_empty()) else { continue };
+            let queued = queued.iter().filter(|key| keys.contains(key)).count();
+            let Some(key) = keys.first().filter(|_| *refused > 0 || queued > 0 || !waits.is_empty()) else { continue };
 
             let facts = [
                 Some(format!("It holds advisory lock ({key}).")),
                 (keys.len() > 1).then(|| format!("It holds {} more.", keys.len() - 1)),
                 (!waits.is_empty()).then(|| describe(&waits, activity)),
-                (parked > 0).then(|| format!("Clients queued for it in pgpin: {parked}.")),
+                (queued > 0).then(|| format!("Clients queued for it in pgpin: {queued}.")),
                 (*refused > 0).then(|| format!("Try-locks refused in this database meanwhile: {refused}.")),
             ];
             idler.warn(
