@@ -42,15 +42,18 @@ words! {
         Login = "login",
         /// Connecting and logging in to Postgres.
         Connect = "connect",
+        /// How long clients wait for a server that is down, counted from its failure.
+        Outage = "outage",
     }
 }
 
 /// Among the timeouts that are set, the sum on the left must be smaller than the one on the right.
-const ORDER: [(&[Timeout], Timeout); 7] = [
+const ORDER: [(&[Timeout], Timeout); 8] = [
     (&[Lock], Statement),
     (&[Statement], Transaction),
     (&[Lock], Transaction),
     (&[Queue, Statement], AppDeadline),
+    (&[Outage], Queue),
     (&[IdleBlocker], IdleInTransaction),
     (&[ServerIdle], ServerLifetime),
     (&[AppPoolLifetime], ClientIdle),
@@ -60,7 +63,7 @@ const MIN_LEASE: Duration = Duration::from_millis(100);
 const DEFAULT_LEASE: Duration = Duration::from_secs(30);
 
 /// Those that are not here are off, or the server's.
-const DEFAULTS: [(Timeout, Duration); 7] = [
+const DEFAULTS: [(Timeout, Duration); 8] = [
     (Queue, Duration::from_secs(30)),
     (IdleBlocker, Duration::from_secs(30)),
     (ServerIdle, Duration::from_secs(4 * 60)),
@@ -68,6 +71,7 @@ const DEFAULTS: [(Timeout, Duration); 7] = [
     (Lease, DEFAULT_LEASE),
     (Login, Duration::from_secs(15)),
     (Connect, Duration::from_secs(10)),
+    (Outage, Duration::from_secs(10)),
 ];
 
 impl Timeout {

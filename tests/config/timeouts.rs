@@ -13,6 +13,7 @@ fn the_defaults_are_the_documented_ones() {
     let chain: Vec<_> = timeouts.chain().into_iter().map(|(timeout, limit)| (timeout, limit.value.as_secs())).collect();
     let expected = [
         (Connect, 10),
+        (Outage, 10),
         (Login, 15),
         (Queue, 30),
         (IdleBlocker, 30),
@@ -48,6 +49,7 @@ fn written_values_in_the_wrong_order_are_refused() {
         ("lock", "transaction"),
         ("queue", "app_deadline"),
         ("statement", "app_deadline"),
+        ("outage", "queue"),
         ("idle_blocker", "idle_in_transaction"),
         ("server_idle", "server_lifetime"),
         ("app_pool_lifetime", "client_idle"),
@@ -73,6 +75,8 @@ fn a_default_gives_way() {
     assert_eq!(millis("server_lifetime = '1m'", ServerIdle), Some(30_000));
     assert_eq!(millis("server_idle = '2h'", ServerLifetime), Some(4 * 3_600_000));
     assert_eq!(millis("statement = '6s'\napp_deadline = '10s'", Queue), Some(2_000));
+    assert_eq!(millis("statement = '6s'\napp_deadline = '10s'", Outage), Some(1_000));
+    assert_eq!(millis("outage = '1m'", Queue), Some(120_000));
     assert_eq!(millis("idle_in_transaction = '10m'", IdleBlocker), Some(30_000));
 }
 
