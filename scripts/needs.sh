@@ -6,9 +6,9 @@ source scripts/packages.sh
 
 # Each need, in the order of installation, and a pattern for the tests that have it, by BINARY/MODULE::NAME.
 NEEDS=(
-    postgres '^(admin|config|acceptor|drivers|fidelity|packaging|proof|proxy|sql|upstream)/'
+    postgres '^(admin|config|acceptor|drivers|fidelity|listeners|packaging|proof|proxy|sql|upstream)/'
     languages '^fidelity/'
-    pgbouncer '^(admin|fidelity|proof|proxy|upstream)/'
+    pgbouncer '^(admin|fidelity|listeners|proof|proxy|upstream)/'
     openssl '^(config|acceptor|upstream)/'
     namespaces '^(admin|upstream)/'
     slapd '^acceptor/.*ldap'

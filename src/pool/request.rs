@@ -4,8 +4,7 @@ use crate::session::{AwaitedLock, Want};
 use crate::sql::Effects;
 
 /// The effects with which a statement plainly makes its client a holder.
-pub const PINNING: Effects =
-    Effects::WAIT.union(Effects::LOCK).union(Effects::LISTEN).union(Effects::CURSOR).union(Effects::PREPARE);
+pub const PINNING: Effects = Effects::WAIT.union(Effects::LOCK).union(Effects::CURSOR).union(Effects::PREPARE);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request {

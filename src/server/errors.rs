@@ -79,6 +79,13 @@ pub fn not_reading(limit: usize) -> PgError {
     PgError::new(SqlState::PROGRAM_LIMIT_EXCEEDED, format_args!("the client has left {} MiB unread", limit >> 20))
 }
 
+/// The connection that listened for a client has ended with this error.
+pub fn missed_notifications(cause: &PgError) -> PgError {
+    PgError::new(cause.code(), "terminating connection because it may have missed notifications")
+        .detail(format_args!("The connection that listened for it was lost: {cause}."))
+        .hint("Connect again, LISTEN, and then look for what happened meanwhile.")
+}
+
 pub fn needs_session_url(has_one: bool) -> PgError {
     let (message, hint) = match has_one {
         true => (

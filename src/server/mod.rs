@@ -3,6 +3,7 @@
 pub mod acceptor;
 mod command;
 mod errors;
+pub mod listen;
 mod own;
 mod pools;
 pub mod relay;

@@ -12,6 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
+use super::listen::Hubs;
 use super::pools::Founding;
 use super::relay::UploadBudget;
 use super::tallies::Tallies;
@@ -33,6 +34,7 @@ pub struct Shared {
     /// Held while a pool is made or changed, so that the limit on pools holds and no reload is missed.
     founding: Mutex<()>,
     tallies: Tallies,
+    hubs: Hubs,
     uploads: Arc<UploadBudget>,
     clients: Arc<Counter>,
     /// `None` stands for all databases.
@@ -55,6 +57,7 @@ impl Shared {
             pools: DashMap::new(),
             founding: Mutex::new(()),
             tallies: Tallies::default(),
+            hubs: Hubs::default(),
             uploads: Arc::default(),
             clients: Arc::default(),
             paused: RwLock::default(),
@@ -243,6 +246,10 @@ impl Shared {
 
     pub(super) fn caps(&self, pool: &PoolConfig) -> Caps {
         self.tallies.caps(pool)
+    }
+
+    pub(super) fn hubs(&self) -> &Hubs {
+        &self.hubs
     }
 
     pub(super) fn upload_budget(&self) -> Arc<UploadBudget> {

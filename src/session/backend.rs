@@ -4,12 +4,14 @@ use std::time::{Duration, Instant};
 
 use super::analysis::Analysis;
 use super::changes::Overlay;
+use super::channels::Channels;
 use super::check::{self, Answers, Subject};
 use super::cleanup::{self, Cleanup};
 use super::client::Session;
 use super::detached::Want;
 use super::env::Env;
 use super::intent::Intent;
+use super::listening::Marker;
 use super::locks::Hold;
 use super::marks::{Marks, Need};
 use super::occupancy::{Admission, Occupancy, Reason, Stage};
@@ -45,6 +47,8 @@ pub struct Backend {
     pub(super) statement: Vec<u8>,
     /// Something has made it unfit for any other client.
     pub(super) is_spoiled: bool,
+    /// On the server.
+    pub(super) pid: i32,
     /// The role's and the database's defaults when it logged in.
     defaults: Params,
 }
@@ -79,7 +83,7 @@ pub enum Fit {
 
 impl Backend {
     /// A connection that has just logged in, and has reported these parameters.
-    pub fn new(reported: Params, rules: &Rules) -> Self {
+    pub fn new(pid: i32, reported: Params, rules: &Rules) -> Self {
         let (retention, scope, pooler) = match rules.pooled {
             false => (Retention::Session, Scope::All, None),
             true => (Retention::Batch, Scope::Tracked, Some(Pooler::default())),
@@ -95,6 +99,7 @@ impl Backend {
             occupancy: Occupancy::default(),
             statement: Vec::new(),
             is_spoiled: false,
+            pid,
             defaults: rules.defaults.clone(),
         }
     }
@@ -349,6 +354,33 @@ impl Backend {
         let sql = [opening, &[sql]].concat().join(";");
         Writer::new(&mut self.pipeline, out).query(sql.as_bytes(), Note::Check(Answers::about(subject)));
         self.pipeline.block(Blocked::Answers);
+    }
+
+    // Notifications.
+
+    /// Answers [`Event::Listens`](super::Event::Listens). With a marker, the shared connection listens on the channels,
+    /// and serves the client from that marker on. Without, they stay here and pin the backend.
+    pub fn hand_over(&mut self, session: &mut Session, shared: Option<(Channels, Marker)>, out: &mut Vec<u8>) {
+        self.pipeline.release();
+        self.occupancy.holdings.settle_channels(shared.is_none());
+        let Some((channels, marker)) = shared else { return self.occupancy.listening.settle() };
+        *session.channels() = Some(channels);
+        self.occupancy.listening.leave(marker, &mut Writer::new(&mut self.pipeline, out));
+        self.pipeline.block(Blocked::Answers);
+    }
+
+    /// Answers [`Stop::Listen`](super::Stop::Listen). Nothing goes on until [`catch_up`](Self::catch_up) is called.
+    pub fn take_over(&mut self, session: &mut Session, marker: Marker, out: &mut Vec<u8>) {
+        let Some(channels) = session.channels().take() else { return };
+        self.occupancy.holdings.suspect(Effects::LISTEN);
+        self.occupancy.listening.join(&channels, marker, &mut Writer::new(&mut self.pipeline, out));
+        self.pipeline.block(Blocked::Handover);
+    }
+
+    /// The shared connection has reached that marker, and `client` has all that came before it.
+    pub fn catch_up(&mut self, client: &mut Vec<u8>) {
+        self.occupancy.listening.catch_up(client);
+        self.pipeline.release();
     }
 
     // After its client has left.

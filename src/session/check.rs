@@ -15,9 +15,8 @@ use crate::wire::{Malformed, Params};
 const ADVISORY_LOCKS: &str = "pg_catalog.pg_lock_status() l WHERE l.locktype OPERATOR(pg_catalog.=) 'advisory' \
                               AND l.pid OPERATOR(pg_catalog.=)";
 
-/// For each other pin, the rows that exist while it is held.
-const EVIDENCE: [(Pins, &str); 4] = [
-    (Pins::LISTEN, "pg_catalog.pg_listening_channels()"),
+/// For most other pins, the rows that exist while it is held.
+const EVIDENCE: [(Pins, &str); 3] = [
     (
         Pins::TEMP,
         "pg_catalog.pg_depend WHERE refclassid OPERATOR(pg_catalog.=) 2615::pg_catalog.oid \
@@ -52,6 +51,7 @@ pub(super) struct Answers {
     pub held: Pins,
     /// The pids of the backends that hold advisory locks.
     pub holders: Vec<i32>,
+    pub channels: Vec<Box<[u8]>>,
     /// How many prepared statements the backend has.
     pub statements: Option<usize>,
     /// Of the custom settings that it may have brought into being, those that exist.
@@ -76,6 +76,10 @@ impl Answers {
             [Some(b"pin"), Some(bits)] => self.held |= Pins::from_bits_truncate(number(bits)? as u16),
             [Some(b"holder"), Some(pid)] => self.holders.push(number(pid)? as i32),
             [Some(b"statements"), Some(count)] => self.statements = Some(number(count)?),
+            [Some(b"channel"), Some(name)] => {
+                self.held |= Pins::LISTEN;
+                self.channels.push(name.into());
+            }
             [Some(b"defined"), Some(name)] => self.defined.push(text(name)?),
             [Some(b"named"), Some(name), Some(value)] => self.named.push((text(name)?, text(value)?)),
             [Some(b"named"), _, None] => {}
@@ -121,6 +125,10 @@ pub(super) fn pins_sql(doubts: Pins) -> String {
     for (pin, rows) in [(Pins::LOCK, &*locks)].into_iter().chain(EVIDENCE).filter(|(pin, _)| doubts.contains(*pin)) {
         write!(sql, "SELECT 'pin', {} WHERE EXISTS (SELECT FROM {rows});", pin.bits())
             .expect("a string takes any write");
+    }
+    if doubts.contains(Pins::LISTEN) {
+        // These stay in the client's encoding, as its notifications will be.
+        sql.push_str("SELECT 'channel', pg_catalog.pg_listening_channels();");
     }
     if doubts.contains(Pins::PREPARED) {
         sql.push_str("SELECT 'statements', pg_catalog.count(*) FROM pg_catalog.pg_prepared_statement();");

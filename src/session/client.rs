@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::analysis::Analysis;
 use super::changes::Overlay;
+use super::channels::Channels;
 use super::env::Env;
 use super::marks::{Need, Observer, OwnMarks};
 use super::message::Message;
@@ -33,6 +34,8 @@ pub struct Session {
     head: Option<Box<Analysis>>,
     has_volatile_writes: bool,
     is_dedicated: bool,
+    /// The pid that it was told at its login.
+    pid: i32,
     rare: Option<Box<Rare>>,
 }
 
@@ -46,6 +49,8 @@ struct Rare {
     has_moved: bool,
     /// What its transaction had run there.
     prologue: Option<Prologue>,
+    /// While the shared connection listens for it.
+    channels: Option<Channels>,
     /// The custom settings that its DDL has spelled out, with no values.
     ddl_names: Params,
     /// The custom settings that have been given a default since it logged in.
@@ -88,6 +93,7 @@ impl Session {
             head: None,
             has_volatile_writes: false,
             is_dedicated: false,
+            pid: 0,
             rare: None,
         }
     }
@@ -101,6 +107,16 @@ impl Session {
     /// Whether it is to keep its next backend until it leaves, so that that one must have nothing of other clients'.
     pub fn set_dedicated(&mut self, is_dedicated: bool) {
         self.is_dedicated = is_dedicated;
+    }
+
+    pub fn set_pid(&mut self, pid: i32) {
+        self.pid = pid;
+    }
+
+    /// Whether the shared connection listens for it.
+    #[inline]
+    pub fn is_listening(&self) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.channels.is_some())
     }
 
     pub fn reported(&self) -> &Params {
@@ -162,6 +178,14 @@ impl Session {
 
     pub(super) fn note_volatile_writes(&mut self) {
         self.has_volatile_writes = true;
+    }
+
+    pub(super) fn pid(&self) -> i32 {
+        self.pid
+    }
+
+    pub(super) fn channels(&mut self) -> &mut Option<Channels> {
+        &mut self.rare().channels
     }
 
     // Marks.

@@ -200,7 +200,7 @@ impl Session {
             _ if !text.is_ascii() || text.contains(&0) => return false,
             (Verb::Empty, ..) if offer.is_up => put_frame(out, backend::EMPTY_QUERY, |_| {}),
             // Only a `BEGIN` with options can fail.
-            (Verb::Begin, true, Unsent::None) if offer.early_begin => {
+            (Verb::Begin, true, Unsent::None) if offer.early_begin && !self.is_listening() => {
                 self.transaction = Unsent::Begun;
                 backend::put_command_complete(out, b"BEGIN");
             }

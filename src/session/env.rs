@@ -2,6 +2,7 @@
 
 use std::time::Instant;
 
+use super::channels::Channels;
 use super::locks::KeySource;
 use super::pins::Pins;
 use super::rules::Rules;
@@ -46,6 +47,10 @@ pub enum Event {
     UnlockRefused(KeySource),
     /// The client has the right to send this signal to another, and has been told that it was sent.
     Signal(Signal),
+    /// The client listens on these channels. Nothing goes on until `Backend::hand_over` is called.
+    Listens(Channels),
+    /// It no longer listens on any.
+    StoppedListening,
     /// The server has enforced this timeout of the config's.
     TimedOut(Timeout),
     /// The answer to `Backend::scan_locks`: the pids that hold locks, if that could be found out.

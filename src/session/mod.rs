@@ -17,6 +17,7 @@
 //! | `marks`, `plans`, `sequences` | what a backend keeps of earlier clients |
 //! | `prologue`, `lessons` | moving a transaction that has only made settings; what a pool has learnt |
 //! | `waits` | the advisory lock that a request would wait for |
+//! | `listening`, `channels` | moving a listener's channels between its backend and the shared connection |
 //! | `signal` | `pg_cancel_backend` and `pg_terminate_backend` of a client's pid |
 //! | `pooler` | what changes behind a transaction pooler |
 //! | `cleanup` | what happens when a client vanishes |
@@ -24,6 +25,7 @@
 mod analysis;
 mod backend;
 mod changes;
+mod channels;
 mod check;
 mod cleanup;
 mod client;
@@ -34,6 +36,7 @@ mod env;
 mod errors;
 mod intent;
 mod lessons;
+mod listening;
 mod locks;
 mod marks;
 mod message;
@@ -62,10 +65,12 @@ mod waits;
 mod writer;
 
 pub use backend::{Backend, Fit, Standing};
+pub use channels::{Channels, listen_sql};
 pub use cleanup::Cleanup;
 pub use client::Session;
 pub use detached::{Offer, Ride, Served, Want};
 pub use env::{Env, Event, Log};
+pub use listening::Marker;
 pub use locks::{Hold, KeySource, LockKey};
 pub use message::has_terminate;
 pub use pins::{Pins, STATEFUL};

@@ -6,6 +6,7 @@ use super::changes::{Changes, Restore};
 use super::client::Session;
 use super::env::Env;
 use super::intent::Intent;
+use super::listening::Listening;
 use super::locks::{KeySource, LockWatch, has_null, lock_key};
 use super::pins::{ANYTHING, Holdings, Pins};
 use super::prologue::Prologue;
@@ -29,6 +30,7 @@ pub(super) struct Occupancy {
     pub holdings: Holdings,
     pub changes: Changes,
     pub timers: Timers,
+    pub listening: Listening,
     pub portals: Portals,
     pub unresolved: Unresolved,
     /// DDL that this transaction has run, and that the catalog cannot have seen.
@@ -192,6 +194,9 @@ impl Occupancy {
     /// `DISCARD ALL` has run.
     pub fn discard(&mut self) {
         self.holdings.discard();
+        if self.listening.has_joined() {
+            self.holdings.suspect(Effects::LISTEN);
+        }
         self.unresolved.take();
         self.changes.discard();
         self.end_affinity();
@@ -265,9 +270,6 @@ impl Occupancy {
             self.holdings.suspect(effects);
             if expected.contains(Effects::LOCK) {
                 self.holdings.expect_lock(lock_key(intent), intent.text, env.now);
-            }
-            if expected.contains(Effects::LISTEN) && intent.claims().contains(Effects::LISTEN) {
-                self.holdings.expect(Pins::LISTEN);
             }
             self.note_settings(intent, effects, settings, env.rules);
             self.timers.note(intent, effects, settings, env.rules);

@@ -41,6 +41,7 @@ const KINDS: [(Pins, Effects, Effects); 6] = [
     (Pins::SETTING, CHANGES_SESSION_SETTINGS, CHANGES_SESSION_SETTINGS),
 ];
 const LOCK: usize = 0;
+const LISTEN: usize = 1;
 
 /// Any change of a setting can make it one that can be carried, or one that cannot.
 const CHANGES_SESSION_SETTINGS: Effects = Effects::SET.union(Effects::SET_ANY).union(Effects::RESET);
@@ -207,7 +208,7 @@ impl Holdings {
     }
 
     /// A statement plainly asks for these.
-    pub fn expect(&mut self, pins: Pins) {
+    fn expect(&mut self, pins: Pins) {
         for (state, _) in self.states.iter_mut().zip(KINDS).filter(|(_, (pin, ..))| pins.contains(*pin)) {
             *state = match *state {
                 State::Absent => State::Counted,
@@ -281,6 +282,11 @@ impl Holdings {
             *state = if held.contains(pin) { State::Held } else { State::Absent };
         }
         self.may_have_unlocked = false;
+    }
+
+    /// The backend is to listen on nothing, or with `is_kept`, goes on listening.
+    pub fn settle_channels(&mut self, is_kept: bool) {
+        self.states[LISTEN] = if is_kept { State::Held } else { State::Absent };
     }
 
     /// `DISCARD ALL` has run.

@@ -47,6 +47,8 @@ pub(super) struct Pipeline {
 pub(super) enum Blocked {
     /// All that is owed must arrive first.
     Answers,
+    /// The client's channels are on their way to the shared listening connection, or back.
+    Handover,
     /// The client's ReadyForQuery is held back until pgpin's own statements have been answered.
     Repairs,
     /// It is held back until the caller has looked for a warning to go with it.
@@ -178,12 +180,12 @@ impl Pipeline {
 
     /// Whether the client's ReadyForQuery is being held back.
     pub fn is_withholding(&self) -> bool {
-        self.blocked > Some(Blocked::Answers)
+        self.blocked >= Some(Blocked::Repairs)
     }
 
     /// Nothing is owed in either direction.
     pub fn is_drained(&self) -> bool {
-        self.owed.is_empty() && !self.is_withholding() && self.unsent == 0
+        self.owed.is_empty() && self.blocked <= Some(Blocked::Answers) && self.unsent == 0
     }
 
     /// The client has sent whole batches only.
@@ -306,7 +308,7 @@ impl Pipeline {
         self.blocked = self.blocked.max(Some(reason));
     }
 
-    /// The client's ReadyForQuery is no longer held back.
+    /// Ends any wait but that for answers.
     pub fn release(&mut self) {
         self.blocked.take_if(|reason| *reason != Blocked::Answers);
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::backend::Backend;
+use super::channels::Channels;
 use super::check::{Answers, Subject};
 use super::client::{Session, Skip, Unsent};
 use super::env::{Env, Event};
@@ -129,7 +130,12 @@ impl Backend {
                 self.settings.hear_parameter(fields.str()?, fields.str()?);
                 return Ok(Verdict::Swallow);
             }
-            backend::NOTIFICATION => return Ok(Verdict::Forward),
+            backend::NOTIFICATION => {
+                if let Some(Recipient { session, sink, .. }) = &mut peers.client {
+                    self.occupancy.listening.hear(body, (self.pid, session.pid()), sink.buffer())?;
+                }
+                return Ok(Verdict::Swallow);
+            }
             backend::NOTICE if self.pipeline.owes_nothing() => return Ok(Verdict::Forward),
             backend::ERROR => return self.hear_error(PgError::read(body), peers),
             _ => {}
@@ -302,6 +308,9 @@ impl Backend {
                 return true;
             }
         };
+        if let Some(warning) = watch.warning.take() {
+            peers.tell(|out| warning.put(out, Severity::Warning));
+        }
         let edit = watch.edit().cloned();
         watch.completed += 1;
         if edit == Some(Edit::Defer) {
@@ -625,10 +634,31 @@ impl Backend {
                     }
                 }
                 self.occupancy.holdings.settle(held);
+                if doubts.contains(Pins::LISTEN) {
+                    self.hear_channels(answers.channels, peers.env);
+                }
                 self.occupancy.note_success();
                 if let Some(client) = peers.client.as_ref().filter(|_| self.occupancy.timers.are_touched()) {
                     self.put_timer_check(client.session, peers.server, rules);
                 }
+            }
+        }
+    }
+
+    /// A check has found that the client listens on these.
+    fn hear_channels(&mut self, names: Vec<Box<[u8]>>, env: &mut Env<'_>) {
+        let occupancy = &mut self.occupancy;
+        if names.is_empty() {
+            env.log.events.extend(occupancy.listening.has_joined().then_some(Event::StoppedListening));
+            occupancy.listening.settle();
+        } else if !occupancy.holdings.lasting().contains(Pins::SESSION) {
+            // They pin nothing, but keep the backend from others until they have been handed over.
+            occupancy.holdings.settle_channels(false);
+            occupancy.holdings.suspect(Effects::LISTEN);
+            if !self.pipeline.is_withholding() {
+                let encoding = self.settings.reported().get("client_encoding").unwrap_or_default();
+                env.log.events.push(Event::Listens(Channels::new(names, encoding)));
+                self.pipeline.block(Blocked::Handover);
             }
         }
     }

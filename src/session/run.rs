@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use super::locks::LockWatch;
 use super::signal::Signal;
 use crate::sql::Dialect;
+use crate::wire::PgError;
 
 /// What is known of a statement while its replies come in.
 #[derive(Debug, Default)]
@@ -30,6 +31,8 @@ pub(super) struct Watch {
     pub deferred: Option<Box<[u8]>>,
     /// It deallocates prepared statements.
     pub frees_names: bool,
+    /// For the client, before the first CommandComplete.
+    pub warning: Option<Box<PgError>>,
     /// It reads or sets the idle timers.
     pub uses_timers: bool,
     /// From [`Splices::shifts`].

@@ -37,7 +37,7 @@ pub(super) fn rewrite(intent: &Intent<'_>, role: &str) -> Option<String> {
     let [before, pid, after] =
         [0..span.start, span.clone(), span.end..intent.text.len()].map(|part| str::from_utf8(&intent.text[part]).ok());
     Some(format!(
-        "{}(SELECT CASE WHEN ({}\n) IS NOT NULL AND (me.rolsuper OR NOT it.rolsuper AND \
+        "{}(SELECT CASE WHEN ({}\n)::pg_catalog.int4 IS NOT NULL AND (me.rolsuper OR NOT it.rolsuper AND \
          (pg_catalog.pg_has_role(it.oid, 'USAGE') OR pg_catalog.pg_has_role('pg_signal_backend', 'USAGE'))) THEN 0 \
          ELSE pg_catalog.length(pg_catalog.current_setting('pgpin denies this signal')) END \
          FROM pg_catalog.pg_roles me LEFT JOIN pg_catalog.pg_roles it ON it.rolname OPERATOR(pg_catalog.=) {} \

@@ -9,6 +9,7 @@ use super::edits::Editor;
 use super::env::Env;
 use super::errors::{early_reset, foreign_mark};
 use super::intent::{CHANGES_SETTINGS, Intent};
+use super::listening::pid_warning;
 use super::locks::excerpt;
 use super::marks::Need;
 use super::occupancy::{Reason, Repair, Stage};
@@ -23,9 +24,9 @@ use super::run::{Chore, Run, Splices};
 use super::sequences::AFTER_READ;
 use super::signal::Signal;
 use super::writer::{Internal, Purpose, Writer};
-use crate::sql::{Effects, Head, Memory, Traits, Verb};
+use crate::sql::{self, Effects, Head, Memory, Traits, Verb};
 use crate::wire::backend::Status;
-use crate::wire::{Malformed, PgError, Sink};
+use crate::wire::{Malformed, PgError, Sink, Tag, frontend};
 
 /// Why no more of a client's input was taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +44,8 @@ pub enum Stop {
     },
     /// The next statement signals this pid, which may be a client's. Call [`Backend::identify`], and submit again.
     Signal(i32),
+    /// The client's channels must be put on this backend first. Call [`Backend::take_over`].
+    Listen,
     Terminate,
 }
 
@@ -75,6 +78,40 @@ impl Backend {
             Writer::new(&mut self.pipeline, out).sync(Audience::Private);
         }
         Ok(())
+    }
+
+    /// Stops a listener's request, which begins `input`, unless that is a plain read. Anything else could change the
+    /// client's channels, list them or notify one, or hold its notifications back.
+    pub(super) fn admit_listener(
+        &mut self,
+        session: &mut Session,
+        input: &[u8],
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Result<(), Halt> {
+        let is_under_way = self.pipeline.batch() != Batch::Closed || self.occupancy.stage == Stage::Convoy;
+        let is_request = match Tag(input[0]) {
+            frontend::FLUSH | frontend::TERMINATE => false,
+            frontend::SYNC => session.is_in_transaction(),
+            _ => {
+                self.occupancy.stage != Stage::Leaving
+                    || self.occupancy.is_cleared()
+                    || !self.occupancy.holdings.certain().is_empty()
+            }
+        };
+        if is_under_way || !is_request || session.want(input, env).map_err(Halt::Fatal)?.ride.is_some() {
+            return Ok(());
+        } else if !self.pipeline.owes_nothing() {
+            return Err(Halt::AwaitAnswers);
+        }
+        // The channels are in the client's encoding, and must be there before its transaction is.
+        let unsent = std::mem::replace(&mut session.transaction, Unsent::None);
+        let is_open = self.put_preamble(session, Purpose::Vital, out, env);
+        session.transaction = unsent;
+        if is_open.map_err(Halt::Fatal)? {
+            Writer::new(&mut self.pipeline, out).sync(Audience::Private);
+        }
+        Err(if self.settings.serves(&session.settings) { Halt::Stop(Stop::Listen) } else { Halt::AwaitAnswers })
     }
 
     /// To be called before each of the client's messages.
@@ -375,6 +412,13 @@ impl Backend {
         let is_counted = lock.as_ref().is_some_and(|lock| lock.counted.is_some());
         if intent.bind.is_some() && (intent.has(Traits::READS_TIMERS) || intent.effects.contains(Effects::GUARDED)) {
             run.watch().uses_timers = true;
+        }
+        let names_pid = |pid| sql::mentions_number(intent.text, pid);
+        if intent.claims().contains(Effects::LISTEN)
+            && !session.is_dedicated()
+            && [self.pid, session.pid()].into_iter().any(names_pid)
+        {
+            run.watch().warning = Some(Box::new(pid_warning()));
         }
         if lock.is_some() {
             run.watch().lock = lock;

@@ -50,7 +50,11 @@ impl Backend {
                 return Ok((at, if leaves { Stop::Terminate } else { Stop::Stalled }));
             }
             let Some(message) = session.next_message(input, &mut at, env)? else { return Ok((at, Stop::NeedsInput)) };
-            match self.submit_message(session, message, &input[at + message.frame.len()..], out, env) {
+            let admitted =
+                if session.is_listening() { self.admit_listener(session, &input[at..], out, env) } else { Ok(()) };
+            match admitted
+                .and_then(|()| self.submit_message(session, message, &input[at + message.frame.len()..], out, env))
+            {
                 Ok(()) => {}
                 Err(Halt::Stop(stop)) => return Ok((at, stop)),
                 Err(Halt::AwaitAnswers) => {

@@ -1,4 +1,4 @@
-//! Custom settings that are named in bytes which cannot be analysed as SQL, but may come to be run as SQL.
+//! What bytes mention, whether as SQL or not.
 
 /// A longer word is taken for data.
 const MAX_LEN: usize = 256;
@@ -15,4 +15,11 @@ pub fn mentioned_settings(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
         let is_name = std::mem::replace(&mut is_expected, sets) && word.len() <= MAX_LEN && word.contains(&b'.');
         is_name.then(|| word.iter().filter(|&&byte| byte != b'"').map(u8::to_ascii_lowercase).collect())
     })
+}
+
+/// Whether these digits stand anywhere in `bytes` with no others beside them.
+pub fn mentions_number(bytes: &[u8], number: i32) -> bool {
+    let mut digits = itoa::Buffer::new();
+    let digits = digits.format(number).as_bytes();
+    bytes.split(|byte| !byte.is_ascii_digit()).any(|run| run == digits)
 }

@@ -23,6 +23,6 @@ pub use hints::{
 };
 pub use lexer::{Quoting, Token, TokenKind, Tokens, tokens};
 pub use memory::{CustomNames, FunctionId, Library, Memory};
-pub use mentions::mentioned_settings;
+pub use mentions::{mentioned_settings, mentions_number};
 pub use redact::redact;
 pub use scan::{analyze, first_statement_end, reset_tags};

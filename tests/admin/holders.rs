@@ -95,7 +95,7 @@ fn pins_give_their_reasons() {
     let cases = [
         ("advisory_lock", "SELECT pg_advisory_lock(1)"),
         ("transaction", "BEGIN; SELECT 'hunter2'"),
-        ("listen", "LISTEN news"),
+        ("held_cursor", "DECLARE c CURSOR WITH HOLD FOR SELECT 1"),
         ("temporary_object", "CREATE TEMP TABLE scratch ()"),
     ];
     let clients = cases.map(|(reason, sql)| {

@@ -95,7 +95,10 @@ fn a_setting_that_is_spliced_into_dynamic_sql_does_not_leak() {
 fn listen_is_found_on_any_road() {
     let roads =
         ["SELECT two()", "SELECT dynamic('effect')", "CALL work()", "TABLE calls", "INSERT INTO whole VALUES (1)"];
-    expect_pins("LISTEN c", &roads, "UNLISTEN *; SELECT pg_listening_channels()", "c");
+    let mut stage = stage_for("LISTEN c");
+    for road in roads {
+        stage.play_hopping(script![road, q("UNLISTEN *; SELECT pg_listening_channels()").gives("c")]);
+    }
 }
 
 #[test]

@@ -6,14 +6,15 @@ use crate::support::message::*;
 use crate::support::{World, eventually_eq};
 
 #[test]
-fn listen_pins_until_the_last_channel_is_gone() {
+fn channels_follow_their_client() {
     let mut stage = Stage::new("");
+    let listed = "SELECT pg_listening_channels()";
     for release in ["UNLISTEN c", "unlisten *", "DISCARD ALL", "DO $$BEGIN UNLISTEN c; END$$"] {
-        stage.play(script![pin("LISTEN c"), pin("NOTIFY c, 'to myself'"), release, "NOTIFY c"]);
+        stage.play(script!["LISTEN c", "NOTIFY c, 'to myself'", release, "NOTIFY c"]);
     }
-    stage.play(script![pin(x(r#"LISTEN "C""#, &[])), pin("LISTEN c"), pin("UNLISTEN c"), r#"UNLISTEN "C""#]);
-    stage.play(script!["BEGIN", "LISTEN c", "ROLLBACK", q("LISTEN c; SELECT 1 / 0").gives("22012")]);
-    stage.play(script![pin("LISTEN c"), "BEGIN", "UNLISTEN c", pin("ROLLBACK"), pin("SELECT pg_notify('c', 'still')")]);
+    stage.play(script![x(r#"LISTEN "C""#, &[]), "LISTEN c", listed, "UNLISTEN c", listed, r#"UNLISTEN "C""#, listed]);
+    stage.play(script!["BEGIN", "LISTEN c", "ROLLBACK", q("LISTEN c; SELECT 1 / 0").gives("22012"), listed]);
+    stage.play(script!["LISTEN c", "BEGIN", "UNLISTEN c", "ROLLBACK", "SELECT pg_notify('c', 'still')"]);
 }
 
 #[test]
@@ -146,12 +147,12 @@ fn what_a_prepared_statement_does_counts_when_it_is_executed() {
 #[test]
 fn each_reason_for_a_pin_must_end() {
     let mut stage = Stage::new("");
-    let hold = "SELECT pg_advisory_lock(7); LISTEN c; CREATE TEMP TABLE x (); PREPARE p AS SELECT 1; DECLARE c CURSOR WITH HOLD FOR SELECT 1";
-    let mut releases = ["SELECT pg_advisory_unlock(7)", "UNLISTEN c", "DROP TABLE x", "DEALLOCATE p", "CLOSE c"];
+    let hold = "SELECT pg_advisory_lock(7); CREATE TEMP TABLE x (); PREPARE p AS SELECT 1; DECLARE c CURSOR WITH HOLD FOR SELECT 1";
+    let mut releases = ["SELECT pg_advisory_unlock(7)", "DROP TABLE x", "DEALLOCATE p", "CLOSE c"];
     for _ in 0..releases.len() {
         releases.rotate_left(1);
-        let [a, b, c, d, last] = releases;
-        stage.play_hopping(script![pin(hold), pin(a), pin(b), pin(c), pin(d), last]);
+        let [a, b, c, last] = releases;
+        stage.play_hopping(script![pin(hold), pin(a), pin(b), pin(c), last]);
     }
     stage.play(script![pin(hold)]);
 }

@@ -194,20 +194,6 @@ fn a_waiter_in_line_that_died_takes_nothing() {
 }
 
 #[test]
-fn listeners_leave_room_for_transactions() {
-    let world = World::new(4);
-    let mut listeners: Vec<_> = (0..6).map(|_| started(&world, "LISTEN c")).collect();
-    let first = [(); 2].map(|()| next_answered(&mut listeners));
-    assert_eq!(world.crowd_of(1, "SELECT 1").answer(), "1");
-    drop(first);
-    while !listeners.is_empty() {
-        let mut listener = next_answered(&mut listeners);
-        world.connect().sql("NOTIFY c");
-        listener.until("A");
-    }
-}
-
-#[test]
 fn a_pool_of_one_still_locks_and_listens() {
     let world = World::new(1);
     world.connect().sql("LISTEN c");
@@ -236,12 +222,12 @@ fn a_free_key_is_granted_beside_waiters_inside_transactions() {
 fn a_free_key_is_granted_inside_a_function_or_a_do_block() {
     let take =
         "CREATE FUNCTION take(k int) RETURNS void LANGUAGE plpgsql AS $$BEGIN PERFORM pg_advisory_lock(k); END$$";
-    for (pool_size, others) in [(2, &["LISTEN c"][..]), (4, &[WAIT, WAIT])] {
+    for (pool_size, others) in [(2, &["CREATE TEMP TABLE x ()"][..]), (4, &[WAIT, WAIT])] {
         let world = World::builder(pool_size).top(ALLOWANCE).schema(take).start();
         world.observe(WAIT);
         let mut clients: Vec<_> = others.iter().map(|sql| started(&world, sql)).collect();
         match pool_size {
-            2 => assert_eq!(clients[0].reply().commands(), ["LISTEN"]),
+            2 => assert_eq!(clients[0].reply().commands(), ["CREATE TABLE"]),
             _ => eventually_eq("waiters in Postgres", 2, || world.advisory_locks(false)),
         }
         let mut client = world.connect();

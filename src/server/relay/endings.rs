@@ -95,7 +95,12 @@ impl<H: Host> Relay<H> {
         if needs_session_route || client.is_watched() || self.scheduler.rules(client.pool()).closing {
             self.tasks.push_back(Task::Detached { client: key, needs_session_route });
         }
-        if client.unread().is_empty() { client.expect() } else { self.resumed.push(key) }
+        if client.unread().is_empty() {
+            client.expect()
+        } else {
+            self.resumed.push(key)
+        }
+        self.deliver(key);
     }
 
     /// A client's socket has closed. The client stays until its statements have been sent, if a goodbye follows them.
@@ -146,6 +151,7 @@ impl<H: Host> Relay<H> {
             held = server.core().pins();
             self.table.servers[backend].socket.resume_reading();
         }
+        self.listeners.unsubscribe(key);
         self.scheduler.remove_client(key, matches!(parting, Parting::Goodbye));
         self.tasks.extend(self.table.clients.remove(key).map(|client| Task::Parted(Box::new(client), parting, held)));
     }
@@ -224,9 +230,8 @@ impl<H: Host> Relay<H> {
 /// Whether nothing would come of running the last requests of a client that is held back, now that it has gone.
 fn is_moot(waiting: &Waiting, unread: &[u8]) -> bool {
     let want = waiting.request.want.unwrap_or_default();
-    let only_pins = want.plain || (want.lone && want.effects.contains(Effects::LISTEN));
     let mut requests = frames(unread).filter(|(tag, _)| matches!(*tag, QUERY | EXECUTE));
-    matches!(waiting.stage, Stage::Line | Stage::Allowance) && only_pins && requests.nth(1).is_none()
+    matches!(waiting.stage, Stage::Line | Stage::Allowance) && want.plain && requests.nth(1).is_none()
 }
 
 /// What the client of a lost backend is told.

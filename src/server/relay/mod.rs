@@ -12,6 +12,7 @@
 //! | `client`, `server`, `context` | one client; one server connection; one pool on this worker |
 //! | `table` | all of those, as the scheduler may see them |
 //! | `terms` | what the configuration and the kind of server settle |
+//! | `listeners` | the notifications that wait for clients with no backend |
 //! | `backlog`, `uploads` | bytes that wait, and the limit on long statements among them |
 //! | `host`, `task` | what the relay needs of its host |
 
@@ -21,6 +22,7 @@ mod client;
 mod context;
 mod endings;
 mod host;
+mod listeners;
 mod server;
 mod table;
 mod task;
@@ -37,6 +39,7 @@ pub use self::client::{Client, Phase};
 pub use self::context::Context;
 pub use self::endings::Loss;
 pub use self::host::{Host, Socket, Source, View};
+use self::listeners::Listeners;
 pub use self::server::{Origin, Server};
 pub use self::table::Peer;
 use self::table::Table;
@@ -50,6 +53,7 @@ pub struct Relay<H: Host> {
     scheduler: Scheduler,
     table: Table<H>,
     uploads: Arc<UploadBudget>,
+    listeners: Listeners,
     tasks: VecDeque<Task<H>>,
     /// Clients with no backend whose input has yet to be looked at.
     resumed: Worklist<ClientKey>,
@@ -62,6 +66,7 @@ impl<H: Host> Relay<H> {
             scheduler: Scheduler::new(worker, workers, clients, now),
             table: Table::new(clients, now),
             uploads,
+            listeners: Listeners::default(),
             tasks: VecDeque::new(),
             resumed: Worklist::default(),
         }

@@ -4,7 +4,7 @@ use super::client::Client;
 use super::host::Host;
 use super::server::Server;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
-use crate::session::{KeySource, Pins, Signal};
+use crate::session::{Channels, KeySource, Pins, Signal};
 use crate::wire::PgError;
 
 /// Each must be done, or begun, before the relay is polled again.
@@ -28,6 +28,8 @@ pub enum Task<H: Host> {
     WakeWorkers(PoolKey),
     /// Tell this worker that its client has reached the front of a lock's line.
     Call(usize, ClientKey),
+    /// Have the shared connection listen on the channels of this backend's client.
+    Subscribe(ClientKey, BackendKey, Channels),
     /// Find the holder of a lock that the backend's client could not release.
     FindHolder(BackendKey, KeySource),
     /// Find the client that was given this pid at its login, as this client's next statement signals it.

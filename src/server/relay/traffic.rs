@@ -5,12 +5,14 @@ use std::time::Duration;
 use super::client::{Phase, counted};
 use super::endings::Loss;
 use super::host::{Host, Socket, Source};
+use super::listeners::MAX_MAILBOX;
 use super::table::Peer;
 use super::task::{Parting, Task};
 use super::{Relay, fail_on_request};
 use crate::pool::{BackendKey, ClientKey, ClientState, Mode, Occupation, Sessions};
+use crate::server::listen::{News, Subscription};
 use crate::server::{Count, errors};
-use crate::session::{Event, Fit, Heard, Offer, Served, Stop, Want};
+use crate::session::{Channels, Event, Fit, Heard, Offer, Served, Stop, Want};
 use crate::wire::{PgError, Sink};
 
 /// A pool that has freed a backend this recently is expected to free another soon.
@@ -45,6 +47,7 @@ impl<H: Host> Relay<H> {
             Some(backend) => self.table.servers[backend].socket.resume_reading(),
             None => self.resumed.push(client),
         }
+        self.deliver(client);
     }
 
     /// Puts a client in the queue. With no `want`, it has no request yet.
@@ -110,6 +113,7 @@ impl<H: Host> Relay<H> {
                 if client.session().has_begun() && consumed > 0 {
                     self.enqueue(key, None);
                 }
+                self.deliver(key);
             }
         }
     }
@@ -143,6 +147,13 @@ impl<H: Host> Relay<H> {
             Ok(Stop::Signal(pid)) => {
                 self.scheduler.await_lookup(backend);
                 self.tasks.push_back(Task::Identify(key, backend, pid));
+            }
+            Ok(Stop::Listen) => {
+                let Some(marker) = self.listeners.mark(key) else { return self.end_client(key, errors::internal()) };
+                self.table.with_server(backend, |clients, core, out, _| {
+                    core.take_over(clients[key].session_mut(), marker, out.buffer())
+                });
+                self.table.servers[backend].flush(now);
             }
             Ok(Stop::NeedsInput | Stop::Stalled) => {}
         }
@@ -206,7 +217,11 @@ impl<H: Host> Relay<H> {
                 client.turn(Phase::Idle, self.table.now);
             }
         }
-        match (loss, server.take_finding()) {
+        let finding = server.take_finding();
+        if let Some(client) = self.scheduler.occupation(backend).client().filter(|_| loss.is_none()) {
+            self.deliver(client);
+        }
+        match (loss, finding) {
             (_, Some(held)) => self.disown(backend, held),
             (Some(loss), None) => self.lose_server(backend, loss),
             (None, None) => self.scheduler.changed(backend),
@@ -299,6 +314,69 @@ impl<H: Host> Relay<H> {
         }
     }
 
+    /// The answer to [`Task::Subscribe`]. With no subscription, the client keeps its backend.
+    pub fn subscribed(&mut self, client: ClientKey, backend: BackendKey, subscription: Option<Subscription>) {
+        if self.scheduler.client(client).is_none_or(|(_, state)| state != ClientState::Attached(backend)) {
+            return;
+        }
+        let subscription = subscription.filter(|subscription| !subscription.is_lost());
+        let channels = subscription.as_ref().map(|subscription| subscription.channels().clone());
+        match subscription {
+            Some(subscription) => self.listeners.subscribe(client, subscription),
+            None => self.listeners.unsubscribe(client),
+        }
+        self.hand_over(client, backend, channels);
+        self.table.servers[backend].flush(self.table.now);
+        self.scheduler.changed(backend);
+    }
+
+    fn hand_over(&mut self, client: ClientKey, backend: BackendKey, channels: Option<Channels>) {
+        let shared = channels.zip(self.listeners.mark(client));
+        self.table.with_server(backend, |clients, core, out, _| {
+            core.hand_over(clients[client].session_mut(), shared, out.buffer())
+        });
+    }
+
+    /// The listening connection with this number has news.
+    pub fn hear_hub(&mut self, hub: u64, news: &News) {
+        let sorted = match news {
+            News::Notifications(notifications) => self.listeners.sort(hub, notifications),
+            News::Lost(error) => {
+                return self
+                    .listeners
+                    .lose(hub)
+                    .into_iter()
+                    .for_each(|client| self.end_client(client, errors::missed_notifications(error)));
+            }
+        };
+        sorted.overflowed.into_iter().for_each(|client| self.end_client(client, errors::not_reading(MAX_MAILBOX)));
+        sorted.notified.into_iter().for_each(|client| self.deliver(client));
+        for client in sorted.caught_up {
+            let Some((backend, _)) = self.server_of(client) else { continue };
+            let socket = &mut self.table.clients[client].socket;
+            self.listeners.deliver(client, socket, true);
+            self.table.servers[backend].core_mut().catch_up(socket.buffer());
+            socket.flush();
+            self.scheduler.changed(backend);
+        }
+    }
+
+    /// Sends a client the notifications that wait for it, if it is between transactions.
+    #[inline]
+    pub(super) fn deliver(&mut self, key: ClientKey) {
+        if !self.listeners.has_mail(key) {
+            return;
+        }
+        let is_busy = self.server_of(key).is_some_and(|(backend, server)| {
+            let is_own = self.scheduler.occupation(backend) == Occupation::Serving(key);
+            !is_own || !server.core().is_at_rest() || server.core().is_in_transaction()
+        });
+        let client = &mut self.table.clients[key];
+        if !is_busy && !client.session().is_in_transaction() {
+            self.listeners.deliver(key, &mut client.socket, false);
+        }
+    }
+
     /// Acts on what the core has reported of a backend.
     #[inline]
     fn take_events(&mut self, backend: BackendKey) {
@@ -316,6 +394,19 @@ impl<H: Host> Relay<H> {
                     }
                     self.scheduler.scan_ended(pool, holders.is_none());
                 }
+                Event::Listens(channels) => {
+                    let Some(client) = self.scheduler.occupation(backend).client() else { continue };
+                    match self.listeners.is_subscribed(client, &channels) {
+                        true => self.hand_over(client, backend, Some(channels)),
+                        false => self.tasks.push_back(Task::Subscribe(client, backend, channels)),
+                    }
+                }
+                Event::StoppedListening => self
+                    .scheduler
+                    .occupation(backend)
+                    .client()
+                    .into_iter()
+                    .for_each(|it| self.listeners.unsubscribe(it)),
                 Event::Found(held) => self.table.servers[backend].note_finding(held),
                 Event::UnlockRefused(lock) => self.tasks.push_back(Task::FindHolder(backend, lock)),
                 Event::NeedsDatabaseEmpty(name) => self.tasks.push_back(Task::EmptyDatabase(backend, name)),

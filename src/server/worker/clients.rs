@@ -75,6 +75,8 @@ pub fn welcome(relay: &mut Relay, key: ClientKey, pid: Option<i32>) {
         body.put_slice(identity.secret());
     });
     backend::put_ready(out, Status::Idle);
+    let pid = client.info.identity.pid;
+    client.session_mut().set_pid(pid);
     client.end_login();
     client.socket.flush();
 }
@@ -107,7 +109,10 @@ pub fn update_defaults(client: &mut Client) {
 pub fn reroute(relay: &mut Relay, pools: &mut Pools, key: ClientKey, needs_session_route: bool) {
     let Some(client) = relay.client(key) else { return };
     let (current, session) = (&relay.context(client.pool()).source.pool, client.session());
-    let can_return = current.is_session_route() && !session.has_own_settings() && !session.has_untracked_settings();
+    let can_return = current.is_session_route()
+        && !session.is_listening()
+        && !session.has_own_settings()
+        && !session.has_untracked_settings();
     let next = match needs_session_route {
         true => current.twin.load_full(),
         false => can_return.then(|| Arc::clone(client.info.permit.pool())),

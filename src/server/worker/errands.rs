@@ -12,8 +12,9 @@ use super::message::Message;
 use super::stall::{self, Program};
 use crate::net::Stream;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Permit, PoolKey};
+use crate::server::listen::News;
 use crate::server::{Command, Pool, Shared};
-use crate::session::KeySource;
+use crate::session::{Channels, KeySource};
 use crate::upstream::{Identity, ServerId};
 
 /// How long a backend keeps its place while it is being ended.
@@ -52,6 +53,20 @@ impl Errands {
             };
             Message::Dialled(key, dial, dialled.map(Box::new))
         });
+    }
+
+    /// Has the shared connection listen on the channels that a client has on a backend of `server`.
+    pub fn subscribe(
+        &self,
+        pool: &Pool,
+        server: ServerId,
+        (client, backend): (ClientKey, BackendKey),
+        channels: Channels,
+    ) {
+        let shared = Arc::clone(&self.shared);
+        let tell = move |hub, news: News| shared.post_to_all(|| Message::Heard(hub, news.clone()));
+        let subscription = self.shared.hubs().subscribe(pool.upstream(), server, channels, self.shared.service(), tell);
+        self.run(self.worker, async move { Message::Subscribed(client, backend, subscription.await) });
     }
 
     /// Keeps a closing backend's place under the caps until the server has let go, and then gives it to `heir`.

@@ -82,6 +82,8 @@ impl Engine {
             Message::Signal { client, terminate: false } => {
                 self.find_clients(|it| it.id() == client).into_iter().for_each(|client| self.relay.cancel(client));
             }
+            Message::Subscribed(client, backend, subscription) => self.relay.subscribed(client, backend, subscription),
+            Message::Heard(hub, news) => self.relay.hear_hub(hub, &news),
             Message::Disown(disowned) => {
                 self.end_clients(|client| disowned.suspects.contains(&client.id()), &errors::disowned());
             }
@@ -170,7 +172,8 @@ impl Engine {
             heir: None,
             addressees: Vec::new(),
         };
-        let server = Server::new(Backend::new(reported, &terms.rules), origin, terms, Conn::new(stream), info, now);
+        let server =
+            Server::new(Backend::new(origin.pid, reported, &terms.rules), origin, terms, Conn::new(stream), info, now);
         let backend = self.relay.add_server(pool, dial, rand::random_range(0.9..=1.0), Box::new(server));
         self.watch_server(backend);
     }

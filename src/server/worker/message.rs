@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 use super::host::Server;
 use super::stall::Program;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
+use crate::server::listen::{News, Subscription};
 use crate::server::{Arrival, CancelKey, ClientId, Command, Pool, Scope, Snapshot};
 use crate::upstream::Dialed;
 use crate::wire::PgError;
@@ -53,6 +54,9 @@ pub enum Message {
         client: ClientId,
         terminate: bool,
     },
+    Subscribed(ClientKey, BackendKey, Option<Subscription>),
+    /// From the listening connection with this number.
+    Heard(u64, News),
     Disown(Arc<Disowned>),
 }
 

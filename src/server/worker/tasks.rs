@@ -41,6 +41,10 @@ impl Engine {
                 others.for_each(|worker| self.shared.post(worker, Message::Wake(self.pool(pool))));
             }
             Task::Call(worker, client) => self.shared.post(worker, Message::Call(client)),
+            Task::Subscribe(client, backend, channels) => {
+                let Some(server) = self.relay.server(backend) else { return };
+                self.errands.subscribe(&self.pool(server.pool()), server.origin().server, (client, backend), channels);
+            }
             Task::FindHolder(backend, lock) => {
                 let Some(server) = self.relay.server(backend) else { return };
                 let Some((client, _)) = self.relay.client_of(backend) else { return };

@@ -42,7 +42,7 @@ pub fn expired_idle_limit(
     let holds_nothing = || core.is_none_or(|core| (core.possible_pins() - Pins::SESSION - Pins::SETTING).is_empty());
     of_the_server.or_else(|| match kind {
         IdleKind::Session if pins.contains(Pins::LOCK) => configured(Timeout::IdlePinned),
-        IdleKind::Session if holds_nothing() => configured(Timeout::ClientIdle),
+        IdleKind::Session if holds_nothing() && !client.session().is_listening() => configured(Timeout::ClientIdle),
         _ => None,
     })
 }

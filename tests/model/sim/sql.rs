@@ -252,7 +252,6 @@ impl Server {
         };
         Ok(if let Some((bits, source)) = list.strip_prefix("'pin', ").and_then(|rest| rest.split_once(' ')) {
             let is_held = (source.contains("pg_lock_status") && self.locks > 0)
-                || (source.contains("pg_listening_channels") && self.committed.listens)
                 || (source.contains("from_sql") && self.statements.values().any(|(_, from_sql)| *from_sql));
             is_held.then(|| row(&["pin", bits])).into_iter().collect()
         } else if list.starts_with("DISTINCT 'holder'") {
@@ -282,6 +281,8 @@ impl Server {
             Vec::new()
         } else if list == "generate_series(1, 3)" {
             ["1", "2", "3"].map(|number| row(&[number])).into()
+        } else if list.starts_with("'channel'") {
+            self.committed.listens.then(|| row(&["channel", "c"])).into_iter().collect()
         } else if list == "pg_listening_channels()" {
             self.committed.listens.then(|| row(&["c"])).into_iter().collect()
         } else {

@@ -151,6 +151,8 @@ impl World {
                 self.pending.extend(others.map(|other| (other, Pending::Wake)));
             }
             Task::Call(to, client) => self.pending.push((to, Pending::Call(client))),
+            // There is no shared connection, so a listener keeps its backend.
+            Task::Subscribe(client, backend, _) => self.workers[worker].0.subscribed(client, backend, None),
             Task::MakeRoom(..) => {}
             Task::Welcome(..)
             | Task::Identify(..)
@@ -169,7 +171,8 @@ impl World {
         match pending {
             Pending::Dial(dial) => {
                 let (number, socket, server) = (self.processes.len(), Pipe::default(), new_server(&self.terms));
-                let (core, received) = (Backend::new(server.reported(), &self.terms.rules), socket.end());
+                let (core, received) =
+                    (Backend::new(server_pid(number), server.reported(), &self.terms.rules), socket.end());
                 let origin = Origin { pid: server_pid(number), epoch: self.pool.epoch.get(), ..Origin::default() };
                 let connection = relay::Server::new(core, origin, Arc::clone(&self.terms), socket, number, self.now);
                 let place = Some((worker, relay.add_server(*pool, dial, 1.0, Box::new(connection))));

@@ -1,0 +1,163 @@
+//! A worker's clients whose channels a shared connection listens on, and the notifications that wait for them.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use foldhash::{HashMap, HashSet};
+
+use super::host::Socket;
+use crate::pool::ClientKey;
+use crate::server::listen::Subscription;
+use crate::session::{Channels, Marker};
+use crate::wire::{Fields, HEADER_LEN, frames};
+
+/// The most that waits for one client. Clients that wait for the same notification share its bytes.
+pub const MAX_MAILBOX: usize = 64 << 20;
+/// How much is given to a socket before it is asked whether it takes more.
+const WRITE_LEN: usize = 64 << 10;
+
+#[derive(Default)]
+pub(super) struct Listeners {
+    clients: HashMap<ClientKey, Listener>,
+    /// By the number of the listening connection.
+    hubs: HashMap<u64, Hub>,
+}
+
+struct Listener {
+    subscription: Subscription,
+    /// Its notifications come from the shared connection, as of the last marker that that has passed.
+    is_served: bool,
+    /// The markers that the shared connection has yet to reach.
+    markers: Vec<u64>,
+    mailbox: VecDeque<Bytes>,
+    mailbox_len: usize,
+}
+
+#[derive(Default)]
+struct Hub {
+    channels: HashMap<Box<[u8]>, HashSet<ClientKey>>,
+    markers: HashMap<u64, ClientKey>,
+}
+
+/// Whom a batch of notifications concerns.
+#[derive(Default)]
+pub(super) struct Sorted {
+    /// Their mailboxes were empty, and no longer are.
+    pub notified: Vec<ClientKey>,
+    /// They have all that comes before the marker from which on their own backends serve them.
+    pub caught_up: Vec<ClientKey>,
+    pub overflowed: Vec<ClientKey>,
+}
+
+impl Listeners {
+    #[inline]
+    pub fn has_mail(&self, client: ClientKey) -> bool {
+        !self.clients.is_empty() && self.clients.get(&client).is_some_and(|listener| !listener.mailbox.is_empty())
+    }
+
+    pub fn is_subscribed(&self, client: ClientKey, channels: &Channels) -> bool {
+        self.clients.get(&client).is_some_and(|listener| listener.subscription.channels() == channels)
+    }
+
+    /// It takes the place of any that the client has, and serves the client from its first marker on.
+    pub fn subscribe(&mut self, client: ClientKey, subscription: Subscription) {
+        let (mailbox, mailbox_len) = self.remove(client).unwrap_or_default();
+        let channels = &mut self.hubs.entry(subscription.hub()).or_default().channels;
+        subscription.channels().iter().for_each(|name| _ = channels.entry(name.into()).or_default().insert(client));
+        self.clients
+            .insert(client, Listener { subscription, is_served: false, markers: Vec::new(), mailbox, mailbox_len });
+    }
+
+    #[inline]
+    pub fn unsubscribe(&mut self, client: ClientKey) {
+        if !self.clients.is_empty() {
+            self.remove(client);
+        }
+    }
+
+    /// A new marker, at which the shared connection begins to serve a client, or stops.
+    pub fn mark(&mut self, client: ClientKey) -> Option<Marker> {
+        let (listener, number) = (self.clients.get_mut(&client)?, rand::random());
+        listener.markers.push(number);
+        self.hubs.get_mut(&listener.subscription.hub())?.markers.insert(number, client);
+        Some(Marker { channel: Marker::channel_of(listener.subscription.hub()), number })
+    }
+
+    /// Puts a listening connection's notifications in the mailboxes of those that it serves.
+    pub fn sort(&mut self, hub: u64, notifications: &[u8]) -> Sorted {
+        let (mut sorted, marker_channel, mut at) = (Sorted::default(), Marker::channel_of(hub), 0);
+        let Some(hub) = self.hubs.get_mut(&hub) else { return sorted };
+        for (_, body) in frames(notifications) {
+            let frame = &notifications[at..at + HEADER_LEN + body.len()];
+            at += frame.len();
+            let mut fields = Fields(body.get(4..).unwrap_or_default());
+            let (Ok(channel), Ok(payload)) = (fields.str(), fields.str()) else { continue };
+            if channel == marker_channel.as_bytes() {
+                let number = str::from_utf8(payload).ok().and_then(|digits| digits.parse().ok()).unwrap_or_default();
+                let Some(client) = hub.markers.remove(&number) else { continue };
+                let Some(listener) = self.clients.get_mut(&client) else { continue };
+                listener.markers.retain(|&awaited| awaited != number);
+                listener.is_served = !listener.is_served;
+                sorted.caught_up.extend((!listener.is_served).then_some(client));
+                continue;
+            }
+            let Some(subscribers) = hub.channels.get(channel) else { continue };
+            let frame = Bytes::copy_from_slice(frame);
+            for client in subscribers {
+                let Some(listener) = self.clients.get_mut(client).filter(|it| it.is_served) else { continue };
+                sorted.notified.extend(listener.mailbox.is_empty().then_some(client));
+                listener.mailbox.push_back(frame.clone());
+                listener.mailbox_len += cost(&frame);
+                sorted.overflowed.extend((listener.mailbox_len > MAX_MAILBOX).then_some(client));
+            }
+        }
+        sorted
+    }
+
+    /// Sends a client what waits for it: as much as it takes, or with `all`, everything.
+    pub fn deliver(&mut self, client: ClientKey, socket: &mut impl Socket, all: bool) {
+        let Some(listener) = self.clients.get_mut(&client) else { return };
+        while (all || !socket.is_blocked())
+            && let Some(frame) = listener.mailbox.pop_front()
+        {
+            listener.mailbox_len -= cost(&frame);
+            socket.buffer().extend_from_slice(&frame);
+            if listener.mailbox.is_empty() || socket.unsent_len() >= WRITE_LEN {
+                socket.flush();
+            }
+        }
+        if listener.mailbox.is_empty() {
+            listener.mailbox.shrink_to(4);
+        }
+    }
+
+    /// A listening connection has failed. Returns the clients that may have missed something.
+    pub fn lose(&mut self, hub: u64) -> Vec<ClientKey> {
+        let subscribers = self.clients.iter().filter(|(_, listener)| listener.subscription.hub() == hub);
+        let (exposed, safe): (Vec<_>, Vec<_>) = subscribers.partition(|(_, it)| it.is_served || !it.markers.is_empty());
+        let [exposed, safe] =
+            [exposed, safe].map(|list| list.into_iter().map(|(&client, _)| client).collect::<Vec<_>>());
+        safe.into_iter().for_each(|client| self.unsubscribe(client));
+        exposed
+    }
+
+    /// Returns its mailbox.
+    fn remove(&mut self, client: ClientKey) -> Option<(VecDeque<Bytes>, usize)> {
+        let Listener { subscription, markers, mailbox, mailbox_len, .. } = self.clients.remove(&client)?;
+        let hub = self.hubs.get_mut(&subscription.hub())?;
+        markers.iter().for_each(|number| _ = hub.markers.remove(number));
+        for name in subscription.channels().iter() {
+            if hub.channels.get_mut(name).is_some_and(|clients| clients.remove(&client) && clients.is_empty()) {
+                hub.channels.remove(name);
+            }
+        }
+        if hub.channels.is_empty() {
+            self.hubs.remove(&subscription.hub());
+        }
+        Some((mailbox, mailbox_len))
+    }
+}
+
+fn cost(frame: &Bytes) -> usize {
+    frame.len() + size_of::<Bytes>()
+}
