@@ -223,7 +223,8 @@ impl Timeouts {
     fn give_way(&mut self, smaller: &[Timeout], larger: Timeout) {
         let Some(Contradiction { smaller, larger: (_, bound) }) = self.contradiction(smaller, larger) else { return };
         let sum: Duration = smaller.iter().map(|(_, limit)| limit.value).sum();
-        if !self.is_written(larger) {
+        // Of two defaults the smaller gives way, as the larger may itself have been lowered for another rule.
+        if !self.is_written(larger) && smaller.iter().any(|(timeout, _)| self.is_written(*timeout)) {
             let origin = format!("the default, raised to stay above {}", smaller[0].0).into();
             self.set(larger, Some(Limit { value: sum * 2, origin }));
         } else if let Some((timeout, limit)) = smaller.iter().find(|(timeout, _)| !self.is_written(*timeout)) {
