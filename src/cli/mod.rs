@@ -123,10 +123,13 @@ fn run(arguments: Arguments) -> Outcome {
     }
 }
 
-/// Runs each `password_command`, and fails if one does.
+/// Runs each `password_command` as serving would, and fails if one does.
 fn with_passwords(config: Config) -> Result<Config, Box<dyn std::error::Error>> {
     if config.commands.is_empty() {
         return Ok(config);
+    }
+    if let Some(user) = config.run_as.as_ref().filter(|_| nix::unistd::geteuid().is_root()) {
+        serve::become_user(user)?;
     }
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (outputs, errors) = runtime.block_on(password_command::run_all(&config, Messages::Shown));

@@ -1,15 +1,14 @@
 //! Runs a `password_command`.
 
-use std::io;
+use std::io::{self, Read};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
-use tokio::io::AsyncReadExt;
-use tokio::net::unix::pipe;
 use tokio::time::{sleep, timeout};
 
 use crate::config::{CommandOutputs, Config, PasswordCommand, Secret};
@@ -18,7 +17,7 @@ use crate::config::{CommandOutputs, Config, PasswordCommand, Secret};
 const TIME_LIMIT: Duration = Duration::from_secs(20);
 /// Postgres's limit on a password.
 const MAX_OUTPUT_LEN: usize = 65_535;
-const EXIT_POLL: Duration = Duration::from_millis(5);
+const EXIT_POLL: Duration = Duration::from_millis(10);
 
 /// Where a command's own messages go. They may hold a secret, so they never go to the log.
 #[derive(Clone, Copy, PartialEq)]
@@ -54,13 +53,20 @@ async fn output(command: &PasswordCommand, messages: Messages) -> io::Result<Sec
     process.stderr(if messages == Messages::Shown { Stdio::inherit() } else { Stdio::null() });
     let mut child = KilledOnDrop(process.spawn()?);
 
-    let stdout = pipe::Receiver::from_owned_fd(child.0.stdout.take().expect("it is piped").into())?;
+    let mut stdout = child.0.stdout.take().expect("it is piped");
+    fcntl(&stdout, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     let mut bytes = Vec::new();
-    if stdout.take(MAX_OUTPUT_LEN as u64 + 1).read_to_end(&mut bytes).await? > MAX_OUTPUT_LEN {
-        return Err(io::Error::other(format!("it printed more than {MAX_OUTPUT_LEN} bytes")));
-    }
+    // Its exit ends the output, as it may leave a caching agent behind that keeps the pipe open.
     let status = loop {
-        match child.0.try_wait()? {
+        let status = child.0.try_wait()?;
+        match stdout.by_ref().take((MAX_OUTPUT_LEN + 1 - bytes.len()) as u64).read_to_end(&mut bytes) {
+            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error),
+            _ if bytes.len() > MAX_OUTPUT_LEN => {
+                return Err(io::Error::other(format!("it printed more than {MAX_OUTPUT_LEN} bytes")));
+            }
+            _ => {}
+        }
+        match status {
             Some(status) => break status,
             None => sleep(EXIT_POLL).await,
         }

@@ -26,7 +26,8 @@ pub enum Encryption {
 pub enum Trust {
     #[default]
     System,
-    File(PathBuf),
+    /// The authorities in these files.
+    Files(Vec<PathBuf>),
     /// `TLS_REQCERT` is `never` or `allow`.
     Anyone,
 }

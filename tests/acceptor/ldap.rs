@@ -125,6 +125,7 @@ fn tls_to_the_directory_is_verified() {
         for (conf, expected) in [
             (format!("TLS_CACERT {}", slapd.authority.cert_path.display()), "app"),
             (format!("TLS_CACERT {}", stranger.cert_path.display()), "08004"),
+            (format!("TLS_CACERTDIR {}", slapd.authority.cert_path.parent().unwrap().display()), "app"),
             (String::new(), "08004"),
             ("TLS_REQCERT never".into(), "app"),
         ] {

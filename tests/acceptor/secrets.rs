@@ -176,3 +176,16 @@ fn both_of_a_users_passwords_work_before_and_after_postgres_changes() {
         }
     }
 }
+
+#[test]
+fn a_command_inherits_no_socket_and_may_leave_a_child_behind() {
+    let db = Cluster::shared().database();
+    let script = "ls -l /proc/$$/fd >> {dir}/open; (while kill -0 $PPID; do sleep 0.1; done) & echo secret";
+    let lines = format!("users.app.password_command = ['sh', '-c', '{script}']");
+    let old = launch(&db, &lines).start();
+    let new = launch(&db, &lines).port(old.port).arg("--takeover").spawn();
+    old.wait_for_log("has taken over");
+    assert_eq!(current_user(&new.login("db")), "app");
+    let open = fs::read_to_string(new.dir.join("open")).unwrap();
+    assert!(open.contains("/dev/null") && !open.contains("socket"), "{open}");
+}

@@ -59,7 +59,7 @@ fn a_flag_wins_over_a_variable_and_that_over_the_file() {
     let home = Home::with(&[("pgpin.toml", toml), ("pgbouncer.ini", ini)]);
     let variables = [
         ("PGPIN_POOL_SIZE", "2"),
-        ("PGPIN_THREADS", "2"),
+        ("PGPIN_THREADS", "2 "),
         ("PGPIN_MAX_CLIENT_CONN", "7"),
         ("PGPIN_ADMINS", "a,b"),
         ("PGPIN_LOG_FILE", "log"),
@@ -92,6 +92,7 @@ fn variables_and_flags_are_checked_as_a_file_is() {
     assert_refused(load(&[("PGPIN_POOL_SIZE", "0")], &[]), &["PGPIN_POOL_SIZE: pool_size", "from 1"]);
     assert_refused(load(&[("PGPIN_TIMEOUTS_LEASE", "30")], &[]), &["with a unit"]);
     assert_refused(load(&[("PGPIN_TLS_MODE", "require")], &[]), &["tls.cert and tls.key"]);
+    assert_refused(load(&[("PGPIN_SERVER_TLS_SSLMODE", "require")], &[]), &["the URL's sslmode"]);
     assert_refused(load(&[], &["pool_sise=1"]), &["--set", "nearest is \"pool_size\""]);
     assert_refused(load(&[], &["users.web.pasword=hunter2"]), &["nearest is \"password\""]);
     assert_refused(load(&[], &["listen_port=1"]), &["unknown setting"]);
@@ -230,4 +231,15 @@ fn the_password_file_serves_only_a_user_that_the_url_names() {
     fs::set_permissions(home.expand("~/.pgpass"), Permissions::from_mode(0o640)).unwrap();
     let config = home.load("postgres://owner@db", &[], &[]).unwrap();
     assert!(config.auth.passwords.is_empty() && config.notes[0].contains("0600"), "{:?}", config.notes);
+}
+
+#[test]
+fn an_ldap_authority_that_cannot_be_read_is_an_error() {
+    let load = |variable| {
+        let set = ["auth.ldap_options=ldapurl=ldaps://a/dc=b"];
+        Home::with(&[]).load("postgres://db", &[(variable, "~/missing"), ("LDAPTLS_REQCERT", "demand")], &set)
+    };
+    for variable in ["LDAPCONF", "LDAPTLS_CACERT", "LDAPTLS_CACERTDIR"] {
+        assert_refused(load(variable), &["cannot read", "missing"]);
+    }
 }

@@ -17,6 +17,7 @@ use tokio::runtime::{Builder, Runtime};
 
 use self::log::Logger;
 use self::process::Pidfile;
+pub use self::process::become_user;
 use self::running::Opened;
 use self::secrets::Stamps;
 use self::signals::Signals;
@@ -57,7 +58,7 @@ fn serve(config: Config, flags: Flags) -> io::Result<()> {
     Signals::hold()?;
     let open_files = process::raise_file_limit()?;
     if let Some(user) = flags.user.as_ref().or(config.run_as.as_ref()) {
-        process::become_user(user)?;
+        become_user(user)?;
     }
     let stamps = Stamps::take(&config);
     let logger = Logger::start(&config.log, &flags)?;

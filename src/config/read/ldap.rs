@@ -1,10 +1,11 @@
 //! The `ldap…` options of pg_hba.conf and of `auth_ldap_options`, and what OpenLDAP's own files say about TLS.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use super::libpq::decode;
-use super::{Files, lines};
+use super::{Files, lines, read};
 use crate::config::ldap::{Encryption, Entry, Ldap, Scope, Search, Trust};
 use crate::config::words::unknown;
 use crate::config::{Endpoint, Environment, Word};
@@ -106,18 +107,28 @@ fn url(text: &str, options: &mut Options) -> Result<(), String> {
     Ok(())
 }
 
-/// `TLS_CACERT` and `TLS_REQCERT`, from the places that ldap.conf(5) gives for a server process. The last one counts.
-pub fn trust(environment: &Environment, files: Files) -> Trust {
-    let paths = ["/etc/openldap/ldap.conf", "/etc/ldap/ldap.conf"].into_iter().chain(environment.get("LDAPCONF"));
-    let texts: Vec<_> = paths.filter_map(|path| files(Path::new(path)).ok()).collect();
+/// What ldap.conf(5) says about TLS, from the places that it gives for a server process. The last value counts.
+pub fn trust(environment: &Environment, files: Files) -> Result<Trust, String> {
+    let of_system = ["/etc/openldap/ldap.conf", "/etc/ldap/ldap.conf"].map(|path| files(Path::new(path)).ok());
+    let named = environment.get("LDAPCONF").map(|path| read(files, Path::new(path))).transpose()?;
+    let texts: Vec<_> = of_system.into_iter().chain([named]).flatten().collect();
     let get = |name: &str| {
         let pairs = texts.iter().flat_map(|text| lines(text)).filter_map(|(_, it)| it.split_once(char::is_whitespace));
         let written = pairs.filter(|(key, _)| key.eq_ignore_ascii_case(name)).last();
         environment.get(&format!("LDAP{name}")).or(written.map(|(_, value)| value.trim()))
     };
-    match (get("TLS_REQCERT").map(str::to_lowercase).as_deref(), get("TLS_CACERT")) {
-        (Some("never" | "allow"), _) => Trust::Anyone,
-        (_, Some(file)) => Trust::File(file.into()),
-        (_, None) => Trust::System,
+    if matches!(get("TLS_REQCERT").map(str::to_lowercase).as_deref(), Some("never" | "allow")) {
+        return Ok(Trust::Anyone);
     }
+    let mut authorities = Vec::new();
+    if let Some(path) = get("TLS_CACERT").map(Path::new) {
+        read(files, path)?;
+        authorities.push(path.to_owned());
+    }
+    if let Some(dir) = get("TLS_CACERTDIR") {
+        let entries = fs::read_dir(dir).map_err(|error| format!("cannot read {dir}: {error}"))?;
+        let is_certificate = |path: &PathBuf| files(path).is_ok_and(|text| text.contains("BEGIN CERTIFICATE"));
+        authorities.extend(entries.flatten().map(|entry| entry.path()).filter(is_certificate));
+    }
+    Ok(if get("TLS_CACERT").or(get("TLS_CACERTDIR")).is_some() { Trust::Files(authorities) } else { Trust::System })
 }

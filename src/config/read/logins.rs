@@ -3,6 +3,7 @@
 use super::reader::Reader;
 use super::value::Value;
 use super::{Files, hba, keys, ldap, parse_userlist};
+use crate::config::ldap::Encryption;
 use crate::config::{Auth, AuthMethod, Config, Error, Secret, User};
 
 /// Where the HBA rules, the ident maps and the LDAP options come from.
@@ -64,7 +65,10 @@ fn ldap_options(reader: &Reader, config: &mut Config) -> Result<(), Error> {
         (None, _) => {}
     }
     for options in config.auth.hba.iter_mut().filter_map(|rule| rule.ldap.as_mut()).chain(&mut config.auth.ldap) {
-        options.trust = ldap::trust(&config.overrides.environment, reader.files);
+        if options.encryption != Encryption::Off {
+            let trust = ldap::trust(&config.overrides.environment, reader.files);
+            options.trust = trust.map_err(|message| Error::at("TLS for LDAP", message))?;
+        }
     }
     Ok(())
 }
@@ -149,6 +153,10 @@ fn list_login_of_urls(reader: &Reader, config: &mut Config) -> Result<bool, Erro
         return Err(Error::at(&reader.document.name, message));
     }
     let Some((user, password)) = first else { return Ok(false) };
+    if !config.commands.is_empty() {
+        let note = "no users are listed, so clients must log in with the output of password_command: add [users.NAME]";
+        config.notes.push(note.into());
+    }
     config.auth.passwords.insert(user, password);
     config.auth.has_user_list = true;
     Ok(true)

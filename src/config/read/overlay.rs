@@ -17,6 +17,9 @@ pub fn overlay(document: &mut Document, overrides: &Overrides) -> Result<(), Err
         let Some(name) = variable.strip_prefix(PREFIX) else { continue };
         match find(document, name, Spelling::Variable) {
             Some(target) => target.put(document, text, variable),
+            None if keys::SERVER_TLS.iter().any(|key| Spelling::Variable.spell(key.ini) == name) => {
+                return Err(Error::at(variable, "only a pgbouncer.ini has this; use the URL's sslmode and the like"));
+            }
             None => unknowns.push(variable),
         }
     }
@@ -25,7 +28,7 @@ pub fn overlay(document: &mut Document, overrides: &Overrides) -> Result<(), Err
             assignment.expose().split_once('=').ok_or_else(|| Error::at("--set", "expected KEY=VALUE"))?;
         // The reader explains a key that nobody knows, as it would in a file.
         let target = find(document, name.trim(), Spelling::Flag);
-        target.unwrap_or_else(|| Target::unknown(document, name.trim())).put(document, text.trim(), "--set");
+        target.unwrap_or_else(|| Target::unknown(document, name.trim())).put(document, text, "--set");
     }
 
     // Kubernetes sets PGPIN_PORT and the like for a service named pgpin, so an unknown variable is no error.
@@ -101,6 +104,7 @@ impl Target {
             _ => key.to_owned(),
         };
         section.entries.retain(|entry| stem(&entry.key) != stem(&self.key));
+        let text = if self.key.ends_with("password") { text } else { text.trim() };
         section.put(Entry { is_in_file: false, ..Entry::text(&self.key, text, place, self.dialect) });
     }
 }

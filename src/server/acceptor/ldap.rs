@@ -151,9 +151,10 @@ async fn find(session: &mut ldap3::Ldap, search: &Search, user: &str) -> Result<
 fn build_connector(trust: &Trust) -> io::Result<TlsConnector> {
     let mut builder = TlsConnector::builder();
     builder.danger_accept_invalid_certs(*trust == Trust::Anyone);
-    if let Trust::File(path) = trust {
+    if let Trust::Files(paths) = trust {
         builder.disable_built_in_roots(true);
-        for certificate in load_certificates(path)? {
+        let lists = paths.iter().map(|path| load_certificates(path)).collect::<io::Result<Vec<_>>>()?;
+        for certificate in lists.concat() {
             builder.add_root_certificate(Certificate::from_der(&certificate).map_err(io::Error::other)?);
         }
     }

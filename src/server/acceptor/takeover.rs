@@ -139,6 +139,8 @@ impl Predecessor {
                 sockets.extend(received.map(Socket::from));
             }
         }
+        // A password_command must not inherit them.
+        sockets.iter().try_for_each(|socket| socket.set_cloexec(true))?;
         if hello != [HELLO] || sockets.is_empty() {
             return Err(io::Error::other("the running pgpin did not hand over its sockets; its log says why"));
         }

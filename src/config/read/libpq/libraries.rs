@@ -62,6 +62,8 @@ pub enum Meaning {
     Setting(&'static str, String),
     /// The weakest `sslmode` that will do.
     AtLeast(SslMode),
+    /// The `sslmode`, unless that parameter asks for a stronger one.
+    Mode(SslMode),
     /// With the library that it belongs to.
     NoEffect(&'static str),
 }
@@ -73,7 +75,7 @@ pub fn meaning(key: &str, value: &str) -> Result<Meaning, String> {
         ("ssl" | "requiressl", "false" | "0") | ("sslaccept", "accept_invalid_certs") => {
             Meaning::AtLeast(SslMode::Disable)
         }
-        ("ssl", mode) if SslMode::from_word(mode).is_ok() => parameter("sslmode", mode),
+        ("ssl", mode) if let Ok(mode) = SslMode::from_word(mode) => Meaning::Mode(mode),
         ("sslmode", "no-verify") => parameter(key, "require"),
         ("sslaccept", "strict") | ("sslfactory", "org.postgresql.ssl.defaultjavasslfactory") => {
             Meaning::AtLeast(SslMode::VerifyFull)

@@ -133,6 +133,10 @@ impl Parameters {
         }
         let has_host = this.has("host") || this.has("hostaddr");
         this.fill_gaps(defaults::from_variables(environment, files, this.has("service"), has_host)?, false)?;
+        let has_empty_root = written.iter().any(|(key, value)| key == "sslrootcert" && value.is_empty());
+        if has_empty_root && !this.has("sslrootcert") && this.get("sslmode") == Some("verify-full") {
+            return Err("sslrootcert is empty: name a file, or write `system` to trust every public authority".into());
+        }
         Ok(this)
     }
 
@@ -156,6 +160,11 @@ impl Parameters {
             }
             Meaning::Setting(name, value) => self.settings.push((name, value)),
             Meaning::AtLeast(mode) => self.weakest_mode = self.weakest_mode.max(mode),
+            Meaning::Mode(mode) => {
+                self.weakest_mode = self.weakest_mode.max(mode);
+                let parameter = Parameter { value: mode.to_string(), place: place.map(Into::into), is_own };
+                self.values.entry("sslmode".into()).or_insert(parameter);
+            }
             Meaning::NoEffect(library) => {
                 self.notes.push(format!("the URL parameter {key} has no effect: it belongs to {library}"));
             }

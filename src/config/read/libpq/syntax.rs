@@ -19,12 +19,16 @@ pub fn parameters(text: &str) -> Result<Vec<(String, String)>, String> {
     if text.contains('\0') {
         return Err("the connection string has a zero byte".into());
     }
+    if text.starts_with(['"', '\'']) {
+        return Err("the connection string starts with a quote, which was kept as part of it".into());
+    }
     if let Some(rest) = text.strip_prefix(JDBC) {
         // pgjdbc also takes a database with no host, and reads its parameters as those of an HTML form.
         let (place, query) = rest.split_once('?').unwrap_or((rest, ""));
         let place = place.strip_prefix("//").map_or_else(|| format!("/{}", place.trim_start_matches('/')), Into::into);
         let mut parameters = url(&place)?;
-        parameters.extend(url(&format!("/?{}", query.replace('+', "%20")))?.into_iter().skip(URL_PARTS));
+        let query: Vec<_> = query.split('&').map(|pair| if pair == "ssl" { "ssl=true" } else { pair }).collect();
+        parameters.extend(url(&format!("/?{}", query.join("&").replace('+', "%20")))?.into_iter().skip(URL_PARTS));
         return Ok(parameters);
     }
     let is_keyword = |word: &str| word.trim_end().chars().all(|c| c.is_ascii_alphanumeric() || c == '_');
