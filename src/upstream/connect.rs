@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Instant;
 
 use super::connection::Connection;
-use super::errors::{is_transient, summary, timed_out};
+use super::errors::{is_full, is_transient, summary, timed_out};
 use super::facts::{Facts, OWN_FACTS};
 use super::identity::Identity;
 use super::login::Login;
@@ -65,10 +66,15 @@ impl Attempt {
 
     /// Logs in to the first host that matches `target_session_attrs`.
     pub async fn run(&self) -> Result<Connection, PgError> {
-        match self.search().await {
+        let outcome = match self.search().await {
             Err(error) if self.make_room(&error).await => self.search().await,
             outcome => outcome,
+        };
+        // An optional connection that finds the server full keeps no client waiting.
+        if self.makes_room || !outcome.as_ref().is_err_and(is_full) {
+            self.target.common.outages.note(&self.target.url, outcome.as_ref().err(), Instant::now());
         }
+        outcome
     }
 
     /// Logs in at the address of another connection, whatever kind of server is there.

@@ -9,6 +9,14 @@ pub(super) fn timed_out(code: SqlState, awaited: impl Display, limit: &Limit) ->
     PgError::new(code, format_args!("gave up waiting for {awaited}: connect = {limit}"))
 }
 
+/// The routine named in an error of pgpin's about a server that answers, but not in a way that pgpin can accept.
+pub(super) const NEGOTIATION: &str = "negotiate";
+
+/// Whether the server's certificate, its lack of TLS or its protocol is at fault, which a restart does not change.
+pub(super) fn is_incompatible(error: &PgError) -> bool {
+    error.field(b'R') == Some(NEGOTIATION.as_bytes())
+}
+
 /// Whether nothing came back from a server at all.
 pub(super) fn is_unanswered(error: &PgError) -> bool {
     matches!(error.code(), SqlState::UNABLE_TO_CONNECT | SqlState::CONNECTION_FAILURE)

@@ -197,6 +197,12 @@ impl Upstream {
         self.role.profiles.connection_limit()
     }
 
+    /// Whether a client should wait rather than hear this error of a dial: waiting may cure it, and the server has been
+    /// failing for less than the `outage` timeout.
+    pub fn may_wait(&self, error: &PgError) -> bool {
+        self.role.target().may_wait(error)
+    }
+
     /// Whether backends are spread over the URL's hosts.
     pub fn balances_hosts(&self) -> bool {
         self.role.target().is_balanced()
@@ -255,9 +261,10 @@ impl Upstream {
         }
     }
 
-    /// What a direct login with these startup settings would be told, or the error that it would get.
+    /// What a direct login with these startup settings would be told, or the error that it would get. If that takes
+    /// the server, it waits through an outage.
     pub async fn greet(&self, startup: &Params) -> Result<Greeting, PgError> {
-        self.admission.greet(&self.access(), startup).await
+        self.role.target().through_outage(|| async { self.admission.greet(&self.access(), startup).await }).await
     }
 
     /// For the client that [borrows](super::Pools::borrow) backends.
@@ -304,9 +311,9 @@ impl Upstream {
         self.query_after(None, sql, params).await
     }
 
-    /// The same with the role's own search path behind it, for a query that the configuration supplies.
+    /// The same with the role's own search path behind it, for a login's `auth_query`. It waits through an outage.
     pub async fn query_on_default_path(&self, sql: &str, params: &[&str]) -> Result<Rows, PgError> {
-        self.query_after(Some(DEFAULT_PATH), sql, params).await
+        self.role.target().through_outage(|| self.query_after(Some(DEFAULT_PATH), sql, params)).await
     }
 
     async fn query_after(&self, first: Option<&'static str>, sql: &str, params: &[&str]) -> Result<Rows, PgError> {

@@ -10,6 +10,7 @@ use rustls::pki_types::ServerName;
 use tokio::io::AsyncReadExt;
 
 use super::connection::{Connection, malformed, send, with_status};
+use super::errors::NEGOTIATION;
 use super::identity::Identity;
 use super::scram::{self, Binding, Opened};
 use super::target::Target;
@@ -85,7 +86,11 @@ impl Fault {
             Some(libc::EMFILE | libc::ENFILE | libc::ENOBUFS | libc::ENOMEM) => SqlState::INSUFFICIENT_RESOURCES,
             _ => SqlState::UNABLE_TO_CONNECT,
         };
-        PgError::new(code, format_args!("could not {doing} the server at {address}: {error}"))
+        let refusal = PgError::new(code, format_args!("could not {doing} the server at {address}: {error}"));
+        match error.kind() {
+            io::ErrorKind::InvalidData | io::ErrorKind::Other => refusal.with(b'R', NEGOTIATION),
+            _ => refusal,
+        }
     }
 }
 

@@ -18,7 +18,7 @@
 //! | `connect`, `login`, `scram`, `tls` | one login |
 //! | `catalog` | which functions and relations can reach session state |
 //! | `connection`, `identity`, `rows` | pgpin's own queries |
-//! | `target`, `hosts`, `facts`, `caps`, `errors`, `interner` | where a pool connects, and what servers have said |
+//! | `target`, `hosts`, `outages`, `facts`, `caps`, `errors`, `interner` | where a pool connects, and what servers have said |
 
 mod access;
 mod activity;
@@ -47,6 +47,7 @@ mod keeper;
 mod kind;
 mod liveness;
 mod login;
+mod outages;
 mod passwords;
 mod permits;
 mod prepared;
@@ -128,6 +129,7 @@ struct Common {
     renewer: OnceLock<Box<dyn Renewer>>,
     permits: permits::Permits,
     hosts: hosts::Hosts,
+    outages: outages::Outages,
     pace: strays::Pace,
     unmovable: Interner<profile::Names>,
     starting_values: Interner<Params>,
@@ -147,6 +149,7 @@ impl Upstreams {
             service,
             keys,
             tls,
+            outages: outages::Outages::default(),
             renewer: OnceLock::new(),
             permits,
             hosts,
@@ -205,8 +208,11 @@ impl Upstreams {
             .flat_map(|database| database.roles())
             .any(|role| role.has_backends() && role.target().user == target.user && !role.profiles.may_be_locked_out());
         let login = async move {
-            let _permit = target.demand_permit().await?;
-            verify::verify(&target, credential, has_backends).await
+            let once = || async {
+                let _permit = target.demand_permit().await?;
+                verify::verify(&target, credential.clone(), has_backends).await
+            };
+            target.through_outage(once).await
         };
         self.0.run(login).await
     }

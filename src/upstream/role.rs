@@ -35,6 +35,7 @@ const EVICTION: Duration = Duration::from_secs(6);
 
 /// The pauses after a failed login. A short lease shortens them.
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
+const PAUSE_WHILE_CLIENTS_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 
 /// Hands the pool a socket to serve as a client's, and says whether it took it.
@@ -157,8 +158,10 @@ impl Role {
 
     /// Has the pool back off.
     pub fn note_failure(&self, error: &PgError) {
+        let target = self.target();
+        let longest = if target.may_wait(error) { PAUSE_WHILE_CLIENTS_WAIT } else { LONGEST_PAUSE };
         let mut logins = self.logins.lock();
-        logins.backoff.fail(Instant::now(), error, FIRST_PAUSE..=LONGEST_PAUSE.min(self.target.load().lease / 10));
+        logins.backoff.fail(Instant::now(), error, FIRST_PAUSE..=longest.min(target.lease / 10));
         logins.last_error = Some((Instant::now(), error.clone()));
         if is_outage(error) {
             self.sweeps.lock().note_login();

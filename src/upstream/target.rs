@@ -19,6 +19,9 @@ use crate::wire::{PgError, SqlState};
 /// For this long, an address that failed is tried after the others.
 const SHUNNED_FOR: Duration = Duration::from_secs(30);
 
+/// How often a login that waits through an outage is tried again.
+const OUTAGE_RETRY: Duration = Duration::from_millis(100);
+
 /// How many servers that no longer match are remembered.
 const MAX_UNFIT: usize = 16;
 
@@ -95,6 +98,28 @@ impl Target {
     /// A place under the caps, for which others make room.
     pub async fn demand_permit(&self) -> Result<Permit, PgError> {
         self.common.permits.demand(&self.pool(), self.connect_limit().map(|limit| limit.value)).await
+    }
+
+    /// Whether a client should wait rather than hear this error.
+    pub fn may_wait(&self, error: &PgError) -> bool {
+        self.outage_limit().is_some_and(|limit| self.common.outages.may_wait(&self.url, error, limit, Instant::now()))
+    }
+
+    /// Repeats what a client's login needs of the server, for as long as it [may wait](Self::may_wait).
+    pub async fn through_outage<T, F: Future<Output = Result<T, PgError>>>(&self, work: impl Fn() -> F) -> F::Output {
+        let began = Instant::now();
+        loop {
+            match work().await {
+                Err(error) if self.may_wait(&error) && self.outage_limit() > Some(began.elapsed()) => {}
+                outcome => return outcome,
+            }
+            Box::pin(tokio::time::sleep(OUTAGE_RETRY)).await;
+        }
+    }
+
+    /// Where there are no pools, as in `pgpin doctor`, there is no client to keep waiting.
+    fn outage_limit(&self) -> Option<Duration> {
+        self.common.permits.pools().and(self.pool.load().timeouts.get(Timeout::Outage)).map(|limit| limit.value)
     }
 
     /// How long pgpin waits on a silent link: less than the server does.

@@ -16,6 +16,7 @@ mod lease;
 mod login;
 mod login_triggers;
 pub mod namespace;
+mod outages;
 mod own_connections;
 mod passwords;
 mod poolers;
