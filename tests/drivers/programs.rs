@@ -60,13 +60,13 @@ fn run_job_queue(mut interpreter: Command, script: &str) {
         CREATE PROCEDURE finish(int, int) LANGUAGE sql AS $$ INSERT INTO finished SELECT $1, $2, count(*)
             FROM pg_stat_activity WHERE datname = current_database() AND usename = current_user $$";
     let (workers, rounds, pool_size) = (30, 3, 5);
-    let world = World::builder(pool_size).top("pinned_pool_size = \"auto\"").schema(SCHEMA).start();
+    let world = World::builder(pool_size).schema(SCHEMA).start();
     assert_eq!(Program::start_with(&mut interpreter, script, &world, [workers, rounds]).output(), "done\n");
     assert_eq!(world.observe("SELECT count(*) FROM finished"), (workers * rounds).to_string());
-    // Beside the pool there are the listeners and the control connection. A backend that is being replaced may
+    // Beside the pool there are the control connection and the one that listens. A backend that is being replaced may
     // show twice for a moment.
     let connections: usize = world.observe("SELECT max(connections) FROM finished").parse().unwrap();
-    assert!(connections <= pool_size + 30 + 1 + 2, "the server had {connections} connections");
+    assert!(connections <= pool_size + 2 + 2, "the server had {connections} connections");
 }
 
 struct Program {

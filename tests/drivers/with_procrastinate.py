@@ -3,23 +3,26 @@ import contextlib
 import json
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import procrastinate
 from procrastinate.connector import Notify
 
 URL, WORKERS, ROUNDS = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 HOUR = 3600
+NUDGE = json.dumps({"type": "job_inserted", "job_id": 0})
 
 
 class Connector(procrastinate.PsycopgConnector):
-    """Notes that a notification has come, which is the only sign that the worker listens."""
+    """Counts notifications. The first of any kind is the only sign that the worker listens."""
 
     listens = False
+    jobs_announced = 0
 
     async def listen_notify(self, on_notification: Notify, channels: Iterable[str]) -> None:
         async def note(*, channel: str, payload: str) -> None:
             self.listens = True
+            self.jobs_announced += payload != NUDGE
             await on_notification(channel=channel, payload=payload)
 
         await super().listen_notify(note, channels)
@@ -36,8 +39,19 @@ def make_app(finished: asyncio.Queue[int]) -> procrastinate.App:
     return app
 
 
+async def nudge_until(client: procrastinate.App, is_done: Callable[[], bool]) -> None:
+    """Wakes every worker with a notification, once a second, until a condition holds."""
+    while not is_done():
+        await client.connector.execute_query_async(
+            "SELECT pg_notify('procrastinate_queue_v1#queue' || n, %(payload)s) FROM generate_series(0, %(last)s) n",
+            payload=NUDGE,
+            last=WORKERS - 1,
+        )
+        await asyncio.sleep(1)
+
+
 async def main() -> None:
-    finished: asyncio.Queue[int] = asyncio.Queue()
+    finished: asyncio.Queue[int] = asyncio.Queue(WORKERS)
     async with contextlib.AsyncExitStack() as stack:
         client, *apps = [await stack.enter_async_context(make_app(finished).open_async()) for _ in range(WORKERS + 1)]
         await client.schema_manager.apply_schema_async()
@@ -47,18 +61,14 @@ async def main() -> None:
             for number, app in enumerate(apps)
         ]
 
-        while not all(app.connector.listens for app in apps):
-            await client.connector.execute_query_async(
-                "SELECT pg_notify('procrastinate_queue_v1#queue' || n, %(payload)s) FROM generate_series(0, %(last)s) n",
-                payload=json.dumps({"type": "job_inserted", "job_id": 0}),
-                last=WORKERS - 1,
-            )
-            await asyncio.sleep(0.5)
-
+        await nudge_until(client, lambda: all(app.connector.listens for app in apps))
         for turn in range(ROUNDS):
             for number in range(WORKERS):
                 await client.configure_task("finish", queue=f"queue{number}").defer_async(worker=number, turn=turn)
-            assert sorted([await finished.get() for _ in range(WORKERS)]) == list(range(WORKERS))
+            # A worker forgets a notification that comes while it fetches in vain, on a direct connection too.
+            await nudge_until(client, finished.full)
+            assert sorted(finished.get_nowait() for _ in range(WORKERS)) == list(range(WORKERS))
+        await nudge_until(client, lambda: all(app.connector.jobs_announced == ROUNDS for app in apps))
 
         # A worker that is cancelled first finishes its job.
         assert all(worker.cancel() for worker in workers), "a worker has exited"
