@@ -107,6 +107,10 @@ impl Member {
         self.permit
     }
 
+    pub(super) fn place(&self) -> Place {
+        self.permit.place()
+    }
+
     pub(super) fn permit(&mut self) -> &mut Permit {
         &mut self.permit
     }

@@ -9,8 +9,8 @@ use slotmap::SlotMap;
 
 use super::keys::{ClientKey, WaiterKey};
 use super::lines::Ticket;
-use super::quota::Holder;
-use super::request::Request;
+use super::quota::{Counted, Holder};
+use super::request::{Claim, Request};
 
 /// What a client is waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,11 +37,20 @@ pub struct Waiting {
     pub request: Request,
 }
 
+impl Waiting {
+    /// Whether it is held back on its way to an advisory lock, and not for lack of a backend.
+    pub fn awaits_lock(&self) -> bool {
+        matches!((self.stage, self.request.claim), (Stage::Line | Stage::Allowance, Claim::Waits(_)))
+    }
+}
+
 /// What a waiter has gained so far, and takes with it to its backend.
 #[derive(Debug, Default)]
 pub struct Admission {
     pub ticket: Option<Ticket>,
     pub holder: Option<Holder>,
+    /// Counts it among pgpin's own waiters, if it is one.
+    pub _own: Option<Counted>,
     /// It has been held back by a line or by the allowance.
     pub was_held: bool,
     /// A backend is being opened for it alone.

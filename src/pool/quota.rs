@@ -146,6 +146,8 @@ pub struct Quota {
     holders: Arc<Counter>,
     /// How many backends the allowances of all pools of the server may have, as this pool last measured it.
     auto_limit: AtomicUsize,
+    /// The most connections that Postgres allows the pool's role in its database. Zero if that is not limited.
+    server_limit: AtomicUsize,
 }
 
 impl Quota {
@@ -157,6 +159,10 @@ impl Quota {
     pub fn set_room(&self, room: isize) {
         let pinned = self.limits.load().caps.usage(Cap::Server).pinned.get();
         self.auto_limit.store(pinned.saturating_add_signed(room).min(MAX_AUTO_ALLOWANCE), SeqCst);
+    }
+
+    pub fn set_server_limit(&self, limit: Option<usize>) {
+        self.server_limit.store(limit.unwrap_or(0), SeqCst);
     }
 
     pub fn backends(&self) -> usize {
@@ -240,7 +246,8 @@ impl Quota {
     pub fn try_hold(&self) -> Option<Holder> {
         let all_but_last = |backends: usize| backends.saturating_sub(1).max(1);
         let limits = self.limits.load();
-        let _pool = self.holders.take(Some(all_but_last(limits.size + self.allowance())))?;
+        let server_limit = Some(self.server_limit.load(SeqCst)).filter(|&limit| limit > 0).unwrap_or(usize::MAX);
+        let _pool = self.holders.take(Some(all_but_last(server_limit.min(limits.size + self.allowance()))))?;
         let shared = limits.caps.take(|usage, limit| {
             usage.holders.take(limit.map(|limit| all_but_last(limit.saturating_sub(usage.own.get()))))
         });

@@ -1,9 +1,10 @@
 //! What a scheduler is told about a pool, and what it shares with the other workers' schedulers.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::lines::Lines;
-use super::quota::Quota;
+use super::quota::{Counter, Quota};
 use super::rebalance::Demands;
 use crate::config::Convoys;
 
@@ -37,12 +38,20 @@ pub struct Capacity {
     /// The workers whose clients wait for a backend, and those whose clients wait for room among the holders.
     pub(super) for_backends: Demands,
     pub(super) for_allowance: Demands,
+    /// How many of the clients that wait are pgpin itself.
+    pub(super) own_waiters: Arc<Counter>,
 }
 
 impl Capacity {
     pub fn new(workers: usize, now: Instant) -> Self {
         let [for_backends, for_allowance] = [(); 2].map(|()| Demands::new(workers, now));
-        Self { quota: Quota::default(), lines: Lines::default(), for_backends, for_allowance }
+        Self {
+            quota: Quota::default(),
+            lines: Lines::default(),
+            for_backends,
+            for_allowance,
+            own_waiters: Arc::default(),
+        }
     }
 
     /// Whether no client is counted as holding or awaiting anything.

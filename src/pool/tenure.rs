@@ -22,6 +22,8 @@ const LOGIN_WAIT: Duration = Duration::from_secs(1);
 const SCAN_WAIT: Duration = Duration::from_millis(1);
 /// A backend that nobody else wants is still asked about, or taken back, once its client has been idle this long.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
+/// How long a backend waits for a catalog that can be read on no other. Its statements are then judged by the old one.
+const CATALOG_WAIT: Duration = Duration::from_secs(1);
 /// While others wait, a client that keeps its backend busy without a break is made to pause this often.
 const SLICE: Duration = Duration::from_millis(20);
 
@@ -81,6 +83,8 @@ pub struct Pressure {
     pub is_contended: bool,
     pub is_retired: bool,
     pub ask_always: bool,
+    /// pgpin has no connection of its own, and waits for a backend to read the catalog on.
+    pub is_needed_for_catalog: bool,
 }
 
 pub enum Step {
@@ -223,7 +227,12 @@ impl Tenure {
             return (Step::Submit, true);
         }
         if let Some(Affinity { until, reason: Reason::Begin }) = affinity {
-            return (if now < until { Step::Wait(Some(until)) } else { Step::Begin }, goes_on);
+            let step = match core.is_drained() {
+                true if now >= until => Step::Begin,
+                true => Step::Wait(Some(until)),
+                false => Step::Wait(None),
+            };
+            return (step, goes_on);
         }
         if goes_on && pressure.is_contended {
             goes_on = !self.must_yield((client, backend), standing, affinity, sessions, now);
@@ -322,7 +331,10 @@ impl Tenure {
                 self.refresh_since = Some(now);
                 Step::RefreshCatalog
             }
-            (Standing::Unresolved, Some(_)) if sessions.has_refreshed_catalog(backend) => {
+            (Standing::Unresolved, Some(since))
+                if sessions.has_refreshed_catalog(backend)
+                    || (pressure.is_needed_for_catalog && now >= since + CATALOG_WAIT) =>
+            {
                 (self.refresh_since, self.may_submit) = (None, true);
                 Step::Resolve
             }

@@ -72,6 +72,13 @@ impl Stats {
         self.add(count, time.as_micros() as u64);
     }
 
+    /// A client's wait for a backend has ended, with one or without.
+    #[inline]
+    pub fn add_wait(&mut self, waited: Duration) {
+        self.add_time(Count::WaitMicros, waited);
+        self.queue_wait.record(waited);
+    }
+
     pub fn merge(&mut self, other: &Self) {
         add_each(&mut self.counts, &other.counts);
         add_each(&mut self.timeouts, &other.timeouts);

@@ -61,6 +61,8 @@ struct Search {
     /// Of all that could change what a key's text means: the session's settings, and the statements so far.
     hasher: foldhash::quality::FoldHasher<'static>,
     limits: [Option<u32>; 2],
+    /// The request is known to keep the lock until it ends.
+    keeps_lock: bool,
 }
 
 enum Step {
@@ -73,7 +75,7 @@ impl Search {
         static STATE: FixedState = FixedState::with_seed(0);
         let mut hasher = STATE.build_hasher();
         context.hash(&mut hasher);
-        Self { hasher, limits: [None; 2] }
+        Self { hasher, limits: [None; 2], keeps_lock: false }
     }
 
     fn query(
@@ -87,6 +89,7 @@ impl Search {
         if hints.lone {
             return self.visit(&Intent::new(hints, text, None), true, dialect).found();
         }
+        self.keeps_lock = !hints.effects.intersects(Effects::UNLOCK | Effects::COMMITS);
         let mut rest = text;
         for _ in 0..HORIZON {
             let start = sql::tokens(rest, dialect).find(|token| !token.is_punct(b';'))?.start;
@@ -152,8 +155,9 @@ impl Search {
         }
         let call = awaited_call(intent);
         let key = call.and_then(|_| lock_key(intent));
-        // Those who share a lock do not wait for each other, so they must not be kept behind each other's other work.
-        let sure = call.filter(|call| call.plain && (is_last || !(call.shared || call.is_wrapped)));
+        // A place in line lasts for the whole request, so nobody may be kept behind work that is done without the lock,
+        // or under a shared one.
+        let sure = call.filter(|call| call.plain && (is_last || (self.keeps_lock && !call.shared && !call.is_wrapped)));
         let line = sure.map(|call| match key {
             Some(key) => FixedState::default().hash_one((key, call.shared)),
             None => self.hasher.finish(),

@@ -218,3 +218,28 @@ fn a_client_that_no_free_backend_fits_gets_a_new_one_and_holds_up_nobody() {
     );
     assert!(world.counter("replacements") >= 3);
 }
+
+#[test]
+fn holders_leave_a_backend_under_the_roles_own_limit() {
+    let cluster = Cluster::start();
+    cluster.admin().sql("ALTER ROLE app CONNECTION LIMIT 4");
+    let world = World::builder(10).top(AUTO).start_on(&cluster);
+    let _holders = holders(&world, 3);
+    let mut next = started(&world, "SELECT pg_try_advisory_lock(99)");
+    assert_eq!(next.reply_within(Duration::from_millis(300)), None);
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_single_connection_serves_both_a_new_function_and_the_catalog() {
+    let enter = |name| {
+        format!(
+            "CREATE FUNCTION {name}() RETURNS text LANGUAGE sql AS $$SELECT set_config('app.{name}', 'in', false)$$"
+        )
+    };
+    let world = World::builder(1).database("max_backends = 1").schema(&enter("old")).start();
+    let (mut author, mut other) = (world.connect(), world.connect());
+    author.sql(format!("{}; SELECT new()", enter("new")));
+    assert_eq!(other.sql("SELECT coalesce(current_setting('app.new', true), 'unset')"), "unset");
+    assert_eq!(author.sql("SHOW app.new"), "in");
+}

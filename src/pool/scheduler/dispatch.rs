@@ -77,10 +77,11 @@ impl Scheduler {
     /// With no free backend, brings a spare one into the pool, in the place of one that is pinned if need be.
     #[inline]
     fn use_spare(&mut self, pool: PoolKey, sessions: &impl Sessions) -> Option<Action> {
-        let &spare = self.assignments.spare(pool).last().filter(|_| !self.has_free(pool))?;
+        let spares = if self.has_free(pool) { &[] } else { self.assignments.spare(pool) };
+        let &spare = spares.iter().max_by_key(|&&spare| self.members[spare].place() == Place::Allowance)?;
         let capacity = &self.shards[pool].capacity;
         if !capacity.quota.join_pool(self.members[spare].permit()) {
-            if self.members[spare].permit().place() != Place::Allowance {
+            if self.members[spare].place() != Place::Allowance {
                 return None;
             }
             let Some(at) = self.first_pinned(pool, sessions) else {
@@ -127,7 +128,7 @@ impl Scheduler {
         }
         while self.has_free(pool) {
             let waiter = self.shards[pool].queue.first(Stage::Ready)?;
-            match self.best_of(pool, self.assignments.free(pool), waiter, sessions) {
+            match self.best_of(pool, self.assignments.free(pool).iter().copied(), waiter, sessions) {
                 Some(backend) => return self.serve(pool, waiter, backend, sessions),
                 None => {
                     self.shards[pool].queue.advance(waiter, Stage::Unfit);
@@ -144,14 +145,14 @@ impl Scheduler {
     fn best_of(
         &self,
         pool: PoolKey,
-        backends: &[BackendKey],
+        backends: impl DoubleEndedIterator<Item = BackendKey>,
         waiter: WaiterKey,
         sessions: &mut impl Sessions,
     ) -> Option<BackendKey> {
         let &Waiting { client, request, .. } = self.shards[pool].queue.get(waiter);
-        let want = request.want.filter(|_| !backends.is_empty()).map(|want| sessions.want(client, Some(want)));
+        let want = request.want.map(|want| sessions.want(client, Some(want)));
         let (goal, mut best) = (sessions.best_fit(client), (Fit::Unfit, None));
-        for &backend in backends.iter().rev() {
+        for backend in backends.rev() {
             match sessions.fit(backend, client, want.as_ref()) {
                 fit if fit >= goal => return Some(backend),
                 fit if fit > best.0 || (fit == Fit::Usable && fit == best.0) => best = (fit, Some(backend)),
@@ -205,10 +206,11 @@ impl Scheduler {
     /// Serves a client that waits outside the main queue, with a backend that is opened for it alone if need be.
     fn serve_apart(&mut self, pool: PoolKey, waiter: WaiterKey, sessions: &mut impl Sessions) -> Option<Action> {
         let &Waiting { client, since, stage, .. } = self.shards[pool].queue.get(waiter);
-        let spare = if stage == Stage::Relief { self.assignments.spare(pool) } else { &[] };
-        let found =
-            [self.assignments.free(pool), spare].into_iter().find_map(|it| self.best_of(pool, it, waiter, sessions));
-        if let Some(backend) = found {
+        let free = self.assignments.free(pool);
+        let is_for_relief = |spare: &_| stage == Stage::Relief && self.members[*spare].place() == Place::Relief;
+        let usable = self.assignments.spare(pool).iter().copied().filter(is_for_relief).chain(free.iter().copied());
+        let oldest = usable.clone().next();
+        if let Some(backend) = oldest.and_then(|_| self.best_of(pool, usable, waiter, sessions)) {
             return self.serve(pool, waiter, backend, sessions);
         }
         let shard = &mut self.shards[pool];
@@ -221,13 +223,12 @@ impl Scheduler {
         let quota = &shard.capacity.quota;
         let permit =
             quota.permit(false).ok().or_else(|| (stage == Stage::Relief).then(|| quota.relief_permit().ok())?);
-        let free = self.assignments.free(pool);
-        let action = match (permit, free.first().or(spare.first())) {
+        let action = match (permit, oldest) {
             (Some(permit), _) => Action::Dial(pool, shard.growth.start_dial(permit, Some(client))),
             (None, Some(_)) if self.now < since + FIT_WAIT && free.len() < quota.pooled() => {
                 return self.dispatch_at(pool, Some(since + FIT_WAIT));
             }
-            (None, Some(&oldest)) => Action::Replace(oldest, client),
+            (None, Some(oldest)) => Action::Replace(oldest, client),
             (None, None) => return None,
         };
         shard.queue.admission(waiter).is_dialled = true;

@@ -12,7 +12,7 @@ use crate::pool::keys::{BackendKey, ClientKey, PoolKey};
 use crate::pool::member::{Blocked, Member};
 use crate::pool::queue::{Admission, End, Stage, Waiting};
 use crate::pool::quota::{Cap, Quota};
-use crate::pool::request::{Claim, Request};
+use crate::pool::request::{Claim, Mode, Request};
 use crate::pool::rules::{Capacity, Rules};
 use crate::pool::sessions::Sessions;
 use crate::session::{self, AwaitedLock};
@@ -161,7 +161,12 @@ impl Scheduler {
             _ => self.withdraw(client),
         }
         let shard = &mut self.shards[pool];
-        let mut admission = Admission::default();
+        // What pgpin reads for itself is short, and others may be waiting for the answer.
+        let (_own, end) = match request.mode {
+            Mode::Internal => (Some(shard.capacity.own_waiters.add()), End::Front),
+            _ => (None, End::Back),
+        };
+        let mut admission = Admission { _own, ..Admission::default() };
         let mut stage = match request.claim {
             // The statement that it would end may be what keeps the pool full.
             Claim::None if request.want.is_some_and(|want| want.signals) => Stage::Relief,
@@ -179,7 +184,7 @@ impl Scheduler {
             stage = if admission.holder.is_some() { Stage::Ready } else { stage };
         }
         admission.was_held = matches!(stage, Stage::Line | Stage::Allowance);
-        let waiter = shard.queue.push(Waiting { client, since: self.now, stage, request }, admission, End::Back);
+        let waiter = shard.queue.push(Waiting { client, since: self.now, stage, request }, admission, end);
         self.assignments.start_waiting(client, waiter);
     }
 

@@ -95,7 +95,8 @@ impl Scheduler {
         }
         let shard = &mut self.shards[pool];
         let is_retired = self.members[backend].is_retired();
-        let pressure = Pressure { is_contended, is_retired, ask_always: shard.rules.ask_always };
+        let is_needed_for_catalog = is_contended && shard.capacity.own_waiters.get() > 0;
+        let pressure = Pressure { is_contended, is_retired, ask_always: shard.rules.ask_always, is_needed_for_catalog };
         let (step, goes_on) =
             self.assignments.tenure(backend)?.next_step((client, backend), pressure, sessions, self.now);
         let due = match step {
@@ -200,7 +201,7 @@ impl Scheduler {
     }
 
     fn next_catalog_poll(&self, since: Instant) -> Instant {
-        self.now + (self.now.saturating_duration_since(since) / 8).clamp(CATALOG_POLL, CATALOG_LIMIT)
+        self.now + (self.now.saturating_duration_since(since) / 8).max(CATALOG_POLL)
     }
 
     fn awaits_scan(&self, backend: BackendKey, sessions: &impl Sessions) -> bool {

@@ -104,6 +104,10 @@ impl<H: Host> Relay<H> {
             return;
         }
         let asked_at = self.table.clients[key].since();
+        if has_awaited_lock && matches!(request.claim, Claim::Waits(_)) {
+            // That time was spent on the lock, and says nothing about the queue.
+            self.table.clients[key].restart_clock(self.table.now);
+        }
         self.note_assignment(key, backend);
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
         let want = request.want.unwrap_or_default();
@@ -129,8 +133,7 @@ impl<H: Host> Relay<H> {
         server.note_client(client.id());
         let stats = &mut self.table.pools[server.pool()].stats;
         stats.add(Count::Assignments, 1);
-        stats.add_time(Count::WaitMicros, waited);
-        stats.queue_wait.record(waited);
+        stats.add_wait(waited);
     }
 
     #[inline]

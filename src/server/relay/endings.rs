@@ -34,6 +34,9 @@ impl<H: Host> Relay<H> {
             return;
         };
         let has_request = self.has_request(key);
+        if self.scheduler.waiting(key).is_some_and(|waiting| !waiting.awaits_lock()) {
+            self.table.pools[client.pool()].stats.add_wait(self.table.now.saturating_duration_since(client.since()));
+        }
         // A statement that has not been read may begin a transaction, so what follows it must not run.
         if client.phase() == Phase::LoggingIn || client.is_held_back() {
             return self.end_client(key, error);

@@ -79,6 +79,7 @@ impl Pools {
     pub fn tick(&mut self, relay: &mut Relay, key: PoolKey) -> bool {
         relay.context_mut(key).source.report_activity(false);
         let (scheduler, source) = (relay.scheduler(), &relay.context(key).source);
+        source.pool.capacity.quota.set_server_limit(source.pool.upstream().connection_limit());
         let is_forgotten =
             source.pool.backend_count() == 0 && relay.now() >= scheduler.last_release(key) + STILLBORN_AFTER;
         if self.worker == 0 && is_forgotten && !self.config.databases.contains_key(&source.config.database) {
@@ -99,6 +100,8 @@ impl Pools {
 
     fn configure(&self, relay: &mut Relay, key: PoolKey, profile: Option<Arc<Profile>>) {
         let context = relay.context_mut(key);
+        let pool = &context.source.pool;
+        pool.capacity.quota.set_server_limit(pool.upstream().connection_limit());
         context.terms = Arc::new(Terms::new(&self.config, &context.source.config, profile));
         let rules = self.rules(relay, key);
         relay.scheduler_mut().configure(key, rules);
