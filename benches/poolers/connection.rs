@@ -86,7 +86,7 @@ struct Scanner {
 }
 
 impl Scanner {
-    /// Whether a ReadyForQuery or a CopyInResponse ends in `bytes`.
+    /// Whether a ReadyForQuery, a CopyInResponse or a notification ends in `bytes`.
     fn scan(&mut self, mut bytes: &[u8]) -> io::Result<bool> {
         let mut complete = false;
         while !bytes.is_empty() {
@@ -101,7 +101,7 @@ impl Scanner {
                 return Err(io::Error::other(String::from_utf8_lossy(body).replace('\0', " ")));
             }
             self.body_left -= body.len();
-            complete |= self.body_left == 0 && matches!(self.tag, b'Z' | b'G');
+            complete |= self.body_left == 0 && matches!(self.tag, b'Z' | b'G' | b'A');
         }
         Ok(complete)
     }

@@ -114,6 +114,27 @@ pub fn steady(clients: Vec<Vec<Client>>, units: Vec<Unit>, window: Window) -> Re
     Ok(shared.2.replace(Tally::new()))
 }
 
+/// Notifies, waits until every listener has heard, and does so again.
+pub fn fan_out(notifier: Client, listeners: Vec<Client>, window: Window) -> Result<Tally, String> {
+    let drive = async {
+        let (buffer, mut tally) = (RefCell::new(vec![0; 4096]), Tally::new());
+        let mut notifier = Connection::new(notifier)?;
+        let mut listeners = listeners.into_iter().map(Connection::new).collect::<Result<Vec<_>, _>>()?;
+        while !window.is_over() {
+            let began = Instant::now();
+            notifier.exchange(&query("NOTIFY news"), &buffer).await?;
+            for listener in &mut listeners {
+                listener.exchange(&[], &buffer).await?;
+            }
+            tally.note(began, window);
+        }
+        std::io::Result::Ok(tally)
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let ended = runtime.block_on(async { tokio::time::timeout_at((window.end + PATIENCE).into(), drive).await });
+    ended.map_err(|_| "a notification never arrived")?.map_err(|error| error.to_string())
+}
+
 /// Runs short sessions, one after another, on each of `clients` threads.
 pub fn churn(
     login: &Login,

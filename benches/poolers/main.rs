@@ -122,7 +122,7 @@ fn row(workload: &Workload, contender: &Contender, figures: &Figures, smaller: O
         return format!("{memory_kib:9.2} KiB a client");
     }
     let mut row = format!("{rate:9.0} {p50_ms:9.3} {p99_ms:9.3}");
-    if contender.kind != Kind::Direct {
+    if contender.kind != Kind::Direct || matches!(workload.traffic, Traffic::Fanout) {
         row += &format!(" {cpu_us:11.1} {:9.1}", memory_kib / 1024.0);
         if let Some(smaller) = smaller {
             let (cpu, memory) = (cpu_us / smaller.cpu_us, memory_kib / smaller.memory_kib);

@@ -24,7 +24,8 @@ impl<'a> Stage<'a> {
     pub fn set(workload: &'a Workload) -> Self {
         let authority = Authority::new();
         let certificate = authority.server();
-        let connections = 300 + workload.pools * 2 + workload.lock_holders;
+        let listeners = if matches!(workload.traffic, Traffic::Fanout) { workload.clients } else { 0 };
+        let connections = 300 + workload.pools * 2 + workload.lock_holders + listeners;
         let conf = format!("max_connections = {connections}\nshared_buffers = 128MB\nmax_locks_per_transaction = 256");
         let builder = Cluster::builder().conf(&conf).conf("log_min_messages = fatal");
         // Whether glibc gives a backend's memory back after each large message hangs on the layout of its heap. That
@@ -78,14 +79,20 @@ impl<'a> Stage<'a> {
                     let run_jobs = |key| scope.spawn(move || load::run_jobs(visitor, key, window));
                     let mut others: Vec<_> = (0..workload.job_threads).map(run_jobs).collect();
                     others.push(scope.spawn(|| load::passers_by(visitor, window)));
-                    let figures = observe(process, window, || load::steady(clients, units, window))?;
+                    let figures = observe(process, &[], window, || load::steady(clients, units, window))?;
                     others.into_iter().try_for_each(|other| other.join().unwrap()).map(|()| figures)
                 })
             }
             Traffic::Churn { request, farewell } => {
                 clients(1)?;
                 let window = Window::soon(length);
-                observe(process, window, || load::churn(&login(0), workload.clients, request, &farewell(), window))
+                observe(process, &[], window, || load::churn(&login(0), workload.clients, request, &farewell(), window))
+            }
+            Traffic::Fanout => {
+                let (listeners, notifier) = (clients(workload.clients)?, load::arrive(&self.database.login(), &[])?);
+                let backends = self.database.admin().sql("SELECT string_agg(pid::text, ' ') FROM pg_stat_activity");
+                let (backends, window) = (Vec::from_iter(backends.split(' ')), Window::soon(length));
+                observe(process, &backends, window, || load::fan_out(notifier, listeners, window))
             }
             Traffic::Idle => {
                 let resident = || process.expect("a pooler").memory_kib("VmRSS") as f64;
@@ -126,15 +133,17 @@ fn gather(count: usize, arrive: impl Fn(usize) -> Result<Client, String>) -> Res
     (0..count).map(arrive).collect()
 }
 
-/// Runs `load`, and reads the pooler's use of the machine at both ends of the window.
+/// Runs `load`, and reads the pooler's use of the machine at both ends of the window. The CPU of the processes in `others`
+/// is added to the pooler's.
 fn observe(
     pooler: Option<&Process>,
+    others: &[&str],
     window: Window,
     load: impl FnOnce() -> Result<Tally, String>,
 ) -> Result<Figures, String> {
     let cpu_at = |moment: Instant| {
         thread::sleep(moment.saturating_duration_since(Instant::now()));
-        pooler.map_or(0.0, cpu_seconds)
+        pooler.map_or(0.0, |pooler| cpu_seconds(pooler.pid())) + others.iter().map(cpu_seconds).sum::<f64>()
     };
     thread::scope(|scope| {
         let meter = scope.spawn(|| [window.start, window.end].map(cpu_at));
@@ -153,9 +162,9 @@ fn observe(
     })
 }
 
-/// User and system time of all threads. Linux counts them in hundredths of a second.
-fn cpu_seconds(process: &Process) -> f64 {
-    let stat = fs::read_to_string(format!("/proc/{}/stat", process.pid())).unwrap();
+/// User and system time of all threads, or nothing if the process has gone. Linux counts them in hundredths of a second.
+fn cpu_seconds(pid: impl std::fmt::Display) -> f64 {
+    let Ok(stat) = fs::read_to_string(format!("/proc/{pid}/stat")) else { return 0.0 };
     let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
     fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
 }

@@ -58,6 +58,8 @@ pub enum Traffic {
     Steady { variants: usize, unit: fn(usize) -> Unit },
     /// A unit is a whole session: a login, these messages for a unique number, a reply, and `farewell`.
     Churn { request: fn(usize) -> Vec<u8>, farewell: fn() -> Vec<u8> },
+    /// A unit is a `NOTIFY` on a direct connection, until all clients have heard it. Its CPU includes Postgres's.
+    Fanout,
     /// Clients run one query and then do nothing.
     Idle,
 }
@@ -82,6 +84,7 @@ fn core() -> Vec<Workload> {
             let update = format!("UPDATE accounts SET balance = balance + 1 WHERE id = {}", account(n));
             vec![query("BEGIN"), query(update), query("COMMIT")]
         }),
+        orm_reads("orm_read", "BEGIN, a read and ROLLBACK, each as an unnamed statement"),
         steady("locks", "a try-lock, a query and the unlock (other poolers lose the locks)", 5000, |key| {
             let (lock, unlock) = ("SELECT pg_try_advisory_lock($1)", "SELECT pg_advisory_unlock($1)");
             vec![unnamed(lock, key), unnamed("SELECT $1::int", key), unnamed(unlock, key)]
@@ -143,6 +146,10 @@ fn width() -> Vec<Workload> {
             })
         },
         Workload { latency: Duration::from_millis(1), ..reads("latency", "`simple` with the database 1 ms away") },
+        Workload {
+            latency: Duration::from_millis(1),
+            ..orm_reads("orm_latency", "`orm_read` with the database 1 ms away")
+        },
         Workload { threads: 2, ..reads("two_threads", "`simple` on two threads (PgBouncer has only one)") },
     ]
 }
@@ -166,6 +173,13 @@ fn capacity() -> Vec<Workload> {
                 let (lock, unlock) = ("SELECT pg_advisory_lock($1)", "SELECT pg_advisory_unlock($1)");
                 vec![unnamed(lock, 1), query("SELECT pg_sleep(0.002)"), unnamed(unlock, 1)]
             })
+        },
+        Workload {
+            traffic: Traffic::Fanout,
+            clients: 1000,
+            setup: || vec![query("LISTEN news")],
+            peers: false,
+            ..reads("fanout", "a notification reaches 1,000 listeners")
         },
     ]
 }
@@ -215,6 +229,13 @@ fn steady(name: &'static str, about: &'static str, variants: usize, unit: fn(usi
 
 fn reads(name: &'static str, about: &'static str) -> Workload {
     steady(name, about, 10_000, |n| vec![query(LOOKUP.replace("$1", &account(n).to_string()))])
+}
+
+fn orm_reads(name: &'static str, about: &'static str) -> Workload {
+    steady(name, about, 10_000, |n| {
+        let control = |sql| [parse("", sql), bind("", "", &[]), describe_portal(""), execute("", 0), sync()].concat();
+        vec![control("BEGIN"), unnamed(LOOKUP, account(n)), control("ROLLBACK")]
+    })
 }
 
 fn bulk(name: &'static str, about: &'static str, unit: fn(usize) -> Unit) -> Workload {
