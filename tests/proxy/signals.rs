@@ -16,6 +16,8 @@ fn a_cancel_reaches_its_client_on_any_thread_even_when_the_pool_is_full() {
     for request in [
         query(format!("SELECT pg_cancel_backend({pid})")),
         query(format!("select pg_catalog.pg_cancel_backend({pid}) AS done;")),
+        [extended("SELECT pg_cancel_backend($1)", &[&pid]), sync()].concat(),
+        [parse("s", "SELECT pg_cancel_backend($1)"), run("s", &[&pid]), sync()].concat(),
     ] {
         victim.send(&[query(SLEEP)]);
         world.wait_until_blocked();
