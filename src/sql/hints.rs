@@ -232,6 +232,8 @@ bitflags! {
         const RESETS_INSIDE = 1 << 28;
         /// More code may run after such a reset, before the text ends.
         const RESETS_EARLY = 1 << 29;
+        /// The text has a `SHOW`, whose setting Postgres looks up as early as at Parse.
+        const SHOWS = 1 << 30;
     }
 }
 
@@ -241,7 +243,8 @@ impl Traits {
         .union(Self::ONLY_RESETS)
         .union(Self::GOES_ON_AFTER_ENDING)
         .union(Self::DEPENDS_ON_CONTEXT)
-        .union(Self::HAS_BACKSLASH);
+        .union(Self::HAS_BACKSLASH)
+        .union(Self::SHOWS);
 
     /// Those of setting a built-in setting whose name is not known.
     pub(super) const OF_ANY_SETTING: Self = Self::SETS_SYNCHRONOUS_COMMIT
@@ -425,10 +428,6 @@ pub enum CommandKind {
     Prepare(Box<[u8]>),
     /// Also under `EXPLAIN` and `CREATE TABLE AS`.
     Execute(Box<[u8]>),
-    /// `SHOW x`, for the two guarded settings only.
-    Show(Box<[u8]>),
-    /// Exactly `SELECT current_setting('x')`, for the two guarded settings only.
-    ShowCall(Box<[u8]>),
     /// Fails while anyone is connected to a database of these names. A `DO` block may have several.
     NeedsDatabasesEmpty(Vec<Box<[u8]>>),
 }

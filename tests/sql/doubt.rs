@@ -167,7 +167,6 @@ fn a_new_unlogged_table_is_known_as_such_at_once() {
 #[test]
 fn an_expired_snapshot_makes_nobody_wait() {
     let mut rig = Rig::new(&format!("{GRAB}{SCHEMA}"));
-    assert!(rig.catalog().has_custom_setters());
     rig.watch.expire();
     STATEMENTS.iter().for_each(|text| assert_eq!(doubt(&rig, text), Traits::IN_DOUBT, "{text}"));
     assert!(rig.catalog().function_by_oid(89).traits.contains(Traits::IN_DOUBT));

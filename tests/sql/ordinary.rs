@@ -118,7 +118,6 @@ fn everyday_traffic() {
 #[test]
 fn functions_that_the_snapshot_lacks_are_unknown() {
     let rig = Rig::new("");
-    assert!(!rig.catalog().has_custom_setters());
     for text in [
         "SELECT fresh(1)",
         "SELECT 1, s.fresh() AS x",

@@ -376,7 +376,6 @@ fn settings_in_functions() {
         &["SELECT named('app.x')", "SELECT numbered('app.x')", "SELECT alias('app.x', '1', false)"],
     );
     rig.assert_ordinary(&["SELECT only_clause()", "SELECT locally('app.x')"]);
-    assert!(rig.catalog().has_custom_setters());
 }
 
 #[test]

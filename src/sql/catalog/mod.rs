@@ -101,24 +101,14 @@ impl Catalog {
         }
     }
 
+    /// Whether it awaits a refresh.
+    pub fn is_in_doubt(&self) -> bool {
+        self.doubt.is_some()
+    }
+
     /// A builder that has all the rows of this snapshot, to take those that have changed since.
     pub fn reopen(&self) -> Builder {
         self.snapshot.reopen()
-    }
-
-    /// Whether some function or relation may set a custom setting, or one under a computed name.
-    pub fn has_custom_setters(&self) -> bool {
-        self.names().has_custom_setters()
-    }
-
-    /// Whether a function that is declared immutable leads to a setting or the role, which cached plans then keep.
-    pub fn has_settings_in_plans(&self) -> bool {
-        self.names().traits().contains(Traits::PLANS_KEEP_SETTINGS)
-    }
-
-    /// Whether a function has a literal that depends on settings. Its cached plan keeps the first reading.
-    pub fn has_literals_in_plans(&self) -> bool {
-        self.names().traits().contains(Traits::PLANS_KEEP_CONTEXT)
     }
 
     /// The custom settings that anything in the database observes.
@@ -149,8 +139,8 @@ impl Catalog {
     }
 
     /// What a call may do if nothing tells which function it calls.
-    pub fn everywhere(&self) -> Effects {
-        if self.has_custom_setters() { Effects::DYNAMIC | Effects::SET_COMPUTED } else { Effects::DYNAMIC }
+    fn everywhere(&self) -> Effects {
+        if self.names().has_custom_setters() { Effects::DYNAMIC | Effects::SET_COMPUTED } else { Effects::DYNAMIC }
     }
 
     /// The hints for a fast-path call.

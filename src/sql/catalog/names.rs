@@ -24,8 +24,6 @@ pub(in crate::sql) struct Names {
     /// Zero until a catalog is loaded.
     unknown_call: ReachId,
     has_custom_setters: bool,
-    /// Of all reaches together.
-    traits: Traits,
 }
 
 /// All that is known of one name.
@@ -125,10 +123,6 @@ impl Names {
         self.has_custom_setters
     }
 
-    pub(super) fn traits(&self) -> Traits {
-        self.traits
-    }
-
     /// Whether a statement may leave something behind that `older` gave no reason to expect.
     pub(super) fn has_suspects_beyond(&self, older: &Self) -> bool {
         let exceeds = |new: ReachId, old: ReachId| {
@@ -171,7 +165,6 @@ impl Names {
     }
 
     pub(super) fn add_reach(&mut self, reach: Reach) -> ReachId {
-        self.traits |= reach.traits;
         self.reaches.push(reach);
         self.reaches.len() as ReachId - 1
     }

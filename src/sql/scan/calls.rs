@@ -1,7 +1,7 @@
 //! A name before a parenthesis. Most calls are judged by the name's entry alone, and a few by their arguments.
 
 use crate::sql::catalog::Entry;
-use crate::sql::hints::{CommandKind, Traits};
+use crate::sql::hints::Traits;
 use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Token, Tokens};
 use crate::sql::scan::context::Context;
@@ -38,13 +38,12 @@ pub(super) struct Calls {
 }
 
 impl Calls {
-    /// Returns a command if the call makes one of its statement.
-    pub fn call(&mut self, found: &mut Findings<'_>, site: &Site<'_, '_>) -> Option<CommandKind> {
+    pub fn call(&mut self, found: &mut Findings<'_>, site: &Site<'_, '_>) {
         if site.key == Key::ANY {
             if site.may_be_call {
                 call_of_hole(found, site);
             }
-            return None;
+            return;
         }
         found.touch_entry(site.key, site.entry, Use::Call);
         match site.entry {
@@ -53,14 +52,13 @@ impl Calls {
                     lone::wrapper_call(found, action, call);
                 }
             }
-            Some(&Entry { special: Some(special), .. }) => return self.special_call(found, site, special),
+            Some(&Entry { special: Some(special), .. }) => self.special_call(found, site, special),
             Some(Entry { is_callable: true, .. }) => {}
             _ if site.may_be_call && found.names().is_loaded() && !defines_query(site.statement.after(site.name)) => {
                 found.reach(found.names().unknown_call(), Use::Call);
             }
             _ => {}
         }
-        None
     }
 
     /// `rest` follows `NULLIF` or `COALESCE`.
@@ -101,25 +99,23 @@ impl Calls {
         self.fragments.conclude(found);
     }
 
-    fn special_call(&mut self, found: &mut Findings<'_>, site: &Site<'_, '_>, special: Special) -> Option<CommandKind> {
+    fn special_call(&mut self, found: &mut Findings<'_>, site: &Site<'_, '_>, special: Special) {
         let rest = site.arguments();
         match special {
             Special::Lock { action, shared } => lone::lock_call(found, action, shared, site.own_call()),
             Special::Signal { terminate } => {
                 found.raise(special.effects());
-                lone::signal_call(found, terminate, site.own_call()?);
+                site.own_call().into_iter().for_each(|call| lone::signal_call(found, terminate, call));
             }
             Special::SetConfig => self.set_config(found, site),
             Special::CurrentSetting => {
-                let (can_tell, call) = (self.blind_read != Some(site.name.start), (site.name, site.statement.clone()));
-                return reading::current_setting_call(found, call, rest, site.is_own, can_tell);
+                reading::current_setting_call(found, rest, site.is_own, self.blind_read != Some(site.name.start));
             }
             Special::Nextval => reading::nextval_call(found, site.context, rest),
             Special::RunsSql(places) => {
                 Dynamic::new(found, &mut self.fragments, site.context, rest.text).call(places, rest)
             }
         }
-        None
     }
 
     fn set_config(&mut self, found: &mut Findings<'_>, site: &Site<'_, '_>) {

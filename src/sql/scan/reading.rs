@@ -1,13 +1,13 @@
 //! `SHOW`, `current_setting` and `nextval`: the statements and calls that name what they read in a string or a word.
 
 use crate::sql::catalog::Clues;
-use crate::sql::hints::{CommandKind, Effects, Operand, Traits};
+use crate::sql::hints::{Effects, Operand, Traits};
 use crate::sql::key::{Key, Use};
-use crate::sql::lexer::{Token, Tokens, tokens};
+use crate::sql::lexer::{Tokens, tokens};
 use crate::sql::scan::context::Context;
 use crate::sql::scan::cursor::TEXT_TYPES;
 use crate::sql::scan::findings::Findings;
-use crate::sql::scan::setting::{BOOLEAN_TYPES, canonical, is_true, lone_name, setting_name};
+use crate::sql::scan::setting::{BOOLEAN_TYPES, is_true, lone_name, setting_name};
 use crate::sql::settings::{GUARDED, KEEPALIVES, is_among};
 
 /// Code reads a setting. `name` is `None` if it is computed. Unless it `can_tell`, it makes no difference between a
@@ -34,28 +34,18 @@ pub(in crate::sql) fn read_setting(found: &mut Findings<'_>, name: Option<Operan
     }
 }
 
-pub(super) fn show_statement(found: &mut Findings<'_>, rest: Tokens<'_>) -> Option<CommandKind> {
-    let name = lone_name(rest)?;
-    read_setting(found, Some(Operand::Value(&name)), true);
-    is_among(&name, &GUARDED).then(|| CommandKind::Show(canonical(&name)))
+pub(super) fn show_statement(found: &mut Findings<'_>, rest: Tokens<'_>) {
+    if let Some(name) = lone_name(rest) {
+        found.note(Traits::SHOWS);
+        read_setting(found, Some(Operand::Value(&name)), true);
+    }
 }
 
-/// `rest` starts after the parenthesis of the call. Returns a command if the call is the whole of `statement`.
-pub(super) fn current_setting_call(
-    found: &mut Findings<'_>,
-    (token, mut statement): (&Token<'_>, Tokens<'_>),
-    mut rest: Tokens<'_>,
-    is_bindable: bool,
-    can_tell: bool,
-) -> Option<CommandKind> {
-    let first = rest.peek();
-    let arguments = found.fuel.arguments(&mut rest)?;
+/// `rest` starts after the parenthesis of the call.
+pub(super) fn current_setting_call(found: &mut Findings<'_>, mut rest: Tokens<'_>, is_bindable: bool, can_tell: bool) {
+    let Some(arguments) = found.fuel.arguments(&mut rest) else { return };
     let name = setting_name(rest.within(arguments.spans[0].clone()), is_bindable);
     read_setting(found, name.as_ref().map(Operand::as_deref), can_tell);
-    let name = first.filter(|first| first.end() == arguments.spans[0].end)?.string(rest.dialect)?;
-    let is_alone = arguments.count == 1 && rest.is_done() && statement.eat("select");
-    (is_among(&name, &GUARDED) && is_alone && statement.take_call() == Some(*token))
-        .then(|| CommandKind::ShowCall(canonical(&name)))
 }
 
 /// Where the call starts, if `rest`, which follows `NULLIF` or `COALESCE`, is `(current_setting(name, true), '')`.

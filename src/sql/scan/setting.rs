@@ -387,7 +387,7 @@ fn dotted_name(rest: &mut Tokens<'_>) -> Option<Vec<u8>> {
 }
 
 /// In lower case, and under today's name if Postgres still accepts an older one.
-pub(super) fn canonical(name: &[u8]) -> Box<[u8]> {
+fn canonical(name: &[u8]) -> Box<[u8]> {
     match &*name.to_ascii_lowercase() {
         b"sort_mem" => b"work_mem"[..].into(),
         b"vacuum_mem" => b"maintenance_work_mem"[..].into(),

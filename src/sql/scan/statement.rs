@@ -105,7 +105,7 @@ impl<'t> Reader<'_, '_> {
             }
             b"show" => {
                 self.opening.kind = Some(Kind::Inert);
-                self.opening.command = reading::show_statement(self.found, rest);
+                reading::show_statement(self.found, rest);
             }
             b"discard" => self.discard(rest),
             b"listen" => self.is(Kind::Inert, Effects::LISTEN),

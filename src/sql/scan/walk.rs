@@ -229,9 +229,7 @@ impl<'t> Walk<'_, '_, 't> {
             may_be_call: lead == Lead::Call && is_in_query,
             is_own: self.context.is_clients() && kind != Kind::Prepare,
         };
-        if let Some(command) = self.calls.call(self.found, &site) {
-            self.statement.command = Some(command);
-        }
+        self.calls.call(self.found, &site);
     }
 
     /// A keyword that is not reserved may be a column's name, so each arm must be harmless in that case.

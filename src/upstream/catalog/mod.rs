@@ -187,16 +187,6 @@ impl CatalogWatch {
         Ok(outcome)
     }
 
-    /// The same as [`request_refresh`](Self::request_refresh).
-    pub fn request_look(&self) -> u64 {
-        self.request_refresh()
-    }
-
-    /// The same as [`has_refreshed`](Self::has_refreshed).
-    pub fn has_looked(&self, ticket: u64) -> bool {
-        self.has_refreshed(ticket)
-    }
-
     fn update(&self, change: impl FnOnce(&mut State)) {
         let state = &mut *self.state.lock();
         change(state);
