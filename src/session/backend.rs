@@ -26,7 +26,7 @@ use super::rules::{IdleKind, Rules};
 use super::sequences::Sequences;
 use super::statements::Sharing;
 use super::writer::Writer;
-use crate::sql::{Catalog, Effects};
+use crate::sql::{Catalog, CustomNames, Effects, Memory, Traits};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind};
 use crate::wire::{Params, PgError, frames};
@@ -330,6 +330,7 @@ impl Backend {
     }
 
     /// Analyses again, with a catalog that is newer than they are, the statements that the old one could not judge.
+    /// If no refresh could be had, they count as dynamic SQL that may have left any mark.
     pub fn resolve(&mut self, session: &mut Session, env: &Env<'_>) {
         for text in self.occupancy.unresolved.take() {
             let hints = Analysis::new(&text, &[], session.settings.dialect(), env.catalog).hints;
@@ -337,10 +338,18 @@ impl Backend {
             self.occupancy.holdings.suspect(intent.lasting_effects());
             self.occupancy.note_settings(&intent, hints.effects, &session.settings, env.rules);
             if let Some(memory) = intent.memory() {
-                session.marks().load(&memory.loads);
+                session.marks().note(&memory);
                 self.marks.note(&memory, hints.traits, session.observer(None, env.catalog), env.known.lessons());
             }
             self.plans.note_unseen(hints.traits);
+            if hints.traits.contains(Traits::AWAITS_CATALOG) && env.catalog.is_in_doubt() {
+                let any = Memory { defines: CustomNames { any: true, ..CustomNames::default() }, ..Memory::default() };
+                session.marks().note(&any);
+                self.marks.note(&any, hints.traits, session.observer(None, env.catalog), env.known.lessons());
+                self.plans.forget();
+                self.occupancy.holdings.suspect(Effects::SET_ANY);
+                self.occupancy.changes.widen();
+            }
         }
         // The code that they ran may have been dropped or replaced by now.
         self.settings.expect_unnamed();

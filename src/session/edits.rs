@@ -16,7 +16,7 @@ use super::settings::AUTHORIZATION;
 use super::signal::{self, Signal};
 use super::timers::{Since, Timers};
 use super::writer::{Internal, Purpose, Writer};
-use crate::sql::{self, ALL_SETTINGS, Command, CommandKind, Effects, Head, Traits, Verb};
+use crate::sql::{self, ALL_SETTINGS, Command, CommandKind, Effects, Head, Hints, Traits, Verb};
 use crate::wire::backend::Status;
 
 /// Stands in for the `DEALLOCATE` of a statement that is not on the backend under that name. Like it, this returns no
@@ -67,17 +67,15 @@ impl<'a, 'w> Editor<'a, 'w> {
 
     /// Gives the idle timers the client's values in front of each statement that may read them.
     pub fn reveal_timers(&mut self, timers: &mut Timers, session: &Session, env: &Env<'_>) {
-        let (intent, settings, is_at_boundary) =
-            (self.intent, &session.settings, self.writer.pipeline.is_at_boundary());
+        let (intent, settings, is_enclosed) = (self.intent, &session.settings, self.writer.pipeline.is_enclosed());
         let may_set = intent.effects.intersects(Effects::GUARDED | Effects::RESET | Effects::SET_COMPUTED);
         // A function's body has semicolons that end no statement.
         if !self.is_script() || intent.effects.contains(Effects::DDL) {
-            let statements = timers.reveal(self.is_script() || !is_at_boundary, Since::Nothing, settings, env.rules);
-            return self.put_chores(others(statements), true, session);
+            let statements = timers.reveal(self.is_script() || is_enclosed, Since::Nothing, settings, env.rules);
+            return self.put_chores(others(statements), true, session, env);
         }
-        let (mut at, mut behind, mut since) = (0, 0, Since::Nothing);
-        while let len @ 1.. = sql::first_statement_end(&intent.text[at..], settings.dialect()) {
-            let hints = sql::analyze(&intent.text[at..at + len], settings.dialect(), env.catalog);
+        let (mut at, mut since) = (0, Since::Nothing);
+        for (behind, (end, hints)) in statements(intent.text, session, env).enumerate() {
             if hints.traits.contains(Traits::READS_TIMERS) || hints.effects.contains(Effects::EXECUTE) {
                 self.insert(at, behind, others(timers.reveal(true, since, settings, env.rules)));
             }
@@ -86,13 +84,13 @@ impl<'a, 'w> Editor<'a, 'w> {
                 _ if may_set || hints.first == Verb::OtherTransaction => since.max(Since::Change),
                 _ => since,
             };
-            (at, behind) = (at + len, behind + 1);
+            at = end;
         }
     }
 
     /// Runs chores before the statement does anything. With `must_join`, those for a Query of several statements share
     /// its transaction.
-    pub fn put_chores(&mut self, chores: Vec<(Chore, String)>, must_join: bool, session: &Session) {
+    pub fn put_chores(&mut self, chores: Vec<(Chore, String)>, must_join: bool, session: &Session, env: &Env<'_>) {
         let (hints, is_at_boundary) = (self.intent.hints, self.writer.pipeline.is_at_boundary());
         if chores.is_empty() {
             return;
@@ -100,11 +98,15 @@ impl<'a, 'w> Editor<'a, 'w> {
         // They count as done from now on, unless an error shows otherwise.
         self.writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
         if self.is_script() && (must_join || !is_at_boundary) {
-            // A first statement that controls the transaction may be the only kind that can run.
-            return match hints.first {
-                Verb::Other => self.insert(0, 0, chores),
-                _ => self.insert(sql::first_statement_end(self.intent.text, session.settings.dialect()), 1, chores),
-            };
+            // Transaction control may be all that can run, and `SET TRANSACTION` must come before any snapshot.
+            let (mut at, mut behind) = (0, 0);
+            for (end, hints) in statements(self.intent.text, session, env) {
+                if hints.first == Verb::Other && !hints.traits.contains(Traits::ONLY_SETS) {
+                    break;
+                }
+                (at, behind) = (end, behind + 1);
+            }
+            return self.insert(at, behind, chores);
         }
         // A plain statement of the protocol cannot tell that it shares its transaction.
         let is_plain = self.intent.bind.is_some() && hints.first == Verb::Other && hints.head == Head::Other;
@@ -284,6 +286,16 @@ impl<'a, 'w> Editor<'a, 'w> {
         self.writer.pipeline.unsettle(Unsettled::NAMES);
         self.run.watch().frees_names = true;
     }
+}
+
+/// Where each statement of a text ends, and its own hints.
+fn statements<'a>(text: &'a [u8], session: &Session, env: &Env<'a>) -> impl Iterator<Item = (usize, Hints)> + use<'a> {
+    let (dialect, catalog, mut at) = (session.settings.dialect(), env.catalog, 0);
+    std::iter::from_fn(move || {
+        let start = at;
+        at += sql::first_statement_end(&text[start..], dialect);
+        (at > start).then(|| (at, sql::analyze(&text[start..at], dialect, catalog)))
+    })
 }
 
 fn others(statements: Vec<String>) -> Vec<(Chore, String)> {

@@ -33,6 +33,8 @@ pub(super) struct OwnMarks {
     owner: Owner,
     /// Sorted.
     names: Vec<Box<[u8]>>,
+    /// It has run something that makes settings under computed names.
+    computes_names: bool,
     libraries: Vec<Library>,
 }
 
@@ -45,7 +47,7 @@ enum Owner {
 
 impl Default for OwnMarks {
     fn default() -> Self {
-        Self { owner: Owner::Client(rand::random()), names: Vec::new(), libraries: Vec::new() }
+        Self { owner: Owner::Client(rand::random()), names: Vec::new(), computes_names: false, libraries: Vec::new() }
     }
 }
 
@@ -56,9 +58,10 @@ impl OwnMarks {
         }
     }
 
-    /// Records the libraries that a statement may load.
-    pub fn load(&mut self, libraries: &[Library]) {
-        for library in libraries {
+    /// Records the libraries that a statement may load, and whether it computes names.
+    pub fn note(&mut self, memory: &Memory) {
+        self.computes_names |= memory.defines.any;
+        for library in &memory.loads {
             if self.libraries.iter().all(|known| known.prefix != library.prefix) {
                 self.libraries.push(library.clone());
             }
@@ -242,7 +245,7 @@ impl Marks {
         };
         let is_observed = |memory: &Arc<Memory>| {
             !self.foreign_names(memory, observer).is_empty()
-                || self.has_foreign_types(memory, need.traits, observer)
+                || self.objection(memory, need.traits, observer).is_some()
                 || memory.observes.names.iter().any(|name| self.is_of_foreign_library(name, observer))
         };
         refuses_size
@@ -257,15 +260,40 @@ impl Marks {
         !self.has_any() && (defines() || observer.own.is_some_and(|own| !own.names.is_empty()))
     }
 
-    /// Whether the statement calls a function that another client has compiled with other types.
-    pub fn has_foreign_types(&self, memory: &Memory, traits: Traits, observer: Observer<'_>) -> bool {
+    /// What the statement could observe here that no chore can guard against, if anything.
+    pub fn objection(&self, memory: &Memory, traits: Traits, observer: Observer<'_>) -> Option<&'static str> {
         let mut compiled = self.types.iter().filter(|it| memory.compiles.contains(&it.function));
-        compiled.any(|it| !observer.is(it.owner) && self.form(it.function, traits, observer) != Some(it.form))
+        // Clients that all compute the names which they set, and those which they read, must still share backends.
+        let computes_names = memory.defines.any || observer.own.is_some_and(|own| own.computes_names);
+        if compiled.any(|it| !observer.is(it.owner) && self.form(it.function, traits, observer) != Some(it.form)) {
+            Some("A function was compiled here with the types of another schema")
+        } else if memory.observes.any && !computes_names && self.any_name.is_some() {
+            Some("Settings were made here under computed names")
+        } else {
+            None
+        }
     }
 
     /// The statements that must run before one that observes custom settings: they make the client's own marks where
     /// those are missing, and make sure that a setting which may be another's is not.
     pub fn chores(&self, memory: &Memory, observer: Observer<'_>) -> Vec<(Chore, String)> {
+        let mut chores = self.own_chores(memory, observer);
+        for name in self.foreign_names(memory, observer) {
+            // Every reset leaves the empty string, so any other value is this client's. The name that does not exist
+            // explains the line in the server's log.
+            let sql = format!(
+                "SELECT CASE WHEN v OPERATOR(pg_catalog.=) '' \
+                 THEN pg_catalog.current_setting('pgpin hides a setting that another client made') END \
+                 FROM pg_catalog.current_setting({}, true) v WHERE v IS NOT NULL",
+                text_sql(name)
+            );
+            chores.push((Chore::Guard(name.into()), sql));
+        }
+        chores
+    }
+
+    /// The first of those two kinds.
+    pub fn own_chores(&self, memory: &Memory, observer: Observer<'_>) -> Vec<(Chore, String)> {
         let mut chores = Vec::new();
         if let Some(own) = observer.own.filter(|_| !memory.observes.is_empty()) {
             let is_missing = |name: &[u8]| memory.observes.covers(name) && self.names.get(name) != Some(&Mark::Sure);
@@ -289,17 +317,6 @@ impl Marks {
                     chores.push((Chore::Define([&**prefix, b"."].concat().into()), sql));
                 }
             }
-        }
-        for name in self.foreign_names(memory, observer) {
-            // Every reset leaves the empty string, so any other value is this client's. The name that does not exist
-            // explains the line in the server's log.
-            let sql = format!(
-                "SELECT CASE WHEN v OPERATOR(pg_catalog.=) '' \
-                 THEN pg_catalog.current_setting('pgpin hides a setting that another client made') END \
-                 FROM pg_catalog.current_setting({}, true) v WHERE v IS NOT NULL",
-                text_sql(name)
-            );
-            chores.push((Chore::Guard(name.into()), sql));
         }
         chores
     }

@@ -188,7 +188,12 @@ impl Backend {
                 forward &= self.hear_complete(&mut owed, Fields(body).str()?, peers);
                 owed.message == frontend::EXECUTE
             }
-            (backend::EMPTY_QUERY | backend::PORTAL_SUSPENDED, frontend::EXECUTE) => true,
+            (backend::EMPTY_QUERY | backend::PORTAL_SUSPENDED, frontend::EXECUTE) => {
+                // A statement that surely defines a setting has done so by its first row.
+                let defines = owed.watch().map(|watch| std::mem::take(&mut watch.defines));
+                defines.iter().flatten().for_each(|name| self.define(name, peers));
+                true
+            }
             (backend::COPY_IN, frontend::QUERY | frontend::EXECUTE) => {
                 self.pipeline.set_copying(true);
                 false

@@ -320,11 +320,9 @@ impl Backend {
                 return Err(Halt::AwaitAnswers);
             } else if can_move {
                 return Err(self.leave(session, need, out));
-            } else if need.memory.is_some_and(|memory| self.marks.has_foreign_types(&memory, intent.traits, observer)) {
+            } else if let Some(what) = need.memory.and_then(|it| self.marks.objection(&it, intent.traits, observer)) {
                 self.marks.note_refusal();
-                return Err(Halt::Refuse(foreign_mark(
-                    "A function was compiled here with the types of another schema",
-                )));
+                return Err(Halt::Refuse(foreign_mark(what)));
             }
         }
         if is_opening && stays && !intent.is_repeatable() && !intent.only_controls() {
@@ -394,7 +392,7 @@ impl Backend {
         editor.splice_in_front(spliced);
         if !chores.is_empty() {
             let must_join = chores.iter().any(|(chore, _)| matches!(chore, Chore::Guard(_)));
-            editor.put_chores(chores, must_join, session);
+            editor.put_chores(chores, must_join, session, env);
         }
         if intent.has(Traits::READS_TIMERS) && !is_doomed {
             editor.reveal_timers(&mut self.occupancy.timers, session, env);
@@ -464,9 +462,12 @@ impl Backend {
             chores.extend(restore_if_reset_sql(&lost, env.rules).into_iter().map(|sql| (Chore::Other, sql)));
         }
         let (mut effects, mut traits) = (intent.effects, intent.traits);
+        if !self.pipeline.is_at_boundary() {
+            // Nothing can be put in front of the transaction that it begins, if it begins one at all.
+            effects -= Effects::OPENS;
+        }
         if intent.only_controls() {
-            // A `BEGIN` inside a transaction begins nothing.
-            effects.set(Effects::OPENS, self.pipeline.is_at_boundary());
+            // It runs no code.
         } else if effects.intersects(Effects::UNKNOWN | Effects::EXECUTE) || occupancy.may_run_unseen_code(intent) {
             traits |= KEEPS_IF_UNSEEN;
             effects |= if effects.contains(Effects::UNKNOWN) { Effects::LASTVAL } else { Effects::NEXTVAL };
@@ -488,7 +489,7 @@ impl Backend {
     /// Returns the custom settings that will be new once the statement has succeeded.
     fn note_marks(&mut self, session: &mut Session, memory: &Memory, traits: Traits, env: &Env<'_>) -> Vec<Box<[u8]>> {
         if !memory.defines.is_empty() || !memory.compiles.is_empty() || !memory.loads.is_empty() {
-            session.marks().load(&memory.loads);
+            session.marks().note(memory);
         }
         let observer = session.observer(Some(&self.occupancy.changes.overlay), env.catalog);
         let defines = self.marks.note(memory, traits, observer, env.known.lessons());

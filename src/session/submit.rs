@@ -187,7 +187,7 @@ impl Backend {
         if are_names_unsettled && executed_name(&analysis.hints).is_some() {
             return Err(Halt::AwaitAnswers);
         }
-        self.prepare_to_parse(session, &analysis.hints, true, out);
+        self.prepare_to_parse(session, &analysis.hints, true, out, env);
         env.log.client_parses += 1;
         env.log.server_parses += 1;
         let (is_settled, may_be_from_sql) = (self.context_is_settled(), self.may_be_from_sql(parse.name));
@@ -228,7 +228,12 @@ impl Backend {
     ) -> Step {
         let bind = Bind::read(message.body())?;
         let Some(statement) = self.look_up(session, bind.statement, env)? else {
-            let hints = Hints { effects: Effects::UNKNOWN | Effects::IMPURE, first: Verb::Other, ..Hints::default() };
+            // What goes in front of it depends on whether the transaction has failed.
+            if self.pipeline.is_enclosed() && self.pipeline.owes_client() {
+                return Err(Halt::AwaitAnswers);
+            }
+            let effects = Effects::UNKNOWN | Effects::IMPURE;
+            let hints = Hints { effects, first: Verb::Other, lone: true, ..Hints::default() };
             let (run, _) = self.start(session, &Intent::new(&hints, b"", Some(bind)), &[], out, env);
             self.send_bind(bind, message, run, out, env);
             self.pipeline.owe(frontend::BIND, Audience::Client, Note::None);
@@ -244,7 +249,7 @@ impl Backend {
             true => Mismatch::DropAnswer,
             false => Mismatch::FailNext,
         };
-        self.prepare_to_parse(session, intent.hints, false, out);
+        self.prepare_to_parse(session, intent.hints, false, out, env);
         let writer = &mut Writer::new(&mut self.pipeline, out);
         let copy = self.prepared.ensure_copy(&statement, on_mismatch, &session.settings, writer, env);
         let copy = copy.ok_or(Halt::AwaitAnswers)?;
@@ -283,7 +288,7 @@ impl Backend {
         if run.watch.as_ref().is_some_and(|watch| watch.uses_timers) && !timers.are_due(Status::InTransaction) {
             let mut writer = Writer::new(&mut self.pipeline, out);
             timers
-                .reveal(true, Since::Nothing, &session.settings, env.rules)
+                .reveal(writer.pipeline.is_enclosed(), Since::Nothing, &session.settings, env.rules)
                 .iter()
                 .for_each(|sql| writer.once(sql, Purpose::Prefix));
             writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
@@ -310,7 +315,7 @@ impl Backend {
         if let Target::Statement(name) = Target::read(message.body())?
             && let Some(statement) = self.look_up(session, name, env)?
         {
-            self.prepare_to_parse(session, &statement.analysis.hints, true, out);
+            self.prepare_to_parse(session, &statement.analysis.hints, true, out, env);
             let writer = &mut Writer::new(&mut self.pipeline, out);
             let copy =
                 self.prepared.ensure_copy(&statement, |_| Mismatch::FailDescribe, &session.settings, writer, env);
@@ -361,13 +366,25 @@ impl Backend {
 
     /// Sends what must be in place before a statement with these hints is parsed, or if `is_described`, described.
     #[inline]
-    fn prepare_to_parse(&mut self, session: &Session, hints: &Hints, is_described: bool, out: &mut dyn Sink) {
+    fn prepare_to_parse(
+        &mut self,
+        session: &Session,
+        hints: &Hints,
+        is_described: bool,
+        out: &mut dyn Sink,
+        env: &Env<'_>,
+    ) {
         let writer = &mut Writer::new(&mut self.pipeline, out);
         if let Some(pooler) = &mut self.pooler {
             let statements = pooler.statements_before(hints, &session.settings, writer.pipeline);
             statements.iter().for_each(|sql| writer.once(sql, Purpose::Prefix));
         } else if let Some(name) = executed_name(hints).filter(|_| is_described) {
             self.prepared.put_alias(name, &session.statements, &session.settings, writer);
+        } else if let Some(memory) = hints.memory.as_ref().filter(|_| hints.traits.contains(Traits::SHOWS)) {
+            for (chore, sql) in self.marks.own_chores(memory, session.observer(None, env.catalog)) {
+                writer.once(&sql, Purpose::Prefix);
+                writer.pipeline.note_chore(chore);
+            }
         }
     }
 

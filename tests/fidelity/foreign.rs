@@ -1,6 +1,7 @@
 //! State that interpreters, libraries and other servers keep for a backend.
 
 use crate::oracle::{function, same_as_direct};
+use crate::support::message::{extended, sync};
 use crate::support::{PASSWORD, World, eventually_eq};
 
 const COUNTERS: &str = "CREATE EXTENSION plpython3u; CREATE EXTENSION plperl;
@@ -38,6 +39,7 @@ fn an_extensions_settings_exist_exactly_for_the_clients_that_loaded_it() {
     let mut client = world.connect();
     client.sql("SELECT similarity('a', 'b')");
     let crowd = world.displace(&mut client);
+    assert_eq!(client.ask(&[extended(show, &[]), sync()]).value(), "0.3");
     assert_eq!(client.sql(show), "0.3");
     drop(crowd);
     assert_eq!(world.connect().query(show).outcome(), "42704");

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::oracle::{function, same_as_direct};
 use crate::support::World;
-use crate::support::message::{extended, sync};
+use crate::support::message::{bind, execute, extended, parse, sync};
 
 const FOLDERS: &str = "CREATE TABLE folders (path text); INSERT INTO folders VALUES ('one/a'), ('two/b');
     ALTER TABLE folders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
@@ -109,6 +109,30 @@ fn a_client_that_once_set_it_finds_it_empty_on_every_backend() {
         let _crowd = world.displace(&mut client);
         assert_eq!(client.query("SELECT current_setting('app.tenant') = ''").outcome(), is_empty, "{statements:?}");
     }
+}
+
+#[test]
+fn its_own_name_is_found_in_the_extended_protocol_too() {
+    let world = world(2);
+    let mut client = world.connect();
+    // This is how JDBC's `executeUpdate` sends a statement: the portal is left suspended.
+    let set = "SELECT set_config('app.tenant', 'one', true)";
+    world.crowd(set).answer();
+    client.ask(&[parse("", set), bind("", "", &[]), execute("", 1), sync()]).ok();
+    let _crowd = world.displace(&mut client);
+    assert_eq!(client.ask(&[extended("SHOW app.tenant", &[]), sync()]).value(), "");
+}
+
+#[test]
+fn a_computed_name_is_not_inherited_by_a_reader_that_computes_it_too() {
+    let world = world(1);
+    let read = "SELECT current_setting(lower('app.tenant'), true)";
+    same_as_direct(&world, |scene| {
+        for reader in [&[read][..], &["BEGIN", "SET LOCAL jit = off", read]] {
+            scene.visit(&["SELECT set_config(lower('app.tenant'), 'one', true)"]);
+            scene.visit(reader);
+        }
+    });
 }
 
 #[test]

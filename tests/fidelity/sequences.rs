@@ -1,6 +1,21 @@
 //! A backend's sequence state is discarded where it could be read, and nowhere else.
 
+use crate::oracle::same_as_direct;
 use crate::support::World;
+
+#[test]
+fn a_discard_leaves_a_script_free_to_set_its_isolation_level() {
+    let world = World::builder(1).schema("CREATE TABLE t (id int GENERATED ALWAYS AS IDENTITY (CACHE 9))").start();
+    same_as_direct(&world, |scene| {
+        for script in [
+            "COMMIT; BEGIN ISOLATION LEVEL SERIALIZABLE",
+            "COMMIT; BEGIN; SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT lastval()",
+        ] {
+            scene.visit(&["INSERT INTO t DEFAULT VALUES"]);
+            scene.visit(&["BEGIN", "SELECT 1", script]);
+        }
+    });
+}
 
 #[test]
 fn a_cached_sequence_is_used_up_no_faster_than_on_direct_connections() {
