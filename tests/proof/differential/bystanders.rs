@@ -17,11 +17,20 @@ pub struct Bystanders {
     /// Each with the outcome that it must get.
     waiting: Vec<(Client, String)>,
     sent: usize,
+    squatter: Option<Client>,
 }
 
 impl Bystanders {
     pub fn new(pool: &Login, user: &'static str) -> Self {
-        Self { patience: PATIENCE, login: pool.clone().user(user), user, idle: vec![], waiting: vec![], sent: 0 }
+        Self {
+            patience: PATIENCE,
+            login: pool.clone().user(user),
+            user,
+            idle: vec![],
+            waiting: vec![],
+            sent: 0,
+            squatter: None,
+        }
     }
 
     /// Now and then a read fails, or its client crashes before the answer.
@@ -38,6 +47,16 @@ impl Bystanders {
             // A write that fails shows as a reply that is missing.
             let _ = client.try_send(&[request]);
             if self.sent.is_multiple_of(97) { client.crash() } else { self.waiting.push((client, outcome)) }
+        }
+    }
+
+    /// Takes a backend with `BEGIN; SELECT`, or gives it back with `ROLLBACK`.
+    pub fn squat(&mut self, sql: &str) -> Result<(), String> {
+        let client = self.squatter.get_or_insert_with(|| self.login.connect());
+        let reply = client.try_send(&[query(sql)]).and_then(|()| client.within(self.patience, Client::try_reply));
+        match reply {
+            Ok(reply) if reply.error().is_none() => Ok(()),
+            other => Err(format!("{sql}: {:?}", other.map(|reply| reply.messages))),
         }
     }
 

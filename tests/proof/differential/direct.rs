@@ -8,6 +8,8 @@ use crate::support::{Client, Failure, Message};
 pub struct Direct {
     ear: Ear,
     pub phase: Phase,
+    /// How many notifications had arrived before the first reply to the last step.
+    pub notified_before: usize,
     in_transaction: bool,
     /// The unnamed portal may be one that a failed Query left behind.
     has_dead_portal: bool,
@@ -28,7 +30,13 @@ pub enum Phase {
 
 impl Direct {
     pub fn new(client: Client) -> Self {
-        Self { ear: Ear::new(client), phase: Phase::Ready, in_transaction: false, has_dead_portal: false }
+        Self {
+            ear: Ear::new(client),
+            phase: Phase::Ready,
+            notified_before: 0,
+            in_transaction: false,
+            has_dead_portal: false,
+        }
     }
 
     pub fn client(&self) -> &Client {
@@ -52,12 +60,18 @@ impl Direct {
     /// All the replies to the step's requests. A Flush is added to the step if they need one.
     pub fn ask(&mut self, step: &mut Step) -> Result<Vec<Message>, Failure> {
         self.ear.client.try_send(&[step.bytes(), flush()])?;
+        let is_idle = self.is_idle();
+        let heard = self.ear.client.notifications.len();
         let (mut replies, mut flushed) = (Vec::<Message>::new(), 0);
         for request in &step.requests {
             self.hear(request, &mut replies)?;
             if *request == Request::Flush || replies.last().is_some_and(|last| b"ZEG".contains(&last.tag)) {
                 flushed = replies.len();
             }
+        }
+        // Only an idle session is told at once.
+        if !is_idle || replies.is_empty() {
+            self.notified_before = heard;
         }
         step.requests.extend((flushed < replies.len()).then_some(Request::Flush));
         Ok(replies)
@@ -79,6 +93,9 @@ impl Direct {
             (_, _) => (b"123TnE", false),
         };
         replies.push(self.ear.next()?);
+        if replies.len() == 1 {
+            self.notified_before = self.ear.client.notifications.len();
+        }
         while !last_tags.contains(&replies.last().unwrap().tag) {
             replies.push(self.ear.next()?);
         }

@@ -4,7 +4,7 @@ use std::collections::{HashMap, VecDeque};
 
 use fastrand::Rng;
 
-use super::program::{Action, BAD_ROW, Program, Request, STARTUPS, Sql, Step, Traits};
+use super::program::{Action, BAD_ROW, Program, Request, STARTUPS, Sql, Step, TENANTS, Traits};
 use super::vocabulary::Theme;
 
 const STATEMENTS: [&str; 5] = ["", "", "s1", "s1", "s2"];
@@ -17,10 +17,15 @@ const TEXT: u32 = 25;
 pub fn program(seed: u64, vocabulary: &[Theme], bystanders: bool) -> Program {
     let mut random = Rng::with_seed(seed);
     let weighted: Vec<_> = vocabulary.iter().flat_map(|theme| std::iter::repeat_n(theme, theme.weight)).collect();
-    let themes = (0..random.usize(1..=3)).map(|_| pick(&mut random, &weighted)).collect();
+    let themes: Vec<_> = (0..random.usize(1..=3)).map(|_| pick(&mut random, &weighted)).collect();
     let pool_size = pick(&mut random, &[1, 1, 2, 2, 2, 3]);
     let user = if random.usize(..8) == 0 { "postgres" } else { "app" };
-    let startup = |random: &mut Rng| if random.bool() { 0 } else { random.usize(..STARTUPS.len()) };
+    let has_tenants = themes.iter().any(|theme| theme.traits.contains(Traits::REMEMBERS));
+    let startup = |random: &mut Rng| match (has_tenants, random.bool()) {
+        (true, _) => pick(random, &TENANTS),
+        (false, true) => 0,
+        (false, false) => random.usize(..STARTUPS.len()),
+    };
     let startups: Vec<_> = (0..pool_size + 1).map(|_| startup(&mut random)).collect();
     let clients = startups.iter().map(|_| Plan::default()).collect();
     let (length, extended) = (random.usize(4..24), pick(&mut random, &[0, 30, 60, 90]));
@@ -31,7 +36,7 @@ pub fn program(seed: u64, vocabulary: &[Theme], bystanders: bool) -> Program {
         writer.turn();
     }
     writer.epilogue();
-    Program { pool_size, user, startups, steps: writer.steps }
+    Program { pool_size, has_allowance: false, user, startups, steps: writer.steps }
 }
 
 struct Generator<'a> {
@@ -204,7 +209,10 @@ impl<'a> Generator<'a> {
             requests.push(Request::query(pick(&mut self.random, &["COMMIT", "ROLLBACK"])));
             self.step(Action::Ask, requests);
             let audit = self.say("audit", false);
-            self.step(Action::Ask, vec![Request::Query(vec![audit])]);
+            self.step(
+                Action::Ask,
+                vec![Request::Query(vec![audit]), Request::query("SELECT 'backend ' || pg_backend_pid()")],
+            );
             self.leave();
         }
     }
@@ -266,7 +274,8 @@ impl<'a> Generator<'a> {
 
     fn step(&mut self, action: Action, requests: Vec<Request>) {
         let bystanders = if self.bystanders { pick(&mut self.random, &[0, 0, 1, 3]) } else { 0 };
-        self.steps.push(Step { client: self.client, action, requests, bystanders });
+        let is_displaced = matches!(action, Action::Ask | Action::AskInTwo(_)) && self.chance(40);
+        self.steps.push(Step { client: self.client, action, requests, bystanders, is_displaced });
     }
 
     fn plan(&mut self) -> &mut Plan {

@@ -23,21 +23,26 @@ use crate::support::{Cluster, Login, PASSWORD, PATIENCE, PgBouncer, Pgpin};
 const POOL_SIZES: [usize; 3] = [1, 2, 3];
 /// How long a reply may take while a program is being shrunk. A wrong guess costs only a worse example.
 const HASTE: Duration = Duration::from_millis(400);
-const TIME_TO_SHRINK: Duration = Duration::from_secs(30);
+const TIME_TO_SHRINK: Duration = Duration::from_secs(20);
 
 #[test]
 fn on_one_thread() {
-    compare_with_pgpin(0, "threads = 1", false);
+    compare_with_pgpin(0, "pinned_pool_size = 0\nthreads = 1", false);
 }
 
 #[test]
 fn on_two_threads_with_few_statements_cached() {
-    compare_with_pgpin(1, "threads = 2\n[limits]\nstatements_per_backend = 3", false);
+    compare_with_pgpin(1, "pinned_pool_size = 0\nthreads = 2\n[limits]\nstatements_per_backend = 3", false);
 }
 
 #[test]
 fn among_readers_with_convoys_forced() {
-    compare_with_pgpin(2, "threads = 1\nconvoys = 'forced'", true);
+    compare_with_pgpin(2, "pinned_pool_size = 0\nthreads = 1\nconvoys = 'forced'", true);
+}
+
+#[test]
+fn with_pins_outside_the_pool() {
+    compare_with_pgpin(3, "threads = 1", false);
 }
 
 /// Shows that the comparison can fail, and that shrinking gets somewhere.
@@ -62,10 +67,6 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     let (first, count) = (setting("PGPIN_SEED", 1), setting("PGPIN_PROGRAMS", 400));
     let (cluster, vocabulary) = (Cluster::shared(), vocabulary::themes());
     let database = cluster.database();
-    if variant == 1 {
-        // Nothing calls it, but it makes pgpin discard plans between clients.
-        database.connect().sql("CREATE FUNCTION mislabelled() RETURNS text IMMUTABLE RETURN current_user::text");
-    }
     let url = format!("postgres://127.0.0.1:{}/{}", cluster.port, database.name);
     let pools = POOL_SIZES.map(|size| format!("[databases.pool{size}]\nurl = '{url}'\npool_size = {size}\n")).concat();
     let users = ["app", "postgres"].map(|user| format!("[users.{user}]\npassword = '{PASSWORD}'\n")).concat();
@@ -80,6 +81,7 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     let (began, mut steps, mut replies, mut refusals, mut findings) = (Instant::now(), 0, 0, 0, 0);
     for seed in first..first + count {
         let program = generate::program(seed << 2 | variant, &vocabulary, bystanders);
+        let program = Program { has_allowance: !settings.contains("pinned_pool_size = 0"), ..program };
         let _witness = Witness(seed, &program);
         let transcript = pair.oracle.run(&program);
         if seed > first && (seed - first).is_multiple_of(1000) {
@@ -104,6 +106,11 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
     println!("{refusals} of them ended early in a known refusal");
     assert_eq!(findings, 0, "pgpin differs from a direct connection");
     if let Some(pgpin) = &pgpin {
+        let (seen, moved) = pair.subject.sightings;
+        println!("a client's backend was another than the last at {moved} of {seen} sightings");
+        // A few programs, run to find one difference again, need not be typical.
+        assert!(count < 100 || moved * 10 >= seen.max(1), "clients hardly changed backends");
+        assert!(count < 100 || refusals * 10 <= count, "too many programs ended early");
         crate::assert_clean_record(pgpin);
     }
 }

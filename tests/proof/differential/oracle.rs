@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::commons::Commons;
 use super::direct::{Direct, Phase};
-use super::program::{Action, Program, Request, Step, Traits};
+use super::program::{Action, Program, Request, Sql, Step, Traits};
 use crate::support::{Database, Failure, Message};
 
 pub struct Oracle {
@@ -28,6 +28,11 @@ pub struct Outcome {
     /// The ParameterStatus of the login, if the step began with one.
     pub greeting: Option<BTreeMap<String, String>>,
     pub replies: Vec<Message>,
+    /// All the notifications that its client has had by then, and how many of them it had before the step.
+    pub notifications: Vec<(String, String)>,
+    pub notified_before: usize,
+    /// Whether its client could have gone to any backend, for a step that is one statement.
+    pub was_free: bool,
     /// The locks and rows that remain, if a client left that may have changed them.
     pub commons: Option<String>,
     /// Whether the clients now leave a backend free.
@@ -46,6 +51,10 @@ impl Session {
     fn may_hold_a_backend(&self) -> bool {
         let lingers = self.said.contains(Traits::NEXTVAL | Traits::LASTVAL);
         !self.direct.is_idle() || self.keeps || self.said.contains(Traits::STICKS) || lingers
+    }
+
+    fn may_take_a_place(&self, program: &Program) -> bool {
+        if program.has_allowance { !self.direct.is_idle() } else { self.may_hold_a_backend() }
     }
 }
 
@@ -74,7 +83,8 @@ impl Oracle {
         }
     }
 
-    /// Fails with the index of a step that breaks the protocol so badly that Postgres hangs up.
+    /// Fails with the index of a step that breaks the protocol so badly that Postgres hangs up, or whose
+    /// outcome shows that it should not have been admitted.
     fn attempt(&mut self, program: &Program, sessions: &mut [Option<Session>]) -> Result<Transcript, usize> {
         let mut transcript = Transcript { program: Program { steps: Vec::new(), ..program.clone() }, outcomes: vec![] };
         for (index, step) in program.steps.iter().enumerate() {
@@ -90,6 +100,7 @@ impl Oracle {
             });
             let changes_commons =
                 session.may_hold_a_backend() || step.action == Action::Quit && !step.requests.is_empty();
+            outcome.was_free = !session.may_hold_a_backend() && step.is_lone();
             if !step.requests.is_empty() && !matches!(step.action, Action::Vanish { .. }) {
                 outcome.replies = match session.direct.ask(&mut step) {
                     Ok(replies) => replies,
@@ -97,6 +108,15 @@ impl Oracle {
                     Err(Failure::TimedOut) => panic!("step {} hangs on a direct connection:\n{program}", index + 1),
                 };
                 session.said |= step.traits();
+                if has_failed_halfway(&step, &outcome.replies) {
+                    if step.requests.len() > 1 && session.said.contains(Traits::OBSERVES) {
+                        sessions[step.client] = Some(session);
+                        return Err(index);
+                    }
+                    session.said |= Traits::DEFINES_UNSEEN;
+                }
+                outcome.notifications.clone_from(&session.direct.client().notifications);
+                outcome.notified_before = session.direct.notified_before;
             }
             if matches!(step.action, Action::Quit | Action::Vanish { .. }) {
                 self.dismiss(program, step.client, Some(session));
@@ -108,7 +128,7 @@ impl Oracle {
                 sessions[step.client] = Some(session);
             }
             outcome.vacancy =
-                sessions.iter().flatten().filter(|one| one.may_hold_a_backend()).count() < program.pool_size;
+                sessions.iter().flatten().filter(|one| one.may_take_a_place(program)).count() < program.pool_size;
             transcript.program.steps.push(step);
             transcript.outcomes.push(outcome);
         }
@@ -116,13 +136,15 @@ impl Oracle {
     }
 
     fn connect(&mut self, program: &Program, client: usize) -> Direct {
-        let spare = self.spare.entry((program.user, program.startups[client])).or_default().pop();
+        let spare = self.spare.entry((program.user, program.startups[client])).or_default();
+        let spare = if program.traits().contains(Traits::REMEMBERS) { None } else { spare.pop() };
         spare.unwrap_or_else(|| Direct::new(program.login(client, self.commons.database.login()).connect()))
     }
 
     fn dismiss(&mut self, program: &Program, client: usize, session: Option<Session>) {
         let spare = self.spare.entry((program.user, program.startups[client])).or_default();
-        spare.extend(session.map(|session| session.direct.wipe()));
+        let wiped = session.map(|session| session.direct.wipe());
+        spare.extend(wiped.filter(|_| !program.traits().contains(Traits::REMEMBERS)));
     }
 }
 
@@ -141,12 +163,15 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
     {
         return None;
     }
-    let holders = others.iter().filter(|other| other.may_hold_a_backend()).count();
+    let holders = others.iter().filter(|other| other.may_take_a_place(program)).count();
     let runs_earlier_text = step.traits().contains(Traits::EXECUTES)
         || step.requests.iter().any(|request| matches!(request, Request::Bind { .. } | Request::Execute { .. }));
     let traits = if runs_earlier_text { step.traits() | said } else { step.traits() };
-    let waits = holders >= pool_size
-        || traits.contains(Traits::WAITS) && holders >= (pool_size / 2).max(1)
+    // With no allowance, a client that holds nothing yet may not pin the last backend.
+    let may_pin = traits.intersects(Traits::KEEPS | Traits::WAITS) && !program.has_allowance;
+    let is_full = |holders| holders >= pool_size || may_pin && holders >= (pool_size - 1).max(1);
+    step.is_displaced &= !is_full(holders + 1);
+    let waits = is_full(holders)
         || others.iter().filter(|other| !other.direct.is_idle()).any(|other| {
             (traits | other.said).contains(Traits::DDL) || (traits & other.said).contains(Traits::VACUUMS)
         });
@@ -156,17 +181,16 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         .iter()
         .enumerate()
         .filter(|(at, request)| matches!(request, Request::Parse { .. }) && (*at > 0 || phase != Phase::Ready));
-    let is_lone = matches!(&step.requests[..], [Request::Query(statements)] if statements.len() == 1);
     let mut companies = step.requests.iter().map(Request::statements).filter(|statements| statements.len() > 1);
-    let is_repeatable = (traits | said).contains(Traits::REPEATABLE) || program.starts_repeatable(step.client);
-    let may_differ = companies.any(|company| company.iter().any(|sql| sql.text == "EXECUTE s1"))
+    let may_differ = companies
+        .any(|company| company.iter().any(|sql| sql.text == "EXECUTE s1") || lists_after_ending(company))
         || traits.contains(Traits::EXECUTES | Traits::CONTROLS)
         || runs_earlier_text && traits.contains(Traits::SHADOWS)
-        || is_repeatable && traits.contains(Traits::DEALLOCATES)
+        || traits.contains(Traits::OBSERVES) && (traits | said).contains(Traits::DEFINES_UNSEEN)
+        || traits.contains(Traits::KEEPS_FIRST_CALL) && (traits | said).contains(Traits::CHANGES_PATH_OR_ROLE)
         || traits.contains(Traits::RESETS_ALL) && (traits | said).contains(Traits::LOCAL_DEFAULT)
         || parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
-        || traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL)
-        || step.traits().contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0 && !is_lone;
+        || traits.contains(Traits::LASTVAL) && (traits | said).contains(Traits::NEXTVAL);
 
     match step.action {
         Action::Cancel => return (own.is_some() && phase == Phase::Ready).then_some(step),
@@ -191,6 +215,19 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         step.requests.insert(0, Request::CopyDone);
     }
     Some(step)
+}
+
+/// Whether a Query lists the prepared statements after it may have ended a failed transaction, in which pgpin could not
+/// put them in place.
+fn lists_after_ending(script: &[Sql]) -> bool {
+    let ends = |sql: &&Sql| ["COMMIT", "ROLLBACK", "END", "ABORT"].iter().any(|word| sql.text.contains(word));
+    script.iter().skip_while(|sql| !ends(sql)).any(|sql| sql.text.contains("pg_prepared_statement"))
+}
+
+/// Whether a Query of several statements, one of which defines a setting, may have failed behind that one.
+fn has_failed_halfway(step: &Step, replies: &[Message]) -> bool {
+    let defines = |script: &[Sql]| script.len() > 1 && script.iter().any(|sql| sql.traits.contains(Traits::DEFINES));
+    step.requests.iter().map(Request::statements).any(defines) && replies.iter().any(|reply| reply.tag == b'E')
 }
 
 /// Since Postgres 18, a Query behind an Execute with no Sync leaves a direct connection in a transaction, or wedged.

@@ -14,9 +14,14 @@ pub const STARTUPS: [&[(&str, &str)]; 6] = [
     &[("options", "-c role=tenant -c default_transaction_isolation=repeatable\\ read")],
 ];
 
+/// The places in [`STARTUPS`] of those that differ in a custom setting, the search path or the role.
+pub const TENANTS: [usize; 4] = [0, 0, 2, 5];
+
 #[derive(Clone)]
 pub struct Program {
     pub pool_size: usize,
+    /// A pinned backend leaves the pool, unless it has a transaction open.
+    pub has_allowance: bool,
     pub user: &'static str,
     /// Each client's place in [`STARTUPS`]. A client logs in before its first step, and again after it has left.
     pub startups: Vec<usize>,
@@ -30,6 +35,8 @@ pub struct Step {
     pub requests: Vec<Request>,
     /// How many reads by other clients of the pool are sent just before this step.
     pub bystanders: usize,
+    /// Another client has a transaction open meanwhile, most likely on the backend that this one had last.
+    pub is_displaced: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -102,7 +109,7 @@ bitflags::bitflags! {
         const KEEPS = 1 << 1;
         /// May pin for good.
         const STICKS = 1 << 2;
-        /// Queues in pgpin unless a share of the pool is free.
+        /// May wait for a lock, or listens.
         const WAITS = 1 << 3;
         const NEXTVAL = 1 << 4;
         /// Reads what an earlier statement's nextval left, which pgpin may refuse to do.
@@ -110,7 +117,7 @@ bitflags::bitflags! {
         const COPY_IN = 1 << 6;
         /// Waits for other clients' transactions, and makes them wait.
         const DDL = 1 << 7;
-        /// Resets a setting by a function, which returns to a startup value only when its request has been answered.
+        /// Resets a setting inside a function, which pgpin refuses if more code could run without a startup value.
         const RESETS_UNSEEN = 1 << 8;
         /// Runs a prepared statement by SQL.
         const EXECUTES = 1 << 9;
@@ -125,9 +132,18 @@ bitflags::bitflags! {
         const CONTROLS = 1 << 14;
         /// Hides a table, which a direct connection's cached plan may go on reading.
         const SHADOWS = 1 << 15;
-        /// May take no snapshot through pgpin, which shows only in a transaction that keeps its snapshot.
-        const DEALLOCATES = 1 << 16;
-        const REPEATABLE = 1 << 17;
+        /// Its answer depends on what `DISCARD ALL` does not undo, so its direct connections must be new.
+        const REMEMBERS = 1 << 16;
+        /// Runs a function whose types or plans a direct connection keeps from its first call, and pgpin need not.
+        const KEEPS_FIRST_CALL = 1 << 17;
+        const CHANGES_PATH_OR_ROLE = 1 << 18;
+        const NOTIFIES = 1 << 19;
+        /// Brings a custom setting into being. Where that has one already, pgpin knows so only of a plain statement
+        /// in a request that succeeded, and the setting may later read as unset where it would be empty.
+        const DEFINES = 1 << 20;
+        const DEFINES_UNSEEN = 1 << 21;
+        /// Tells a custom setting that is unset from one that is empty.
+        const OBSERVES = 1 << 22;
     }
 }
 
@@ -135,10 +151,6 @@ impl Program {
     pub fn login(&self, client: usize, base: Login) -> Login {
         let params = STARTUPS[self.startups[client]].iter();
         params.fold(base.user(self.user), |login, (name, value)| login.param(name, value))
-    }
-
-    pub fn starts_repeatable(&self, client: usize) -> bool {
-        STARTUPS[self.startups[client]].iter().any(|(_, value)| value.contains("repeatable"))
     }
 
     /// Whether the client of this step may have reset a startup setting or an idle timer by then.
@@ -152,12 +164,23 @@ impl Program {
         })
     }
 
+    /// Whether another client than that of this step has sent a notification by then.
+    pub fn has_notified_by_other(&self, step: usize) -> bool {
+        let mut others = self.steps[..step].iter().filter(|other| other.client != self.steps[step].client);
+        others.any(|other| other.traits().contains(Traits::NOTIFIES))
+    }
+
     pub fn traits(&self) -> Traits {
         self.steps.iter().map(Step::traits).collect()
     }
 }
 
 impl Step {
+    /// Whether it is a Query of one statement.
+    pub fn is_lone(&self) -> bool {
+        matches!(&self.requests[..], [Request::Query(statements)] if statements.len() == 1 && !statements[0].text.contains(';'))
+    }
+
     pub fn bytes(&self) -> Vec<u8> {
         self.requests.iter().map(Request::bytes).collect::<Vec<_>>().concat()
     }
@@ -220,10 +243,13 @@ impl fmt::Display for Program {
         for (client, startup) in self.startups.iter().enumerate().filter(|(_, startup)| **startup > 0) {
             writeln!(f, "    {} logs in with {:?}", name(client), STARTUPS[*startup])?;
         }
-        for (index, Step { client, action, requests, bystanders }) in self.steps.iter().enumerate() {
+        for (index, Step { client, action, requests, bystanders, is_displaced }) in self.steps.iter().enumerate() {
             write!(f, "{:3} {}:", index + 1, name(*client))?;
             if *bystanders > 0 {
                 write!(f, " (behind {bystanders} reads)")?;
+            }
+            if *is_displaced {
+                write!(f, " (displaced)")?;
             }
             if *action != Action::Ask {
                 write!(f, " {action:?}")?;

@@ -78,20 +78,47 @@ CREATE UNLOGGED TABLE stamped (v int);
 CREATE CONSTRAINT TRIGGER w AFTER INSERT ON stamped INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION on_stamp();
 CREATE UNLOGGED TABLE serials (id bigint DEFAULT nextval('s'));
 
+-- What a backend remembers of earlier clients.
+
+CREATE TABLE folders AS SELECT unnest(ARRAY['one/a', 'two/b']) AS path;
+ALTER TABLE folders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
+CREATE POLICY own ON folders USING (path LIKE current_setting('mark.a') || '%');
+CREATE FUNCTION marked() RETURNS text LANGUAGE plpgsql STABLE AS $$BEGIN RETURN current_setting('mark.a', true); END$$;
+CREATE FUNCTION mark(wanted boolean) RETURNS void LANGUAGE plpgsql AS $$
+    BEGIN IF wanted THEN SET LOCAL mark.a = one; END IF; END$$;
+CREATE FUNCTION under_mark() RETURNS text LANGUAGE plpgsql AS $$
+    BEGIN PERFORM set_config('mark.a', 'two', true); RETURN public.marked(); END$$;
+
+CREATE TABLE prices AS SELECT 20::numeric(9, 0) AS p;
+CREATE TABLE other.prices AS SELECT 19.99::numeric(9, 2) AS p;
+CREATE FUNCTION price() RETURNS numeric LANGUAGE plpgsql STABLE AS $$DECLARE v prices.p%TYPE := 19.99; BEGIN RETURN v; END$$;
+CREATE FUNCTION price_row() RETURNS text LANGUAGE plpgsql AS $$DECLARE v prices := ROW(19.99); BEGIN RETURN v; END$$;
+
+CREATE SCHEMA vault;
+CREATE TABLE vault.pay AS SELECT 1 AS amount;
+CREATE FUNCTION pay() RETURNS int LANGUAGE plpgsql STABLE AS $$BEGIN RETURN (TABLE vault.pay); END$$;
+CREATE FUNCTION mislabelled() RETURNS text LANGUAGE plpgsql IMMUTABLE AS $$BEGIN RETURN current_user; END$$;
+CREATE FUNCTION who() RETURNS text LANGUAGE plpgsql STABLE AS $$BEGIN RETURN (SELECT public.mislabelled()); END$$;
+
+CREATE FUNCTION idle_limit() RETURNS text LANGUAGE plpgsql STABLE AS $$
+    BEGIN RETURN current_setting('idle_in_transaction_session_timeout'); END$$;
+CREATE FUNCTION come_home() RETURNS text LANGUAGE plpgsql AS $$
+    BEGIN RESET TimeZone; RESET search_path; RETURN current_setting('TimeZone') || current_schema(); END$$;
+
 -- What the test itself looks at. Key 900 is for clients that are cut off, who may or may not get as far as taking it.
 
-CREATE VIEW advisory AS
-    SELECT classid, objid, mode, pid = pg_backend_pid() AS mine FROM pg_locks
+CREATE VIEW held AS
+    SELECT classid, objid, mode, pid FROM pg_locks
     WHERE locktype = 'advisory' AND database = (SELECT oid FROM pg_database WHERE datname = current_database());
+CREATE VIEW advisory AS SELECT classid, objid, mode, pid = pg_backend_pid() AS mine FROM held;
 
 CREATE VIEW commons AS SELECT
-    ARRAY(SELECT (classid, objid, mode)::text FROM advisory WHERE objid <> 900 ORDER BY 1) AS locks,
+    ARRAY(SELECT (classid, objid, mode)::text FROM held WHERE objid <> 900 ORDER BY 1) AS locks,
     ARRAY(SELECT v FROM t ORDER BY 1) AS rows;
 
 CREATE FUNCTION holds_anything() RETURNS boolean LANGUAGE plpgsql AS $$
     BEGIN
         RETURN EXISTS (SELECT FROM pg_locks WHERE locktype = 'advisory' AND pid = pg_backend_pid())
-            OR EXISTS (SELECT FROM pg_listening_channels())
             OR EXISTS (SELECT FROM pg_cursor() WHERE is_holdable)
             OR EXISTS (SELECT FROM pg_prepared_statement() WHERE from_sql)
             OR EXISTS (SELECT FROM pg_depend WHERE refclassid = 'pg_namespace'::regclass AND refobjid = pg_my_temp_schema());

@@ -42,6 +42,7 @@ fn plainer_step(program: &Program) -> Vec<Program> {
     for (at, step) in program.steps.iter().enumerate() {
         let is_unusual = matches!(step.action, Action::AskInTwo(_) | Action::AskAtOnce);
         plainer.extend(is_unusual.then(|| edited(program, |copy| copy.steps[at].action = Action::Ask)));
+        plainer.extend(step.is_displaced.then(|| edited(program, |copy| copy.steps[at].is_displaced = false)));
         plainer.extend((step.bystanders > 0).then(|| edited(program, |copy| copy.steps[at].bystanders = 0)));
     }
     plainer

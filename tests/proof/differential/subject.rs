@@ -6,9 +6,9 @@ use std::{fmt, mem};
 
 use super::bystanders::Bystanders;
 use super::commons::Commons;
-use super::ear::{self, Ear};
+use super::ear::{self, Circumstances, Ear};
 use super::oracle::{Outcome, Transcript};
-use super::program::{Action, Program, Request, Step};
+use super::program::{Action, Program, Request, Step, Traits};
 use crate::support::message::terminate;
 use crate::support::{Client, Database, Failure, Login, Message, SqlError};
 
@@ -21,6 +21,8 @@ pub struct Subject {
     pools: Vec<Login>,
     /// By user and pool size.
     bystanders: HashMap<(&'static str, usize), Bystanders>,
+    /// How often a client named its backend once more, and how often that was another.
+    pub sightings: (usize, usize),
 }
 
 pub struct Difference {
@@ -33,7 +35,7 @@ pub struct Difference {
 
 impl Subject {
     pub fn new(database: Database, pools: Vec<Login>) -> Self {
-        Self { commons: Commons::new(database), pools, bystanders: HashMap::new() }
+        Self { commons: Commons::new(database), pools, bystanders: HashMap::new(), sightings: (0, 0) }
     }
 
     /// How long a reply may take before it counts as missing.
@@ -55,6 +57,7 @@ impl Subject {
             unheard: vec![],
             commons: &mut self.commons,
             bystanders: &mut bystanders,
+            sightings: &mut self.sightings,
         };
         let compared = run.all_steps().and_then(|()| bystanders.collect().map_err(|detail| bystander(None, detail)));
         if compared.is_ok() {
@@ -73,6 +76,7 @@ struct Run<'a> {
     unheard: Vec<usize>,
     commons: &'a mut Commons,
     bystanders: &'a mut Bystanders,
+    sightings: &'a mut (usize, usize),
 }
 
 impl Run<'_> {
@@ -81,6 +85,13 @@ impl Run<'_> {
         for (index, (step, outcome)) in program.steps.iter().zip(outcomes).enumerate() {
             let at = Some(index + 1);
             self.log_in(program, step.client, outcome).map_err(|detail| Difference::new(at, "login", detail))?;
+            if let Some(ear) = self.clients[step.client].as_mut().filter(|_| self.unheard.is_empty()) {
+                let arrived = ear.await_notifications(outcome.notified_before);
+                arrived.map_err(|detail| Difference::new(at, "notifications", detail))?;
+            }
+            if step.is_displaced {
+                self.bystanders.squat("BEGIN; SELECT").map_err(|detail| bystander(at, detail))?;
+            }
             self.bystanders.send(step.bystanders);
             self.send(index, step);
             if step.action == Action::AskAtOnce
@@ -89,6 +100,9 @@ impl Run<'_> {
                 continue;
             }
             mem::take(&mut self.unheard).into_iter().try_for_each(|index| self.hear(index))?;
+            if step.is_displaced {
+                self.bystanders.squat("ROLLBACK").map_err(|detail| bystander(at, detail))?;
+            }
             if let Some(wanted) = &outcome.commons {
                 let differs =
                     |found| Difference::new(at, "locks and rows", format!("direct: {wanted}\npooled: {found}"));
@@ -149,11 +163,8 @@ impl Run<'_> {
         for (count, wanted) in replies.iter().enumerate() {
             let found = ear.next();
             if found.as_ref() != Ok(wanted) {
-                let has_reset = self.transcript.program.resets_startup_setting(index);
-                let requests = &self.transcript.program.steps[index].requests;
-                let describes = requests.iter().any(|request| matches!(request, Request::DescribeStatement(_)));
-                let is_known =
-                    found.as_ref().is_ok_and(|found| ear::is_known_refusal(wanted, found, has_reset, describes));
+                let circumstances = circumstances(self.transcript, index);
+                let is_known = found.as_ref().is_ok_and(|found| ear::is_known_refusal(wanted, found, &circumstances));
                 // What was pipelined behind must not commit during the next program.
                 while ear.client.within(Duration::from_millis(100), Client::try_read).is_ok() {}
                 if is_known {
@@ -166,7 +177,30 @@ impl Run<'_> {
                 return Err(Difference::new(Some(index + 1), &kind, detail.replace("\\x00", "|")));
             }
         }
+        let (seen, moved) = mem::take(&mut ear.sightings);
+        *self.sightings = (self.sightings.0 + seen, self.sightings.1 + moved);
+        // A client's own notifications come before its ReadyForQuery. Those of others may take a moment longer.
+        let wanted = &self.transcript.outcomes[index].notifications;
+        let differs = |detail| Difference::new(Some(index + 1), "notifications", detail);
+        if self.transcript.program.has_notified_by_other(index) {
+            ear.await_notifications(wanted.len()).map_err(differs)?;
+        }
+        if !replies.is_empty() && ear.client.notifications != *wanted {
+            return Err(differs(format!("direct: {wanted:?}\npooled: {:?}", ear.client.notifications)));
+        }
         Ok(())
+    }
+}
+
+fn circumstances(Transcript { program, outcomes }: &Transcript, index: usize) -> Circumstances {
+    let step = &program.steps[index];
+    let own = program.steps[..=index].iter().filter(|other| other.client == step.client);
+    let said: Traits = own.map(Step::traits).collect();
+    Circumstances {
+        has_reset: program.resets_startup_setting(index),
+        describes: step.requests.iter().any(|request| matches!(request, Request::DescribeStatement(_))),
+        resets_inside: said.contains(Traits::RESETS_UNSEEN) && program.startups[step.client] != 0,
+        may_meet_mark: said.contains(Traits::REMEMBERS) && !outcomes[index].was_free,
     }
 }
 

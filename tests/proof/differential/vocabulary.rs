@@ -7,6 +7,8 @@ use super::program::{Sql, Traits};
 pub struct Theme {
     pub name: &'static str,
     pub weight: usize,
+    /// Those that all its lines have.
+    pub traits: Traits,
     lines: Vec<(Traits, &'static str)>,
 }
 
@@ -16,8 +18,8 @@ pub fn themes() -> Vec<Theme> {
         if let Some(heading) = line.strip_prefix('[') {
             let mut words = heading.trim_end_matches(']').split(' ');
             let (name, weight) = (words.next().unwrap(), words.next().unwrap().parse().unwrap());
-            themes.push(Theme { name, weight, lines: Vec::new() });
             shared = traits(words);
+            themes.push(Theme { name, weight, traits: shared, lines: Vec::new() });
         } else {
             let (own, template) = line.split_once(" :: ").unwrap_or(("", line));
             themes.last_mut().unwrap().lines.push((shared | traits(own.split_whitespace()), template));
@@ -37,13 +39,14 @@ impl Theme {
         let mut writer = Writer { random, client, bound, arguments: Vec::new() };
         let text = writer.expand(template);
         traits.set(Traits::LOCAL_DEFAULT, text.starts_with("SET LOCAL") && text.ends_with("DEFAULT"));
-        for (mark, words) in [
-            (Traits::RESETS_ALL, "RESET ALL"),
-            (Traits::SHADOWS, "TEMP VIEW twin"),
-            (Traits::DEALLOCATES, "DEALLOCATE"),
-            (Traits::REPEATABLE, "REPEATABLE"),
-        ] {
-            traits.set(mark, text.contains(words));
+        let marks: [(_, &[&str]); 4] = [
+            (Traits::RESETS_ALL, &["RESET ALL"]),
+            (Traits::SHADOWS, &["TEMP VIEW twin"]),
+            (Traits::CHANGES_PATH_OR_ROLE, &["search_path", "SCHEMA", "ROLE", "'role'", "AUTHORIZATION"]),
+            (Traits::NOTIFIES, &["NOTIFY", "pg_notify"]),
+        ];
+        for (mark, words) in marks {
+            traits.set(mark, words.iter().any(|word| text.contains(word)));
         }
         let controls = ["BEGIN", "START", "COMMIT", "END", "ROLLBACK", "ABORT", "SAVEPOINT", "RELEASE"];
         traits
