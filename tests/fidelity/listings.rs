@@ -73,7 +73,7 @@ fn the_lease_is_armed_again_behind_whatever_reads_or_sets_its_timers() {
         "SELECT setting FROM pg_settings",
         "BEGIN; SHOW idle_in_transaction_session_timeout",
     ];
-    let world = World::builder(3).timeout("lease", "2s").start();
+    let world = World::builder(4).timeout("lease", "2s").start();
     let _holders: Vec<_> = (1..)
         .zip(statements)
         .map(|(key, sql)| {
