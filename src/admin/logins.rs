@@ -20,3 +20,8 @@ pub fn routes<'a>(config: &'a Config, name: &'a str) -> impl Iterator<Item = Rou
     // Those who only look must not run `connect_query`, which might change something.
     routes.map(|route| Route { pool: PoolConfig { connect_query: None, ..route.pool }, ..route })
 }
+
+/// A pool of this database for which the configuration has a password.
+pub fn known_login(config: &Config, database: &str) -> Option<PoolConfig> {
+    routes(config, database).map(|route| route.pool).find(|pool| config.server_password(pool).is_some())
+}

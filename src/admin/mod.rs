@@ -12,6 +12,7 @@ mod http;
 mod lock_scan;
 mod logins;
 mod party;
+mod relation_names;
 mod scanner;
 mod text;
 mod trouble;

@@ -1,29 +1,25 @@
 //! Reads `pg_locks` once for each server. One that does not answer is asked only once at a time, and holds nobody up
 //! for long.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::{BoxFuture, FutureExt, Shared as SharedFuture};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
-use tokio::time::{timeout, timeout_at};
+use tokio::time::timeout_at;
 
-use super::logins::routes;
+use super::logins::known_login;
+use super::relation_names::RelationNames;
 use super::text;
 use crate::auth::configured_credential;
-use crate::config::{Config, PoolConfig, Url};
+use crate::config::Url;
 use crate::server::{Pool, Shared, Snapshot};
-use crate::upstream::{Activity, Object, ServerId, Upstream};
+use crate::upstream::{Activity, ServerId, Upstream};
 use crate::wire::{PgError, SqlState};
 
 const SCANS_AT_ONCE: usize = 16;
-
-/// How long another database is given to name its tables.
-const NAMING_WAIT: Duration = Duration::from_secs(1);
-
-const RELATION_NAMES: &str = "SELECT oid, oid::regclass FROM unnest($1::oid[]) AS oid";
 
 /// Which servers are asked.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -45,6 +41,7 @@ impl Reach {
 pub struct Scanner {
     /// The scans that have not ended.
     pending: Arc<Mutex<HashMap<ServerKey, Pending>>>,
+    names: Arc<RelationNames>,
 }
 
 /// A server's hosts and ports, and its id if pgpin has backends there.
@@ -97,12 +94,12 @@ impl Scanner {
     fn begin(&self, shared: &Arc<Shared>, source: &Source) -> Pending {
         let key = (text::server(&source.url), source.server);
         let (shared, url, upstream) = (shared.clone(), source.url.clone(), source.upstream.clone());
-        let (all, own_key) = (self.pending.clone(), key.clone());
+        let (all, names, own_key) = (self.pending.clone(), self.names.clone(), key.clone());
         let new = || {
             let task = tokio::spawn(async move {
                 let mut outcome = upstream.activity().await;
                 if let Ok(activity) = &mut outcome {
-                    let _ = timeout(NAMING_WAIT, name_relations(&shared, &url, activity)).await;
+                    names.fill_in(&shared, &url, activity).await;
                 }
                 all.lock().remove(&own_key);
                 outcome.map(Arc::new)
@@ -140,44 +137,4 @@ fn sources(shared: &Shared, snapshot: &Snapshot, reach: Reach) -> Vec<Source> {
         }
     }
     sources
-}
-
-/// A pool of this database for which the configuration has a password.
-fn known_login(config: &Config, database: &str) -> Option<PoolConfig> {
-    routes(config, database).map(|route| route.pool).find(|pool| config.server_password(pool).is_some())
-}
-
-/// Only a connection to a table's own database can tell its name. A table that cannot be named keeps its OID.
-async fn name_relations(shared: &Shared, server: &Url, activity: &mut Activity) {
-    let mut unnamed = BTreeMap::<String, Vec<_>>::new();
-    for lock in activity.locks.iter_mut().filter(|lock| matches!(lock.object, Object::ForeignRelation(_))) {
-        unnamed.entry(lock.database.clone()).or_default().push(&mut lock.object);
-    }
-    let (config, pools) = (shared.config(), shared.pools());
-    for (database, objects) in unnamed {
-        let oid = |object: &Object| if let Object::ForeignRelation(oid) = object { *oid } else { 0 };
-        let oids: Vec<_> = objects.iter().map(|object| oid(object).to_string()).collect();
-        let oids = format!("{{{}}}", oids.join(","));
-        let is_it = |pool: &PoolConfig| pool.url.hosts == server.hosts && pool.url.dbname == database;
-        let open = pools.iter().filter(|pool| is_it(&pool.config())).max_by_key(|pool| pool.backend_count());
-        let mut configured = config.databases.keys().chain([&database]).filter_map(|name| known_login(&config, name));
-        let rows = async {
-            if let Some(pool) = open {
-                return pool.upstream().query(RELATION_NAMES, &[&oids]).await.ok();
-            }
-            let pool = configured.find(is_it)?;
-            let credential = configured_credential(&config, &pool);
-            let mut connection = shared.upstreams().connect(&pool.url, &pool, credential).await.ok()?;
-            let rows = connection.query(RELATION_NAMES, &[&oids]).await;
-            connection.close().await;
-            rows.ok()
-        };
-        let rows = rows.await.unwrap_or_default();
-        let names: HashMap<u32, _> = rows.iter().filter_map(|row| Some((row.parse(0).ok()?, row.get(1)?))).collect();
-        for object in objects {
-            if let Some(name) = names.get(&oid(object)) {
-                *object = Object::Relation(name.to_string());
-            }
-        }
-    }
 }

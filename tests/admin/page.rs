@@ -9,7 +9,7 @@ use crate::browser::{Browser, DESKTOP, PHONE};
 use crate::http::request;
 use crate::support::message::query;
 use crate::support::{Client, Cluster, Link, PASSWORD, Pgpin, World, eventually, eventually_eq};
-use crate::{named, row};
+use crate::{named, row, show};
 
 /// The texts whose contrast with what is behind them is below WCAG's AA level.
 const FAINT_TEXTS: &str = "(() => {
@@ -233,8 +233,21 @@ fn waiters_on_a_computed_key_show_under_their_holder_with_the_key() {
     let world = World::builder(5).top("threads = 2").start();
     let mut holder = named(&world, "leader");
     holder.sql(LOCK);
-    let _standbys = [(); 6].map(|()| sending(named(&world, "standby"), LOCK));
-    world.wait_for_queue(4);
+    // While the catalog is in doubt, as on a slow machine, pgpin cannot tell that two calls have one key.
+    let line_up = |_| {
+        eventually_eq("waiters in Postgres", 0, || world.advisory_locks(false));
+        let standbys = [(); 6].map(|()| sending(named(&world, "standby"), LOCK));
+        let queued = || world.pgpin().metric("pgpin_waiting_clients", "") as usize;
+        eventually("six waiters", || world.advisory_locks(false) >= 2 && world.advisory_locks(false) + queued() == 6);
+        let rows = show(&mut world.pgpin().console(), "LOCKS");
+        let is_in_line = rows.iter().any(|row| row["pid"] == "NULL") && rows.iter().all(|row| row["key"] != "NULL");
+        if is_in_line {
+            return Some(standbys);
+        }
+        standbys.into_iter().for_each(Client::crash);
+        None
+    };
+    let _standbys = (0..20).find_map(line_up).expect("waiters in pgpin whose key is known");
     let (mut browser, key) = (Browser::start(), world.observe("SELECT hashtext('x')"));
     expect(&mut browser, world.pgpin(), "#blocker-list > ul > li > .session", &["blocks 6", "leader"]);
     assert_eq!(browser.texts("#blockers .waits"), vec![format!("waits for advisory lock ({key})"); 6]);
