@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::analysis::Analysis;
+use super::begin::EarlyBegin;
 use super::changes::Overlay;
 use super::channels::Channels;
 use super::env::Env;
@@ -62,7 +63,7 @@ struct Rare {
 pub(super) enum Unsent {
     None,
     /// Its `BEGIN` was answered early.
-    Begun,
+    Begun(EarlyBegin),
     /// It was rolled back on a backend that was unfit for it, and is to be made again.
     Moved,
     /// Its `BEGIN` or first statement was refused. What was pipelined behind must not autocommit.
@@ -145,7 +146,7 @@ impl Session {
 
     /// Whether its `BEGIN` has been answered and is yet to be sent.
     pub fn has_begun(&self) -> bool {
-        self.transaction == Unsent::Begun
+        matches!(self.transaction, Unsent::Begun(_))
     }
 
     /// Whether it believes itself in a transaction that no backend has.
@@ -249,7 +250,7 @@ impl Session {
     pub(super) fn unsent_status(&self) -> Status {
         match self.transaction {
             Unsent::None => Status::Idle,
-            Unsent::Begun | Unsent::Moved => Status::InTransaction,
+            Unsent::Begun(_) | Unsent::Moved => Status::InTransaction,
             Unsent::Failed => Status::Failed,
         }
     }

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use super::begin::EarlyBegin;
 use super::client::{Session, Skip, Unsent};
 use super::env::Env;
 use super::intent::Intent;
 use super::marks::Need;
 use super::message::{Message, bind_of, ride_len};
 use super::statements::Statement;
-use crate::sql::{Effects, Hints, Traits, Verb};
+use crate::sql::{Effects, Traits, Verb, reset_tags};
 use crate::wire::backend;
 use crate::wire::frontend::{self, Bind, Parse, Target};
-use crate::wire::{PgError, Severity, SqlState, put_frame};
+use crate::wire::{HEADER_LEN, PgError, Severity, SqlState, frames, put_frame};
 
 /// A read with one of these needs something in front of it or behind it, so it cannot ride in a convoy.
 const RIDES_ALONE: Traits = Traits::PLANS_KEEP_TIME
@@ -75,6 +76,12 @@ impl Session {
         let mut at = 0;
         while let Some(message) = self.next_message(input, &mut at, env)? {
             let following = &input[at + message.frame.len()..];
+            if offer.early_begin
+                && let Some(len) = self.serve_extended_begin(&input[at..], out, env)
+            {
+                at += len;
+                continue;
+            }
             let is_answered = match message.tag {
                 frontend::TERMINATE => return Ok((at, Served::Terminate)),
                 frontend::FLUSH => true,
@@ -84,8 +91,10 @@ impl Session {
                     true
                 }
                 frontend::CLOSE => Target::read(message.body()).is_ok_and(|target| {
-                    if let Target::Statement(name) = target {
-                        self.statements.remove(name);
+                    match target {
+                        Target::Statement(name) => drop(self.statements.remove(name)),
+                        Target::Portal(b"") => self.forget_portal(),
+                        Target::Portal(_) => {}
                     }
                     put_frame(out, backend::CLOSE_COMPLETE, |_| {});
                     true
@@ -193,16 +202,20 @@ impl Session {
     }
 
     fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &Env<'_>) -> bool {
-        let Hints { first, lone, .. } = *self.head_hints(text, &[], env.catalog);
+        let hints = self.head_hints(text, &[], env.catalog);
+        let (first, lone, begin) = (hints.first, hints.lone, EarlyBegin::of(hints));
+        let only_resets = hints.traits.contains(Traits::ONLY_RESETS);
         match (first, lone, self.transaction) {
-            (Verb::Other, _, Unsent::None | Unsent::Begun) | (.., Unsent::Moved) => return false,
+            (.., Unsent::Moved) => return false,
+            (Verb::Other, _, Unsent::None | Unsent::Begun(_)) if !only_resets => return false,
             // Whether its comments are valid text is for Postgres to say.
-            _ if !text.is_ascii() || text.contains(&0) => return false,
+            _ if !is_plain_text(text) => return false,
             (Verb::Empty, ..) if offer.is_up => put_frame(out, backend::EMPTY_QUERY, |_| {}),
-            // Only a `BEGIN` with options can fail.
-            (Verb::Begin, true, Unsent::None) if offer.early_begin && !self.is_listening() => {
-                self.transaction = Unsent::Begun;
-                backend::put_command_complete(out, b"BEGIN");
+            (.., Unsent::None) if only_resets && offer.is_up && self.has_nothing_to_reset(env) => self.reset(text, out),
+            (.., Unsent::None) if offer.early_begin && !self.is_listening() => {
+                let Some(begin) = begin else { return false };
+                self.transaction = Unsent::Begun(begin);
+                backend::put_command_complete(out, begin.tag());
             }
             (Verb::Commit | Verb::Rollback, true, Unsent::Failed) => {
                 self.transaction = Unsent::None;
@@ -215,8 +228,72 @@ impl Session {
             _ => return false,
         }
         self.statements.remove(b"");
+        self.forget_portal();
         self.put_ready(out);
         true
+    }
+
+    /// Answers a batch that only runs a `BEGIN`, up to its Sync, and says how long that part was.
+    fn serve_extended_begin(&mut self, input: &[u8], out: &mut Vec<u8>, env: &mut Env<'_>) -> Option<usize> {
+        let (tag, body) = frames(input).next().filter(|_| self.transaction == Unsent::None && !self.is_listening())?;
+        let (parse, begin) = match tag {
+            frontend::PARSE => {
+                let parse = Parse::read(body).ok()?;
+                let begin = EarlyBegin::of(self.head_hints(parse.text, parse.types, env.catalog))?;
+                (Some(parse), (parse.types == Parse::NO_TYPES && is_plain_text(parse.text)).then_some(begin)?)
+            }
+            frontend::BIND => {
+                let statement = self.statements.get(Bind::read(body).ok()?.statement)?;
+                (None, EarlyBegin::of(&statement.analysis.hints).filter(|_| statement.types() == Parse::NO_TYPES)?)
+            }
+            _ => return None,
+        };
+        let batch = &input[..ride_len(input)? as usize - HEADER_LEN];
+        let bind = frames(batch).find(|(tag, _)| *tag == frontend::BIND).and_then(|(_, body)| Bind::read(body).ok())?;
+        // No values, and at most one format for the result. Anything else may be an error, which is for Postgres to word.
+        let is_bare = matches!(bind.arguments, [0, 0, 0, 0, 0, 0] | [0, 0, 0, 0, 0, 1, 0, 0 | 1]);
+        if !is_bare || parse.is_some_and(|parse| parse.name != bind.statement) {
+            return None;
+        }
+        if let Some(parse) = parse {
+            let analysis = self.take_analysis(parse.text, parse.types, env.catalog);
+            self.statements.insert(Arc::new(Statement::new(body, parse, analysis, &self.settings, true, env.known)));
+        }
+        for (tag, _) in frames(batch) {
+            match tag {
+                frontend::PARSE => put_frame(out, backend::PARSE_COMPLETE, |_| {}),
+                frontend::BIND => put_frame(out, backend::BIND_COMPLETE, |_| {}),
+                frontend::DESCRIBE => put_frame(out, backend::NO_DATA, |_| {}),
+                _ => backend::put_command_complete(out, begin.tag()),
+            }
+        }
+        self.transaction = Unsent::Begun(begin.with_portal(true));
+        Some(batch.len())
+    }
+
+    fn forget_portal(&mut self) {
+        if let Unsent::Begun(begin) = &mut self.transaction {
+            *begin = begin.with_portal(false);
+        }
+    }
+
+    /// Whether a driver's reset would find nothing but what pgpin itself keeps for the client.
+    fn has_nothing_to_reset(&self, env: &Env<'_>) -> bool {
+        self.settings.is_as_reset() && !self.is_listening() && !self.is_dedicated() && !env.rules.login_leaves_state
+    }
+
+    fn reset(&mut self, text: &[u8], out: &mut Vec<u8>) {
+        for tag in reset_tags(text) {
+            if matches!(tag, "DISCARD ALL" | "DEALLOCATE ALL") {
+                self.statements.clear_named();
+            }
+            match tag {
+                "DISCARD ALL" | "DISCARD SEQUENCES" => self.sequences.disown(),
+                "SELECT 1" => backend::put_void_result(out, "pg_advisory_unlock_all"),
+                _ => {}
+            }
+            backend::put_command_complete(out, tag.as_bytes());
+        }
     }
 
     /// A program that drives many connections from one thread, as pgbench does, may block in a Parse on one while its
@@ -245,4 +322,8 @@ impl Session {
     fn put_ready(&self, out: &mut Vec<u8>) {
         backend::put_ready(out, self.unsent_status());
     }
+}
+
+fn is_plain_text(text: &[u8]) -> bool {
+    text.is_ascii() && !text.contains(&0)
 }

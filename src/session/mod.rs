@@ -5,7 +5,7 @@
 //!
 //! | file | job |
 //! |---|---|
-//! | `client`, `detached` | a session; what pgpin answers for a client with no backend, and what needs one |
+//! | `client`, `detached`, `begin` | a session; what pgpin answers for a client with no backend, and what needs one |
 //! | `backend`, `occupancy` | a backend, and what lasts on it while one client has it |
 //! | `submit`, `start`, `receive` | a client's messages; what pgpin does around a statement; the server's replies |
 //! | `pipeline`, `owed`, `writer` | the replies that a backend still owes; pgpin's own messages |
@@ -24,6 +24,7 @@
 
 mod analysis;
 mod backend;
+mod begin;
 mod changes;
 mod channels;
 mod check;

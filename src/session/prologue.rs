@@ -1,6 +1,7 @@
 //! The start of a transaction that has only made settings so far. Such a transaction can be rolled back on one backend
 //! and made again on another, so its backend need not be chosen until its first real statement.
 
+use super::begin::EarlyBegin;
 use super::intent::Intent;
 use super::owed::Note;
 use super::writer::{Purpose, Writer};
@@ -34,9 +35,9 @@ impl Prologue {
     }
 
     /// A `BEGIN` that pgpin had answered is being sent.
-    pub fn with_begin(mut self) -> Self {
-        self.steps.push(Step { text: b"BEGIN"[..].into(), types: [].into(), arguments: [].into() });
-        Self { has_begin: true, ..self }
+    pub fn with_begin(mut self, begin: EarlyBegin) -> Self {
+        self.steps.push(Step { text: begin.text().as_bytes().into(), types: [].into(), arguments: [].into() });
+        Self { has_begin: true, keeps_snapshot: self.keeps_snapshot || begin.keeps_snapshot(), ..self }
     }
 
     /// Adds a statement that is being sent, unless the transaction cannot move after it.

@@ -44,8 +44,8 @@ impl SequenceUse {
         }
     }
 
-    /// It has advanced a sequence somewhere that no backend of pgpin's knows of.
-    pub fn advance_elsewhere(&mut self) {
+    /// No backend's sequence state is its own any more: it has discarded that, or advanced a sequence elsewhere.
+    pub fn disown(&mut self) {
         self.token = 0;
     }
 

@@ -94,6 +94,12 @@ impl Settings {
         self.current != self.startup
     }
 
+    /// Whether no reset would change any. What one does to a role from the login depends on the server's version.
+    pub fn is_as_reset(&self) -> bool {
+        let has_role = |params: &Params| [ROLE, AUTHORIZATION].iter().any(|name| params.get(name).is_some());
+        !self.has_own() && self.idle == self.startup_idle && !has_role(&self.current) && !has_role(&self.defaults)
+    }
+
     /// The value of a setting, unless it is the server's own.
     pub fn value<'a>(&'a self, name: &[u8], base: &'a Params) -> Option<&'a [u8]> {
         [&self.current, base, &self.defaults].into_iter().find_map(|layer| layer.get(name))

@@ -3,6 +3,7 @@
 
 use super::analysis::Analysis;
 use super::backend::Backend;
+use super::begin::EarlyBegin;
 use super::changes::{Restore, startup_settings_reset_by};
 use super::client::{Session, Unsent};
 use super::edits::Editor;
@@ -189,19 +190,18 @@ impl Backend {
         writer.pipeline.extend_batch(Batch::Inert);
         match unsent {
             Unsent::None => {}
-            Unsent::Begun | Unsent::Failed => {
-                writer.internal(Internal::Begin, &[], why);
-                writer.pipeline.note_begin();
+            Unsent::Begun(begin) => {
+                begin.put(writer, why);
+                self.occupancy.prologue = self.new_prologue(session, env).map(|it| it.with_begin(begin));
+            }
+            Unsent::Failed => {
+                EarlyBegin::default().put(writer, why);
+                writer.abandon_batch();
             }
             Unsent::Moved => {
                 self.put_prologue(session, out, env);
                 return Ok(false);
             }
-        }
-        if unsent == Unsent::Failed {
-            writer.abandon_batch();
-        } else if unsent == Unsent::Begun {
-            self.occupancy.prologue = self.new_prologue(session, env).map(Prologue::with_begin);
         }
         Ok(unsent != Unsent::Failed)
     }
@@ -373,7 +373,7 @@ impl Backend {
         let memory = intent.memory().filter(|_| self.pooler.is_none());
         // Postgres will refuse it, with an error of its own.
         let is_doomed = self.pipeline.status() == Status::Failed
-            && intent.hints.lone
+            && (intent.hints.lone || intent.bind.is_some())
             && !intent.only_controls()
             && !self.pipeline.flight().may_recover;
         let (chores, spliced) = match &mut self.pooler {
@@ -538,7 +538,7 @@ impl Backend {
         if let Some(pooler) = &mut self.pooler {
             pooler.note(intent.hints, &mut self.pipeline);
             if effects.contains(Effects::NEXTVAL) {
-                session.sequences.advance_elsewhere();
+                session.sequences.disown();
             }
         }
     }

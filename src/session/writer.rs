@@ -96,9 +96,16 @@ impl<'a> Writer<'a> {
     }
 
     pub fn internal(&mut self, which: Internal, values: &[Option<&[u8]>], why: Purpose) {
-        let (mut name, text) = (INTERNAL_NAMES[which as usize].as_bytes(), which.text().as_bytes());
+        let name = self.prepare(which, why);
+        frontend::put_bind(self.out.buffer(), SCRATCH.as_bytes(), name, Format::Binary, values);
+        self.execute(SCRATCH.as_bytes(), why);
+    }
+
+    /// Makes sure that the backend has the statement, and returns its name.
+    pub fn prepare(&mut self, which: Internal, why: Purpose) -> &'static [u8] {
+        let (name, text) = (INTERNAL_NAMES[which as usize].as_bytes(), which.text().as_bytes());
         if self.pipeline.retention() == Retention::Batch {
-            name = self.scratch(text, Parse::NO_TYPES, why);
+            return self.scratch(text, Parse::NO_TYPES, why);
         } else if self.pipeline.add_own_statement(which as u8) {
             // An error earlier in the batch would make Postgres skip this.
             if why == Purpose::Prefix {
@@ -107,8 +114,14 @@ impl<'a> Writer<'a> {
             self.close(Target::Statement(name), why);
             self.parse(Parse { name, text, types: Parse::NO_TYPES }, why);
         }
-        frontend::put_bind(self.out.buffer(), SCRATCH.as_bytes(), name, Format::Binary, values);
-        self.execute(why);
+        name
+    }
+
+    /// Runs a statement that has no parameters: in pgpin's own portal, or with `is_unnamed`, in the client's.
+    pub fn run(&mut self, statement: &[u8], is_unnamed: bool, why: Purpose) {
+        let portal = if is_unnamed { b"" } else { SCRATCH.as_bytes() };
+        frontend::put_bind(self.out.buffer(), portal, statement, Format::Binary, &[]);
+        self.execute(portal, why);
     }
 
     /// Runs a statement once, with no Sync.
@@ -121,7 +134,7 @@ impl<'a> Writer<'a> {
     pub fn once_with(&mut self, text: &[u8], types: &[u8], arguments: &[u8], why: Purpose) {
         let statement = self.scratch(text, types, why);
         Bind { portal: SCRATCH.as_bytes(), statement, arguments }.put(self.out.buffer(), 0);
-        self.execute(why);
+        self.execute(SCRATCH.as_bytes(), why);
     }
 
     /// Parses a statement for one use, and returns its name.
@@ -228,12 +241,14 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Follows the Bind of pgpin's own portal.
-    fn execute(&mut self, why: Purpose) {
+    /// Follows the Bind of a portal, and closes it if it is pgpin's own.
+    fn execute(&mut self, portal: &[u8], why: Purpose) {
         self.owe(frontend::BIND, why);
-        frontend::put_execute(self.out.buffer(), SCRATCH.as_bytes());
+        frontend::put_execute(self.out.buffer(), portal);
         self.owe(frontend::EXECUTE, why);
-        self.close(Target::Portal(SCRATCH.as_bytes()), why);
+        if !portal.is_empty() {
+            self.close(Target::Portal(portal), why);
+        }
     }
 
     fn owe(&mut self, message: Tag, why: Purpose) {

@@ -57,6 +57,21 @@ pub fn put_command_complete(out: &mut Vec<u8>, tag: &[u8]) {
     put_frame(out, COMMAND_COMPLETE, |body| put_str(body, tag));
 }
 
+/// The description and the one row, in text format, of a call of a function that returns `void`.
+pub fn put_void_result(out: &mut Vec<u8>, function: &str) {
+    const VOID: i32 = 2278;
+    put_frame(out, ROW_DESCRIPTION, |out| {
+        out.extend_from_slice(&1i16.to_be_bytes());
+        out.extend_from_slice(function.as_bytes());
+        // The name's end, and no table or column.
+        out.extend_from_slice(&[0; 7]);
+        out.extend_from_slice(&VOID.to_be_bytes());
+        // Four bytes long, with no modifier.
+        out.extend_from_slice(&[0, 4, 255, 255, 255, 255, 0, 0]);
+    });
+    put_frame(out, DATA_ROW, |out| put_values(out, &[Some(b"")]));
+}
+
 pub fn put_parameter_status(out: &mut Vec<u8>, name: &[u8], value: &[u8]) {
     put_frame(out, PARAMETER_STATUS, |body| {
         put_str(body, name);

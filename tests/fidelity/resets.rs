@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::oracle::{function, same_as_direct};
 use crate::support::message::{extended, query, sync};
-use crate::support::{Cluster, World};
+use crate::support::{Cluster, World, eventually};
 
 #[test]
 fn a_reset_at_the_end_of_a_block_returns_to_the_startup_role() {
@@ -73,23 +73,25 @@ fn a_cancel_that_hits_pgpins_own_statements_disconnects_nobody() {
     let mut clients = ["a", "b"].map(|tenant| (tenant, settings(tenant)));
     let pid = clients[0].1.sql("SELECT pg_backend_pid()");
     let mut cancelled = 0;
-    thread::scope(|scope| {
-        let storm = format!(
-            "DO $$BEGIN FOR i IN 1..1500 LOOP PERFORM pg_cancel_backend({pid}), pg_sleep(0.001); END LOOP; END$$"
-        );
-        let world = &world;
-        let canceller = scope.spawn(move || world.observe(&storm));
-        while !canceller.is_finished() {
-            for (tenant, client) in &mut clients {
-                let reply = client
-                    .ask(&[extended("SELECT current_setting('app.n0') || current_setting('app.n39')", &[]), sync()]);
-                match reply.outcome() {
-                    code if code == "57014" => cancelled += 1,
-                    value => assert_eq!(value, tenant.repeat(2)),
+    let storm =
+        format!("DO $$BEGIN FOR i IN 1..500 LOOP PERFORM pg_cancel_backend({pid}), pg_sleep(0.001); END LOOP; END$$");
+    eventually("some cancels to hit", || {
+        thread::scope(|scope| {
+            let canceller = scope.spawn(|| world.observe(&storm));
+            while !canceller.is_finished() {
+                for (tenant, client) in &mut clients {
+                    let reply = client.ask(&[
+                        extended("SELECT current_setting('app.n0') || current_setting('app.n39')", &[]),
+                        sync(),
+                    ]);
+                    match reply.outcome() {
+                        code if code == "57014" => cancelled += 1,
+                        value => assert_eq!(value, tenant.repeat(2)),
+                    }
+                    assert_eq!(reply.status(), 'I');
                 }
-                assert_eq!(reply.status(), 'I');
             }
-        }
+        });
+        cancelled >= 10
     });
-    assert!(cancelled > 0, "no cancel hit anything");
 }

@@ -40,13 +40,15 @@ fn every_spelling_of_begin_gets_postgress_answer() {
         "/* c */ BEGIN TRANSACTION",
         "START TRANSACTION",
         "BEGIN READ ONLY",
+        "BEGIN READ ONLY, READ WRITE",
+        "START TRANSACTION ISOLATION LEVEL READ UNCOMMITTED, READ ONLY, DEFERRABLE",
         "BEGIN ISOLATION LEVEL REPEATABLE READ",
     ] {
         stage.play(script![
             begin,
             "COMMIT",
             x(begin, &[]),
-            "SHOW transaction_read_only; SHOW transaction_isolation",
+            "SHOW transaction_read_only; SHOW transaction_isolation; SHOW transaction_deferrable",
             "ROLLBACK"
         ]);
     }
@@ -87,11 +89,38 @@ fn a_begin_travels_with_the_statement_that_follows_at_once() {
     let mut client = world.connect();
     client.sql("SELECT 1");
     world.link().record();
-    crate::support::eventually("one write with both", || {
-        ["BEGIN", "SELECT 'next'", "COMMIT"].iter().for_each(|sql| drop(client.sql(sql)));
-        let mut writes = world.link().recorded().into_iter().map(|(_, bytes)| bytes.escape_ascii().to_string());
-        writes.any(|write| write.contains("BEGIN") && write.contains("next"))
-    });
+    client.ask(&[parse("b", "BEGIN"), sync()]).ok();
+    for begin in [
+        query("BEGIN"),
+        query("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY"),
+        [extended("BEGIN", &[]), sync()].concat(),
+        [run("b", &[]), sync()].concat(),
+    ] {
+        let seen = world.link().recorded().len();
+        crate::support::eventually("one write with both", || {
+            client.ask(std::slice::from_ref(&begin)).ok();
+            ["SELECT 'next'", "COMMIT"].iter().for_each(|sql| drop(client.sql(sql)));
+            world.connect().sql("BEGIN; SELECT 1; COMMIT");
+            let writes = world.link().recorded().into_iter().skip(seen);
+            let mut writes = writes.map(|(_, bytes)| bytes.escape_ascii().to_string().to_lowercase());
+            writes.any(|write| write.contains("begin") && write.contains("next"))
+        });
+    }
+}
+
+#[test]
+fn an_extended_begin_leaves_its_statement_and_its_portal() {
+    let mut stage = Stage::new("");
+    for next in [
+        raw(&[execute("", 0), sync()]).gives("55000"),
+        raw(&[describe_portal(""), describe_statement(""), sync()]),
+        raw(&[run("", &[]), sync()]),
+        raw(&[close_portal(""), execute("", 0), sync()]).gives("34000"),
+    ] {
+        stage.play(script![x("BEGIN", &[]), next, "ROLLBACK"]);
+    }
+    stage.play(script![x("BEGIN", &[]), "", raw(&[describe_portal(""), sync()]), "ROLLBACK"]);
+    stage.play(script![x("BEGIN", &["1"]).gives("08P01"), x("BEGIN", &[]), "ROLLBACK"]);
 }
 
 /// Sends a transaction whose BEGIN is refused through `refuse`, and frees the pool before the rest of it.

@@ -108,6 +108,29 @@ fn asyncpg() {
 }
 
 #[test]
+fn a_reset_with_nothing_to_undo_needs_no_backend() {
+    let resets = [
+        "DISCARD ALL",
+        "DEALLOCATE ALL; DISCARD PLANS; DISCARD TEMP",
+        "SELECT pg_advisory_unlock_all();\nCLOSE ALL;\nUNLISTEN *;\nRESET ALL;",
+        "SET SESSION AUTHORIZATION DEFAULT; RESET SESSION AUTHORIZATION; DISCARD SEQUENCES",
+    ];
+    let mut stage = Stage::new("CREATE SEQUENCE ids");
+    for reset in resets {
+        stage.play(script![raw(&[parse("s", "SELECT 1"), sync()]), reset, raw(&[run("s", &[]), sync()])]);
+        stage.play(script!["SET work_mem = '7MB'", reset, "SHOW work_mem"]);
+    }
+    stage.play(script!["SELECT nextval('ids') > 0", "DISCARD ALL", q("SELECT lastval()").gives("55000")]);
+
+    let world = World::new(1);
+    let (mut client, mut holder) = (world.connect(), world.connect());
+    holder.sql("BEGIN; SELECT 1");
+    for reset in resets {
+        assert_eq!(client.query(reset).ok().status(), 'I');
+    }
+}
+
+#[test]
 fn npgsql() {
     let command = |sql| [parse("", sql), bind("", "", &[]), describe_portal(""), execute("", 0), sync()].concat();
     Stage::new("").param("search_path", "other").play(script![

@@ -38,7 +38,7 @@ use self::limit::LoginLimit;
 pub use self::listeners::{Listener, Listeners};
 use self::passwords::PasswordSources;
 use self::replication::WalSenders;
-pub use self::takeover::{Predecessor, Relay, Rendezvous, Successor};
+pub use self::takeover::{CancelRelay, Predecessor, Rendezvous, Successor};
 pub use self::tls::Tls;
 use super::{CancelKey, Peer, Shared};
 use crate::auth::LoginAttempt;
@@ -62,7 +62,7 @@ pub struct Acceptor {
     is_closing: AtomicBool,
     wal_senders: WalSenders,
     console: Box<dyn Console>,
-    predecessor: OnceLock<Relay>,
+    predecessor: OnceLock<CancelRelay>,
 }
 
 /// Serves the databases in [`CONSOLE_DATABASES`].
@@ -169,7 +169,7 @@ impl Acceptor {
     }
 
     /// Unknown cancel requests go there too.
-    pub fn succeed(&self, predecessor: Relay) {
+    pub fn succeed(&self, predecessor: CancelRelay) {
         let _ = self.predecessor.set(predecessor);
     }
 

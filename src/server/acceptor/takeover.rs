@@ -148,7 +148,7 @@ impl Predecessor {
     }
 
     /// Tells it that this process is accepting connections.
-    pub fn confirm_takeover(mut self) -> io::Result<Relay> {
+    pub fn confirm_takeover(mut self) -> io::Result<CancelRelay> {
         self.0.write_all(&[HELLO])?;
         self.0.set_nonblocking(true)?;
         let mut link = UnixStream::from_std(self.0)?;
@@ -160,14 +160,14 @@ impl Predecessor {
                 }
             }
         });
-        Ok(Relay(relay))
+        Ok(CancelRelay(relay))
     }
 }
 
 /// The way to a predecessor that may still have clients.
-pub struct Relay(mpsc::Sender<(Vec<u8>, oneshot::Sender<()>)>);
+pub struct CancelRelay(mpsc::Sender<(Vec<u8>, oneshot::Sender<()>)>);
 
-impl Relay {
+impl CancelRelay {
     /// Returns once the request has been carried out, or at once if the predecessor has gone.
     pub(super) async fn forward(&self, request: &CancelRequest) {
         let (done, wait) = oneshot::channel();

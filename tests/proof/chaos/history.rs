@@ -17,6 +17,7 @@ pub struct History {
     /// A write's id is its place here.
     pub writes: Vec<Write>,
     pub reads: u64,
+    pub notifications: usize,
     /// How often each SQLSTATE ended a client's turn.
     pub errors: BTreeMap<String, u64>,
     /// The longest that a lock was seen to outlive its owner's link.
@@ -106,11 +107,12 @@ impl History {
         self.writes.iter().for_each(|write| *writes.entry(write.outcome).or_insert(0) += 1);
         let stalls = self.surprises.iter().filter(|(_, reach)| matches!(reach, Reach::Machine)).count();
         format!(
-            "{} locks taken, {} tokens, {} reads, writes {writes:?}\nerrors {:?}\n\
+            "{} locks taken, {} tokens, {} reads, {} notifications, writes {writes:?}\nerrors {:?}\n\
              {} overlaps of owners, longest orphaned lock {:.1?}, {stalls} stalls of the machine",
             self.tenures.len(),
             self.tokens.len(),
             self.reads,
+            self.notifications,
             self.errors,
             self.overlaps.len(),
             self.longest_orphan,

@@ -4,6 +4,7 @@
 mod contender;
 mod faults;
 mod history;
+mod listener;
 mod scene;
 mod watch;
 
@@ -13,7 +14,7 @@ use std::time::Instant;
 use fastrand::Rng;
 
 use self::faults::Saboteur;
-use self::scene::{CLIENTS, KEYS, LEASE, POOL_SIZE, Scene};
+use self::scene::{CLIENTS, KEYS, LEASE, LISTENERS, POOL_SIZE, Scene};
 use crate::support::message::query;
 use crate::support::{Client, Cluster, Database, Link, Login, Pgpin, World, eventually, eventually_eq};
 use crate::{fencing, setting};
@@ -29,11 +30,11 @@ const SCHEMA: &str = "
 
 #[test]
 fn with_default_settings() {
-    run("");
+    run("pinned_pool_size = 'auto'");
 }
 
 #[test]
-fn with_convoys_forced() {
+fn with_convoys_forced_and_no_allowance() {
     run("convoys = 'forced'");
 }
 
@@ -41,7 +42,7 @@ fn run(top: &str) {
     let (seed, faults) = (setting("PGPIN_SEED", 1), setting("PGPIN_FAULTS", 100));
     let mut cluster = Cluster::builder().conf("autovacuum = on\nlog_min_messages = fatal").start();
     let database = cluster.database();
-    database.connect().sql(format!("{}{SCHEMA}", fencing::install_sql()));
+    database.connect().sql(format!("{}{SCHEMA};{}", fencing::install_sql(), listener::SCHEMA));
     database.connect().sql(format!("INSERT INTO counters SELECT generate_series(0, {KEYS} - 1)"));
     let links = [(); 2].map(|()| Link::to(cluster.port));
     let mut instances = [0, 1].map(|index| {
@@ -61,6 +62,10 @@ fn run(top: &str) {
             let random = random.fork();
             scope.spawn(move || contender::contend(scene, seat, random));
         }
+        for _ in 0..LISTENERS {
+            let random = random.fork();
+            scope.spawn(move || listener::listen(scene, random));
+        }
         scope.spawn(|| watch::for_stuck_locks(scene, &observer));
         let mut saboteur = Saboteur::new(scene, &mut cluster, &links, &mut instances, &observer, random.fork());
         scene.wait_for_a_write();
@@ -71,6 +76,7 @@ fn run(top: &str) {
 
     let history = scene.into_history();
     println!("{faults} faults in {:.0?}: {dealt:?}\n{}", began.elapsed(), history.summary());
+    assert!(history.notifications > 0, "no listener heard anything");
     assert_nothing_is_left(&database, &instances);
     let violations = history.violations(&mut database.connect());
     assert!(
