@@ -27,7 +27,7 @@ const RIDES_ALONE: Traits = Traits::PLANS_KEEP_TIME
 pub struct Offer {
     /// A backend can be expected soon, so a `BEGIN` may be answered before it has one.
     pub early_begin: bool,
-    /// No backend is free.
+    /// No backend is free, or others are waiting for those that are.
     pub starved: bool,
     /// The pool has backends and is not paused, so a ping may be answered without one.
     pub is_up: bool,

@@ -214,11 +214,12 @@ impl Scheduler {
         !self.assignments.free(pool).is_empty()
     }
 
-    /// Whether a client that finds no free backend can expect a new one.
+    /// Whether a client that asks now may have to wait until another gives a backend up.
     #[inline]
-    pub fn can_grow(&self, pool: PoolKey) -> bool {
+    pub fn is_starved(&self, pool: PoolKey) -> bool {
         let shard = &self.shards[pool];
-        shard.capacity.quota.pooled() < shard.rules.size && !shard.growth.is_thwarted()
+        let can_grow = shard.capacity.quota.pooled() < shard.rules.size && !shard.growth.is_thwarted();
+        shard.queue.demand() > 0 || !(self.has_free(pool) || can_grow)
     }
 
     /// The backends that the pool's lock scan asks about, and that have run nothing since it began.

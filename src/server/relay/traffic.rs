@@ -94,7 +94,7 @@ impl<H: Host> Relay<H> {
         let is_moving = has_free || now < scheduler.last_release(pool) + MOVING;
         let offer = Offer {
             early_begin: is_moving && is_open && context.terms.policy.answers_begin && client.mode() != Mode::Session,
-            starved: !has_free && !scheduler.can_grow(pool),
+            starved: scheduler.is_starved(pool),
             is_up: is_open && context.source.capacity().quota.backends() > scheduler.dialling(pool),
         };
         let (consumed, served) = self.table.with_client(key, |client, env| client.serve(fresh, offer, env));
