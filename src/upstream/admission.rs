@@ -89,7 +89,9 @@ impl Admission {
             }
         }
         let (sender, outcome) = watch::channel(None);
-        let wait = if has_news || (is_cold && !must_borrow) { LONG_WAIT } else { SHORT_WAIT };
+        // A backend to borrow may be busy for any length of time, so only a known change is worth a long wait for one.
+        let is_announced = last.as_ref().map_or(0, |last| last.announcements) < announcements;
+        let wait = if is_announced || (!must_borrow && (has_news || is_cold)) { LONG_WAIT } else { SHORT_WAIT };
         let access = access.clone();
         access.role.target().common.service.spawn(async move { sender.send(Some(confirm_probe(&access).await)) });
         Some(last.insert(Poll { began: Instant::now(), wait, announcements, outcome }).clone())
