@@ -165,7 +165,8 @@ impl Session {
         })?;
         let (want, need) = found.unwrap_or_default();
         self.set_need(need);
-        if want.effects.contains(Effects::LASTVAL) {
+        // So that it is given the backend with its sequence state, which a transaction pooler cannot be asked for.
+        if want.effects.contains(Effects::LASTVAL) && !env.rules.pooled {
             self.sequences.note_read();
         }
         Ok(want)

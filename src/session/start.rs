@@ -466,7 +466,7 @@ impl Backend {
             // Nothing can be put in front of the transaction that it begins, if it begins one at all.
             effects -= Effects::OPENS;
         }
-        if intent.only_controls() {
+        if intent.only_controls() || intent.has(Traits::ONLY_RESETS) {
             // It runs no code.
         } else if effects.intersects(Effects::UNKNOWN | Effects::EXECUTE) || occupancy.may_run_unseen_code(intent) {
             traits |= KEEPS_IF_UNSEEN;
