@@ -229,7 +229,6 @@ impl Session {
             _ => return false,
         }
         self.statements.remove(b"");
-        self.forget_portal();
         self.put_ready(out);
         true
     }

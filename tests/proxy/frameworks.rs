@@ -117,7 +117,8 @@ fn a_reset_with_nothing_to_undo_needs_no_backend() {
     ];
     let mut stage = Stage::new("CREATE SEQUENCE ids");
     for reset in resets {
-        stage.play(script![raw(&[parse("s", "SELECT 1"), sync()]), reset, raw(&[run("s", &[]), sync()])]);
+        let again = raw(&[run("s", &[]), sync()]).gives(if reset.starts_with('D') { "26000" } else { "1" });
+        stage.play(script![raw(&[parse("s", "SELECT 1"), sync()]), reset, again]);
         stage.play(script!["SET work_mem = '7MB'", reset, "SHOW work_mem"]);
     }
     stage.play(script!["SELECT nextval('ids') > 0", "DISCARD ALL", q("SELECT lastval()").gives("55000")]);
