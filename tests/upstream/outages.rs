@@ -1,8 +1,10 @@
-//! Logins wait through a short outage, and hear the real reason in a long one.
+//! Clients wait through a short outage, and hear the real reason in a long one.
 
 use std::thread;
+use std::time::Duration;
 
 use crate::dialer::url;
+use crate::support::message::query;
 use crate::support::{Cluster, Login, Pgpin, World, eventually};
 
 /// Logs in while the server is down, and starts that once pgpin has tried it.
@@ -31,6 +33,18 @@ fn a_login_that_needs_the_server_waits_through_a_restart() {
     ));
     let login = pass_through.login("postgres").user("other").param("DateStyle", "German");
     assert_waits(&mut cluster, &pass_through, login);
+}
+
+#[test]
+fn a_statement_waits_through_a_restart() {
+    let mut cluster = Cluster::start();
+    let world = World::builder(1).timeout("outage", "25s").start_on(&cluster);
+    let mut client = world.connect();
+    cluster.stop();
+    client.send(&[query("SELECT 1")]);
+    assert_eq!(client.reply_within(Duration::from_secs(2)), None);
+    cluster.restart();
+    assert_eq!(client.reply().outcome(), "1");
 }
 
 #[test]

@@ -184,7 +184,7 @@ impl Engine {
         }
     }
 
-    /// A failed login to Postgres reaches those who wait for it, with the real reason.
+    /// A failed login to Postgres reaches those who wait for it, with the real reason, unless the outage is still young.
     fn fail_dial(&mut self, pool: PoolKey, dial: Dial, error: PgError) {
         let earmarked = dial.client();
         self.relay.scheduler_mut().dial_failed(pool, dial);
@@ -200,7 +200,8 @@ impl Engine {
         let grace = if has_others || may_pass { DIAL_GRACE } else { Duration::ZERO };
         // A server that is merely full serves the queue through the backends that the pool has.
         let is_served = has_others && error.code() == SqlState::TOO_MANY_CONNECTIONS;
-        let refused = scheduler.waiters(pool).filter(|waiting| {
+        let may_wait = self.relay.context(pool).source.pool.upstream().may_wait(&error);
+        let refused = scheduler.waiters(pool).filter(|_| !may_wait).filter(|waiting| {
             let needs_dial = !is_served && !matches!(waiting.stage, Stage::Line | Stage::Allowance);
             (needs_dial || earmarked == Some(waiting.client)) && self.relay.now() >= waiting.since + grace
         });
