@@ -143,7 +143,8 @@ fn observe(
 ) -> Result<Figures, String> {
     let cpu_at = |moment: Instant| {
         thread::sleep(moment.saturating_duration_since(Instant::now()));
-        pooler.map_or(0.0, |pooler| cpu_seconds(pooler.pid())) + others.iter().map(cpu_seconds).sum::<f64>()
+        pooler.map_or(0.0, |pooler| cpu_seconds(pooler.pid()))
+            + others.iter().copied().map(backend_cpu_seconds).sum::<f64>()
     };
     thread::scope(|scope| {
         let meter = scope.spawn(|| [window.start, window.end].map(cpu_at));
@@ -167,4 +168,10 @@ fn cpu_seconds(pid: impl std::fmt::Display) -> f64 {
     let Ok(stat) = fs::read_to_string(format!("/proc/{pid}/stat")) else { return 0.0 };
     let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
     fields.skip(11).take(2).map(|ticks| ticks.parse::<f64>().unwrap()).sum::<f64>() / 100.0
+}
+
+/// The same for a process with one thread, to the nanosecond: each of a thousand backends uses less than a hundredth.
+fn backend_cpu_seconds(pid: &str) -> f64 {
+    let Ok(stat) = fs::read_to_string(format!("/proc/{pid}/schedstat")) else { return 0.0 };
+    stat.split(' ').next().unwrap().parse::<f64>().unwrap() / 1e9
 }
