@@ -108,8 +108,11 @@ impl<'a, 'w> Editor<'a, 'w> {
             }
             return self.insert(at, behind, chores);
         }
-        // A plain statement of the protocol cannot tell that it shares its transaction.
-        let is_plain = self.intent.bind.is_some() && hints.first == Verb::Other && hints.head == Head::Other;
+        // A plain statement of the protocol cannot tell that it shares its transaction. A `SET LOCAL` would not warn.
+        let is_plain = self.intent.bind.is_some()
+            && hints.first == Verb::Other
+            && hints.head == Head::Other
+            && !hints.traits.contains(Traits::ONLY_SETS);
         self.needs_commit |= is_at_boundary && (must_join || !is_plain || hints.details.is_some());
         for (chore, sql) in chores {
             match chore {

@@ -69,7 +69,7 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
 #[test]
 fn the_lease_is_armed_again_behind_whatever_reads_or_sets_its_timers() {
     let statements = [
-        "UPDATE pg_settings SET setting = '0' WHERE name LIKE 'idle%'",
+        "UPDATE pg_settings SET setting = '0' WHERE name LIKE 'idle%session_timeout'",
         "SELECT setting FROM pg_settings",
         "BEGIN; SHOW idle_in_transaction_session_timeout",
     ];
