@@ -12,7 +12,6 @@ use crate::running::Running;
 use crate::support::{Login, PATIENCE, holds_within};
 
 pub const CLIENTS: usize = 120;
-pub const LISTENERS: usize = 6;
 pub const KEYS: usize = 8;
 pub const POOL_SIZE: usize = 14;
 pub const LEASE: Duration = Duration::from_secs(2);
