@@ -246,7 +246,11 @@ impl Backend {
     /// What its client holds, or may hold.
     pub fn possible_pins(&self) -> Pins {
         let holdings = &self.occupancy.holdings;
-        self.pins() | if self.is_drained() { holdings.doubts() } else { holdings.touched() }
+        let mut pins = self.pins() | if self.is_drained() { holdings.doubts() } else { holdings.touched() };
+        if self.occupancy.listening.is_leaving() {
+            pins |= Pins::LISTEN;
+        }
+        pins
     }
 
     /// The same, less mere suspicion, which cannot be cleared while a transaction stays open.

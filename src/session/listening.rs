@@ -46,6 +46,11 @@ impl Listening {
         self.has_joined
     }
 
+    /// Whether the marker of [`leave`](Self::leave) may never have been sent, so that nobody would serve the client.
+    pub fn is_leaving(&self) -> bool {
+        matches!(self.state, State::Leaving(_))
+    }
+
     /// Moves the channels from the backend to the shared connection, which listens on them already.
     pub fn leave(&mut self, marker: Marker, writer: &mut Writer<'_>) {
         writer.query(marker.sql().as_bytes(), Note::Vital);

@@ -159,6 +159,17 @@ fn a_listener_that_may_have_missed_something_is_disconnected() {
 }
 
 #[test]
+fn so_is_one_whose_backend_fails_while_its_channels_are_handed_over() {
+    let world = World::builder(1).link().start();
+    let mut listener = world.connect();
+    listener.sql("SELECT 1");
+    world.link().rewrite("NOTIFY pgpin_marker", "NOTIFZ pgpin_marker");
+    listener.sql("LISTEN c");
+    world.connect().sql("SELECT 1");
+    assert!(listener.wait_for_close().is_some());
+}
+
+#[test]
 fn a_slow_listener_loses_nothing_and_one_that_never_reads_is_disconnected() {
     let world = World::new(1);
     let (mut slow, mut deaf) = (shared(&world, "LISTEN few"), shared(&world, "LISTEN many"));

@@ -40,8 +40,7 @@ fn with_convoys_forced_and_no_allowance() {
 
 fn run(top: &str) {
     let (seed, faults) = (setting("PGPIN_SEED", 1), setting("PGPIN_FAULTS", 100));
-    // None by default, as they meet a known fault: see docs/testing.md.
-    let listeners = setting("PGPIN_LISTENERS", 0);
+    let listeners = setting("PGPIN_LISTENERS", 6);
     let mut cluster = Cluster::builder().conf("autovacuum = on\nlog_min_messages = fatal").start();
     let database = cluster.database();
     database.connect().sql(format!("{}{SCHEMA};{}", fencing::install_sql(), listener::SCHEMA));
