@@ -1,6 +1,7 @@
 //! Settings of the process as a whole: its sockets, limits, log and peers.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use ipnet::IpNet;
 
@@ -93,11 +94,20 @@ pub struct Log {
     pub connections: bool,
     /// Log each ordinary disconnect at `info` rather than `debug`.
     pub disconnections: bool,
+    /// Log each statement that takes this long, its time in the queue included.
+    pub slow_statement: Option<Duration>,
 }
 
 impl Default for Log {
     fn default() -> Self {
-        Self { format: LogFormat::Text, level: LogLevel::Info, file: None, connections: false, disconnections: false }
+        Self {
+            format: LogFormat::Text,
+            level: LogLevel::Info,
+            file: None,
+            connections: false,
+            disconnections: false,
+            slow_statement: None,
+        }
     }
 }
 

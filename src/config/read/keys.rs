@@ -141,6 +141,8 @@ pub const GLOBAL: &[Key<Config>] = &[
     key!(Config, "log.file", "logfile", log.file),
     key!(Config, "log.connections", "log_connections", log.connections),
     key!(Config, "log.disconnections", "log_disconnections", log.disconnections),
+    key!(Config, "log.slow_statement", "", log.slow_statement, duration_or_off)
+        .shown(|config| config.log.slow_statement.map_or_else(|| "off".into(), |limit| limit.show())),
     Key::new("", "verbose", verbose),
 ];
 
@@ -296,6 +298,12 @@ fn auth_method(value: Value) -> Result<AuthMethod, String> {
         "pam" => Err("pam is not supported".into()),
         _ => Field::read(value),
     }
+}
+
+/// Zero means off, as it does for a timeout.
+fn duration_or_off(value: Value) -> Result<Option<Duration>, String> {
+    let is_off = ["off", "false"].contains(&value.scalar()?.to_lowercase().as_str());
+    Ok(if is_off { None } else { Some(Duration::read(value)?).filter(|limit| !limit.is_zero()) })
 }
 
 fn verbose(config: &mut Config, value: Value) -> Result<(), String> {
