@@ -6,7 +6,7 @@ use super::CONSOLE;
 use crate::server::{Count, Snapshot, Stats};
 
 /// Each with its name and its meaning.
-pub const COUNTERS: [(Count, &str, &str); 25] = [
+pub const COUNTERS: [(Count, &str, &str); 27] = [
     (Count::Logins, "logins", "Clients that logged in."),
     (Count::Transactions, "transactions", "Transactions, implicit ones included."),
     (Count::Queries, "queries", "Simple queries, and batches that end in a Sync."),
@@ -31,6 +31,8 @@ pub const COUNTERS: [(Count, &str, &str); 25] = [
     (Count::LostLeases, "lost_leases", "Clients that were disconnected because the link to their backend was lost."),
     (Count::AuditFindings, "audit_findings", "Free backends that were found to hold an advisory lock."),
     (Count::ForeignUnlocks, "foreign_unlocks", "Unlocks of a lock that another connection held."),
+    (Count::Errors, "statement_errors", "Statements that failed with an error of pgpin's, a timeout included."),
+    (Count::SlowStatements, "slow_statements", "Statements that took longer than log.slow_statement."),
     (Count::RefusedLocks, "refused_locks", "Try-locks that were refused."),
 ];
 

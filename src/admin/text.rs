@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use crate::config::Url;
 use crate::net::Address;
+use crate::server::costs::Cost;
 use crate::server::{ClientState, ClientView};
 use crate::session::Pins;
 use crate::sql::redact;
@@ -14,6 +15,14 @@ const STATEMENT_LEN: usize = 200;
 /// A statement on one line, without its literals.
 pub fn statement(text: &[u8]) -> String {
     redact(text, STATEMENT_LEN)
+}
+
+pub fn costly_statement(cost: &Cost) -> &str {
+    match cost.label.as_ref().map(|label| label.statement()) {
+        None => "(all that made way for others)",
+        Some("") => "(empty query)",
+        Some(statement) => statement,
+    }
 }
 
 pub fn application(reported: &Params) -> String {

@@ -2,6 +2,7 @@
 
 pub mod acceptor;
 mod command;
+pub mod costs;
 mod errors;
 pub mod listen;
 mod own;
@@ -11,6 +12,7 @@ mod shared;
 mod snapshot;
 mod stats;
 mod tallies;
+mod throttle;
 pub mod watchdog;
 mod worker;
 

@@ -94,7 +94,7 @@ pub struct ClientView {
     pub attached_at: Option<Instant>,
     /// Oldest first. Locks taken inside functions or per row have a hold with no key.
     pub holds: Vec<Hold>,
-    /// The start of its latest statement on this backend, literals included: redact it before showing it.
+    /// The start of its latest statement on this backend, or of the one that it waits with, literals included: redact it before showing it.
     pub statement: Vec<u8>,
     /// It set `idle_in_transaction_session_timeout = 0`, and so opted out of `idle_blocker`.
     pub may_idle: bool,

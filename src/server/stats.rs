@@ -41,6 +41,9 @@ pub enum Count {
     AuditFindings,
     /// Unlocks by a connection that did not hold the lock, while another did.
     ForeignUnlocks,
+    /// Errors of pgpin's own with which statements were answered.
+    Errors,
+    SlowStatements,
     /// Try-locks that were refused.
     RefusedLocks,
 }
@@ -53,6 +56,7 @@ pub struct Stats {
     /// Pins that have ended, by their position in [`Pins::NAMES`].
     pub pins: [u64; Pins::NAMES.len()],
     pub queue_wait: Histogram,
+    pub query_duration: Histogram,
     /// How long a backend stayed with one client that had pinned it.
     pub pin_duration: Histogram,
 }
@@ -72,6 +76,14 @@ impl Stats {
         self.add(count, time.as_micros() as u64);
     }
 
+    /// A backend has answered a simple query or a batch.
+    #[inline]
+    pub fn add_query(&mut self, took: Duration) {
+        self.add(Count::Queries, 1);
+        self.add_time(Count::QueryMicros, took);
+        self.query_duration.record(took);
+    }
+
     /// A client's wait for a backend has ended, with one or without.
     #[inline]
     pub fn add_wait(&mut self, waited: Duration) {
@@ -84,6 +96,7 @@ impl Stats {
         add_each(&mut self.timeouts, &other.timeouts);
         add_each(&mut self.pins, &other.pins);
         self.queue_wait.merge(&other.queue_wait);
+        self.query_duration.merge(&other.query_duration);
         self.pin_duration.merge(&other.pin_duration);
     }
 }

@@ -14,6 +14,7 @@ use super::intent::Intent;
 use super::listening::Marker;
 use super::locks::Hold;
 use super::marks::{Marks, Need};
+use super::meter::Meter;
 use super::occupancy::{Admission, Occupancy, Reason, Stage};
 use super::owed::{Audience, Note};
 use super::pins::Pins;
@@ -43,6 +44,7 @@ pub struct Backend {
     /// If the server is a transaction pooler.
     pub(super) pooler: Option<Pooler>,
     pub(super) occupancy: Occupancy,
+    pub(super) meter: Meter,
     /// The start of its client's latest statement.
     pub(super) statement: Vec<u8>,
     /// Something has made it unfit for any other client.
@@ -97,6 +99,7 @@ impl Backend {
             sequences: Sequences::default(),
             pooler,
             occupancy: Occupancy::default(),
+            meter: Meter::default(),
             statement: Vec::new(),
             is_spoiled: false,
             pid,
@@ -183,6 +186,7 @@ impl Backend {
     /// was to get.
     pub fn vacate(&mut self) -> Option<PgError> {
         self.statement.clear();
+        self.meter.vacate();
         self.prepared.drop_aliases();
         self.settings.vacate();
         self.marks.vacate();
@@ -325,6 +329,7 @@ impl Backend {
     /// Takes the word of a lock scan since which it has run nothing.
     pub fn settle_locks(&mut self, held: bool) {
         self.occupancy.holdings.settle(if held { Pins::LOCK } else { Pins::empty() });
+        self.meter.attribute_pins(&self.occupancy.holdings);
     }
 
     /// Asks a backend that no client has whether it holds anything. Its settings are reset by the cleanup to follow.
@@ -435,6 +440,20 @@ impl Backend {
     /// Whether a cancel would let a later request commit without the one before it, such as a write without its lock.
     pub fn has_pipelined_writes(&self) -> bool {
         self.may_have_committed() && self.pipeline.requests() > 1
+    }
+
+    // What its statements cost.
+
+    /// Its next statement has waited this long in pgpin.
+    #[inline]
+    pub fn note_wait(&mut self, waited: Duration) {
+        self.meter.note_wait(waited);
+    }
+
+    /// The connection is lost, and with it the statement that it was running.
+    pub fn count_loss(&mut self, env: &mut Env<'_>) {
+        self.meter.skip(1);
+        self.meter.settle(self.occupancy.stage == Stage::Convoy, env);
     }
 
     // The state of the exchange.

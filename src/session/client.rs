@@ -6,19 +6,21 @@ use super::analysis::Analysis;
 use super::begin::EarlyBegin;
 use super::changes::Overlay;
 use super::channels::Channels;
-use super::env::Env;
+use super::env::{Env, Report};
 use super::marks::{Need, Observer, OwnMarks};
 use super::message::Message;
+use super::meter::count_answered;
 use super::pooler::has_untracked_settings;
 use super::prologue::Prologue;
 use super::rules::Rules;
 use super::sequences::SequenceUse;
 use super::settings::{Settings, outdated};
 use super::statements::Statements;
+use super::tally::Outcome;
 use crate::sql::{Catalog, Effects, Hints, Memory, mentioned_settings};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind, Parse};
-use crate::wire::{Params, PgError};
+use crate::wire::{HEADER_LEN, Params, PgError, Tag};
 
 /// How many names of settings a session remembers from its DDL, the latest first.
 const MAX_DDL_NAMES: usize = 64;
@@ -175,6 +177,30 @@ impl Session {
     /// How many bytes of the input belong to a message that has been begun.
     pub fn carry_over(&self) -> usize {
         self.dropping as usize
+    }
+
+    /// The text of the statement with which `input` begins, as far as it has arrived.
+    pub fn next_statement<'a>(&'a self, input: &'a [u8]) -> Option<&'a [u8]> {
+        let mut fields = input.get(HEADER_LEN..).filter(|_| self.dropping == 0)?.split(|&byte| byte == 0);
+        match Tag(input[0]) {
+            frontend::QUERY => fields.next(),
+            frontend::PARSE => fields.nth(1),
+            frontend::BIND => self.statements.get(fields.nth(1)?).map(|statement| statement.text()),
+            _ => None,
+        }
+    }
+
+    /// pgpin answers this message with an error of its own, after it has `waited`.
+    pub(super) fn count_refusal(&mut self, message: Message<'_>, error: &PgError, waited: Duration, env: &mut Env<'_>) {
+        // A long text has been analysed by now, and its analysis is kept.
+        let kept = self.head.as_ref().map(|head| head.hints.shape);
+        let label = self.next_statement(message.frame).map(|text| {
+            let shape =
+                kept.unwrap_or_else(|| Analysis::new(text, &[], self.settings.dialect(), env.catalog).hints.shape);
+            let outcome = Outcome { has_failed: true, queued: waited, ..Outcome::default() };
+            count_answered((shape, text), &outcome, &self.settings, env)
+        });
+        env.log.reports.push(Report::Error(error.clone(), label));
     }
 
     pub(super) fn note_volatile_writes(&mut self) {

@@ -1,6 +1,7 @@
 //! A client with no backend: what pgpin can answer itself, what needs a backend, and how that is refused.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::begin::EarlyBegin;
 use super::client::{Session, Skip, Unsent};
@@ -8,7 +9,9 @@ use super::env::Env;
 use super::intent::Intent;
 use super::marks::Need;
 use super::message::{Message, bind_of, ride_len};
+use super::meter::count_answered;
 use super::statements::Statement;
+use super::tally::Outcome;
 use crate::sql::{Effects, Traits, Verb, reset_tags};
 use crate::wire::backend;
 use crate::wire::frontend::{self, Bind, Parse, Target};
@@ -112,18 +115,21 @@ impl Session {
         Ok((at, Served::All))
     }
 
-    /// Answers the first request of `input` with an error, and says how much of it has been dealt with.
+    /// Answers the first request of `input` with an error after it has `waited`, and says how much of it has been dealt
+    /// with.
     pub fn refuse(
         &mut self,
         input: &[u8],
         error: &PgError,
+        waited: Duration,
         out: &mut Vec<u8>,
-        env: &Env<'_>,
+        env: &mut Env<'_>,
     ) -> Result<usize, PgError> {
         let mut at = 0;
         let is_request = |message: &Message<'_>| !matches!(message.tag, frontend::SYNC | frontend::TERMINATE);
         let Some(message) = self.next_message(input, &mut at, env)?.filter(is_request) else { return Ok(at) };
         error.put(out, Severity::Error);
+        self.count_refusal(message, error, waited, env);
         self.fail_transaction();
         self.refuse_batch(message, env.catalog);
         self.note_failed(message);
@@ -202,10 +208,10 @@ impl Session {
         Ok(Some(look(&Intent::new(self.head_hints(text, types, env.catalog), text, bind), runs)))
     }
 
-    fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &Env<'_>) -> bool {
+    fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &mut Env<'_>) -> bool {
         let hints = self.head_hints(text, &[], env.catalog);
         let (first, lone, begin) = (hints.first, hints.lone, EarlyBegin::of(hints));
-        let only_resets = hints.traits.contains(Traits::ONLY_RESETS);
+        let (only_resets, shape) = (hints.traits.contains(Traits::ONLY_RESETS), hints.shape);
         match (first, lone, self.transaction) {
             (.., Unsent::Moved) => return false,
             (Verb::Other, _, Unsent::None | Unsent::Begun(_)) if !only_resets => return false,
@@ -228,6 +234,8 @@ impl Session {
             }
             _ => return false,
         }
+        let has_failed = self.transaction == Unsent::Failed && first != Verb::Empty;
+        count_answered((shape, text), &Outcome { has_failed, ..Outcome::default() }, &self.settings, env);
         self.statements.remove(b"");
         self.put_ready(out);
         true
@@ -266,6 +274,9 @@ impl Session {
                 frontend::DESCRIBE => put_frame(out, backend::NO_DATA, |_| {}),
                 _ => backend::put_command_complete(out, begin.tag()),
             }
+        }
+        if let Some(statement) = self.statements.get(bind.statement) {
+            count_answered(statement.kind(), &Outcome::default(), &self.settings, env);
         }
         self.transaction = Unsent::Begun(begin.with_portal(true));
         Some(batch.len())

@@ -1,15 +1,19 @@
 //! What the core is given for one call, and what it reports back.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use super::channels::Channels;
 use super::locks::KeySource;
 use super::pins::Pins;
+use super::queries::{Label, Queries};
 use super::rules::Rules;
 use super::signal::Signal;
 use super::statements::KnownStatements;
+use super::tally::Outcome;
 use crate::config::Timeout;
 use crate::sql::{Catalog, Change, Effects};
+use crate::wire::PgError;
 
 /// The world around one call into the core.
 pub struct Env<'a> {
@@ -26,6 +30,9 @@ pub struct Env<'a> {
 #[derive(Debug, Default)]
 pub struct Log {
     pub events: Vec<Event>,
+    pub reports: Vec<Report>,
+    /// What each statement has cost. It stays here, and grows up to a bound.
+    pub statements: Queries,
     /// Queries that pgpin answered itself.
     pub queries: u64,
     pub client_parses: u64,
@@ -34,6 +41,14 @@ pub struct Log {
     pub state_checks: u64,
     pub replays: u64,
     pub refused_locks: u64,
+}
+
+/// What an operator should hear of a client's statement.
+#[derive(Debug)]
+pub enum Report {
+    /// The client has been given this error of pgpin's.
+    Error(PgError, Option<Arc<Label>>),
+    Slow(Arc<Label>, Outcome),
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -20,6 +20,7 @@
 //! | `listening`, `channels` | moving a listener's channels between its backend and the shared connection |
 //! | `signal` | `pg_cancel_backend` and `pg_terminate_backend` of a client's pid |
 //! | `pooler` | what changes behind a transaction pooler |
+//! | `meter`, `queries`, `tally` | what each call of a statement costs; the table of statements; their sums |
 //! | `cleanup` | what happens when a client vanishes |
 
 mod analysis;
@@ -41,6 +42,7 @@ mod listening;
 mod locks;
 mod marks;
 mod message;
+mod meter;
 mod occupancy;
 mod owed;
 mod pins;
@@ -49,6 +51,7 @@ mod plans;
 mod pooler;
 mod prepared;
 mod prologue;
+mod queries;
 mod quote;
 mod receive;
 mod replay;
@@ -60,6 +63,7 @@ mod signal;
 mod start;
 mod statements;
 mod submit;
+mod tally;
 mod timers;
 mod unresolved;
 mod waits;
@@ -70,15 +74,17 @@ pub use channels::{Channels, listen_sql};
 pub use cleanup::Cleanup;
 pub use client::Session;
 pub use detached::{Offer, Ride, Served, Want};
-pub use env::{Env, Event, Log};
+pub use env::{Env, Event, Log, Report};
 pub use listening::Marker;
 pub use locks::{Hold, KeySource, LockKey};
 pub use message::has_terminate;
 pub use pins::{Pins, STATEFUL};
+pub use queries::{Entry, Label, PoolName, Queries};
 pub use quote::show_duration;
 pub use receive::{Heard, Recipient};
 pub use rules::{DEFERRABLE, IdleKind, IdleLimits, Rules};
 pub use signal::Signal;
 pub use start::Stop;
 pub use statements::KnownStatements;
+pub use tally::{Outcome, Tally};
 pub use waits::{AwaitedLock, WAIT_LIMITS};

@@ -76,6 +76,19 @@ impl Owed {
         matches!(self.message, frontend::SYNC | frontend::QUERY | frontend::FUNCTION_CALL)
     }
 
+    /// Whether it runs a statement of the client's.
+    pub fn is_call(&self) -> bool {
+        matches!(self.note, Note::Run(_))
+    }
+
+    /// The client's statement that it parses or binds.
+    pub fn statement(&self) -> Option<&Statement> {
+        match &self.note {
+            Note::Parsed(statement) | Note::Copied(statement) | Note::Bound(statement) => Some(statement),
+            _ => None,
+        }
+    }
+
     pub fn is_forwarded(&self) -> bool {
         let is_own = matches!(&self.note, Note::Run(Run { watch: Some(watch), .. }) if watch.is_swallowing());
         self.audience == Audience::Client && !is_own

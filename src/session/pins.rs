@@ -81,6 +81,17 @@ impl Pins {
         "session_mode",
     ];
 
+    /// The kinds of state that a statement with these effects may leave.
+    #[inline]
+    pub(super) fn taken_by(effects: Effects) -> Self {
+        if !effects.intersects(STATEFUL) {
+            return Self::empty();
+        }
+        let others = [(Self::SETTING, Effects::SET_COMPUTED), (Self::OPAQUE, Effects::OPAQUE)];
+        let kinds = KINDS.into_iter().map(|(pin, takes, _)| (pin, takes)).chain(others);
+        kinds.filter(|&(_, takes)| effects.intersects(takes)).map(|(pin, _)| pin).collect()
+    }
+
     /// The positions of these reasons in [`NAMES`](Self::NAMES).
     pub fn indices(self) -> impl Iterator<Item = usize> {
         self.iter().map(|pin| pin.bits().trailing_zeros() as usize)

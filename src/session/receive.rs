@@ -6,7 +6,7 @@ use super::backend::Backend;
 use super::channels::Channels;
 use super::check::{Answers, Subject};
 use super::client::{Session, Skip, Unsent};
-use super::env::{Env, Event};
+use super::env::{Env, Event, Report};
 use super::errors::{as_timeout, changed_result_type, foreign_mark, lost_session, with_own_name, with_own_position};
 use super::locks::{Hold, read_verdict};
 use super::message::violation;
@@ -99,8 +99,13 @@ impl Backend {
             };
             at += frame.len();
             let verdict = self.hear(header.tag, &frame[HEADER_LEN..], peers).inspect_err(|_| self.is_spoiled = true)?;
-            if self.pipeline.settle() {
+            let is_drained = self.pipeline.settle();
+            if is_drained {
                 self.occupancy.note_drained(peers.env.now);
+            }
+            if is_drained || header.tag == backend::READY || self.meter.is_full() {
+                self.meter.settle(peers.client.is_none() && self.occupancy.stage == Stage::Convoy, peers.env);
+                self.meter.attribute_pins(&self.occupancy.holdings);
             }
             match verdict {
                 Verdict::Forward => peers.relay(frame),
@@ -185,10 +190,17 @@ impl Backend {
                 false
             }
             (backend::COMMAND_COMPLETE, frontend::QUERY | frontend::EXECUTE) => {
-                forward &= self.hear_complete(&mut owed, Fields(body).str()?, peers);
+                let command = Fields(body).str()?;
+                if forward {
+                    self.meter.hear_complete(command);
+                }
+                forward &= self.hear_complete(&mut owed, command, peers);
                 owed.message == frontend::EXECUTE
             }
             (backend::EMPTY_QUERY | backend::PORTAL_SUSPENDED, frontend::EXECUTE) => {
+                if tag == backend::PORTAL_SUSPENDED && forward {
+                    self.meter.hear_suspended();
+                }
                 // A statement that surely defines a setting has done so by its first row.
                 let defines = owed.watch().map(|watch| std::mem::take(&mut watch.defines));
                 defines.iter().flatten().for_each(|name| self.define(name, peers));
@@ -223,6 +235,8 @@ impl Backend {
         };
         if !completes {
             self.pipeline.put_back(owed);
+        } else if owed.is_call() {
+            self.meter.end();
         }
         Ok(if forward { Verdict::Forward } else { Verdict::Swallow })
     }
@@ -256,6 +270,8 @@ impl Backend {
             return self.refuse(changed_result_type());
         }
         peers.tell(|out| changed_result_type().put(out, Severity::Error));
+        peers.env.log.reports.push(Report::Error(changed_result_type(), self.meter.current()));
+        self.meter.fail();
         self.pipeline.silence_batch();
     }
 
@@ -380,6 +396,7 @@ impl Backend {
         self.pooler.iter_mut().for_each(Pooler::hear_error);
         self.occupancy.hear_error();
         let (is_cancel, mut is_told) = (error.code() == SqlState::QUERY_CANCELED, owed.audience != Audience::Private);
+        let mut is_own = false;
         let guarded = match &owed.note {
             Note::Chore(chore) => Some(chore),
             Note::Run(Run { watch: Some(watch), .. }) if watch.is_swallowing() => watch.chores().next(),
@@ -387,6 +404,7 @@ impl Backend {
         };
         if let (Some(Chore::Guard(name)), SqlState::UNDEFINED_OBJECT) = (guarded, error.code()) {
             error = foreign_mark(format_args!("The setting \"{}\" was made here", name.escape_ascii()));
+            is_own = true;
             self.marks.note_refusal();
         }
         match &mut owed.note {
@@ -411,7 +429,7 @@ impl Backend {
             _ => {}
         }
         if let Some(reason) = self.occupancy.cancel_reason.take().filter(|_| is_cancel) {
-            error = *reason;
+            (error, is_own) = (*reason, true);
         }
         if let Some(watch) = owed.watch() {
             error = with_own_position(error, &watch.shifts);
@@ -419,11 +437,19 @@ impl Backend {
         if let Some(client) = peers.client.as_mut().filter(|_| is_told) {
             if let Some((timeout, explained)) = as_timeout(&error, &client.session.settings, client.timeouts) {
                 peers.env.log.events.push(Event::TimedOut(timeout));
-                error = explained;
+                (error, is_own) = (explained, true);
             }
             error.put_as_is(client.sink.buffer());
+            if is_own {
+                peers.env.log.reports.push(Report::Error(error, self.meter.current()));
+            }
         }
         if owed.ends_with_ready() {
+            match owed.message {
+                frontend::SYNC => self.meter.fail_commit(),
+                _ if owed.is_call() => self.meter.fail(),
+                _ => {}
+            }
             if let Some(watch) = owed.watch() {
                 self.undo_run(watch);
             }
@@ -454,6 +480,11 @@ impl Backend {
     /// After an error in an extended query, Postgres answers nothing up to the next Sync.
     fn skip_to_sync(&mut self, failed: Owed, peers: &mut Peers<'_, '_>) {
         let skipped = self.pipeline.skip_to_sync();
+        let calls = skipped.iter().chain([&failed]).filter(|owed| owed.is_call()).count();
+        self.meter.skip(calls);
+        if let (0, Some(statement), Some(client)) = (calls, failed.statement(), &peers.client) {
+            self.meter.fail_unsent(statement.kind(), &client.session.settings, peers.env);
+        }
         let lost_ready = skipped.iter().any(|owed| owed.ends_with_ready() && owed.audience == Audience::Client);
         if let (Note::Parsed(statement), Some(session)) = (&failed.note, peers.session()) {
             // Postgres drops the old unnamed statement before it parses the new one.
@@ -533,6 +564,9 @@ impl Backend {
 
     fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
         let is_last = self.pipeline.hear_ready(status);
+        if owed.is_call() {
+            self.meter.end();
+        }
         if status != Status::Idle && peers.env.rules.forbid_transactions && peers.client.is_some() {
             let message = "transaction blocks not allowed in statement pooling mode";
             return Err(PgError::verbatim(SqlState::PROTOCOL_VIOLATION, message));
@@ -591,6 +625,7 @@ impl Backend {
         }
         (occupancy.ddl, occupancy.prologue, occupancy.is_opening) = (None, None, false);
         occupancy.portals = Portals::default();
+        self.meter.end_transaction();
         occupancy.changes.overlay.end_transaction(occupancy.holdings.doubts().contains(Pins::SETTING));
         self.prepared.drop_aliases();
         self.pooler = self.pooler.take().map(|_| Default::default());

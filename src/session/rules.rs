@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::queries::PoolName;
 use super::quote::parse_duration;
 use crate::wire::Params;
 
@@ -12,6 +13,10 @@ pub const DEFERRABLE: &str = "default_transaction_deferrable";
 
 #[derive(Clone, Debug, Default)]
 pub struct Rules {
+    /// What its statements are counted under.
+    pub pool: Arc<PoolName>,
+    /// A statement that takes this long is reported.
+    pub slow_statement: Option<Duration>,
     /// The role that backends log in as.
     pub user: Box<str>,
     /// That role starts with a `role` setting of its own, so `SET ROLE NONE` is a change.

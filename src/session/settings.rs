@@ -29,6 +29,8 @@ pub(super) struct Settings {
     dialect: Dialect,
     /// A hash of the settings that decide what a statement's text means.
     context: u64,
+    /// A hash of `application_name`.
+    application: u32,
     /// A backend's idle timers hold the lease, so the client's own values are never replayed.
     startup_idle: IdleLimits,
     idle: IdleLimits,
@@ -50,6 +52,7 @@ impl Settings {
             reported,
             dialect: Dialect::default(),
             context: 0,
+            application: 0,
             startup_idle: idle,
             idle,
         };
@@ -79,6 +82,10 @@ impl Settings {
 
     pub fn context(&self) -> u64 {
         self.context
+    }
+
+    pub fn application(&self) -> u32 {
+        self.application
     }
 
     pub fn idle(&self) -> IdleLimits {
@@ -200,6 +207,7 @@ impl Settings {
         let mut hasher = FixedState::default().build_hasher();
         REPORTED_CONTEXT.map(reported).hash(&mut hasher);
         UNREPORTED_CONTEXT.map(|name| self.current.get(name)).hash(&mut hasher);
+        self.application = FixedState::default().hash_one(reported("application_name")) as u32;
         self.context = hasher.finish();
     }
 }

@@ -107,6 +107,11 @@ impl Statement {
         &self.definition[..self.text_len]
     }
 
+    /// What its calls are counted under: the lexer's hash of its text, and that text.
+    pub fn kind(&self) -> (u64, &[u8]) {
+        (self.analysis.hints.shape, self.text())
+    }
+
     /// The parameter types: as Postgres resolved them, once that is known.
     pub fn types(&self) -> &[u8] {
         self.shape.get().map_or(&self.definition[self.text_len + 1..], |shape| &shape.types)

@@ -35,6 +35,9 @@ impl Backend {
         out: &mut dyn Sink,
         env: &mut Env<'_>,
     ) -> Result<(usize, Stop), PgError> {
+        if !self.pipeline.is_running() {
+            self.meter.restart(env.now);
+        }
         let mut at = 0;
         loop {
             let is_in_bulk = |backend: &Self| backend.pipeline.unsent() > 0 || backend.pipeline.is_copying();
@@ -61,7 +64,10 @@ impl Backend {
                     Writer::new(&mut self.pipeline, out).await_answers();
                     return Ok((at, Stop::Stalled));
                 }
-                Err(Halt::Fail(error)) => self.fail_message(session, message, error, out),
+                Err(Halt::Fail(error)) => {
+                    session.count_refusal(message, &error, self.meter.take_wait(), env);
+                    self.fail_message(session, message, error, out);
+                }
                 Err(Halt::Refuse(error)) => self.refuse_message(session, message, error, out, env),
                 Err(Halt::Fatal(error)) => return Err(error),
             }
@@ -135,6 +141,8 @@ impl Backend {
             return Err(halt);
         }
         let (mut run, splices) = self.start(session, &intent, &[], out, env);
+        let call = self.meter.call(&intent, &self.occupancy.holdings, &session.settings, env);
+        self.meter.send(call);
         stop_idle_timer(message, out.buffer());
         match splices.is_empty() {
             true => out.relay(message.frame),
@@ -165,6 +173,7 @@ impl Backend {
         self.clear();
         self.admit(session, &intent, false, out, env)?;
         let (run, _) = self.start(session, &intent, &[], out, env);
+        self.meter.send_function_call(&session.settings, env);
         out.relay(message.frame);
         self.pipeline.owe_request(message.tag, Note::Run(run));
         Ok(())
@@ -234,7 +243,10 @@ impl Backend {
             }
             let effects = Effects::UNKNOWN | Effects::IMPURE;
             let hints = Hints { effects, first: Verb::Other, lone: true, ..Hints::default() };
-            let (run, _) = self.start(session, &Intent::new(&hints, b"", Some(bind)), &[], out, env);
+            let intent = Intent::new(&hints, b"", Some(bind));
+            let (run, _) = self.start(session, &intent, &[], out, env);
+            let call = self.meter.call(&intent, &self.occupancy.holdings, &session.settings, env);
+            self.meter.bind(bind.portal, call);
             self.send_bind(bind, message, run, out, env);
             self.pipeline.owe(frontend::BIND, Audience::Client, Note::None);
             return Ok(());
@@ -254,6 +266,8 @@ impl Backend {
         let copy = self.prepared.ensure_copy(&statement, on_mismatch, &session.settings, writer, env);
         let copy = copy.ok_or(Halt::AwaitAnswers)?;
         let (mut run, splices) = self.start(session, &intent, statement.types(), out, env);
+        let call = self.meter.call(&intent, &self.occupancy.holdings, &session.settings, env);
+        self.meter.bind(bind.portal, call);
         let name = match splices.for_portal(&mut run) {
             Some(text) => {
                 Writer::new(&mut self.pipeline, out).scratch(text.as_bytes(), statement.types(), Purpose::Prefix)
@@ -276,8 +290,17 @@ impl Backend {
         env.log.binds += 1;
     }
 
-    fn submit_execute(&mut self, session: &Session, message: Message<'_>, out: &mut dyn Sink, env: &Env<'_>) -> Step {
-        let mut run = self.occupancy.portals.take(Fields(message.body()).str()?);
+    fn submit_execute(
+        &mut self,
+        session: &Session,
+        message: Message<'_>,
+        out: &mut dyn Sink,
+        env: &mut Env<'_>,
+    ) -> Step {
+        let mut fields = Fields(message.body());
+        let (portal, limit) = (fields.str()?, fields.i32().unwrap_or(0));
+        self.meter.execute(portal, limit.max(0) as u32, &session.settings, env);
+        let mut run = self.occupancy.portals.take(portal);
         let (sequel, needs_answer) = (run.take_sequel(), run.needs_answer());
         // Its Bind may have been answered long ago.
         if run.watch.as_ref().is_some_and(|watch| watch.frees_names) {
@@ -437,13 +460,14 @@ impl Backend {
         message: Message<'_>,
         error: PgError,
         out: &mut dyn Sink,
-        env: &Env<'_>,
+        env: &mut Env<'_>,
     ) {
         let may_begin = self.pipeline.status() == Status::Idle && !self.pipeline.is_enclosed();
         let mut opens = |text| session.head_hints(text, &[], env.catalog).effects.contains(Effects::OPENS);
         if message.tag == frontend::QUERY && may_begin && message.text().is_ok_and(&mut opens) {
             Writer::new(&mut self.pipeline, out).internal(Internal::Begin, &[], Purpose::Prefix);
         }
+        session.count_refusal(message, &error, self.meter.take_wait(), env);
         session.note_failed(message);
         session.end_move();
         self.fail_message(session, message, error, out);

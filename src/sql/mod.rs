@@ -9,6 +9,7 @@ mod key;
 mod lexer;
 mod memory;
 mod mentions;
+mod normal;
 mod redact;
 mod scan;
 pub mod settings;
@@ -24,5 +25,6 @@ pub use hints::{
 pub use lexer::{Quoting, Token, TokenKind, Tokens, tokens};
 pub use memory::{CustomNames, FunctionId, Library, Memory};
 pub use mentions::{mentioned_settings, mentions_number};
+pub use normal::{Normal, normalize};
 pub use redact::redact;
 pub use scan::{analyze, first_statement_end, reset_tags};

@@ -16,6 +16,7 @@ mod http;
 mod incidents;
 mod page;
 mod protocol;
+mod queries;
 
 use std::collections::BTreeMap;
 

@@ -85,7 +85,7 @@ fn the_queue_timeout_is_an_error_after_which_the_connection_works() {
         assert!(error.message().starts_with("pgpin:") && error.to_string().contains("queue"), "{error}");
     }
     assert!(world.counter("wait_micros") >= 5 * 400_000, "the waits that timed out are not counted");
-    world.pgpin().wait_for_log("queue timeout");
+    world.pgpin().wait_for_log("no backend within queue");
     crowd.vacate_other_than("");
     assert_eq!(client.sql("SELECT count(*) || current_setting('app.tenant') FROM t"), "042");
     client.ask(&[parse("s", "SELECT 1"), sync()]).ok();

@@ -8,7 +8,7 @@ use super::roster::Member;
 use super::wait::{Goal, Wait, is_in};
 use crate::admin::{Admin, ProcessCommand, Reply, Shutdown};
 use crate::config::CONSOLE_DATABASES;
-use crate::server::{ClientId, Command, Scope, Shared};
+use crate::server::{ClientId, Command, Scope, Shared, costs};
 use crate::wire::{PgError, SqlState};
 
 /// Begins the action, and returns what is left to wait for.
@@ -32,6 +32,10 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
                     .detail(reason)
                     .hint("The old configuration is still in effect.")
             })?;
+            None
+        }
+        Action::ResetQueries => {
+            costs::reset(shared).await;
             None
         }
         Action::Pause(database) => {
@@ -80,6 +84,7 @@ pub fn tag(action: &Action) -> &'static str {
     match action {
         Action::Set { .. } => "SET",
         Action::Reload => "RELOAD",
+        Action::ResetQueries => "RESET",
         Action::Pause(_) => "PAUSE",
         Action::Resume(_) => "RESUME",
         Action::Reconnect(_) => "RECONNECT",
@@ -109,6 +114,7 @@ fn target(action: &Action) -> Option<String> {
         Action::Set { name, .. } | Action::Disable(name) | Action::Enable(name) => Some(name.clone()),
         Action::KillClient(id) => Some(id.to_string()),
         Action::Shutdown(mode) => Some(format!("{mode:?}")),
+        Action::ResetQueries => Some("QUERIES".into()),
         Action::Reload => None,
     }
 }

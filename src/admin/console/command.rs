@@ -1,6 +1,7 @@
 //! The console's language: PgBouncer's commands and pgpin's own.
 
 use crate::admin::Shutdown;
+use crate::server::costs::Grouping;
 use crate::sql::{Dialect, Token, TokenKind, redact, tokens};
 use crate::wire::{PgError, SqlState};
 
@@ -29,6 +30,7 @@ pub enum Command {
 pub enum Action {
     Set { name: String, value: String },
     Reload,
+    ResetQueries,
     Pause(Option<String>),
     Resume(Option<String>),
     Reconnect(Option<String>),
@@ -43,6 +45,7 @@ pub enum Action {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum View {
     Activity,
+    Queries(Grouping),
     Hosts,
     Capacity,
     Locks,
@@ -73,8 +76,9 @@ pub enum View {
 }
 
 impl View {
-    pub const NAMED: [(&'static str, Self); 27] = [
+    pub const NAMED: [(&'static str, Self); 28] = [
         ("ACTIVITY", Self::Activity),
+        ("QUERIES", Self::Queries(Grouping::ApplicationAndStatement)),
         ("HOSTS", Self::Hosts),
         ("CAPACITY", Self::Capacity),
         ("LOCKS", Self::Locks),
@@ -125,6 +129,9 @@ fn statement(tokens: &[Token<'_>]) -> Result<Command, PgError> {
     if verb.is("set") {
         return set(rest).ok_or_else(invalid);
     }
+    if let Some(command) = phrase(tokens) {
+        return Ok(command);
+    }
     let argument = match rest {
         [] => None,
         _ => Some(value(rest).filter(|name| !name.is_empty()).ok_or_else(invalid)?),
@@ -156,6 +163,19 @@ fn statement(tokens: &[Token<'_>]) -> Result<Command, PgError> {
         _ => return Err(invalid()),
     };
     Ok(Command::Act(action))
+}
+
+/// The commands that are several fixed words.
+fn phrase(tokens: &[Token<'_>]) -> Option<Command> {
+    let phrases = [
+        ("show queries by application", Command::Show(View::Queries(Grouping::Application))),
+        ("show queries by statement", Command::Show(View::Queries(Grouping::Statement))),
+        ("reset queries", Command::Act(Action::ResetQueries)),
+    ];
+    let is_said = |phrase: &str| {
+        phrase.split(' ').count() == tokens.len() && phrase.split(' ').zip(tokens).all(|(word, token)| token.is(word))
+    };
+    phrases.into_iter().find_map(|(phrase, command)| is_said(phrase).then_some(command))
 }
 
 fn show(name: &str) -> Option<Command> {

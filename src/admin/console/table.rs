@@ -157,6 +157,7 @@ cells! {
     i32 => INT4, |number| Some(Value::Int4(number));
     usize => INT4, |number| number.try_into().ok().map(Value::Int4);
     i64 => INT8, |number| Some(Value::Int8(number));
+    f64 => FLOAT8, |number| Some(Value::Float8(number));
     u64 => NUMERIC, |number| Some(Value::Numeric(number));
     Duration => FLOAT8, |time| Some(Value::Float8(time.as_millis() as f64 / 1000.0));
 }

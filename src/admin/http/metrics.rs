@@ -101,6 +101,8 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, labelled: &mu
     let timeouts = ("timeout", &Timeout::ALL.map(Timeout::name)[..]);
     page.split(MetricType::COUNTER, "timeouts_total", "Timeouts that fired.", timeouts, |pool| &pool.stats.timeouts);
 
+    let help = "How long queries took once they had a backend.";
+    page.histogram("query_duration_seconds", help, |stats| &stats.query_duration);
     page.histogram("queue_wait_seconds", "How long clients waited for a backend.", |stats| &stats.queue_wait);
     page.histogram("pin_duration_seconds", "How long pins lasted.", |stats| &stats.pin_duration);
 

@@ -106,7 +106,8 @@ impl<H: Host> Relay<H> {
         let asked_at = self.table.clients[key].since();
         if has_awaited_lock && matches!(request.claim, Claim::Waits(_)) {
             // That time was spent on the lock, and says nothing about the queue.
-            self.table.clients[key].restart_clock(self.table.now);
+            let waited = self.table.clients[key].restart_clock(self.table.now);
+            self.table.servers[backend].core_mut().note_wait(waited);
         }
         self.note_assignment(key, backend);
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
@@ -131,6 +132,7 @@ impl<H: Host> Relay<H> {
         let (client, server) = (&mut self.table.clients[client], &mut self.table.servers[backend]);
         let waited = client.assign(server.origin().server, self.table.now);
         server.note_client(client.id());
+        server.core_mut().note_wait(waited);
         let stats = &mut self.table.pools[server.pool()].stats;
         stats.add(Count::Assignments, 1);
         stats.add_wait(waited);

@@ -263,9 +263,9 @@ impl<H: Host> Client<H> {
     }
 
     /// Answers its first request with an error.
-    pub(super) fn refuse(&mut self, error: &PgError, env: &Env<'_>) -> Result<(), PgError> {
-        self.since = env.now;
-        let consumed = self.session.refuse(self.unread.bytes(), error, self.socket.buffer(), env)?;
+    pub(super) fn refuse(&mut self, error: &PgError, env: &mut Env<'_>) -> Result<(), PgError> {
+        let waited = self.restart_clock(env.now);
+        let consumed = self.session.refuse(self.unread.bytes(), error, waited, self.socket.buffer(), env)?;
         self.consume(consumed);
         self.socket.flush();
         Ok(())

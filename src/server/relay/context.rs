@@ -51,6 +51,7 @@ impl<H: Host> Context<H> {
     /// Adds what the core has counted to the statistics.
     #[inline]
     pub(super) fn tally(&mut self, log: &mut Log) {
+        self.stats.query_duration.buckets[0] += log.queries;
         for (count, amount) in [
             (Count::Queries, &mut log.queries),
             (Count::ClientParses, &mut log.client_parses),

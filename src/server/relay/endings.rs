@@ -49,7 +49,9 @@ impl<H: Host> Relay<H> {
 
     /// Answers the first request of an idle client by an error.
     pub(super) fn answer_with(&mut self, client: ClientKey, error: &PgError) {
-        match self.table.with_client(client, |client, env| client.refuse(error, env)) {
+        let refused = self.table.with_client(client, |client, env| client.refuse(error, env));
+        self.table.report(self.table.clients[client].pool(), Some(client));
+        match refused {
             Ok(()) => self.resumed.push(client),
             Err(error) => self.end_client(client, error),
         }
@@ -202,6 +204,8 @@ impl<H: Host> Relay<H> {
     }
 
     pub(super) fn drop_server(&mut self, backend: BackendKey, reason: String, is_orphan: bool) {
+        self.table.with_server(backend, |_, core, _, env| core.count_loss(env));
+        self.table.report(self.table.servers[backend].pool(), None);
         let is_orphan = is_orphan && self.table.servers[backend].terms.policy.keeps_backend;
         self.remove_server(backend, |_, member| Fate::Drop { reason, permit: member.into_permit(), is_orphan });
     }

@@ -7,7 +7,8 @@ use bytes::Bytes;
 
 use crate::config::Timeouts;
 use crate::pool::Capacity;
-use crate::session::{KnownStatements, Session};
+use crate::server::ClientId;
+use crate::session::{KnownStatements, Report, Session};
 use crate::sql::{Catalog, Change};
 use crate::wire::{PgError, Sink};
 
@@ -23,6 +24,9 @@ pub trait Host: Sized {
 
     /// The server has ended one of the pool's backends with this error.
     fn note_fatal(source: &Self::Source, error: &PgError);
+
+    /// There is something to log about a statement. Its client may have left.
+    fn report(_report: Report, _client: Option<(ClientId, &Self::Client)>, _source: &Self::Source) {}
 }
 
 /// The writing side of a connection. What is put in its buffer waits until it is flushed.

@@ -48,6 +48,7 @@ pub use self::terms::{Policy, Terms};
 pub use self::uploads::UploadBudget;
 use super::Count;
 use crate::pool::{BackendKey, ClientKey, Dial, Member, PoolKey, Reach, Scheduler, Worklist};
+use crate::session::Queries;
 
 pub struct Relay<H: Host> {
     scheduler: Scheduler,
@@ -179,6 +180,11 @@ impl<H: Host> Relay<H> {
 
     pub fn contexts(&self) -> impl Iterator<Item = (PoolKey, &Context<H>)> {
         self.table.pools.iter()
+    }
+
+    /// What the statements of all its pools have cost.
+    pub fn queries(&mut self) -> &mut Queries {
+        &mut self.table.log.statements
     }
 
     /// Has a backend forget the clients that it served before the audit's last period.

@@ -9,7 +9,8 @@ use super::context::Context;
 use super::host::{Host, Socket, Source};
 use super::server::Server;
 use crate::pool::{BackendKey, Claim, ClientKey, Mode, PINNING, PoolKey, Request, Sessions};
-use crate::session::{AwaitedLock, Backend, Env, Fit, Log, Session, Want};
+use crate::server::Count;
+use crate::session::{AwaitedLock, Backend, Env, Fit, Log, Report, Session, Want};
 use crate::sql::Effects;
 
 /// Either end of a relayed connection.
@@ -71,6 +72,17 @@ impl<H: Host> Table<H> {
         let result = call(&mut self.clients, core, socket, &mut context.env(terms, self.now, &mut self.log));
         context.tally(&mut self.log);
         result
+    }
+
+    /// Passes on what the core has just reported of a client's statements.
+    pub fn report(&mut self, pool: PoolKey, client: Option<ClientKey>) {
+        let (context, client) = (&mut self.pools[pool], client.and_then(|client| self.clients.get(client)));
+        for report in self.log.reports.drain(..) {
+            context
+                .stats
+                .add(if matches!(report, Report::Slow(..)) { Count::SlowStatements } else { Count::Errors }, 1);
+            H::report(report, client.map(|client| (client.id(), &client.info)), &context.source);
+        }
     }
 
     /// What to ask the scheduler for, on behalf of a client whose next request is `want`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::config::{Config, LoadBalance, PoolConfig, PoolMode, Timeout};
-use crate::session::{IdleLimits, Rules};
+use crate::session::{IdleLimits, PoolName, Rules};
 use crate::upstream::{Kind, Profile};
 
 #[derive(Default)]
@@ -50,6 +50,8 @@ impl Terms {
     pub fn new(config: &Config, pool: &PoolConfig, profile: Option<Arc<Profile>>) -> Self {
         let policy = Policy::new(profile.as_ref().map_or(Kind::Direct, |it| it.kind), pool.mode, pool.url.load_balance);
         let mut rules = Rules {
+            pool: Arc::new(PoolName::new(&pool.database, &pool.user)),
+            slow_statement: config.log.slow_statement,
             user: pool.user.as_str().into(),
             forbid_transactions: pool.mode == PoolMode::Statement,
             ask_always: config.ask_always,

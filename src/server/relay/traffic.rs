@@ -269,10 +269,9 @@ impl<H: Host> Relay<H> {
         let client = &mut self.table.clients[key];
         client.socket.flush();
         let (took, stats) = (client.alight(self.table.now), &mut self.table.pools[client.pool()].stats);
-        for (count, time) in [(Count::Queries, Count::QueryMicros), (Count::Transactions, Count::TransactionMicros)] {
-            stats.add(count, 1);
-            stats.add_time(time, took);
-        }
+        stats.add_query(took);
+        stats.add(Count::Transactions, 1);
+        stats.add_time(Count::TransactionMicros, took);
         self.after_detach(key, false);
     }
 
@@ -281,9 +280,8 @@ impl<H: Host> Relay<H> {
     fn note_answer(&mut self, client: ClientKey, backend: BackendKey) {
         let (client, server, now) = (&mut self.table.clients[client], &mut self.table.servers[backend], self.table.now);
         let stats = &mut self.table.pools[server.pool()].stats;
-        stats.add(Count::Queries, 1);
         let phase = if server.core().is_running() { Phase::Running } else { Phase::Idle };
-        stats.add_time(Count::QueryMicros, client.turn(phase, now));
+        stats.add_query(client.turn(phase, now));
         if let Some(took) = server.note_answer(now) {
             stats.add(Count::Transactions, 1);
             stats.add_time(Count::TransactionMicros, took);
@@ -380,6 +378,9 @@ impl<H: Host> Relay<H> {
     /// Acts on what the core has reported of a backend.
     #[inline]
     fn take_events(&mut self, backend: BackendKey) {
+        if !self.table.log.reports.is_empty() {
+            self.table.report(self.table.servers[backend].pool(), self.scheduler.occupation(backend).client());
+        }
         while let Some(event) = self.table.log.events.pop() {
             let pool = self.table.servers[backend].pool();
             let context = &mut self.table.pools[pool];

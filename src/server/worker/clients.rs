@@ -13,7 +13,7 @@ use crate::config::{Config, PoolMode};
 use crate::pool::{ClientKey, ClientState, Mode};
 use crate::server::pools::{SESSION_DEFAULTS, session_default};
 use crate::server::relay::{Parting, Peer, Socket};
-use crate::server::{Arrival, ClientId, ClientPermit, Count, Pool, errors};
+use crate::server::{Arrival, ClientId, ClientPermit, Count, Pool, errors, throttle};
 use crate::session::{Pins, Session};
 use crate::wire::backend::{self, Status};
 use crate::wire::{Sink, put_frame};
@@ -144,6 +144,13 @@ pub fn log_parting(config: &Config, client: &Client, parting: &Parting, held: Pi
     if client.mode() == Mode::Internal || (!is_news && !tracing::enabled!(Level::DEBUG)) {
         return;
     }
+    let pool = client.info.permit.pool().config();
+    // Who has lost a lock or a transaction is always told.
+    if let (Parting::Ended(error), true) = (parting, held.is_empty() && !config.log.disconnections)
+        && !throttle::admits("client disconnected", Some(&pool), error.code())
+    {
+        return;
+    }
     let (reason, detail) = match parting {
         Parting::Goodbye => ("client said goodbye".into(), None),
         Parting::Vanished(reason) => (String::from(*reason), None),
@@ -151,7 +158,7 @@ pub fn log_parting(config: &Config, client: &Client, parting: &Parting, held: Pi
     };
     info!(
         id = client.id().0,
-        database = client.info.permit.pool().config().database,
+        database = pool.database,
         user = client.info.identity.user(),
         client = %client.info.identity.address,
         held = (!held.is_empty()).then(|| tracing::field::display(held)),

@@ -1,25 +1,20 @@
 //! What a worker keeps with each of the relay's clients, server connections and pools.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
-
-use tracing::warn;
 
 use super::conn::Conn;
 use super::identity::{ClientIdentity, Provenance};
 use super::lease::Lease;
+use super::reports;
 use super::stall::Stall;
 use crate::config::{PoolConfig, Timeouts};
 use crate::pool::Capacity;
 use crate::server::relay::{self, Host, Source};
 use crate::server::{BackendId, ClientId, ClientPermit, Pool, Shared, errors};
-use crate::session::{KnownStatements, Session};
+use crate::session::{KnownStatements, Report, Session};
 use crate::sql::{Catalog, Change};
 use crate::upstream::{Identity, PasswordId, password_revoked};
 use crate::wire::{PgError, SqlState};
-
-/// How often a pool logs that its clients time out in the queue.
-const TIMEOUT_LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 /// The host with real sockets and real servers.
 pub struct Live;
@@ -49,6 +44,10 @@ impl Host for Live {
         if error.code() == SqlState::ADMIN_SHUTDOWN {
             source.pool.upstream().note_terminated();
         }
+    }
+
+    fn report(report: Report, client: Option<(ClientId, &ClientInfo)>, source: &PoolSource) {
+        reports::log(&report, client.map(|(id, info)| (id, &info.identity)), &source.config);
     }
 }
 
@@ -89,7 +88,6 @@ pub struct PoolSource {
     pub stall: Stall,
     /// What the upstream was last told about the pool's having backends.
     is_active: bool,
-    timeout_logged_at: Option<Instant>,
     shared: Arc<Shared>,
 }
 
@@ -102,16 +100,7 @@ impl PoolSource {
             last_provenance: None,
             stall: Stall::default(),
             is_active: false,
-            timeout_logged_at: None,
             shared,
-        }
-    }
-
-    pub fn log_queue_timeout(&mut self, error: &PgError, now: Instant) {
-        if self.timeout_logged_at.is_none_or(|at| now >= at + TIMEOUT_LOG_INTERVAL) {
-            self.timeout_logged_at = Some(now);
-            let (config, detail) = (&self.config, error.field(b'D').map(String::from_utf8_lossy));
-            warn!(database = config.database, user = config.user, reason = %error, detail = detail.as_deref(), "queue timeout");
         }
     }
 

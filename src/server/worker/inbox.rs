@@ -41,6 +41,11 @@ impl Engine {
                 let _ = reply.send(!found.is_empty());
             }
             Message::Snapshot(scope, reply) => drop(reply.send(views::snapshot(&self.relay, scope))),
+            Message::Queries(reply) => drop(reply.send(self.relay.queries().read(self.this_round))),
+            Message::ResetQueries(reply) => {
+                *self.relay.queries() = Default::default();
+                let _ = reply.send(());
+            }
             Message::Wake(pool) => self.wake(&pool),
             Message::Call(client) => self.relay.scheduler_mut().call(client),
             Message::MakeRoom(worker, pool, cap) => self.make_room(worker, &pool, cap),

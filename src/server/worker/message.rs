@@ -10,6 +10,7 @@ use super::stall::Program;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
 use crate::server::listen::{News, Subscription};
 use crate::server::{Arrival, CancelKey, ClientId, Command, Pool, Scope, Snapshot};
+use crate::session::{Entry, Tally};
 use crate::upstream::Dialed;
 use crate::wire::PgError;
 
@@ -18,6 +19,8 @@ pub enum Message {
     Admit(Box<Arrival>),
     Cancel(CancelKey, oneshot::Sender<bool>),
     Snapshot(Scope, oneshot::Sender<Snapshot>),
+    Queries(oneshot::Sender<(Vec<Entry>, Tally)>),
+    ResetQueries(oneshot::Sender<()>),
     /// The pool is new, or something that the workers share of it has changed.
     Wake(Arc<Pool>),
     /// A client has reached the front of a lock's line.

@@ -14,6 +14,7 @@
 //! | `message`, `inbox` | what other threads ask |
 //! | `tick`, `timeouts`, `lease` | the limits on time |
 //! | `stall` | a pool that is blocked behind one of its own idle clients |
+//! | `reports` | the log of errors and slow statements |
 //! | `views`, `holders` | what others are shown; who is named when the queue times out |
 
 mod clients;
@@ -26,6 +27,7 @@ mod inbox;
 mod lease;
 mod message;
 mod pools;
+mod reports;
 mod stall;
 mod tasks;
 mod tick;

@@ -9,10 +9,9 @@ use super::timeouts::{expired_idle_limit, expired_lock_limit};
 use super::{Engine, clients, holders};
 use crate::config::{Limit, Timeout};
 use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Occupation, PoolKey, Reach, Waiting};
-use crate::server::errors;
 use crate::server::relay::{Loss, Peer, Phase, Socket};
+use crate::server::{errors, throttle};
 use crate::sql::Effects;
-use crate::wire::PgError;
 
 /// How often the clients that have no backend are checked.
 const SWEEP: Duration = Duration::from_millis(250);
@@ -47,6 +46,7 @@ impl Engine {
         }
         if sweeps {
             self.next_sweep = now + SWEEP;
+            throttle::tick(now);
             self.guarded(None, Self::sweep_clients);
         }
         self.settle(Reach::Prompt);
@@ -119,14 +119,9 @@ impl Engine {
             return;
         }
         holders::publish(&self.relay, pool, self.errands.worker());
-        let mut timed_out = None;
         for waiting in self.relay.scheduler().waiters(pool).copied().collect::<Vec<_>>() {
-            timed_out = self.check_waiter(pool, &waiting).or(timed_out);
+            self.check_waiter(pool, &waiting);
             self.retry_upload(waiting.client);
-        }
-        if let Some(error) = timed_out {
-            let now = self.relay.now();
-            self.relay.context_mut(pool).source.log_queue_timeout(&error, now);
         }
         let first = self.relay.scheduler().waiting_since(pool);
         let (now, context) = (self.relay.now(), self.relay.context_mut(pool));
@@ -151,15 +146,13 @@ impl Engine {
         }
     }
 
-    /// Returns the client's error, if it has timed out in the queue.
-    fn check_waiter(&mut self, pool: PoolKey, waiting: &Waiting) -> Option<PgError> {
-        let client = self.relay.client(waiting.client)?;
+    fn check_waiter(&mut self, pool: PoolKey, waiting: &Waiting) {
+        let Some(client) = self.relay.client(waiting.client) else { return };
         let waited = self.relay.now().saturating_duration_since(client.since());
         if client.phase() == Phase::LoggingIn && waited >= LOGIN_WAIT && self.relay.scheduler().dialling(pool) == 0 {
             self.relay.scheduler_mut().withdraw(waiting.client);
             clients::welcome(&mut self.relay, waiting.client, None);
-            self.relay.resume_client(waiting.client);
-            return None;
+            return self.relay.resume_client(waiting.client);
         }
         let want = waiting.request.want.unwrap_or_default();
         let may_block = want.runs && want.effects.contains(Effects::WAIT) && !client.session().is_in_transaction();
@@ -174,15 +167,14 @@ impl Engine {
                 limit.map(|limit| (Timeout::Queue, limit.clone()))
             }
         };
-        let (timeout, limit) = expired?;
+        let Some((timeout, limit)) = expired else { return };
         let error = match timeout {
             Timeout::Queue => holders::queue_error(&self.relay, pool, waiting, &limit),
             _ => errors::timed_out(timeout, &limit),
         };
         let is_told = waiting.request.want.is_some() || client.is_held_back();
         self.relay.context_mut(pool).stats.timeouts[timeout as usize] += u64::from(is_told);
-        self.relay.refuse(waiting.client, error.clone());
-        (is_told && timeout == Timeout::Queue).then_some(error)
+        self.relay.refuse(waiting.client, error);
     }
 
     /// There may be memory by now for a long statement that was held back.

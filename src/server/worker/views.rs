@@ -9,6 +9,9 @@ use crate::server::relay::{Phase, Socket};
 use crate::server::{BackendState, BackendView, ClientState, ClientView, Count, PoolView, Scope, Snapshot};
 use crate::session::{IdleKind, Pins};
 
+/// How much is shown of a statement that has yet to be sent or answered.
+const EXCERPT_LEN: usize = 1024;
+
 pub fn snapshot(relay: &Relay, scope: Scope) -> Snapshot {
     let (mut snapshot, scheduler) = (Snapshot::new(), relay.scheduler());
     for (pool, context) in relay.contexts() {
@@ -32,11 +35,20 @@ pub fn snapshot(relay: &Relay, scope: Scope) -> Snapshot {
     }
     let view = |(key, client)| client_view(relay, key, client);
     match scope {
-        Scope::Active => snapshot.clients.extend(relay.servers().filter_map(|(it, _)| relay.client_of(it)).map(view)),
+        Scope::Active => snapshot.clients.extend(relay.servers().flat_map(|(it, _)| clients_on(relay, it)).map(view)),
         Scope::Everything => snapshot.clients.extend(relay.clients().map(view)),
     }
     snapshot.backends.extend(relay.servers().map(|(key, server)| backend_view(relay, key, server)));
     snapshot
+}
+
+/// A backend's own client, or the riders of its convoy.
+fn clients_on(relay: &Relay, backend: BackendKey) -> impl Iterator<Item = (ClientKey, &Client)> {
+    let mut keys: Vec<_> = (0..).map_while(|at| Some(relay.scheduler().rider(backend, at)?.0)).collect();
+    keys.extend(relay.scheduler().occupation(backend).client().filter(|_| keys.is_empty()));
+    // A place that its rider has left yields the next one.
+    keys.dedup();
+    keys.into_iter().filter_map(|key| Some((key, relay.client(key)?)))
 }
 
 fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
@@ -57,6 +69,9 @@ fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
         false => Duration::ZERO,
     };
     let (session, (running_time, idle_time)) = (client.session(), client.times());
+    let next = || session.next_statement(&client.unread()[..client.unread().len().min(EXCERPT_LEN)]);
+    let statement = core.map(|core| core.statement()).filter(|text| !text.is_empty()).or_else(next);
+    let statement = statement.map(|text| &text[..text.len().min(EXCERPT_LEN)]);
     ClientView {
         id: client.id(),
         pool: Arc::clone(&relay.context(client.pool()).source.pool),
@@ -70,7 +85,7 @@ fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
         pins: core.map_or(Pins::empty(), |core| core.pins()),
         attached_at: server.map(|server| server.attached_at().unwrap_or(client.since())),
         holds: core.map(|core| core.holds().to_vec()).unwrap_or_default(),
-        statement: core.map(|core| core.statement().to_vec()).unwrap_or_default(),
+        statement: statement.unwrap_or_default().to_vec(),
         may_idle: session.idle_limit(IdleKind::InTransaction, core) == Some(Duration::ZERO),
         prepared_statements: session.statement_count(),
         running_time: running_time + so_far(ClientState::Running),

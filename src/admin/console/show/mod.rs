@@ -3,6 +3,7 @@
 mod holders;
 mod hosts;
 mod pools;
+mod queries;
 mod sockets;
 mod stats;
 
@@ -17,6 +18,7 @@ use crate::admin::history::Baseline;
 use crate::admin::lock_scan::LockScan;
 use crate::admin::scanner::Reach;
 use crate::config::Config;
+use crate::server::costs::{self, Cost};
 use crate::server::{Scope, Shared, Snapshot, Stats};
 use crate::wire::{PgError, SqlState};
 
@@ -30,6 +32,7 @@ struct Facts<'a> {
     baseline: Baseline,
     snapshot: Snapshot,
     scan: LockScan,
+    costs: Vec<Cost>,
 }
 
 /// The view's rows, and a warning for each server that is missing from them.
@@ -38,6 +41,7 @@ pub async fn table(admin: &Admin, view: View) -> (Table, Vec<PgError>) {
     match view {
         View::Locks => (facts.snapshot, facts.scan) = admin.scan_locks(Reach::Configured).await,
         View::Activity => (facts.snapshot, facts.scan) = admin.scan_locks(Reach::InUse).await,
+        View::Queries(grouping) => facts.costs = costs::read(&admin.shared, grouping).await,
         View::Clients | View::Sockets | View::Usage | View::Users => {
             facts.snapshot = admin.shared.snapshot(Scope::Everything).await;
         }
@@ -59,6 +63,8 @@ pub fn help() -> PgError {
     let views = View::NAMED.map(|(name, _)| name);
     let shows: String = views.chunks(4).map(|names| format!("\n\tSHOW {}", names.join("|"))).collect();
     let actions = [
+        "SHOW QUERIES BY APPLICATION|STATEMENT",
+        "RESET QUERIES",
         "KILL_CLIENT <client_id>",
         "PAUSE|RESUME|KILL [<db>]",
         "RECONNECT|WAIT_CLOSE [<db>]",
@@ -88,6 +94,7 @@ impl<'a> Facts<'a> {
                 backends: Vec::new(),
             },
             scan: LockScan::default(),
+            costs: Vec::new(),
         }
     }
 
@@ -95,6 +102,7 @@ impl<'a> Facts<'a> {
         let none = || Table::of::<()>(&[]);
         match view {
             View::Activity => holders::activity(self),
+            View::Queries(grouping) => queries::queries(&self.costs, grouping),
             View::Capacity => pools::capacity(self),
             View::Hosts => hosts::hosts(self),
             View::Locks => holders::locks(&self.scan),
