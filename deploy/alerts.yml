@@ -22,7 +22,7 @@ groups:
         labels: { severity: page }
         annotations:
           summary: "Clients of {{ $labels.database }} as {{ $labels.user }} got no backend in time"
-          description: "SHOW USAGE and SHOW PINS say who has the backends."
+          description: "SHOW ACTIVITY says who has the backends, and SHOW QUERIES what they have spent their time on."
 
       - alert: PgpinQueueIsSlow
         expr: histogram_quantile(0.99, rate(pgpin_queue_wait_seconds_bucket[5m])) > 0.5

@@ -4,7 +4,7 @@
 
 use libfuzzer_sys::fuzz_target;
 use pgpin::sql::catalog::Builder;
-use pgpin::sql::{Catalog, Dialect, Effects, analyze, mentioned_settings, redact, tokens};
+use pgpin::sql::{Catalog, Dialect, Effects, analyze, mentioned_settings, normalize, redact, tokens};
 
 thread_local! {
     static CATALOG: Catalog = Builder::new(b"UTF8").finish();
@@ -53,4 +53,5 @@ fuzz_target!(|data: &[u8]| {
 
     let line = redact(text, usize::from(choice));
     assert!(line.len() <= usize::from(choice) && !line.contains(char::is_control));
+    assert!(!normalize(text).text.contains(char::is_control));
 });

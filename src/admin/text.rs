@@ -69,3 +69,12 @@ pub fn duration(time: Duration) -> String {
     };
     humantime::format_duration(rounded).to_string()
 }
+
+/// The same, with the fractions that matter in the time of a statement: `0.3ms`, `4.2s`.
+pub fn latency(time: Duration) -> String {
+    match time.as_millis() {
+        0..10 => format!("{:.1}ms", time.as_secs_f64() * 1000.0),
+        1_000..60_000 => format!("{:.1}s", time.as_secs_f64()),
+        _ => duration(time),
+    }
+}

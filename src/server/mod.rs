@@ -12,7 +12,7 @@ mod shared;
 mod snapshot;
 mod stats;
 mod tallies;
-mod throttle;
+pub mod throttle;
 pub mod watchdog;
 mod worker;
 

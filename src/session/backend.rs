@@ -522,6 +522,11 @@ impl Backend {
         &self.statement
     }
 
+    /// The start of a statement that differs only in its literals from the one that is being answered.
+    pub fn answered_statement(&self) -> Option<&[u8]> {
+        self.meter.current().map(|label| label.sample())
+    }
+
     pub fn reported(&self) -> &Params {
         self.settings.reported()
     }

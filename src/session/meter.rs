@@ -149,8 +149,8 @@ impl Meter {
     // Receiving.
 
     /// The statement that is being answered.
-    pub fn current(&self) -> Option<Arc<Label>> {
-        self.sent.front().map(|call| Arc::clone(&call.label))
+    pub fn current(&self) -> Option<&Arc<Label>> {
+        self.sent.front().map(|call| &call.label)
     }
 
     /// `tag` is that of a CommandComplete, whose last word may be a count of rows.

@@ -157,6 +157,11 @@ impl Label {
         Pins::from_bits_truncate(self.pins.load(Relaxed))
     }
 
+    /// The start of the first such statement, literals included.
+    pub(super) fn sample(&self) -> &[u8] {
+        &self.text
+    }
+
     pub(super) fn note_pins(&self, pins: Pins) {
         if !self.pins().contains(pins) {
             self.pins.fetch_or(pins.bits(), Relaxed);

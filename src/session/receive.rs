@@ -270,7 +270,7 @@ impl Backend {
             return self.refuse(changed_result_type());
         }
         peers.tell(|out| changed_result_type().put(out, Severity::Error));
-        peers.env.log.reports.push(Report::Error(changed_result_type(), self.meter.current()));
+        peers.env.log.reports.push(Report::Error(changed_result_type(), self.meter.current().cloned()));
         self.meter.fail();
         self.pipeline.silence_batch();
     }
@@ -441,7 +441,7 @@ impl Backend {
             }
             error.put_as_is(client.sink.buffer());
             if is_own {
-                peers.env.log.reports.push(Report::Error(error, self.meter.current()));
+                peers.env.log.reports.push(Report::Error(error, self.meter.current().cloned()));
             }
         }
         if owed.ends_with_ready() {

@@ -109,6 +109,32 @@ fn it_shows_pools_locks_and_the_tree_of_blockers() {
 }
 
 #[test]
+fn the_costliest_statements_come_first_with_their_application() {
+    let (world, column) = (World::new(3), "c".repeat(60));
+    let (mut web, mut report) = (named(&world, "web"), named(&world, &"<b>report".repeat(7)));
+    web.sql("SELECT pg_advisory_lock(1)");
+    assert_eq!(web.query("SELECT 'hunter2'::int").outcome(), "22P02");
+    (0..6).for_each(|n| drop(web.sql(format!("SELECT 1 AS cheap_{n}"))));
+    // However slow the machine, the report has then taken the most time.
+    let spent = world.counter("query_micros") as f64 / 1e6;
+    report.sql(format!("SELECT pg_sleep({spent} + 0.2), {} 'hunter3' AS last", format!("1 AS {column}, ").repeat(8)));
+
+    let mut browser = Browser::start();
+    expect(&mut browser, world.pgpin(), "#statements", &["1 to 5 of 9"]);
+    let pool = format!("<b>report in {} / app", world.db.name);
+    assert_contains(
+        &browser.texts(".costs li")[0],
+        &["SELECT pg_sleep(? + ?)", "…", "? AS last", &pool, "1 call", "p99"],
+    );
+    assert_legible(&mut browser);
+    for (filter, words) in [("advisory", "pins: advisory_lock"), ("::int", "1 error")] {
+        browser.open(world.pgpin(), &format!("/?still&q={filter}"));
+        assert!(matches!(&browser.texts(".costs li")[..], [only] if only.contains(words) && !only.contains("hunter")));
+        assert_legible(&mut browser);
+    }
+}
+
+#[test]
 fn it_loads_nothing_else_and_opens_no_connection() {
     let world = World::new(1);
     let (_, still) = world.pgpin().http_get("/?still");
@@ -252,6 +278,7 @@ fn waiters_on_a_computed_key_show_under_their_holder_with_the_key() {
     expect(&mut browser, world.pgpin(), "#blocker-list > ul > li > .session", &["blocks 6", "leader"]);
     assert_eq!(browser.texts("#blockers .waits"), vec![format!("waits for advisory lock ({key})"); 6]);
     assert!(browser.texts("#locks .key").iter().all(|shown| *shown == key));
+    assert_legible(&mut browser);
 }
 
 #[test]
@@ -270,6 +297,7 @@ fn a_frozen_server_is_unknown_and_is_asked_once() {
     let unknown = format!("Unknown on 127.0.0.1:{}.", link.port);
     expect(&mut browser, pgpin, "main", &[&unknown, "advisory locks held unknown", "no answer"]);
     assert!(!browser.text("main").contains("None is held"));
+    assert_legible(&mut browser);
     healthy.sql("SELECT pg_advisory_lock(8)");
     expect(&mut browser, pgpin, "main", &[&unknown, "advisory locks held 1 or more"]);
     // Later loads do not ask again and wait anew: they report the scan that is still open.
@@ -302,6 +330,7 @@ fn a_table_of_another_database_and_a_prepared_transaction_are_named() {
     let mut client = sending(world.pgpin().connect("second"), "INSERT INTO invoices DEFAULT VALUES");
     expect(&mut browser, world.pgpin(), "#blockers", &[&blocker.replace("blocks 1", "blocks 2"), &awaited]);
     assert!(!browser.text("#blockers").contains("ACCESS SHARE") && !browser.text("#blockers").contains("OID"));
+    assert_legible(&mut browser);
     gids.iter().for_each(|gid| drop(outsider.sql(format!("ROLLBACK PREPARED '{gid}'"))));
     client.reply().ok();
 }

@@ -136,6 +136,27 @@ fn riders_and_statements_that_need_no_backend_are_counted() {
 }
 
 #[test]
+fn activity_lists_every_rider_of_a_convoy_with_its_statement() {
+    let world = World::builder(1).top("convoys = 'forced'").schema("CREATE TABLE t ()").start();
+    let (mut console, mut locker) = (world.pgpin().console(), world.db.connect());
+    let mut readers = [(); 3].map(|()| world.connect());
+    // Reads ride once the catalog is known, and leave a convoy that stalls after a moment.
+    eventually("three riders", || {
+        locker.sql("BEGIN; LOCK t");
+        let crowd = world.crowd("SELECT 1");
+        readers.iter_mut().for_each(|reader| reader.send(&[query("SELECT 'hunter2' FROM t")]));
+        world.wait_for_queue(3);
+        drop(crowd);
+        world.wait_until_blocked();
+        let rows = show(&mut console, "ACTIVITY");
+        assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["statement"])), ["SELECT ? FROM t"; 3]);
+        locker.sql("COMMIT");
+        readers.iter_mut().for_each(|reader| _ = reader.reply().ok());
+        world.counter("riders") >= 3
+    });
+}
+
+#[test]
 fn a_portal_is_one_call_and_a_lost_statement_is_an_error() {
     let world = World::new(2);
     let (mut console, mut client) = (world.pgpin().console(), world.connect());
@@ -197,6 +218,7 @@ fn sums_by_application_and_by_statement_and_a_reset() {
     assert_eq!(row(&mut console, "QUERIES BY STATEMENT", "statement", "SELECT ?")["applications"], "2");
 
     assert_eq!(world.pgpin().login("pgpin").user("other").connect().query("RESET QUERIES").outcome(), "08P01");
+    assert!(world.pgpin().wait_for_log("console command failed").contains("admin access needed"));
     assert_eq!(show(&mut console, "QUERIES").len(), 5);
     console.query("RESET QUERIES").ok();
     assert_eq!(show(&mut console, "QUERIES").len(), 0);

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::io::AsyncWriteExt;
 use tokio::sync::Notify;
 use tokio::time::sleep;
-use tracing::debug;
+use tracing::{debug, warn};
 
 use super::command::{Command, DRIVER_SETTINGS, parse, refusal};
 use super::roster::{Member, Membership};
@@ -21,8 +21,8 @@ use super::wait::{Progress, Wait};
 use super::{act, show};
 use crate::admin::{Admin, text};
 use crate::net::{Stream, read_frame};
-use crate::server::ClientId;
 use crate::server::acceptor::ConsoleLogin;
+use crate::server::{ClientId, Peer, throttle};
 use crate::wire::backend::{self, Status};
 use crate::wire::frontend::{self, Bind, Format, Parse, Target};
 use crate::wire::{Fields, Malformed, PgError, Severity, SqlState, Tag, put_frame};
@@ -170,6 +170,7 @@ impl Connection<'_> {
             };
             match result {
                 Err(Stop::Error(error)) => {
+                    log_failure(&error, &self.membership.member.peer);
                     error.put(&mut self.socket.output, Severity::Error);
                     is_skipping = true;
                 }
@@ -383,5 +384,13 @@ impl From<Malformed> for Stop {
 impl From<io::Error> for Stop {
     fn from(error: io::Error) -> Self {
         Self::Io(error)
+    }
+}
+
+/// The detail is left out, as that of a `SET` may have the value.
+fn log_failure(error: &PgError, peer: &Peer) {
+    const FAILED: &str = "console command failed";
+    if throttle::admits(FAILED, None, error.code()) {
+        warn!(user = &*peer.user, client = %peer.address, code = %error.code(), reason = error.to_string(), "{FAILED}");
     }
 }

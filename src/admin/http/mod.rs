@@ -34,6 +34,7 @@ use crate::auth::startup::TLS_HANDSHAKE;
 use crate::net::Stream;
 use crate::server::Scope;
 use crate::server::acceptor::Acceptor;
+use crate::server::costs::{self, Grouping};
 
 /// Past this many the oldest is closed, so that silent connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 256;
@@ -173,7 +174,8 @@ impl Site {
     async fn page(&self, choice: &page::Choice) -> Response {
         let _turn = self.drawing.acquire().await;
         let (snapshot, scan) = self.admin.scan_locks(Reach::InUse).await;
-        let html = page::render(&self.admin, &snapshot, &scan, choice);
+        let costs = costs::read(&self.admin.shared, Grouping::Statement).await;
+        let html = page::render(&self.admin, &snapshot, &scan, &costs, choice);
         let response = response(StatusCode::OK, "text/html; charset=utf-8", html);
         with(response, header::CONTENT_SECURITY_POLICY, &page::policy())
     }

@@ -12,7 +12,7 @@ use super::message::Message;
 use super::{Engine, clients, views};
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, PoolKey, Stage, Vacancy};
 use crate::server::relay::{Loss, Origin, Peer};
-use crate::server::{BackendId, ClientId, Command, Count, Pool, errors};
+use crate::server::{BackendId, ClientId, Command, Count, Pool, errors, throttle};
 use crate::session::Backend;
 use crate::upstream::Dialed;
 use crate::wire::{PgError, SqlState};
@@ -220,8 +220,10 @@ impl Engine {
     fn explain(&mut self, key: ClientKey, backend: BackendKey, warning: Option<PgError>) {
         if let Some((warning, client)) = warning.as_ref().zip(self.relay.client(key)) {
             let (identity, pool) = (&client.info.identity, client.pool());
-            let database = &self.relay.context(pool).source.config.database;
-            warn!(database, user = identity.user(), client = %identity.address, "{warning}");
+            let config = &self.relay.context(pool).source.config;
+            if throttle::admits("held by another connection", Some(config), warning.code()) {
+                warn!(database = config.database, user = identity.user(), client = %identity.address, "{warning}");
+            }
             self.relay.context_mut(pool).stats.add(Count::ForeignUnlocks, 1);
         }
         self.relay.explain(key, backend, warning);

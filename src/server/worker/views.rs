@@ -54,6 +54,9 @@ fn clients_on(relay: &Relay, backend: BackendKey) -> impl Iterator<Item = (Clien
 fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
     let server = relay.server_of(key);
     let own = server.filter(|&(backend, _)| relay.scheduler().occupation(backend) == Occupation::Serving(key));
+    // The input of a convoy's first rider is dropped once the backend has begun to answer.
+    let first = server.filter(|&(backend, _)| relay.scheduler().occupation(backend) == Occupation::Convoy(Some(key)));
+    let answered = first.and_then(|(_, server)| server.core().answered_statement());
     let (server, core) = (server.map(|(_, server)| server), own.map(|(_, server)| server.core()));
     let state = match relay.scheduler().waiting(key) {
         Some(Waiting { stage: Stage::Line | Stage::Allowance, request, .. }) => match request.claim {
@@ -70,7 +73,7 @@ fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
     };
     let (session, (running_time, idle_time)) = (client.session(), client.times());
     let next = || session.next_statement(&client.unread()[..client.unread().len().min(EXCERPT_LEN)]);
-    let statement = core.map(|core| core.statement()).filter(|text| !text.is_empty()).or_else(next);
+    let statement = core.map(|core| core.statement()).filter(|text| !text.is_empty()).or(answered).or_else(next);
     let statement = statement.map(|text| &text[..text.len().min(EXCERPT_LEN)]);
     ClientView {
         id: client.id(),

@@ -12,6 +12,7 @@ use crate::admin::party::Party;
 use crate::admin::text;
 use crate::admin::trouble::Obstacles;
 use crate::server::{ClientState, ClientView, Snapshot};
+use crate::sql::redact;
 
 /// Every client that has or awaits a backend, the longest in its state first.
 pub fn activity(facts: &Facts<'_>) -> Table {
@@ -39,7 +40,9 @@ pub fn activity(facts: &Facts<'_>) -> Table {
             _ => waits.get(&client.id).map(|(lock, _)| *lock),
         })
         .column("blocked_by", |(client, _)| waits.get(&client.id).and_then(|(_, root)| root.map(Party::label)))
-        .column("statement", |(_, party)| party.statement.as_deref())
+        .column("statement", |(client, _)| {
+            (!client.statement.is_empty()).then(|| redact(&client.statement, usize::MAX))
+        })
         .done()
 }
 

@@ -63,7 +63,8 @@ pub fn help() -> PgError {
     let views = View::NAMED.map(|(name, _)| name);
     let shows: String = views.chunks(4).map(|names| format!("\n\tSHOW {}", names.join("|"))).collect();
     let actions = [
-        "SHOW QUERIES BY APPLICATION|STATEMENT",
+        "SHOW QUERIES BY APPLICATION",
+        "SHOW QUERIES BY STATEMENT",
         "RESET QUERIES",
         "KILL_CLIENT <client_id>",
         "PAUSE|RESUME|KILL [<db>]",

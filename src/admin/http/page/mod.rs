@@ -5,6 +5,7 @@ mod choice;
 mod locks;
 mod pools;
 mod session;
+mod statements;
 
 use std::collections::BTreeMap;
 
@@ -17,6 +18,7 @@ use self::choice::List;
 use crate::admin::blockers::Blocker;
 use crate::admin::lock_scan::LockScan;
 use crate::admin::{Admin, text, trouble};
+use crate::server::costs::Cost;
 use crate::server::{PoolView, Snapshot};
 
 const STYLE: &str = include_str!("style.css");
@@ -35,7 +37,7 @@ pub fn policy() -> String {
     )
 }
 
-pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, choice: &Choice) -> String {
+pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, costs: &[Cost], choice: &Choice) -> String {
     let alerts = alerts(snapshot, scan);
     let state = match (admin.is_ending(), admin.shared.is_paused(None)) {
         (true, _) => "draining",
@@ -82,6 +84,10 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, choice: &Choi
                     section #blockers {
                         h2 { "Who blocks whom" }
                         div #blocker-list .live.card { (locks::blockers(scan, choice)) }
+                    }
+                    section #statements {
+                        div.title { h2 { "Costliest statements" } span.meta { "by their time in the last minute or two" } }
+                        div #statement-list .live.card { (statements::render(costs, choice)) }
                     }
                     section #locks {
                         h2 { "Advisory locks" }
@@ -145,7 +151,7 @@ fn filter(choice: &Choice) -> Markup {
         form role="search" {
             @if choice.is_still { input type="hidden" name="still"; }
             input type="search" name="q" value=(choice.filter) aria-label="Filter"
-                placeholder="database, user, application, key or client 12";
+                placeholder="database, application, statement, key or client 12";
             button { "Filter" }
             @if choice.is_narrowed() { a href=(choice.unfiltered().href()) { "show all" } }
         }
