@@ -25,6 +25,8 @@ pub enum Action {
     Pass(BackendKey),
     /// Send the `BEGIN` that was answered early, with nothing behind it.
     Begin(ClientKey, BackendKey),
+    /// Send the `COMMIT` or `ROLLBACK` that was answered early, with nothing behind it.
+    End(BackendKey),
     /// Ask Postgres what the client holds.
     Check(ClientKey, BackendKey),
     /// Ask on this backend which of the backends in the pool's lock scan hold advisory locks.
@@ -78,7 +80,7 @@ impl Action {
             Attach { backend, .. } | Release { backend, .. } | Clean { backend, .. } => Some(backend),
             Submit(_, backend) | Begin(_, backend) | Check(_, backend) | Resolve(_, backend) => Some(backend),
             Board(backend) | Pass(backend) | ScanLocks(backend) | RefreshCatalog(backend) => Some(backend),
-            Ping(backend) | EndConvoy(backend) | Recheck(backend) | Cancel(backend) => Some(backend),
+            End(backend) | Ping(backend) | EndConvoy(backend) | Recheck(backend) | Cancel(backend) => Some(backend),
             Close(backend, _) | Replace(backend, _) | Abandon(backend, _) | Transfer(backend, _) => Some(backend),
             Dial(..) | MeasureRoom(_) | MakeRoom(..) | WakeWorkers(_) | Call(..) => None,
         }

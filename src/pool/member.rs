@@ -35,6 +35,8 @@ pub enum Blocked {
     CancelSent,
     /// Since that time, the next statement has waited for a catalog that can judge it.
     Catalog(Instant),
+    /// The next statement waits for the endings that were answered early.
+    Endings,
     /// The next statement signals a pid, and the client that has it is being looked for.
     Lookup,
 }

@@ -35,6 +35,9 @@ pub trait Sessions {
     /// Whether the catalog has been read since the backend last asked for that.
     fn has_refreshed_catalog(&self, backend: BackendKey) -> bool;
 
+    /// Whether every `COMMIT` and `ROLLBACK` that was answered early has run.
+    fn are_endings_complete(&self) -> bool;
+
     /// Takes the pool's latest catalog, which then stays the same until the next action has been carried out.
     fn observe_catalog(&mut self, pool: PoolKey);
 

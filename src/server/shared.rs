@@ -14,7 +14,7 @@ use tracing::warn;
 
 use super::listen::Hubs;
 use super::pools::Founding;
-use super::relay::UploadBudget;
+use super::relay::Commons;
 use super::tallies::Tallies;
 use super::worker::Message;
 use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot};
@@ -35,7 +35,7 @@ pub struct Shared {
     founding: Mutex<()>,
     tallies: Tallies,
     hubs: Hubs,
-    uploads: Arc<UploadBudget>,
+    commons: Commons,
     clients: Arc<Counter>,
     /// `None` stands for all databases.
     paused: RwLock<HashSet<Option<String>>>,
@@ -58,7 +58,7 @@ impl Shared {
             founding: Mutex::new(()),
             tallies: Tallies::default(),
             hubs: Hubs::default(),
-            uploads: Arc::default(),
+            commons: Commons::default(),
             clients: Arc::default(),
             paused: RwLock::default(),
             disabled: RwLock::default(),
@@ -252,8 +252,8 @@ impl Shared {
         &self.hubs
     }
 
-    pub(super) fn upload_budget(&self) -> Arc<UploadBudget> {
-        Arc::clone(&self.uploads)
+    pub(super) fn commons(&self) -> Commons {
+        self.commons.clone()
     }
 
     pub(super) fn worker_count(&self) -> usize {

@@ -9,6 +9,7 @@ use super::check::{self, Answers, Subject};
 use super::cleanup::{self, Cleanup};
 use super::client::Session;
 use super::detached::Want;
+use super::ending::Ending;
 use super::env::Env;
 use super::intent::Intent;
 use super::listening::Marker;
@@ -30,7 +31,7 @@ use super::writer::Writer;
 use crate::sql::{Catalog, CustomNames, Effects, Memory, Traits};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind};
-use crate::wire::{Params, PgError, frames};
+use crate::wire::{Params, PgError, Sink, frames};
 
 /// Its methods only pass between its parts. Those for a client's messages are in `submit` and `start`, and those for
 /// the server's in `receive`.
@@ -45,6 +46,7 @@ pub struct Backend {
     pub(super) pooler: Option<Pooler>,
     pub(super) occupancy: Occupancy,
     pub(super) meter: Meter,
+    pub(super) ending: Option<Ending>,
     /// The start of its client's latest statement.
     pub(super) statement: Vec<u8>,
     /// Something has made it unfit for any other client.
@@ -100,6 +102,7 @@ impl Backend {
             pooler,
             occupancy: Occupancy::default(),
             meter: Meter::default(),
+            ending: None,
             statement: Vec::new(),
             is_spoiled: false,
             pid,
@@ -158,7 +161,8 @@ impl Backend {
     }
 
     /// Makes it ready for riders.
-    pub fn start_convoy(&mut self) {
+    pub fn start_convoy(&mut self, out: &mut dyn Sink) {
+        self.send_ending(out);
         self.occupancy.stage = Stage::Convoy;
     }
 
@@ -368,6 +372,7 @@ impl Backend {
     }
 
     fn put_check(&mut self, sql: &str, subject: Subject, out: &mut Vec<u8>, rules: &Rules) {
+        self.send_ending(out);
         let opening = self.settings.opening_statements(self.possible_pins().contains(Pins::SETTING), rules);
         let sql = [opening, &[sql]].concat().join(";");
         Writer::new(&mut self.pipeline, out).query(sql.as_bytes(), Note::Check(Answers::about(subject)));
@@ -413,6 +418,7 @@ impl Backend {
         if self.is_spoiled || (is_beyond_reset && !self.may_have_committed()) {
             return Cleanup::Failed;
         }
+        self.send_ending(out);
         if let Some(step) = cleanup::end_exchange(&mut Writer::new(&mut self.pipeline, out)) {
             return step;
         }
@@ -460,7 +466,27 @@ impl Backend {
 
     /// Restarts the server's idle timers, or at least keeps the connection warm.
     pub fn heartbeat(&mut self, out: &mut Vec<u8>) {
+        self.send_ending(out);
         Writer::new(&mut self.pipeline, out).heartbeat();
+    }
+
+    /// When the ending that was answered early must be sent, unless there is none or it has been.
+    #[inline]
+    pub fn ending_due(&self) -> Option<Instant> {
+        self.ending.as_ref()?.due()
+    }
+
+    /// Sends that ending alone.
+    #[inline]
+    pub fn send_ending(&mut self, out: &mut dyn Sink) {
+        if let Some(ending) = &mut self.ending {
+            ending.put_alone(&mut Writer::new(&mut self.pipeline, out));
+        }
+    }
+
+    /// Stops counting on an answer to an ending that was sent long ago.
+    pub fn expire_ending(&mut self, now: Instant) {
+        self.ending.take_if(|ending| ending.has_expired(now));
     }
 
     /// Nothing is owed in either direction.

@@ -30,18 +30,14 @@ impl EarlyBegin {
     }
 
     pub fn keeps_snapshot(self) -> bool {
-        matches!(self.options.isolation, Some(Isolation::RepeatableRead | Isolation::Serializable))
+        self.options.keeps_snapshot()
     }
 
     pub fn text(self) -> Cow<'static, str> {
         let Begin { isolation, read_only, deferrable, .. } = self.options;
         let modes = [
-            isolation.map(|level| match level {
-                Isolation::ReadUncommitted => " ISOLATION LEVEL READ UNCOMMITTED",
-                Isolation::ReadCommitted => " ISOLATION LEVEL READ COMMITTED",
-                Isolation::RepeatableRead => " ISOLATION LEVEL REPEATABLE READ",
-                Isolation::Serializable => " ISOLATION LEVEL SERIALIZABLE",
-            }),
+            isolation.map(|_| " ISOLATION LEVEL "),
+            isolation.map(Isolation::name),
             read_only.map(|is_on| if is_on { " READ ONLY" } else { " READ WRITE" }),
             deferrable.map(|is_on| if is_on { " DEFERRABLE" } else { " NOT DEFERRABLE" }),
         ];

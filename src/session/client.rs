@@ -345,6 +345,11 @@ impl Session {
         self.skip != Skip::No
     }
 
+    /// Whether the next byte of its input begins a message that counts.
+    pub(super) fn is_between_requests(&self) -> bool {
+        !self.is_skipping() && self.dropping == 0
+    }
+
     pub(super) fn set_skip(&mut self, skip: Skip) {
         self.skip = skip;
     }

@@ -5,22 +5,24 @@ use std::time::Duration;
 
 use super::begin::EarlyBegin;
 use super::client::{Session, Skip, Unsent};
+use super::control;
 use super::env::Env;
 use super::intent::Intent;
 use super::marks::Need;
-use super::message::{Message, bind_of, ride_len};
+use super::message::{Message, bind_of, is_plain_text, ride_len};
 use super::meter::count_answered;
 use super::statements::Statement;
 use super::tally::Outcome;
 use crate::sql::{Effects, Traits, Verb, reset_tags};
 use crate::wire::backend;
 use crate::wire::frontend::{self, Bind, Parse, Target};
-use crate::wire::{HEADER_LEN, PgError, Severity, SqlState, frames, put_frame};
+use crate::wire::{PgError, Severity, SqlState, put_frame};
 
 /// A read with one of these needs something in front of it or behind it, so it cannot ride in a convoy.
 const RIDES_ALONE: Traits = Traits::PLANS_KEEP_TIME
     .union(Traits::READS_TIMERS)
     .union(Traits::READS_STATEMENTS)
+    .union(Traits::SEES_LOCKS)
     .union(Traits::KEYS_BY_PID)
     .union(Traits::USES_REMOTE)
     .union(Traits::IN_DOUBT);
@@ -80,7 +82,7 @@ impl Session {
         while let Some(message) = self.next_message(input, &mut at, env)? {
             let following = &input[at + message.frame.len()..];
             if offer.early_begin
-                && let Some(len) = self.serve_extended_begin(&input[at..], out, env)
+                && let Some(len) = self.serve_begin(&input[at..], out, env)
             {
                 at += len;
                 continue;
@@ -210,7 +212,7 @@ impl Session {
 
     fn serve_query(&mut self, text: &[u8], out: &mut Vec<u8>, offer: Offer, env: &mut Env<'_>) -> bool {
         let hints = self.head_hints(text, &[], env.catalog);
-        let (first, lone, begin) = (hints.first, hints.lone, EarlyBegin::of(hints));
+        let (first, lone) = (hints.first, hints.lone);
         let (only_resets, shape) = (hints.traits.contains(Traits::ONLY_RESETS), hints.shape);
         match (first, lone, self.transaction) {
             (.., Unsent::Moved) => return false,
@@ -219,11 +221,6 @@ impl Session {
             _ if !is_plain_text(text) => return false,
             (Verb::Empty, ..) if offer.is_up => put_frame(out, backend::EMPTY_QUERY, |_| {}),
             (.., Unsent::None) if only_resets && offer.is_up && self.has_nothing_to_reset(env) => self.reset(text, out),
-            (.., Unsent::None) if offer.early_begin && !self.is_listening() => {
-                let Some(begin) = begin else { return false };
-                self.transaction = Unsent::Begun(begin);
-                backend::put_command_complete(out, begin.tag());
-            }
             (Verb::Commit | Verb::Rollback, true, Unsent::Failed) => {
                 self.transaction = Unsent::None;
                 backend::put_command_complete(out, b"ROLLBACK");
@@ -241,45 +238,16 @@ impl Session {
         true
     }
 
-    /// Answers a batch that only runs a `BEGIN`, up to its Sync, and says how long that part was.
-    fn serve_extended_begin(&mut self, input: &[u8], out: &mut Vec<u8>, env: &mut Env<'_>) -> Option<usize> {
-        let (tag, body) = frames(input).next().filter(|_| self.transaction == Unsent::None && !self.is_listening())?;
-        let (parse, begin) = match tag {
-            frontend::PARSE => {
-                let parse = Parse::read(body).ok()?;
-                let begin = EarlyBegin::of(self.head_hints(parse.text, parse.types, env.catalog))?;
-                (Some(parse), (parse.types == Parse::NO_TYPES && is_plain_text(parse.text)).then_some(begin)?)
-            }
-            frontend::BIND => {
-                let statement = self.statements.get(Bind::read(body).ok()?.statement)?;
-                (None, EarlyBegin::of(&statement.analysis.hints).filter(|_| statement.types() == Parse::NO_TYPES)?)
-            }
-            _ => return None,
-        };
-        let batch = &input[..ride_len(input)? as usize - HEADER_LEN];
-        let bind = frames(batch).find(|(tag, _)| *tag == frontend::BIND).and_then(|(_, body)| Bind::read(body).ok())?;
-        // No values, and at most one format for the result. Anything else may be an error, which is for Postgres to word.
-        let is_bare = matches!(bind.arguments, [0, 0, 0, 0, 0, 0] | [0, 0, 0, 0, 0, 1, 0, 0 | 1]);
-        if !is_bare || parse.is_some_and(|parse| parse.name != bind.statement) {
+    /// Answers a request that only runs a `BEGIN`, and says how long it was.
+    fn serve_begin(&mut self, input: &[u8], out: &mut Vec<u8>, env: &mut Env<'_>) -> Option<usize> {
+        if self.transaction != Unsent::None || self.is_listening() {
             return None;
         }
-        if let Some(parse) = parse {
-            let analysis = self.take_analysis(parse.text, parse.types, env.catalog);
-            self.statements.insert(Arc::new(Statement::new(body, parse, analysis, &self.settings, true, env.known)));
-        }
-        for (tag, _) in frames(batch) {
-            match tag {
-                frontend::PARSE => put_frame(out, backend::PARSE_COMPLETE, |_| {}),
-                frontend::BIND => put_frame(out, backend::BIND_COMPLETE, |_| {}),
-                frontend::DESCRIBE => put_frame(out, backend::NO_DATA, |_| {}),
-                _ => backend::put_command_complete(out, begin.tag()),
-            }
-        }
-        if let Some(statement) = self.statements.get(bind.statement) {
-            count_answered(statement.kind(), &Outcome::default(), &self.settings, env);
-        }
-        self.transaction = Unsent::Begun(begin.with_portal(true));
-        Some(batch.len())
+        let answered = control::answer(self, input, out, env, |hints| EarlyBegin::of(hints).map(|it| (it, it.tag())))?;
+        self.transaction = Unsent::Begun(answered.control.with_portal(answered.has_portal));
+        self.put_ready(out);
+        env.log.queries += 1;
+        Some(answered.len)
     }
 
     fn forget_portal(&mut self) {
@@ -333,8 +301,4 @@ impl Session {
     fn put_ready(&self, out: &mut Vec<u8>) {
         backend::put_ready(out, self.unsent_status());
     }
-}
-
-fn is_plain_text(text: &[u8]) -> bool {
-    text.is_ascii() && !text.contains(&0)
 }

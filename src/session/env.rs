@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::channels::Channels;
+use super::ending::Endings;
 use super::locks::KeySource;
 use super::pins::Pins;
 use super::queries::{Label, Queries};
@@ -23,6 +24,7 @@ pub struct Env<'a> {
     /// The effects that need a place in the pool's share: a client that holds nothing stops at the gate with them.
     pub gated: Effects,
     pub known: &'a KnownStatements,
+    pub endings: &'a Arc<Endings>,
     pub log: &'a mut Log,
 }
 

@@ -234,6 +234,10 @@ impl Marks {
         prefix == Some(PLPGSQL) || self.libraries.iter().any(|(loaded, _)| Some(&**loaded) == prefix)
     }
 
+    pub fn may_check_any(&self, settings: &Settings) -> bool {
+        settings.current().iter().any(|(name, _)| self.may_check(name))
+    }
+
     /// Whether the statement, or what may follow it, could observe a mark that is not the client's own.
     #[inline]
     pub fn is_unfit(&self, need: &Need, observer: Observer<'_>) -> bool {

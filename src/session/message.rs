@@ -118,3 +118,8 @@ pub(super) fn describes_next(following: &[u8]) -> Option<Target<'static>> {
         _ => None,
     }
 }
+
+/// Whether a text is valid in every encoding.
+pub(super) fn is_plain_text(text: &[u8]) -> bool {
+    text.is_ascii() && !text.contains(&0)
+}

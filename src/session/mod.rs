@@ -5,7 +5,8 @@
 //!
 //! | file | job |
 //! |---|---|
-//! | `client`, `detached`, `begin` | a session; what pgpin answers for a client with no backend, and what needs one |
+//! | `client`, `detached` | a session; what pgpin answers for a client with no backend, and what needs one |
+//! | `control`, `begin`, `ending` | the `BEGIN`, `COMMIT` and `ROLLBACK` that are answered before they are sent |
 //! | `backend`, `occupancy` | a backend, and what lasts on it while one client has it |
 //! | `submit`, `start`, `receive` | a client's messages; what pgpin does around a statement; the server's replies |
 //! | `pipeline`, `owed`, `writer` | the replies that a backend still owes; pgpin's own messages |
@@ -31,9 +32,11 @@ mod channels;
 mod check;
 mod cleanup;
 mod client;
+mod control;
 mod copies;
 mod detached;
 mod edits;
+mod ending;
 mod env;
 mod errors;
 mod intent;
@@ -74,6 +77,7 @@ pub use channels::{Channels, listen_sql};
 pub use cleanup::Cleanup;
 pub use client::Session;
 pub use detached::{Offer, Ride, Served, Want};
+pub use ending::Endings;
 pub use env::{Env, Event, Log, Report};
 pub use listening::Marker;
 pub use locks::{Hold, KeySource, LockKey};
@@ -82,7 +86,7 @@ pub use pins::{Pins, STATEFUL};
 pub use queries::{Entry, Label, PoolName, Queries};
 pub use quote::show_duration;
 pub use receive::{Heard, Recipient};
-pub use rules::{DEFERRABLE, IdleKind, IdleLimits, Rules};
+pub use rules::{DEFERRABLE, ISOLATION, IdleKind, IdleLimits, Rules};
 pub use signal::Signal;
 pub use start::Stop;
 pub use statements::KnownStatements;

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::changes::{Changes, Restore};
 use super::client::Session;
+use super::ending::Work;
 use super::env::Env;
 use super::intent::Intent;
 use super::listening::Listening;
@@ -35,6 +36,7 @@ pub(super) struct Occupancy {
     pub unresolved: Unresolved,
     /// DDL that this transaction has run, and that the catalog cannot have seen.
     pub ddl: Option<Change>,
+    pub work: Work,
     /// The transaction has only made settings so far.
     pub is_opening: bool,
     /// All that it has run, if it may have to move.

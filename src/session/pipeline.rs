@@ -38,7 +38,7 @@ pub(super) struct Pipeline {
     unsettled: Unsettled,
     retention: Retention,
     /// One bit for each statement of pgpin's own that is prepared.
-    own_statements: u8,
+    own_statements: u16,
     pub unnamed: Unnamed,
 }
 
@@ -282,6 +282,11 @@ impl Pipeline {
     pub fn note_begin(&mut self) {
         self.flight.effects |= Effects::OPENS;
         self.batch = Batch::Open;
+    }
+
+    /// The open transaction counts as ended, as its ending will go in front of whatever is sent next.
+    pub fn assume_ended(&mut self) {
+        self.status = Status::Idle;
     }
 
     pub fn extend_batch(&mut self, batch: Batch) {

@@ -5,7 +5,7 @@ use super::begin::EarlyBegin;
 use super::intent::Intent;
 use super::owed::Note;
 use super::writer::{Purpose, Writer};
-use crate::sql::{Effects, Isolation, Traits};
+use crate::sql::{Effects, Traits};
 use crate::wire::frontend::Bind;
 
 const MAX_STEPS: usize = 64;
@@ -42,9 +42,7 @@ impl Prologue {
 
     /// Adds a statement that is being sent, unless the transaction cannot move after it.
     pub fn with(mut self, intent: &Intent<'_>, types: &[u8]) -> Option<Self> {
-        let isolation = intent.hints.begin.and_then(|begin| begin.isolation);
-        self.keeps_snapshot |= intent.has(Traits::SETS_ISOLATION)
-            || matches!(isolation, Some(Isolation::RepeatableRead | Isolation::Serializable));
+        self.keeps_snapshot |= intent.has(Traits::SETS_ISOLATION);
         let is_plain = intent.is_repeatable()
             && intent.commands().is_empty()
             && !intent.effects.intersects(Effects::GUARDED | Effects::OPAQUE)

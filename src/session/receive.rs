@@ -16,7 +16,7 @@ use super::pins::Pins;
 use super::pipeline::Blocked;
 use super::pooler::Pooler;
 use super::replay::Verdict as Trial;
-use super::run::{Chore, Edit, Portals, Run, Watch};
+use super::run::{Chore, Edit, Run, Watch};
 use super::signal::{Signal, put_success};
 use super::statements::{Shape, Statement, hash_columns};
 use super::writer::Writer;
@@ -133,6 +133,7 @@ impl Backend {
             backend::PARAMETER_STATUS => {
                 let mut fields = Fields(body);
                 self.settings.hear_parameter(fields.str()?, fields.str()?);
+                self.occupancy.work.hear_parameter();
                 return Ok(Verdict::Swallow);
             }
             backend::NOTIFICATION => {
@@ -306,6 +307,8 @@ impl Backend {
 
     /// Returns whether the CommandComplete may be forwarded as it is.
     fn hear_complete(&mut self, owed: &mut Owed, tag: &[u8], peers: &mut Peers<'_, '_>) -> bool {
+        // An ending goes in front of all else.
+        self.ending = None;
         if matches!(tag, b"DEALLOCATE ALL" | b"DISCARD ALL") {
             self.prepared.clear(&mut self.pipeline);
             if let Some(session) = peers.session() {
@@ -609,13 +612,13 @@ impl Backend {
 
     /// ParameterStatus messages are never forwarded as they come. The client hears of every change here instead.
     #[inline]
-    fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
+    pub(super) fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
         self.settings.report(&mut session.settings, !self.is_in_transaction(), client);
         backend::put_ready(client, self.pipeline.status());
     }
 
     /// `is_last` says that nothing of the client's has been sent behind it.
-    fn end_transaction(&mut self, is_last: bool, env: &mut Env<'_>) {
+    pub(super) fn end_transaction(&mut self, is_last: bool, env: &mut Env<'_>) {
         let occupancy = &mut self.occupancy;
         if let Some(ddl) = &occupancy.ddl {
             env.log.events.push(Event::CatalogChanged(ddl.clone()));
@@ -624,7 +627,7 @@ impl Backend {
             return;
         }
         (occupancy.ddl, occupancy.prologue, occupancy.is_opening) = (None, None, false);
-        occupancy.portals = Portals::default();
+        (occupancy.portals, occupancy.work) = Default::default();
         self.meter.end_transaction();
         occupancy.changes.overlay.end_transaction(occupancy.holdings.doubts().contains(Pins::SETTING));
         self.prepared.drop_aliases();

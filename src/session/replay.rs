@@ -6,7 +6,7 @@ use super::marks::Marks;
 use super::owed::Note;
 use super::pipeline::Batch;
 use super::quote::{parse_duration, set_sql, text_sql};
-use super::rules::{DEFERRABLE, IdleKind, Rules};
+use super::rules::{DEFERRABLE, ISOLATION, IdleKind, Rules};
 use super::settings::{AUTHORIZATION, ROLE, Settings};
 use super::writer::{Internal, Purpose, Writer};
 use crate::sql::settings::is_among;
@@ -142,7 +142,7 @@ impl ServerSettings {
         let may_be_restricted = is_in_doubt
             || rules.deferrable
             || self.unnamed != Unnamed::Nobody
-            || [DEFERRABLE, "default_transaction_isolation"].into_iter().any(is_set);
+            || [DEFERRABLE, ISOLATION].into_iter().any(is_set);
         if may_be_restricted { &PLAIN_TRANSACTION } else { &[] }
     }
 

@@ -7,8 +7,10 @@ use std::time::Duration;
 
 use super::queries::PoolName;
 use super::quote::parse_duration;
+use crate::sql::Isolation;
 use crate::wire::Params;
 
+pub const ISOLATION: &str = "default_transaction_isolation";
 pub const DEFERRABLE: &str = "default_transaction_deferrable";
 
 #[derive(Clone, Debug, Default)]
@@ -23,6 +25,10 @@ pub struct Rules {
     pub default_role: bool,
     /// Its transactions are deferrable unless the session says otherwise.
     pub deferrable: bool,
+    /// Its isolation level and its limits on time, unless the session says otherwise.
+    pub isolation: Isolation,
+    pub statement_timeout: Option<Duration>,
+    pub transaction_timeout: Option<Duration>,
     /// Its commits are asynchronous unless the session says otherwise.
     pub async_commit: bool,
     /// The server is a transaction pooler: nothing on a backend outlasts a transaction.

@@ -6,8 +6,9 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 
 use super::quote::parse_duration;
-use super::rules::{IdleKind, IdleLimits, Rules};
+use super::rules::{ISOLATION, IdleKind, IdleLimits, Rules};
 use crate::sql::Dialect;
+use crate::sql::Isolation;
 use crate::sql::settings::{REPORTED_CONTEXT, UNREPORTED_CONTEXT, is_among};
 use crate::wire::{Params, PgError, SqlState};
 
@@ -110,6 +111,11 @@ impl Settings {
     /// The value of a setting, unless it is the server's own.
     pub fn value<'a>(&'a self, name: &[u8], base: &'a Params) -> Option<&'a [u8]> {
         [&self.current, base, &self.defaults].into_iter().find_map(|layer| layer.get(name))
+    }
+
+    /// The level of the transactions that do not give their own.
+    pub fn isolation(&self, rules: &Rules) -> Isolation {
+        self.value(ISOLATION.as_bytes(), &rules.base).map_or(rules.isolation, Isolation::named)
     }
 
     pub fn duration(&self, name: &str) -> Option<Duration> {

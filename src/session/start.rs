@@ -6,14 +6,16 @@ use super::backend::Backend;
 use super::begin::EarlyBegin;
 use super::changes::{Restore, startup_settings_reset_by};
 use super::client::{Session, Unsent};
+use super::control;
 use super::edits::Editor;
+use super::ending::{self, Ending, Work};
 use super::env::Env;
 use super::errors::{early_reset, foreign_mark};
 use super::intent::{CHANGES_SETTINGS, Intent};
 use super::listening::pid_warning;
 use super::locks::excerpt;
 use super::marks::Need;
-use super::occupancy::{Reason, Repair, Stage};
+use super::occupancy::{Admission, Reason, Repair, Stage};
 use super::owed::{Audience, Note};
 use super::pins::Pins;
 use super::pipeline::{Batch, Blocked, Unsettled};
@@ -47,6 +49,8 @@ pub enum Stop {
     Signal(i32),
     /// The client's channels must be put on this backend first. Call [`Backend::take_over`].
     Listen,
+    /// The next statement could notice transactions that have yet to end. Submit again once they have.
+    Endings,
     Terminate,
 }
 
@@ -79,6 +83,38 @@ impl Backend {
             Writer::new(&mut self.pipeline, out).sync(Audience::Private);
         }
         Ok(())
+    }
+
+    /// Answers the request at the start of `input` if it ends a transaction that has only read, and says how long it
+    /// was. Nothing is sent.
+    #[inline]
+    pub fn end_early(
+        &mut self,
+        session: &mut Session,
+        input: &[u8],
+        client: &mut Vec<u8>,
+        env: &mut Env<'_>,
+    ) -> Option<usize> {
+        let occupancy = &self.occupancy;
+        let is_plain = occupancy.work != Work::Other
+            && self.pipeline.status() == Status::InTransaction
+            && self.is_at_rest()
+            && self.pooler.is_none()
+            && occupancy.stage == Stage::Ready
+            && !matches!(occupancy.admission, Admission::Refused(_))
+            && !occupancy.may_need_repairs()
+            && (occupancy.holdings.touched() | occupancy.holdings.lasting()).is_empty()
+            && session.is_between_requests()
+            && !env.endings.is_suspended()
+            && ending::may_be_late(&session.settings, env.rules);
+        let pick = |hints: &_| Ending::statement_for(hints).map(|it| (it, it.text().as_bytes()));
+        let answered = is_plain.then(|| control::answer(session, input, client, env, pick))??;
+        self.ending = Some(Ending::new(answered.control, env.endings, env.now));
+        self.occupancy.begin_statement();
+        self.pipeline.assume_ended();
+        self.end_transaction(true, env);
+        self.put_ready(session, client);
+        Some(answered.len)
     }
 
     /// Stops a listener's request, which begins `input`, unless that is a plain read. Anything else could change the
@@ -132,8 +168,8 @@ impl Backend {
         if self.pipeline.batch() == Batch::Closed {
             self.prepared.collect_garbage(&mut Writer::new(&mut self.pipeline, out));
         }
-        if self.occupancy.stage == Stage::New || session.is_in_transaction() || !self.settings.serves(&session.settings)
-        {
+        let is_prepared = self.occupancy.stage != Stage::New && self.ending_due().is_none();
+        if !is_prepared || session.is_in_transaction() || !self.settings.serves(&session.settings) {
             let why = if matches!(session.transaction, Unsent::Moved | Unsent::Failed) {
                 Purpose::Vital
             } else {
@@ -158,6 +194,10 @@ impl Backend {
         session.keep_defaults(env.rules)?;
         let writer = &mut Writer::new(&mut self.pipeline, out);
         let replays = self.settings.needs_replay(&session.settings, env.rules);
+        if let Some(ending) = self.ending.as_mut().filter(|_| replays && self.marks.may_check_any(&session.settings)) {
+            ending.put_alone(writer);
+        }
+        let ends = self.ending.as_mut().is_some_and(|ending| ending.put(writer, why));
         if replays && self.settings.try_out(&session.settings, &self.marks, writer) {
             writer.await_answers();
             return Ok(false);
@@ -181,7 +221,7 @@ impl Backend {
         }
         if replays || discards {
             writer.commit(why);
-        } else if unsent == Unsent::None {
+        } else if unsent == Unsent::None && !ends {
             return Ok(false);
         }
         self.occupancy.repair = Repair::Preamble { begins: unsent != Unsent::None };
@@ -231,10 +271,8 @@ impl Backend {
 
     /// A record for a transaction that begins now, if the backend has marks that it may have to move away from.
     fn new_prologue(&self, session: &Session, env: &Env<'_>) -> Option<Prologue> {
-        (self.marks.has_any() && self.marks.has_foreign(session.observer(None, env.catalog))).then(|| {
-            let isolation = session.settings.value(b"default_transaction_isolation", &env.rules.base);
-            Prologue::new(isolation.is_some_and(|level| !level.starts_with(b"read")))
-        })
+        (self.marks.has_any() && self.marks.has_foreign(session.observer(None, env.catalog)))
+            .then(|| Prologue::new(session.settings.isolation(env.rules).keeps_snapshot()))
     }
 
     /// Stops a statement that must not run here just now. With `goes_on`, its batch does not end behind it.
@@ -255,6 +293,9 @@ impl Backend {
         };
         if let Some(signal) = Signal::of(intent).filter(|_| self.occupancy.addressee.is_none()) {
             return Err(Halt::Stop(Stop::Signal(signal.pid)));
+        }
+        if intent.has(Traits::SEES_LOCKS) && self.occupancy.stage != Stage::Convoy && !env.endings.complete() {
+            return Err(if self.pipeline.owes_nothing() { Halt::Stop(Stop::Endings) } else { Halt::AwaitAnswers });
         }
         if let Some(pooler) = &self.pooler {
             let needs_session =
@@ -502,6 +543,7 @@ impl Backend {
     /// `expected` are the effects that a check must settle, or `None` if the statement's result will tell all.
     fn note_effects(&mut self, session: &mut Session, intent: &Intent<'_>, expected: Option<Effects>, env: &Env<'_>) {
         let (effects, is_misread) = (intent.effects, self.may_misread(intent));
+        self.occupancy.work.note(intent);
         self.occupancy.note_ddl(session, intent, true, env.rules);
         if let Some(expected) = expected.filter(|_| self.pooler.is_none()) {
             let suspicion = self.occupancy.suspect(intent, expected, is_misread, &session.settings, env);

@@ -89,7 +89,7 @@ impl Backend {
                 Writer::new(&mut self.pipeline, out).flush();
                 return Ok(());
             }
-            frontend::SYNC if session.is_skipping() || self.occupancy.stage != Stage::New => {}
+            frontend::SYNC if session.is_skipping() || self.occupancy.stage != Stage::New => self.send_ending(out),
             // Whether a Query is answered depends on whether the messages before it fail.
             _ if message.is_simple() && self.pipeline.batch() != Batch::Closed && self.pipeline.owes_client() => {
                 return Err(Halt::AwaitAnswers);

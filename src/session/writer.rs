@@ -23,6 +23,7 @@ const NO_SUCH_PORTAL: &[u8] = b"pgpin is ending this transaction";
 pub(super) enum Internal {
     Begin,
     Commit,
+    Rollback,
     SetConfig,
     SetEmpty,
     ResetRole,
@@ -32,9 +33,10 @@ pub(super) enum Internal {
 }
 
 impl Internal {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::Begin,
         Self::Commit,
+        Self::Rollback,
         Self::SetConfig,
         Self::SetEmpty,
         Self::ResetRole,
@@ -51,6 +53,7 @@ impl Internal {
         match self {
             Self::Begin => ("begin", "BEGIN"),
             Self::Commit => ("commit", "COMMIT"),
+            Self::Rollback => ("rollback", "ROLLBACK"),
             // Names and values are bytes in the server's encoding, whatever the client's is just then. The value is not
             // returned, as that encoding may be unable to hold it.
             Self::SetConfig => (

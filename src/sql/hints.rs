@@ -86,12 +86,44 @@ pub struct Begin {
     pub deferrable: Option<bool>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Isolation {
     ReadUncommitted,
+    #[default]
     ReadCommitted,
     RepeatableRead,
     Serializable,
+}
+
+impl Isolation {
+    pub(super) const ALL: [Self; 4] =
+        [Self::ReadUncommitted, Self::ReadCommitted, Self::RepeatableRead, Self::Serializable];
+
+    /// A name that is none of Postgres's is taken for the strictest level.
+    pub fn named(name: &[u8]) -> Self {
+        let is_named = |level: &Self| level.name().as_bytes().eq_ignore_ascii_case(name);
+        Self::ALL.into_iter().find(is_named).unwrap_or(Self::Serializable)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::ReadUncommitted => "read uncommitted",
+            Self::ReadCommitted => "read committed",
+            Self::RepeatableRead => "repeatable read",
+            Self::Serializable => "serializable",
+        }
+    }
+
+    /// Whether all of a transaction's statements use its first snapshot.
+    pub fn keeps_snapshot(self) -> bool {
+        matches!(self, Self::RepeatableRead | Self::Serializable)
+    }
+}
+
+impl Begin {
+    pub fn keeps_snapshot(self) -> bool {
+        self.isolation.is_some_and(Isolation::keeps_snapshot)
+    }
 }
 
 bitflags! {
@@ -234,6 +266,9 @@ bitflags! {
         const RESETS_EARLY = 1 << 29;
         /// The text has a `SHOW`, whose setting Postgres looks up as early as at Parse.
         const SHOWS = 1 << 30;
+        /// Could notice that another transaction, which has only read, is still open: it lists locks or sessions, asks
+        /// for a lock that conflicts with a read, or removes dead rows.
+        const SEES_LOCKS = 1 << 40;
     }
 }
 
@@ -258,6 +293,7 @@ impl Traits {
         .union(Self::READS_STATEMENTS)
         .union(Self::READS_TIMERS)
         .union(Self::READS_SERVER)
+        .union(Self::SEES_LOCKS)
         .union(Self::DEFINES_SETTER)
         .union(Self::NAMES_TEMP);
 }

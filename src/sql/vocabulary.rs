@@ -224,6 +224,10 @@ const SHOW_STATE: &[(Traits, &[&str])] = &[
     ),
     (Traits::READS_TIMERS.union(Traits::READS_SERVER), &["pg_settings", "pg_show_all_settings"]),
     (
+        Traits::SEES_LOCKS.union(Traits::READS_SERVER),
+        &["pg_blocking_pids", "pg_lock*", "pg_stat_activity", "pg_stat_get_activity", "pg_stat_get_backend_*"],
+    ),
+    (
         Traits::READS_SERVER,
         &[
             "inet_client_*",
@@ -240,7 +244,6 @@ const SHOW_STATE: &[(Traits, &[&str])] = &[
             "pg_ident_file_mappings",
             "pg_is_*",
             "pg_last_*",
-            "pg_lock*",
             "pg_postmaster_start_time",
             "pg_prepared_xact*",
             "pg_replication_*",

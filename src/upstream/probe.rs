@@ -16,7 +16,8 @@ use super::setup::{self, LoginTriggers, Outcome};
 use super::shield::shield;
 use super::slot::Slot;
 use crate::auth::keys::Credential;
-use crate::session::DEFERRABLE;
+use crate::session::{DEFERRABLE, ISOLATION};
+use crate::sql::Isolation;
 use crate::wire::{Params, PgError};
 
 /// A server's idle timeouts shorten the lease down to this. Below it, an ordinary stall would pass for a lost link.
@@ -89,6 +90,7 @@ impl Probe {
             superuser: facts.origin.superuser,
             default_role: defaults.starting("role") != Some(b"none"),
             deferrable: setup.shown.get(DEFERRABLE).is_some() || defaults.starting(DEFERRABLE) == Some(b"on"),
+            isolation: starting(ISOLATION).map(Isolation::named).unwrap_or_default(),
             async_commit: starting("synchronous_commit") == Some(b"off"),
             arming: arming.shown.clone(),
             base: if kind.armed_by() == ArmedBy::Statements { made.merged(&arming.shown) } else { made.clone() },

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::kind::Kind;
+use crate::sql::Isolation;
 use crate::wire::Params;
 
 /// The values of settings are bytes in the server's encoding, as `set_config` takes them.
@@ -20,6 +21,7 @@ pub struct Profile {
     pub default_role: bool,
     /// It may start with `default_transaction_deferrable` on.
     pub deferrable: bool,
+    pub isolation: Isolation,
     /// It starts with `synchronous_commit` off, so a crash can lose its last commits.
     pub async_commit: bool,
     /// The settings that arm the lease, as `SHOW` prints them. Empty behind a transaction pooler.

@@ -20,6 +20,7 @@ mod convoys;
 mod copy;
 mod databases;
 #[cfg(debug_assertions)]
+mod endings;
 mod faults;
 mod flow;
 mod frameworks;

@@ -322,6 +322,12 @@ impl Scheduler {
         self.to_review.push(backend);
     }
 
+    /// The client's next statement must wait until the endings that were answered early have run.
+    pub fn await_endings(&mut self, backend: BackendKey) {
+        self.members[backend].set_blocked(Some(Blocked::Endings));
+        self.to_review.push(backend);
+    }
+
     /// The client's next statement must wait until the client that it signals has been looked for.
     pub fn await_lookup(&mut self, backend: BackendKey) {
         self.members[backend].set_blocked(Some(Blocked::Lookup));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::Scheduler;
 use super::shard::Shard;
 use crate::pool::action::Action;
-use crate::pool::assignments::{BackendState, ClientState};
+use crate::pool::assignments::{BackendState, ClientState, Occupation};
 use crate::pool::cleanup::{self, Cleanup};
 use crate::pool::convoy::Progress;
 use crate::pool::keys::{BackendKey, ClientKey, PoolKey, WaiterKey};
@@ -23,18 +23,32 @@ use crate::sql::Effects;
 /// How often a wait for the catalog is checked at first, and how long a statement waits for it.
 const CATALOG_POLL: Duration = Duration::from_millis(1);
 const CATALOG_LIMIT: Duration = Duration::from_secs(3);
+const ENDINGS_POLL: Duration = Duration::from_micros(200);
 
 impl Scheduler {
     #[inline]
     pub(super) fn review(&mut self, backend: BackendKey, sessions: &mut impl Sessions) -> Option<Action> {
         let pool = self.assignments.pool_of(backend)?;
-        match self.assignments.backend(backend) {
+        let action = match self.assignments.backend(backend) {
             BackendState::Returned | BackendState::Free | BackendState::Spare => {
                 self.review_free(pool, backend, sessions)
             }
             &BackendState::Serving(client, _) => self.review_serving(pool, client, backend, sessions),
             BackendState::Convoy(_) => self.review_convoy(pool, backend, sessions),
             BackendState::Cleaning(_) => self.review_cleaning(backend, sessions),
+        };
+        action.or_else(|| self.review_ending(pool, backend, sessions))
+    }
+
+    /// An ending that was answered early waits for a statement to go with, if one is about to come.
+    #[inline]
+    fn review_ending(&mut self, pool: PoolKey, backend: BackendKey, sessions: &impl Sessions) -> Option<Action> {
+        let due = sessions.backend(backend).ending_due()?;
+        let is_wanted = self.shards[pool].queue.demand() > 0 || self.occupation(backend) != Occupation::Free;
+        match self.members[backend].blocked() {
+            Some(Blocked::CancelSent) => None,
+            _ if is_wanted && self.now < due => self.review_at(backend, Some(due)),
+            _ => Some(Action::End(backend)),
         }
     }
 
@@ -182,6 +196,13 @@ impl Scheduler {
             Blocked::CancelDue(_) if !sessions.is_cancellable(backend) => (None, None),
             Blocked::CancelDue(due) if self.now < due => return Some(self.review_at(backend, Some(due))),
             Blocked::CancelDue(_) => (Some(Blocked::CancelSent), Some(Action::Cancel(backend))),
+            Blocked::Endings if !sessions.are_endings_complete() => {
+                return Some(self.review_at(backend, Some(self.now + ENDINGS_POLL)));
+            }
+            Blocked::Endings => {
+                self.assignments.tenure(backend)?.note_change();
+                (None, None)
+            }
             Blocked::Catalog(since) if self.now < since + CATALOG_LIMIT && !sessions.has_refreshed_catalog(backend) => {
                 return Some(self.review_at(backend, Some(self.next_catalog_poll(since))));
             }

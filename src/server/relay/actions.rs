@@ -36,6 +36,10 @@ impl<H: Host> Relay<H> {
                     self.end_client(client, error);
                 }
             }
+            Action::End(backend) => {
+                self.table.with_server(backend, |_, core, out, _| core.send_ending(out));
+                self.table.servers[backend].flush(now);
+            }
             Action::Check(client, backend) => {
                 self.table.with_server(backend, |clients, core, out, env| {
                     core.check_state(clients[client].session(), out.buffer(), env)
@@ -141,7 +145,7 @@ impl<H: Host> Relay<H> {
     #[inline]
     fn board(&mut self, backend: BackendKey) {
         self.table.servers[backend].take_answer_len();
-        self.table.servers[backend].core_mut().start_convoy();
+        self.table.with_server(backend, |_, core, out, _| core.start_convoy(out));
         let mut riders = 0;
         while let Some((client, len)) = self.scheduler.rider(backend, riders) {
             riders += 1;

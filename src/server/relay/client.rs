@@ -271,6 +271,15 @@ impl<H: Host> Client<H> {
         Ok(())
     }
 
+    /// Answers its next request if that ends a transaction which has only read. If not, `fresh` is left untouched.
+    #[inline]
+    pub(super) fn end_early(&mut self, fresh: &[u8], core: &mut Backend, env: &mut Env<'_>) -> bool {
+        let input = if self.unread.is_empty() { fresh } else { self.unread.bytes() };
+        let Some(len) = core.end_early(&mut self.session, input, self.socket.buffer(), env) else { return false };
+        self.unread.offer(fresh, |_| (len, ()));
+        true
+    }
+
     /// Passes on as much of its input as can go now, and says how much that was.
     #[inline]
     pub(super) fn submit(

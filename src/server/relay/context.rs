@@ -7,7 +7,7 @@ use super::host::{Host, Source, View};
 use super::terms::Terms;
 use crate::pool::PINNING;
 use crate::server::{Count, Stats};
-use crate::session::{Env, Log};
+use crate::session::{Endings, Env, Log};
 use crate::sql::Effects;
 use crate::upstream::ServerId;
 
@@ -17,15 +17,16 @@ pub struct Context<H: Host> {
     pub terms: Arc<Terms>,
     pub stats: Stats,
     view: View,
+    endings: Arc<Endings>,
     /// The servers that a dial was meant for and did not reach. Their clients may go to any other.
     unreachable: Vec<ServerId>,
 }
 
 impl<H: Host> Context<H> {
-    pub(super) fn new(source: H::Source, now: Instant) -> Self {
+    pub(super) fn new(source: H::Source, endings: Arc<Endings>, now: Instant) -> Self {
         let catalog = source.catalog(None).expect("any catalog differs from none");
         let view = View { catalog, changed_at: now };
-        Self { source, terms: Arc::default(), stats: Stats::default(), view, unreachable: Vec::new() }
+        Self { source, terms: Arc::default(), stats: Stats::default(), view, endings, unreachable: Vec::new() }
     }
 
     #[inline]
@@ -45,7 +46,15 @@ impl<H: Host> Context<H> {
     pub(super) fn env<'a>(&'a self, terms: &'a Terms, now: Instant, log: &'a mut Log) -> Env<'a> {
         let catalog = &self.view.catalog;
         let gated = if terms.policy.limits_holders { PINNING } else { Effects::empty() };
-        Env { now, rules: &terms.rules, catalog, gated, known: self.source.known_statements(), log }
+        Env {
+            now,
+            rules: &terms.rules,
+            catalog,
+            gated,
+            known: self.source.known_statements(),
+            endings: &self.endings,
+            log,
+        }
     }
 
     /// Adds what the core has counted to the statistics.

@@ -45,10 +45,10 @@ pub use self::table::Peer;
 use self::table::Table;
 pub use self::task::{Fate, Parting, Task};
 pub use self::terms::{Policy, Terms};
-pub use self::uploads::UploadBudget;
+use self::uploads::UploadBudget;
 use super::Count;
 use crate::pool::{BackendKey, ClientKey, Dial, Member, PoolKey, Reach, Scheduler, Worklist};
-use crate::session::Queries;
+use crate::session::{Endings, Queries};
 
 pub struct Relay<H: Host> {
     scheduler: Scheduler,
@@ -60,12 +60,20 @@ pub struct Relay<H: Host> {
     resumed: Worklist<ClientKey>,
 }
 
+/// What the relays of one process share.
+#[derive(Clone, Default)]
+pub struct Commons {
+    uploads: Arc<UploadBudget>,
+    endings: Arc<Endings>,
+}
+
 impl<H: Host> Relay<H> {
     /// For one of so many workers, with room set aside for so many clients.
-    pub fn new(worker: usize, workers: usize, clients: usize, uploads: Arc<UploadBudget>, now: Instant) -> Self {
+    pub fn new(worker: usize, workers: usize, clients: usize, commons: Commons, now: Instant) -> Self {
+        let Commons { uploads, endings } = commons;
         Self {
             scheduler: Scheduler::new(worker, workers, clients, now),
-            table: Table::new(clients, now),
+            table: Table::new(clients, endings, now),
             uploads,
             listeners: Listeners::default(),
             tasks: VecDeque::new(),
@@ -88,7 +96,9 @@ impl<H: Host> Relay<H> {
     /// Fires the timers that have run out. If the scheduler's tick is among them, returns how late it is.
     pub fn fire_timers(&mut self) -> Option<Duration> {
         let lateness = self.scheduler.fire_timers()?;
+        self.table.endings.resume();
         for backend in self.backends() {
+            self.table.servers[backend].core_mut().expire_ending(self.table.now);
             if self.scheduler.is_long_idle(backend, &self.table) {
                 self.table.servers[backend].core_mut().doubt_unconfirmed();
             }
@@ -196,7 +206,7 @@ impl<H: Host> Relay<H> {
     /// Its rules are then set in the scheduler, and its terms in its context.
     pub fn add_pool(&mut self, source: H::Source) -> PoolKey {
         let pool = self.scheduler.add_pool(Arc::clone(source.capacity()));
-        self.table.pools.insert(pool, Context::new(source, self.table.now));
+        self.table.pools.insert(pool, Context::new(source, Arc::clone(&self.table.endings), self.table.now));
         pool
     }
 

@@ -1,5 +1,6 @@
 //! A worker's clients, server connections and pools, and what the scheduler may ask about them.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use slotmap::SecondaryMap;
@@ -10,7 +11,7 @@ use super::host::{Host, Socket, Source};
 use super::server::Server;
 use crate::pool::{BackendKey, Claim, ClientKey, Mode, PINNING, PoolKey, Request, Sessions};
 use crate::server::Count;
-use crate::session::{AwaitedLock, Backend, Env, Fit, Log, Report, Session, Want};
+use crate::session::{AwaitedLock, Backend, Endings, Env, Fit, Log, Report, Session, Want};
 use crate::sql::Effects;
 
 /// Either end of a relayed connection.
@@ -25,6 +26,7 @@ pub(super) struct Table<H: Host> {
     pub clients: SecondaryMap<ClientKey, Client<H>>,
     pub servers: SecondaryMap<BackendKey, Box<Server<H>>>,
     pub pools: SecondaryMap<PoolKey, Context<H>>,
+    pub endings: Arc<Endings>,
     pub log: Log,
     pub now: Instant,
     /// The connection that is being dealt with, in case that panics.
@@ -32,12 +34,13 @@ pub(super) struct Table<H: Host> {
 }
 
 impl<H: Host> Table<H> {
-    pub fn new(clients: usize, now: Instant) -> Self {
+    pub fn new(clients: usize, endings: Arc<Endings>, now: Instant) -> Self {
         let clients = SecondaryMap::with_capacity(clients);
         Self {
             clients,
             servers: SecondaryMap::new(),
             pools: SecondaryMap::new(),
+            endings,
             log: Log::default(),
             now,
             busy_with: None,
@@ -163,6 +166,10 @@ impl<H: Host> Sessions for Table<H> {
     fn has_refreshed_catalog(&self, backend: BackendKey) -> bool {
         let server = &self.servers[backend];
         self.pools[server.pool()].source.has_refreshed(server.catalog_ticket())
+    }
+
+    fn are_endings_complete(&self) -> bool {
+        self.endings.complete()
     }
 
     #[inline]

@@ -68,6 +68,10 @@ impl Terms {
             rules.inherited_idle = IdleLimits::new(profile.inherited.idle_session, in_transaction);
             rules.default_role = profile.default_role;
             rules.deferrable = profile.deferrable;
+            let limit = |timeout, inherited| pool.timeouts.get(timeout).map(|limit| limit.value).or(inherited);
+            rules.isolation = profile.isolation;
+            rules.statement_timeout = limit(Timeout::Statement, profile.inherited.statement);
+            rules.transaction_timeout = profile.inherited.transaction;
             rules.pooled = !policy.keeps_backend;
             rules.async_commit = profile.async_commit;
             rules.login_leaves_state = profile.login_leaves_state;

@@ -122,6 +122,13 @@ impl<H: Host> Relay<H> {
     pub(super) fn submit(&mut self, key: ClientKey, backend: BackendKey, fresh: &[u8]) {
         let now = self.table.now;
         self.table.observe_catalog(self.table.clients[key].pool());
+        if self.table.servers[backend].core().is_in_transaction()
+            && self.table.with_server(backend, |clients, core, _, env| clients[key].end_early(fresh, core, env))
+        {
+            self.table.clients[key].socket.flush();
+            self.note_answer(key, backend);
+            return self.scheduler.changed(backend);
+        }
         let (consumed, stop) =
             self.table.with_server(backend, |clients, core, out, env| clients[key].submit(fresh, (core, out), env));
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
@@ -148,6 +155,7 @@ impl<H: Host> Relay<H> {
                 self.scheduler.await_lookup(backend);
                 self.tasks.push_back(Task::Identify(key, backend, pid));
             }
+            Ok(Stop::Endings) => self.scheduler.await_endings(backend),
             Ok(Stop::Listen) => {
                 let Some(marker) = self.listeners.mark(key) else { return self.end_client(key, errors::internal()) };
                 self.table.with_server(backend, |clients, core, out, _| {

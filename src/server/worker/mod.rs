@@ -79,7 +79,7 @@ impl Engine {
     pub(super) fn new(shared: Arc<Shared>, worker: usize, inbox: mpsc::UnboundedReceiver<Message>) -> Self {
         let now = Instant::now();
         Self {
-            relay: Relay::new(worker, shared.worker_count(), RESERVED_CLIENTS, shared.upload_budget(), now),
+            relay: Relay::new(worker, shared.worker_count(), RESERVED_CLIENTS, shared.commons(), now),
             pools: Pools::new(Arc::clone(&shared), worker),
             errands: Errands::new(Arc::clone(&shared), worker),
             shared,

@@ -85,6 +85,9 @@ impl<'t> Reader<'_, '_> {
         };
         word.copy_from_slice(token.text);
         word.make_ascii_lowercase();
+        if matches!(&*word, b"lock" | b"truncate" | b"vacuum" | b"cluster") {
+            self.found.note(Traits::SEES_LOCKS);
+        }
         match &*word {
             b"begin" | b"start" | b"commit" | b"end" | b"rollback" | b"abort" | b"savepoint" | b"release" => {
                 self.transaction(word, rest);
@@ -147,6 +150,9 @@ impl<'t> Reader<'_, '_> {
     fn define(&mut self, kind: Kind, effects: Effects) {
         self.is(kind, effects | Effects::IMPURE);
         self.found.touch(Key::EVENT_TRIGGERS, Use::Read);
+        if kind != Kind::TemporaryTable {
+            self.found.note(Traits::SEES_LOCKS);
+        }
         if kind == Kind::Utility {
             self.found.limit_evaluation(Evaluates::Calls);
             self.found.touch(Key::STORED_EXPRESSIONS, Use::Read);
@@ -167,9 +173,7 @@ impl<'t> Reader<'_, '_> {
         if word == b"begin" || (word == b"start" && says_transaction) {
             self.opening.begin = transaction_modes(word == b"start", rest.clone());
             self.opening.only_sets = self.opening.begin.is_some();
-            if let Some(Begin { isolation: Some(Isolation::RepeatableRead | Isolation::Serializable), .. }) =
-                self.opening.begin
-            {
+            if self.opening.begin.is_some_and(Begin::keeps_snapshot) {
                 self.found.note(Traits::SETS_ISOLATION);
             }
         }
@@ -340,17 +344,11 @@ impl<'t> Reader<'_, '_> {
 
 /// The options of a `BEGIN`, unless anything else follows.
 fn transaction_modes(is_start: bool, mut rest: Tokens<'_>) -> Option<Begin> {
-    const LEVELS: [(&str, Isolation); 4] = [
-        ("read uncommitted", Isolation::ReadUncommitted),
-        ("read committed", Isolation::ReadCommitted),
-        ("repeatable read", Isolation::RepeatableRead),
-        ("serializable", Isolation::Serializable),
-    ];
     let mut begin = Begin { is_start, ..Begin::default() };
     let mut is_expected = !rest.is_done();
     while is_expected {
         if rest.eat_phrase("isolation level") {
-            begin.isolation = Some(LEVELS.iter().find(|(phrase, _)| rest.eat_phrase(phrase))?.1);
+            begin.isolation = Some(Isolation::ALL.into_iter().find(|level| rest.eat_phrase(level.name()))?);
         } else if rest.eat("read") {
             begin.read_only = Some(rest.take_if(|token| token.is("only") || token.is("write"))?.is("only"));
         } else {

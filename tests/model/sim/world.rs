@@ -8,7 +8,7 @@ use std::time::Instant;
 use pgpin::config::Timeouts;
 use pgpin::pool::{self, BackendKey, ClientKey, Dial, Member, Mode, PoolKey, Reach};
 use pgpin::server::ClientId;
-use pgpin::server::relay::{self, Fate, Origin, Parting, Relay, Socket, Task, Terms};
+use pgpin::server::relay::{self, Commons, Fate, Origin, Parting, Relay, Socket, Task, Terms};
 use pgpin::session::{Backend, Session};
 use pgpin::wire::{Params, frames};
 
@@ -71,8 +71,9 @@ pub enum Pending {
 impl World {
     pub fn new(pool: Pool, terms: Terms, rules: &pool::Rules, workers: usize, now: Instant) -> Self {
         let (pool, terms) = (Rc::new(pool), Arc::new(terms));
+        let commons = Commons::default();
         let worker = |number| {
-            let mut relay = Relay::new(number, workers, 0, Arc::default(), now);
+            let mut relay = Relay::new(number, workers, 0, commons.clone(), now);
             let key = relay.add_pool(Shared(Rc::clone(&pool)));
             relay.context_mut(key).terms = Arc::clone(&terms);
             relay.scheduler_mut().configure(key, rules.clone());

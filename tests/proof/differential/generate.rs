@@ -71,6 +71,7 @@ impl<'a> Generator<'a> {
             0..5 => self.leave(),
             5 => self.step(Action::Cancel, Vec::new()),
             6..10 => self.burst(),
+            10..16 if self.plan().unsent.is_empty() => self.reading_transaction(),
             _ => self.ask(),
         }
     }
@@ -163,6 +164,28 @@ impl<'a> Generator<'a> {
         data.sort_by_key(|request| *request != Request::Sync);
         data.push(if self.chance(15) { Request::CopyFail } else { Request::CopyDone });
         data
+    }
+
+    /// What an ORM sends for a read. Something may be pipelined behind its end.
+    fn reading_transaction(&mut self) {
+        let plain = |text: &str| Sql { text: text.to_owned(), arguments: vec![], traits: Traits::empty() };
+        let begin = pick(&mut self.random, &["BEGIN", "BEGIN READ ONLY", "BEGIN ISOLATION LEVEL REPEATABLE READ"]);
+        let mut statements = vec![plain(begin)];
+        if self.chance(30) {
+            statements.push(self.statement(false));
+        }
+        statements.retain(|sql| !sql.traits.intersects(Traits::COPY_IN | Traits::EXECUTES));
+        statements.push(self.say("reads", false));
+        for sql in statements {
+            let requests = self.batch_of(sql);
+            self.step(Action::Ask, requests);
+        }
+        let ending = plain(pick(&mut self.random, &["COMMIT", "ROLLBACK"]));
+        let mut requests = self.batch_of(ending);
+        if self.random.bool() {
+            requests.extend(self.exchange());
+        }
+        self.step(Action::Ask, requests);
     }
 
     /// Every client sends a read at the same moment.
