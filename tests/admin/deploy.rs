@@ -1,11 +1,11 @@
-//! The files in deploy/ agree with the binary.
+//! The files in deploy/, and the manual, agree with the binary.
 
 use std::fs;
 use std::time::Duration;
 
 use pgpin::config::Config;
 
-use crate::support::{Pgpin, World, output_of};
+use crate::support::{Pgpin, Scratch, World, output_of};
 
 fn path(name: &str) -> String {
     format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"))
@@ -38,5 +38,36 @@ fn the_alerts_use_metrics_that_exist() {
     assert!(names.len() > 10);
     for name in names {
         assert!(metrics.lines().any(|line| line.split(['{', ' ']).next() == Some(name)), "{name}");
+    }
+}
+
+#[test]
+fn the_examples_in_the_manual_are_valid_and_its_pages_name_every_metric_and_column() {
+    let page = |name: &str| fs::read_to_string(format!("{}/docs/{name}.md", env!("CARGO_MANIFEST_DIR"))).unwrap();
+    let examples = |name: &str| {
+        let blocks = page(name)
+            .split("```toml\n")
+            .skip(1)
+            .map(|rest| rest.split_once("```").unwrap().0.into())
+            .collect::<Vec<String>>();
+        blocks.concat()
+    };
+    let (dir, database) = (Scratch::new(), "[databases.app]\nurl = 'postgres://db.internal/app'");
+    for text in [examples("guide"), examples("capacity"), examples("monitoring") + database] {
+        let report = output_of(Pgpin::command().arg("check").arg(dir.write("pgpin.toml", text)));
+        assert!(report.contains("pool size"), "{report}");
+    }
+
+    let world = World::new(1);
+    world.connect().sql("SELECT 1");
+    let (monitoring, (_, metrics)) = (page("monitoring"), world.pgpin().http_get("/metrics"));
+    for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE pgpin_")?.split(' ').next()) {
+        assert!(monitoring.contains(&format!("`{}", name.trim_end_matches("_total"))), "{name}");
+    }
+    let (manual, mut console) = (page("console"), world.pgpin().console());
+    for view in ["ACTIVITY", "QUERIES BY STATEMENT", "LOCKS", "CAPACITY", "HOSTS"] {
+        for (column, _) in console.query(format!("SHOW {view}")).ok().columns() {
+            assert!(manual.contains(&format!("`{column}`")), "{column} of SHOW {view}");
+        }
     }
 }
