@@ -3,7 +3,6 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::Shared;
 use super::worker::Message;
@@ -26,8 +25,8 @@ pub struct Cost {
     pub label: Option<Arc<Label>>,
     pub tally: Tally,
     pub pins: Pins,
-    /// Each with its time, the costliest first.
-    pub applications: Vec<(String, Duration)>,
+    /// The costliest first.
+    pub applications: Vec<String>,
 }
 
 /// The most time first.
@@ -37,30 +36,45 @@ pub async fn read(shared: &Shared, grouping: Grouping) -> Vec<Cost> {
         entries.extend(part.into_iter().filter(|it| it.tally.calls > 0 || !it.tally.total().is_zero()));
         evicted.tally.merge(&tally);
     }
-    entries.sort_by_cached_key(|entry| Reverse(entry.tally.total()));
-    let mut groups = HashMap::<_, (Cost, HashMap<&[u8], Duration>)>::new();
+    // The first look at a statement takes out its literals.
     for turn in entries.chunks(ENTRIES_PER_TURN) {
-        for Entry { label, tally } in turn {
-            let application = (grouping != Grouping::Statement).then(|| label.application());
-            let statement = (grouping != Grouping::Application).then(|| label.group());
-            let (cost, applications) =
-                groups.entry((&label.pool().database, &label.pool().user, application, statement)).or_default();
-            cost.label.get_or_insert_with(|| Arc::clone(label));
-            cost.tally.merge(tally);
-            cost.pins |= label.pins();
-            *applications.entry(label.application()).or_default() += tally.total();
-        }
+        turn.iter().for_each(|entry| _ = entry.label.group());
         tokio::task::yield_now().await;
     }
-    let costs = groups.into_values().map(|(mut cost, applications)| {
-        cost.applications
-            .extend(applications.into_iter().map(|(name, time)| (String::from_utf8_lossy(name).into(), time)));
-        cost.applications.sort_by(|a, b| (b.1, &a.0).cmp(&(a.1, &b.0)));
-        cost
-    });
-    let mut costs: Vec<_> = costs.chain((evicted.tally.calls > 0).then_some(evicted)).collect();
-    costs.sort_by_cached_key(|cost| Reverse((cost.tally.total(), cost.tally.calls)));
+    // In two steps, so that a sum is named after its costliest statement and not its costliest entry.
+    let mut costs = sum(sum(entries.into_iter().map(Cost::from), Grouping::ApplicationAndStatement), grouping);
+    if evicted.tally.calls > 0 {
+        costs.insert(costs.partition_point(|cost| cost.tally.total() > evicted.tally.total()), evicted);
+    }
     costs
+}
+
+/// The most time first. Each sum keeps the label of its first part.
+fn sum(parts: impl IntoIterator<Item = Cost>, grouping: Grouping) -> Vec<Cost> {
+    let mut sums = HashMap::<_, Cost>::new();
+    for part in parts {
+        let Some(label) = &part.label else { continue };
+        let application = (grouping != Grouping::Statement).then(|| label.application().to_vec());
+        let statement = (grouping != Grouping::Application).then(|| label.group());
+        let sum =
+            sums.entry((label.pool().database.clone(), label.pool().user.clone(), application, statement)).or_default();
+        sum.tally.merge(&part.tally);
+        sum.pins |= part.pins;
+        if sum.label.is_none() || grouping == Grouping::Statement {
+            sum.applications.extend(part.applications);
+        }
+        sum.label = sum.label.take().or(part.label);
+    }
+    let mut sums: Vec<_> = sums.into_values().collect();
+    sums.sort_by_cached_key(|cost| Reverse((cost.tally.total(), cost.tally.calls)));
+    sums
+}
+
+impl From<Entry> for Cost {
+    fn from(Entry { label, tally }: Entry) -> Self {
+        let applications = vec![String::from_utf8_lossy(label.application()).into()];
+        Self { pins: label.pins(), label: Some(label), tally, applications }
+    }
 }
 
 /// Returns once every worker has forgotten what it had counted.

@@ -89,3 +89,21 @@ fn the_pinned_allowance_shows_in_the_console_the_metrics_and_the_page() {
     transactions.vacate_other_than("none");
     eventually_eq("the wait", "app|1|the pinned allowance of 2 is spent", || capacity(["user", "waiting", "wait"]));
 }
+
+#[test]
+fn the_waits_of_clients_that_give_up_are_in_the_histogram() {
+    let world = World::new(1);
+    let metric = |name| world.pgpin().metric(name, "");
+    let _crowd = world.crowd("SELECT 1");
+    let [mut canceller, mut leaver] = [(); 2].map(|()| world.connect());
+    let before = ["pgpin_queue_wait_seconds_count", "pgpin_wait_seconds_total"].map(metric);
+    canceller.send(&[query("SELECT 1")]);
+    leaver.send(&[query("SELECT 1")]);
+    world.wait_for_queue(2);
+    eventually("a wait", || metric("pgpin_oldest_wait_seconds") >= 0.2);
+    canceller.cancel();
+    assert_eq!(canceller.reply().outcome(), "57014");
+    leaver.crash();
+    eventually_eq("the waits", before[0] + 2.0, || metric("pgpin_queue_wait_seconds_count"));
+    assert!(metric("pgpin_wait_seconds_total") >= before[1] + 0.2);
+}

@@ -188,6 +188,8 @@ fn a_full_pool_shows_who_holds_each_backend_and_which_cap_is_reached() {
         });
         let _waiter = sending(named(&world, "web"), "BEGIN; SELECT 1");
         expect(&mut browser, world.pgpin(), "#pools", &[&format!("No backend: {name} is reached"), "waiting"]);
+        // Under a cap that is reached, there is no connection left to read the locks with.
+        expect(&mut browser, world.pgpin(), "#state .badge", &[if cap.is_empty() { "queueing" } else { "failing" }]);
         let holders = browser.texts(".holders li");
         let id = &row(&mut world.pgpin().console(), "PINS", "application_name", "idler")["client_id"];
         assert_contains(&holders[0], &[&format!("client {id} idler"), "idle in transaction for", "? AS forgotten"]);

@@ -227,6 +227,20 @@ fn sums_by_application_and_by_statement_and_a_reset() {
 }
 
 #[test]
+fn an_application_is_shown_with_the_statement_whose_spellings_cost_the_most_together() {
+    let world = World::new(1);
+    let (mut console, mut client) = (world.pgpin().console(), world.connect());
+    client.sql("SELECT pg_sleep(0.1)");
+    let mut length = 0;
+    eventually("lists that have cost more", || {
+        length += 1;
+        client.sql(format!("SELECT 1 IN ({}1), pg_sleep(0.03)", "1, ".repeat(length)));
+        show(&mut console, "QUERIES")[0]["statement"].contains("IN")
+    });
+    assert_eq!(show(&mut console, "QUERIES BY APPLICATION")[0]["statement"], "SELECT ? IN (...), pg_sleep(?)");
+}
+
+#[test]
 fn endless_kinds_of_statement_fill_a_bounded_table_and_long_ones_stay_apart() {
     let world = World::new(1);
     let (mut console, mut client) = (world.pgpin().console(), world.connect());

@@ -34,16 +34,23 @@ impl<H: Host> Relay<H> {
             return;
         };
         let has_request = self.has_request(key);
-        if self.scheduler.waiting(key).is_some_and(|waiting| !waiting.awaits_lock()) {
-            self.table.pools[client.pool()].stats.add_wait(self.table.now.saturating_duration_since(client.since()));
-        }
         // A statement that has not been read may begin a transaction, so what follows it must not run.
-        if client.phase() == Phase::LoggingIn || client.is_held_back() {
+        let must_end = client.phase() == Phase::LoggingIn || client.is_held_back();
+        self.count_vain_wait(key);
+        if must_end {
             return self.end_client(key, error);
         }
         self.scheduler.withdraw(key);
         if has_request {
             self.answer_with(key, &error);
+        }
+    }
+
+    /// A client is about to leave the queue with no backend.
+    fn count_vain_wait(&mut self, key: ClientKey) {
+        if self.scheduler.waiting(key).is_some_and(|waiting| !waiting.awaits_lock()) {
+            let client = &self.table.clients[key];
+            self.table.pools[client.pool()].stats.add_wait(self.table.now.saturating_duration_since(client.since()));
         }
     }
 
@@ -60,6 +67,9 @@ impl<H: Host> Relay<H> {
     /// Cancels what a client is running or waiting for.
     pub fn cancel(&mut self, client: ClientKey) {
         let server = self.server_of(client).map(|(backend, _)| backend);
+        if self.has_request(client) {
+            self.count_vain_wait(client);
+        }
         match self.scheduler.cancel(client, &self.table) {
             Cancellation::Nothing => {}
             Cancellation::Refuse => {
@@ -155,6 +165,9 @@ impl<H: Host> Relay<H> {
         if let Some((backend, server)) = self.server_of(key) {
             held = server.core().pins();
             self.table.servers[backend].socket.resume_reading();
+        }
+        if self.has_request(key) && !matches!(parting, Parting::Ended(_)) {
+            self.count_vain_wait(key);
         }
         self.listeners.unsubscribe(key);
         self.scheduler.remove_client(key, matches!(parting, Parting::Goodbye));

@@ -11,7 +11,7 @@ pub fn queries(costs: &[Cost], grouping: Grouping) -> Table {
     let mut table = Table::of(costs)
         .column("database", |cost| Some(&*cost.label.as_ref()?.pool().database))
         .column("user", |cost| Some(&*cost.label.as_ref()?.pool().user))
-        .column("application_name", |cost| cost.applications.first().map(|(name, _)| &**name));
+        .column("application_name", |cost| cost.applications.first().map(String::as_str));
     if grouping == Grouping::Statement {
         table = table.column("applications", |cost| cost.applications.len());
     }

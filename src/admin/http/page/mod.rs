@@ -8,6 +8,7 @@ mod session;
 mod statements;
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -19,13 +20,15 @@ use crate::admin::blockers::Blocker;
 use crate::admin::lock_scan::LockScan;
 use crate::admin::{Admin, text, trouble};
 use crate::server::costs::Cost;
-use crate::server::{PoolView, Snapshot};
+use crate::server::{ClientState, ClientView, PoolView, Snapshot};
 
 const STYLE: &str = include_str!("style.css");
 const SCRIPT: &str = include_str!("refresh.js");
 
 /// For a browser that runs no script.
 const RELOAD_SECONDS: u32 = 4;
+/// A shorter wait for a backend is ordinary.
+const LONG_WAIT: Duration = Duration::from_secs(1);
 const MAX_ALERTS: usize = 8;
 
 /// The Content-Security-Policy: nothing but the page's own style and script, which may fetch the page again.
@@ -39,11 +42,14 @@ pub fn policy() -> String {
 
 pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, costs: &[Cost], choice: &Choice) -> String {
     let alerts = alerts(snapshot, scan);
+    let is_kept_waiting =
+        |client: &ClientView| client.state == ClientState::Queued && snapshot.taken - client.since >= LONG_WAIT;
     let state = match (admin.is_ending(), admin.shared.is_paused(None)) {
         (true, _) => "draining",
         (_, true) => "paused",
-        _ if alerts.is_empty() => "serving",
-        _ => "failing",
+        _ if !alerts.is_empty() => "failing",
+        _ if snapshot.clients.iter().any(is_kept_waiting) => "queueing",
+        _ => "serving",
     };
     let time = humantime::format_rfc3339_seconds(snapshot.wall_clock).to_string();
     let page = html! {
@@ -61,7 +67,7 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, costs: &[Cost
                 header #state .live {
                     h1 { "pgpin" }
                     span.badge.(state) { (state) }
-                    span.meta { (env!("CARGO_PKG_VERSION")) " · " time datetime=(time) { (&time[11..19]) " UTC" } " · " }
+                    span.meta { (env!("CARGO_PKG_VERSION")) " · " time datetime=(time) { (&time[11..19]) " UTC" } }
                     a href=(choice.with_still(!choice.is_still).href()) {
                         @if choice.is_still { "refresh" } @else { "stop refreshing" }
                     }

@@ -17,7 +17,7 @@ pub fn who(party: &Party) -> Markup {
         span.meta {
             @if !party.database.is_empty() { " in " (party.database) }
             @match (&party.standing, party.pid) {
-                (Standing::Client(_), Some(pid)) => { " · pid " (pid) }
+                (Standing::Client(_), Some(pid)) => { " · " span.pid { "pid " (pid) } }
                 (Standing::Backend, _) => " · pgpin's own",
                 (Standing::Outside, _) => " · outside pgpin",
                 _ => {}

@@ -39,7 +39,7 @@ fn item(cost: &Cost, all: Duration) -> Markup {
             div {
                 code { (shorten(text::costly_statement(cost))) }
                 p.meta {
-                    @if let Some((name, _)) = applications.first().filter(|(name, _)| !name.is_empty()) {
+                    @if let Some(name) = applications.first().filter(|name| !name.is_empty()) {
                         b { (name) } " " @if applications.len() > 1 { "and " (applications.len() - 1) " more " }
                     }
                     @if let Some(label) = label { "in " (label.pool().database) " / " (label.pool().user) " · " }
@@ -57,7 +57,7 @@ fn item(cost: &Cost, all: Duration) -> Markup {
 /// All that a filter can match.
 fn fields(cost: &Cost) -> String {
     let pool = cost.label.as_ref().map(|label| format!("{} / {}", label.pool().database, label.pool().user));
-    let names = cost.applications.iter().map(|(name, _)| &**name);
+    let names = cost.applications.iter().map(String::as_str);
     names.chain(pool.as_deref()).chain([text::costly_statement(cost)]).collect::<Vec<_>>().join("\n")
 }
 
