@@ -32,6 +32,36 @@ pub enum Credential {
     Scram(ScramKeys),
 }
 
+impl Credential {
+    /// For another pgpin process, of any version.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        match self {
+            Self::None => Vec::new(),
+            Self::Password(password) => [b"p", password.expose().as_bytes()].concat(),
+            Self::Md5(hash) => [&b"m"[..], &hash.0].concat(),
+            Self::Scram(ScramKeys { client_key, server_key, salt, iterations }) => {
+                [&b"s"[..], client_key, server_key, &iterations.get().to_be_bytes(), salt].concat()
+            }
+        }
+    }
+
+    pub fn read(bytes: &[u8]) -> Option<Self> {
+        Some(match bytes {
+            [] => Self::None,
+            [b'p', password @ ..] => Self::Password(str::from_utf8(password).ok()?.into()),
+            [b'm', hash @ ..] => Self::Md5(Md5Hash(hash.try_into().ok()?)),
+            [b's', rest @ ..] => {
+                let (&client_key, rest) = rest.split_first_chunk()?;
+                let (&server_key, rest) = rest.split_first_chunk()?;
+                let (&iterations, salt) = rest.split_first_chunk()?;
+                let iterations = NonZeroU32::new(u32::from_be_bytes(iterations))?;
+                Self::Scram(ScramKeys { client_key, server_key, salt: salt.to_vec(), iterations })
+            }
+            _ => return None,
+        })
+    }
+}
+
 /// What a server stores: enough to check a proof, but not to make one.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Verifier {

@@ -3,6 +3,7 @@
 mod address;
 mod certificate;
 mod crypto;
+mod descriptors;
 mod frame;
 mod signatures;
 mod socket;
@@ -14,6 +15,7 @@ mod trust;
 pub use address::{Address, resolve};
 pub use certificate::{KeyMismatch, check_host, common_name, decode, end_point_hash, load_certificates, load_identity};
 pub use crypto::crypto;
+pub use descriptors::{receive_sockets, send_sockets};
 pub use frame::read_frame;
 pub use signatures::Signatures;
 pub use socket::unpace_loopback;

@@ -16,7 +16,7 @@ pub(super) enum Socket {
     Unix(tokio::net::UnixStream),
     ParkedTcp(std::net::TcpStream),
     ParkedUnix(std::os::unix::net::UnixStream),
-    /// A reactor refused it, which closed it.
+    /// There is none, as when a reactor has refused it, which closed it.
     Lost,
 }
 

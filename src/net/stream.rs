@@ -42,6 +42,20 @@ impl Stream {
         }
     }
 
+    /// A connected socket of either kind.
+    pub fn parked(socket: socket2::Socket) -> io::Result<Self> {
+        socket.set_nonblocking(true)?;
+        Ok(match socket.local_addr()?.as_socket() {
+            Some(_) => std::net::TcpStream::from(socket).into(),
+            None => std::os::unix::net::UnixStream::from(socket).into(),
+        })
+    }
+
+    /// One on which every read and write fails.
+    pub fn absent() -> Self {
+        Self { socket: Socket::Lost, tls: None }
+    }
+
     /// The server's side of a handshake. `received` is the start of the ClientHello, if that has been read.
     pub async fn accept_tls(self, config: Arc<ServerConfig>, received: &[u8]) -> io::Result<Self> {
         self.handshake(ServerConnection::new(config).map_err(io::Error::other)?.into(), received).await

@@ -4,7 +4,7 @@
 //! missing: its subscribers are disconnected instead, as they would be from Postgres.
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Instant;
 
 use bytes::{Buf, Bytes, BytesMut};
@@ -38,7 +38,8 @@ struct Hub {
     id: u64,
     /// Pools share a catalog exactly when they share a database.
     database: Arc<CatalogWatch>,
-    server: ServerId,
+    /// If none was asked for, it is known once the connection is open.
+    server: Arc<OnceLock<ServerId>>,
     encoding: Box<[u8]>,
     requests: mpsc::UnboundedSender<Request>,
 }
@@ -46,6 +47,7 @@ struct Hub {
 enum Request {
     Listen(Channels, oneshot::Sender<()>),
     Unlisten(Channels),
+    Notify([Marker; 2]),
 }
 
 /// While it lives, its hub listens on its channels.
@@ -55,12 +57,12 @@ pub struct Subscription {
 }
 
 impl Hubs {
-    /// Returns once the hub for a backend on `server` is sure to get every later notification on these channels. A new
-    /// hub logs in through `upstream`, runs on `service`, and gives its id and its news to `tell`.
+    /// Returns once the hub for a backend on `server`, or on any, is sure to get every later notification on these
+    /// channels. A new hub logs in through `upstream`, runs on `service`, and gives its id and its news to `tell`.
     pub fn subscribe(
         &self,
         upstream: &Arc<Upstream>,
-        server: ServerId,
+        server: Option<ServerId>,
         channels: Channels,
         service: &Handle,
         tell: impl Fn(u64, News) + Send + Sync + 'static,
@@ -68,14 +70,23 @@ impl Hubs {
         let (mut hubs, database) = (self.0.lock(), Arc::clone(&upstream.catalog()));
         hubs.retain(|hub| hub.upgrade().is_some_and(|hub| !hub.requests.is_closed()));
         let is_wanted = |hub: &Arc<Hub>| {
-            Arc::ptr_eq(&hub.database, &database) && hub.server == server && *hub.encoding == *channels.encoding()
+            Arc::ptr_eq(&hub.database, &database)
+                && server.is_none_or(|server| hub.server.get() == Some(&server))
+                && *hub.encoding == *channels.encoding()
         };
         let hub = hubs.iter().filter_map(Weak::upgrade).find(is_wanted).unwrap_or_else(|| {
             let (id, (requests, mut inbox)) = (rand::random(), mpsc::unbounded_channel());
-            let hub = Arc::new(Hub { id, database, server, encoding: channels.encoding().into(), requests });
+            let server = Arc::new(server.map_or_else(OnceLock::new, OnceLock::from));
+            let hub = Arc::new(Hub {
+                id,
+                database,
+                server: Arc::clone(&server),
+                encoding: channels.encoding().into(),
+                requests,
+            });
             let (upstream, encoding) = (Arc::clone(upstream), hub.encoding.clone());
             service.spawn(async move {
-                let ended = serve(id, &upstream, server, &encoding, &mut inbox, |news| tell(id, news)).await;
+                let ended = serve(id, &upstream, &server, &encoding, &mut inbox, |news| tell(id, news)).await;
                 inbox.close();
                 if let Err(error) = ended {
                     warn!(database = upstream.database(), reason = %error, "cannot listen for notifications");
@@ -99,6 +110,11 @@ impl Subscription {
 
     pub fn channels(&self) -> &Channels {
         &self.channels
+    }
+
+    /// Has its hub send these markers in one transaction.
+    pub fn notify(&self, markers: [Marker; 2]) {
+        let _ = self.hub.requests.send(Request::Notify(markers));
     }
 
     /// Whether its hub has failed, which the workers may have been told already.
@@ -137,6 +153,7 @@ impl Conversation {
                     sql => self.send(&sql, Some(done)),
                 }
             }
+            Request::Notify(markers) => self.send(markers.map(|it| it.notify_sql()).join(";").as_bytes(), None),
             Request::Unlisten(channels) => {
                 let is_last = |name: &&[u8]| {
                     self.channels.entry((*name).into()).and_modify(|count| *count -= 1);
@@ -182,14 +199,14 @@ impl Conversation {
 async fn serve(
     id: u64,
     upstream: &Upstream,
-    server: ServerId,
+    server: &OnceLock<ServerId>,
     encoding: &[u8],
     inbox: &mut mpsc::UnboundedReceiver<Request>,
     tell: impl Fn(News),
 ) -> Result<(), PgError> {
     let failure = |reason: &dyn std::fmt::Display| PgError::new(SqlState::CONNECTION_FAILURE, reason);
     let (mut dialed, _permit) = upstream.dial_listener(encoding).await?;
-    if dialed.identity.server != server {
+    if dialed.identity.server != *server.get_or_init(|| dialed.identity.server) {
         return Err(failure(&"the listening connection reached another server"));
     }
     dialed.stream.resume().map_err(|error| failure(&error))?;

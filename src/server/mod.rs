@@ -4,6 +4,7 @@ pub mod acceptor;
 mod command;
 pub mod costs;
 mod errors;
+mod handover;
 pub mod listen;
 mod own;
 mod pools;

@@ -15,8 +15,8 @@ pub(super) struct OwnConnections(pub Weak<Shared>);
 
 impl Pools for OwnConnections {
     fn permit(&self, pool: &PoolConfig) -> Result<Permit, Cap> {
-        let caps = self.0.upgrade().map(|shared| shared.caps(pool)).unwrap_or_default();
-        Ok(Box::new(caps.own_permit()?))
+        let Some(shared) = self.0.upgrade() else { return Ok(Box::new(())) };
+        Ok(Box::new((shared.caps(pool).own_permit()?, shared.tallies().count_own(pool))))
     }
 
     fn demand(&self, pool: &PoolConfig, cap: Cap) -> Permit {

@@ -183,6 +183,10 @@ impl ClientPermit {
         self.mode.unwrap_or_else(|| self.pool.config.load().mode)
     }
 
+    pub(super) fn own_mode(&self) -> Option<PoolMode> {
+        self.mode
+    }
+
     pub(super) fn is_internal(&self) -> bool {
         self.counted.is_none()
     }

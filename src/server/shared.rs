@@ -12,7 +12,7 @@ use tokio::runtime::Handle;
 use tokio::sync::{mpsc, oneshot};
 use tracing::warn;
 
-use super::listen::Hubs;
+use super::listen::{Hubs, News, Subscription};
 use super::pools::Founding;
 use super::relay::Commons;
 use super::tallies::Tallies;
@@ -20,8 +20,9 @@ use super::worker::Message;
 use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot};
 use crate::auth::keys::Credential;
 use crate::config::{Config, PoolConfig, Route};
-use crate::pool::{Cap, Caps, Counter};
-use crate::upstream::Upstreams;
+use crate::pool::{Cap, Caps, Counted, Counter};
+use crate::session::Channels;
+use crate::upstream::{ServerId, Upstreams};
 use crate::wire::{PgError, SqlState};
 
 pub struct Shared {
@@ -41,6 +42,7 @@ pub struct Shared {
     paused: RwLock<HashSet<Option<String>>>,
     disabled: RwLock<HashSet<String>>,
     draining: AtomicBool,
+    replaced: AtomicBool,
     last_id: AtomicU64,
 }
 
@@ -63,6 +65,7 @@ impl Shared {
             paused: RwLock::default(),
             disabled: RwLock::default(),
             draining: AtomicBool::new(false),
+            replaced: AtomicBool::new(false),
             last_id: AtomicU64::new(0),
         });
         shared.upstreams.set_pools(Arc::new(super::own::OwnConnections(Arc::downgrade(&shared))));
@@ -211,6 +214,20 @@ impl Shared {
         self.draining.load(SeqCst)
     }
 
+    /// Another process has the listening sockets, so no pool keeps a minimum size any more.
+    pub fn note_replaced(&self) {
+        self.replaced.store(true, SeqCst);
+    }
+
+    pub fn is_replaced(&self) -> bool {
+        self.replaced.load(SeqCst)
+    }
+
+    /// Counts a client that no worker's relay has, and that the process must stay for.
+    pub(super) fn count_client(&self) -> Counted {
+        self.clients.add()
+    }
+
     /// Drops a pool that has never reached its server and that nobody is using.
     pub(super) fn forget_if_stillborn(&self, pool: &Arc<Pool>) {
         let is_stillborn = || pool.is_unused() && pool.upstream().profile().is_none();
@@ -248,8 +265,20 @@ impl Shared {
         self.tallies.caps(pool)
     }
 
-    pub(super) fn hubs(&self) -> &Hubs {
-        &self.hubs
+    pub(super) fn tallies(&self) -> &Tallies {
+        &self.tallies
+    }
+
+    /// Has the shared connection of a pool's database listen on these channels, and tell all workers what it hears.
+    pub(super) fn subscribe(
+        self: &Arc<Self>,
+        pool: &Pool,
+        server: Option<ServerId>,
+        channels: Channels,
+    ) -> impl Future<Output = Option<Subscription>> + 'static {
+        let shared = Arc::clone(self);
+        let tell = move |hub, news: News| shared.post_to_all(|| Message::Heard(hub, news.clone()));
+        self.hubs.subscribe(pool.upstream(), server, channels, &self.service, tell)
     }
 
     pub(super) fn commons(&self) -> Commons {

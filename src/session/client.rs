@@ -13,14 +13,15 @@ use super::meter::count_answered;
 use super::pooler::has_untracked_settings;
 use super::prologue::Prologue;
 use super::rules::Rules;
+use super::saved::{self, Extras};
 use super::sequences::SequenceUse;
 use super::settings::{Settings, outdated};
-use super::statements::Statements;
+use super::statements::{KnownStatements, Statements};
 use super::tally::Outcome;
 use crate::sql::{Catalog, Effects, Hints, Memory, mentioned_settings};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind, Parse};
-use crate::wire::{HEADER_LEN, Params, PgError, Tag};
+use crate::wire::{HEADER_LEN, Malformed, Params, PgError, Tag};
 
 /// How many names of settings a session remembers from its DDL, the latest first.
 const MAX_DDL_NAMES: usize = 64;
@@ -107,6 +108,59 @@ impl Session {
         self
     }
 
+    /// Whether it is between requests, so that [`save`](Self::save) would leave nothing out.
+    pub fn can_be_saved(&self) -> bool {
+        !self.is_in_transaction() && !self.is_skipping() && self.dropping == 0 && !self.has_moved()
+    }
+
+    /// For another process. Every field is named here, so that a new one is not forgotten.
+    pub fn save(&self) -> Vec<u8> {
+        let Self {
+            settings,
+            statements,
+            sequences,
+            has_volatile_writes,
+            rare,
+            transaction: _,
+            skip: _,
+            dropping: _,
+            head: _,
+            is_dedicated: _,
+            pid: _,
+        } = self;
+        let mut extras = Extras {
+            has_volatile_writes: *has_volatile_writes,
+            reads_sequences: sequences.reads(),
+            ..Extras::default()
+        };
+        let marks = rare.as_deref().map(|rare| {
+            let Rare { marks, channels, ddl_names, unwanted, need: _, has_moved: _, prologue: _ } = rare;
+            (extras.channels, extras.ddl_names, extras.unwanted) =
+                (channels.clone(), ddl_names.clone(), unwanted.clone());
+            marks
+        });
+        saved::write(settings, statements, marks, &extras)
+    }
+
+    pub fn restore(bytes: &[u8], catalog: &Catalog, known: &KnownStatements) -> Result<Self, Malformed> {
+        let (settings, statements, marks, extras) = saved::read(bytes, catalog, known)?;
+        let Extras { channels, ddl_names, unwanted, has_volatile_writes, reads_sequences } = extras;
+        let is_rare = marks.is_some() || channels.is_some() || !ddl_names.is_empty() || !unwanted.is_empty();
+        let rare =
+            || Box::new(Rare { marks: marks.unwrap_or_default(), channels, ddl_names, unwanted, ..Rare::default() });
+        let blank = Self::new(&Params::default(), Params::default());
+        let mut session = Self { settings, statements, has_volatile_writes, rare: is_rare.then(rare), ..blank };
+        if reads_sequences {
+            session.sequences.note_read();
+        }
+        Ok(session)
+    }
+
+    /// Shares the memory of these parameters and defaults, if its own are equal.
+    pub fn share(&mut self, reported: &Params, defaults: &Params) {
+        self.settings.share(reported, defaults);
+    }
+
     /// Whether it is to keep its next backend until it leaves, so that that one must have nothing of other clients'.
     pub fn set_dedicated(&mut self, is_dedicated: bool) {
         self.is_dedicated = is_dedicated;
@@ -120,6 +174,10 @@ impl Session {
     #[inline]
     pub fn is_listening(&self) -> bool {
         self.rare.as_ref().is_some_and(|rare| rare.channels.is_some())
+    }
+
+    pub fn shared_channels(&self) -> Option<&Channels> {
+        self.rare.as_ref()?.channels.as_ref()
     }
 
     pub fn reported(&self) -> &Params {

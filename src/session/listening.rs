@@ -117,8 +117,18 @@ impl Marker {
         format!("{MARKER_PREFIX}{connection:016x}")
     }
 
+    /// One that another process has named. Its channel goes into SQL as it is.
+    pub fn checked(channel: String, number: u64) -> Result<Self, Malformed> {
+        let is_plain = channel.bytes().all(|byte| byte == b'_' || byte.is_ascii_alphanumeric());
+        (is_plain && is_marker_channel(channel.as_bytes())).then_some(Self { channel, number }).ok_or(Malformed)
+    }
+
+    pub fn notify_sql(&self) -> String {
+        format!("NOTIFY {}, '{}'", self.channel, self.number)
+    }
+
     fn sql(&self) -> String {
-        format!("LISTEN {0};NOTIFY {0}, '{1}'", self.channel, self.number)
+        format!("LISTEN {};{}", self.channel, self.notify_sql())
     }
 }
 

@@ -68,6 +68,12 @@ impl OwnMarks {
         }
     }
 
+    /// Its names, whether it computes others, and its libraries.
+    pub fn parts(&self) -> (&[Box<[u8]>], bool, &[Library]) {
+        let Self { owner: _, names, computes_names, libraries } = self;
+        (names, *computes_names, libraries)
+    }
+
     pub fn has(&self, name: &[u8]) -> bool {
         self.find(name).is_ok()
     }

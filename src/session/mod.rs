@@ -22,6 +22,7 @@
 //! | `signal` | `pg_cancel_backend` and `pg_terminate_backend` of a client's pid |
 //! | `pooler` | what changes behind a transaction pooler |
 //! | `meter`, `queries`, `tally` | what each call of a statement costs; the table of statements; their sums |
+//! | `saved` | a session as bytes, for the process that replaces this one |
 //! | `cleanup` | what happens when a client vanishes |
 
 mod analysis;
@@ -60,6 +61,7 @@ mod receive;
 mod replay;
 mod rules;
 mod run;
+mod saved;
 mod sequences;
 mod settings;
 mod signal;

@@ -61,6 +61,32 @@ impl Settings {
         settings
     }
 
+    /// From the values of the methods of the same names.
+    pub fn from_parts(
+        [startup, mut current, defaults, reported]: [Params; 4],
+        [startup_idle, idle]: [IdleLimits; 2],
+    ) -> Self {
+        current.unite(&startup);
+        let mut settings = Self {
+            startup,
+            current,
+            defaults,
+            reported,
+            dialect: Dialect::default(),
+            context: 0,
+            application: 0,
+            startup_idle,
+            idle,
+        };
+        settings.refresh_context();
+        settings
+    }
+
+    pub fn share(&mut self, reported: &Params, defaults: &Params) {
+        self.reported.unite(reported);
+        self.defaults.unite(defaults);
+    }
+
     pub fn startup(&self) -> &Params {
         &self.startup
     }
@@ -205,17 +231,18 @@ impl Settings {
 
     fn refresh_context(&mut self) {
         let reported = |name: &str| self.reported.get(name).unwrap_or_default();
-        self.dialect = Dialect::new(
-            reported("client_encoding"),
-            reported("server_encoding"),
-            reported("standard_conforming_strings") != b"off",
-        );
+        self.dialect = dialect_of(&self.reported);
         let mut hasher = FixedState::default().build_hasher();
         REPORTED_CONTEXT.map(reported).hash(&mut hasher);
         UNREPORTED_CONTEXT.map(|name| self.current.get(name)).hash(&mut hasher);
         self.application = FixedState::default().hash_one(reported("application_name")) as u32;
         self.context = hasher.finish();
     }
+}
+
+pub(super) fn dialect_of(reported: &Params) -> Dialect {
+    let value = |name: &str| reported.get(name).unwrap_or_default();
+    Dialect::new(value("client_encoding"), value("server_encoding"), value("standard_conforming_strings") != b"off")
 }
 
 /// Ends a session that cannot keep the default that it logged in with.

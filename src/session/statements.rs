@@ -1,6 +1,6 @@
 //! A client's prepared statements, by name, and those that its pool has lately seen Postgres accept.
 
-use std::hash::{BuildHasher, Hash, Hasher};
+use std::hash::BuildHasher;
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -8,6 +8,7 @@ use foldhash::HashMap;
 use foldhash::quality::FixedState;
 use lru::LruCache;
 use parking_lot::Mutex;
+use twox_hash::XxHash64;
 
 use super::analysis::Analysis;
 use super::intent::Intent;
@@ -114,7 +115,11 @@ impl Statement {
 
     /// The parameter types: as Postgres resolved them, once that is known.
     pub fn types(&self) -> &[u8] {
-        self.shape.get().map_or(&self.definition[self.text_len + 1..], |shape| &shape.types)
+        self.shape.get().map_or(self.given_types(), |shape| &shape.types)
+    }
+
+    pub fn given_types(&self) -> &[u8] {
+        &self.definition[self.text_len + 1..]
     }
 
     /// The hash of the columns that its client expects.
@@ -321,12 +326,13 @@ pub(super) fn executed_name(hints: &Hints) -> Option<&[u8]> {
 }
 
 /// What Postgres compares to decide that a result's type has changed: each column's name, type and modifier.
+///
+/// The hash moves to a newer process with its statement, so its algorithm is one that never changes.
 pub(super) fn hash_columns(description: &[u8]) -> Result<u64, Malformed> {
-    let mut hasher = FixedState::default().build_hasher();
-    let mut fields = Fields(description);
+    let (mut hash, mut fields) = (0, Fields(description));
     for _ in 0..fields.u16()? {
-        fields.str()?.hash(&mut hasher);
-        fields.take(18)?[6..16].hash(&mut hasher);
+        hash = XxHash64::oneshot(hash, fields.str()?);
+        hash = XxHash64::oneshot(hash, &fields.take(18)?[6..16]);
     }
-    Ok(hasher.finish())
+    Ok(hash)
 }

@@ -57,6 +57,12 @@ pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = (Tag, &[u8])> {
     })
 }
 
+/// The same, for bytes that must end with a whole message.
+pub fn all_frames(bytes: &[u8]) -> Result<impl Iterator<Item = (Tag, &[u8])>, Malformed> {
+    let len: usize = frames(bytes).map(|(_, body)| HEADER_LEN + body.len()).sum();
+    (len == bytes.len()).then(|| frames(bytes)).ok_or(Malformed)
+}
+
 /// Appends one message, whose body `write` supplies.
 #[inline]
 pub fn put_frame(out: &mut Vec<u8>, tag: Tag, write: impl FnOnce(&mut Vec<u8>)) {

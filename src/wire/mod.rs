@@ -7,5 +7,7 @@ pub mod frontend;
 mod params;
 
 pub use error::{PgError, Severity, SqlState};
-pub use frame::{Fields, HEADER_LEN, Header, MAX_BODY_LEN, Malformed, Sink, Tag, frames, put_frame, put_str};
+pub use frame::{
+    Fields, HEADER_LEN, Header, MAX_BODY_LEN, Malformed, Sink, Tag, all_frames, frames, put_frame, put_str,
+};
 pub use params::Params;

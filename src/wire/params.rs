@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use super::{Fields, put_str};
+use super::{Fields, Malformed, put_str};
 
 /// Names and values, immutable and cheap to clone and compare. Names match in any case, as in Postgres.
 #[derive(Clone, Default)]
@@ -14,6 +14,20 @@ pub struct Params(
 );
 
 impl Params {
+    /// Reads names and values up to an empty name, as in a startup packet.
+    pub fn read(fields: &mut Fields<'_>) -> Result<Self, Malformed> {
+        let mut pair = || match fields.str()? {
+            b"" => Ok(None),
+            name => Ok(Some((name, fields.str()?))),
+        };
+        std::iter::from_fn(|| pair().transpose()).collect()
+    }
+
+    pub fn put(&self, out: &mut Vec<u8>) {
+        out.extend_from_slice(&self.filtered(|name| !name.is_empty()).0);
+        out.push(0);
+    }
+
     pub fn get(&self, name: impl AsRef<[u8]>) -> Option<&[u8]> {
         self.iter().find_map(|(found, value)| found.eq_ignore_ascii_case(name.as_ref()).then_some(value))
     }

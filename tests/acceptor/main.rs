@@ -5,6 +5,7 @@ pub mod support;
 
 mod cancel;
 mod environment;
+mod handover;
 mod ldap;
 mod limits;
 mod lookups;

@@ -1,7 +1,6 @@
 //! Signals, reloads, and what a service manager expects of the process.
 
 use std::fs;
-use std::net::TcpStream;
 use std::os::unix::net::UnixDatagram;
 use std::time::Duration;
 
@@ -60,22 +59,48 @@ fn a_reloaded_password_reaches_new_backends_with_no_new_login() {
 #[test]
 fn a_drain_lets_each_client_go_once_it_holds_nothing() {
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
-        let (mut pgpin, _db) = serve(&format!("{APP}\ndrain = '1h'\nthreads = 2"));
+        let (mut pgpin, db) = serve(&format!("{APP}\ndrain = '1h'\nthreads = 2"));
         let [mut idle, mut writer, mut holder] = [(); 3].map(|()| pgpin.connect("db"));
+        let [mut session, mut session_holder] =
+            [(); 2].map(|()| pgpin.login("db").param("pgpin.pool_mode", "session").connect());
+        session.sql("SET work_mem = '7MB'");
+        session_holder.sql("CREATE TEMP TABLE own ()");
         let _silent = pgpin.login("db").try_open().unwrap();
         writer.sql("BEGIN; CREATE TABLE t ()");
         holder.sql("SELECT pg_advisory_lock(1)");
         pgpin.signal(signal);
 
         assert_eq!(idle.wait_for_close().unwrap().code(), "57P01");
-        assert!(TcpStream::connect(("127.0.0.1", pgpin.port)).is_err());
+        assert_eq!(session.wait_for_close().unwrap().code(), "57P01");
+        assert_eq!(pgpin.login("db").refusal().code(), "57P03");
+        holder.send(&[query("SELECT pg_sleep(600)")]);
+        wait_for_sleep(&db);
+        holder.cancel();
+        assert_eq!(holder.reply().outcome(), "57014");
         assert_eq!(writer.query("COMMIT").commands(), ["COMMIT"]);
         assert_eq!(writer.wait_for_close().unwrap().code(), "57P01");
         assert_eq!(holder.sql("SELECT count(*) FROM t"), "0");
         assert_eq!(pgpin.process.status(), None);
+        assert_eq!(session_holder.sql("SELECT count(*) FROM own"), "0");
+        session_holder.close();
         assert_eq!(holder.sql("SELECT pg_advisory_unlock(1)"), "t");
         assert!(pgpin.process.wait().success());
     }
+}
+
+#[test]
+fn a_new_process_can_start_on_the_port_of_one_that_drains() {
+    let lines = format!("{APP}\ndrain = '1h'");
+    let (mut old, db) = serve(&lines);
+    let [mut idle, mut holder] = [(); 2].map(|()| old.connect("db"));
+    holder.sql("SELECT pg_advisory_lock(1)");
+    old.signal(Signal::SIGTERM);
+    idle.wait_for_close();
+    let new = launch(&db, &lines).port(old.port).spawn();
+    old.wait_for_log("has taken over");
+    assert_eq!(new.connect("db").sql("SELECT pg_try_advisory_lock(1)"), "f");
+    holder.close();
+    assert!(old.process.wait().success());
 }
 
 #[test]

@@ -1,5 +1,7 @@
 //! Short configs, and what several of these tests ask of a connection.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use nix::sys::signal::Signal;
 
 use crate::support::pgpin::Launch;
@@ -56,4 +58,20 @@ pub fn wait_for_sleep(db: &Database) {
 
 pub fn proxy_header(ip: &str) -> Vec<u8> {
     format!("PROXY TCP4 {ip} 127.0.0.1 4321 6432\r\n").into_bytes()
+}
+
+/// Starts a process that takes over from `old`.
+pub fn replace(old: &Pgpin, db: &Database, lines: &str) -> Pgpin {
+    let new = launch(db, lines).port(old.port).arg("--takeover").spawn();
+    old.wait_for_log("has taken over");
+    new
+}
+
+/// Stops the load even if the test fails.
+pub struct Stop<'a>(pub &'a AtomicBool);
+
+impl Drop for Stop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, SeqCst);
+    }
 }

@@ -1,19 +1,13 @@
-//! A new process takes over the sockets while the old one drains.
+//! A new process takes over the sockets while the old one keeps its holders.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::{fs, thread};
 
 use nix::sys::signal::Signal;
 
-use crate::rig::{APP, current_user, launch, serve, wait_for_sleep};
+use crate::rig::{APP, Stop, current_user, launch, replace, serve, wait_for_sleep};
 use crate::support::message::query;
-use crate::support::{Client, Cluster, Database, Login, Pgpin, Scratch, eventually, free_port};
-
-fn replace(old: &Pgpin, db: &Database, lines: &str) -> Pgpin {
-    let new = launch(db, lines).port(old.port).arg("--takeover").spawn();
-    old.wait_for_log("has taken over");
-    new
-}
+use crate::support::{Client, Cluster, Login, Scratch, eventually, free_port};
 
 #[test]
 fn a_holder_stays_with_the_old_process_and_can_still_cancel() {
@@ -29,8 +23,7 @@ fn a_holder_stays_with_the_old_process_and_can_still_cancel() {
     let mut new = replace(&old, &db, &lines);
     // A deployment script may well signal the old process too.
     old.signal(Signal::SIGTERM);
-    assert_eq!(idle.wait_for_close().unwrap().code(), "57P01");
-    assert_eq!(new.connect("db").sql("SELECT pg_try_advisory_lock(1)"), "f");
+    assert_eq!(idle.sql("SELECT pg_try_advisory_lock(1)"), "f");
 
     holder.send(&[query("SELECT pg_sleep(60)")]);
     wait_for_sleep(&db);
@@ -39,7 +32,7 @@ fn a_holder_stays_with_the_old_process_and_can_still_cancel() {
     assert_eq!(holder.sql("SELECT pg_advisory_unlock(1)"), "t");
     assert!(old.process.wait().success());
 
-    holder.cancel();
+    assert_eq!([holder, idle].map(|mut client| client.sql("SELECT 1")), ["1", "1"]);
     new.http_port = http_port;
     assert_eq!(new.http_get("/readyz").0, 200);
     assert_eq!(current_user(&new.login("db").unix(path, new.port)), "app");
@@ -58,23 +51,16 @@ fn a_new_process_that_fails_to_start_changes_nothing() {
     assert_eq!(current_user(&replace(&old, &db, APP).login("db")), "app");
 }
 
-/// Adds one to a counter in a way that loses updates unless the lock holds. False if the client was let go first.
-fn increment(client: &mut Client, key: u64) -> bool {
-    let locked = client.try_query(format!("SELECT pg_advisory_lock({key})"));
-    if let Err(failure) = &locked {
-        // A write to a socket that has just closed may hide the reason.
-        assert!(!matches!(failure, crate::support::Failure::Closed(Some(error)) if error.code() != "57P01"));
-        return false;
-    }
-    locked.unwrap().ok();
+/// Adds one to a counter in a way that loses updates unless the lock holds.
+fn increment(client: &mut Client, key: u64) {
+    client.sql(format!("SELECT pg_advisory_lock({key})"));
     let count: u64 = client.sql(format!("SELECT n FROM counters WHERE key = {key}")).parse().unwrap();
     client.sql(format!("UPDATE counters SET n = {} WHERE key = {key}", count + 1));
     assert_eq!(client.sql(format!("SELECT pg_advisory_unlock({key})")), "t");
-    true
 }
 
 #[test]
-fn a_rolling_restart_under_load_refuses_nobody_and_loses_no_lock_or_write() {
+fn a_rolling_restart_under_load_fails_no_statement_and_loses_no_lock_or_write() {
     let (db, dir) = (Cluster::shared().database(), Scratch::new());
     db.connect().sql("CREATE TABLE counters AS SELECT key, 0 AS n FROM generate_series(0, 2) key");
     let lines = format!("{APP}\nthreads = 2\npool_size = 6\nlisten = [{:?}, '127.0.0.1:{{port}}']", dir.path());
@@ -84,8 +70,10 @@ fn a_rolling_restart_under_load_refuses_nobody_and_loses_no_lock_or_write() {
     let work = |login: &Login, key, increments_per_login| {
         while !done.load(SeqCst) {
             let mut client = login.connect();
-            let count = (0..increments_per_login).take_while(|_| !done.load(SeqCst) && increment(&mut client, key));
-            count.for_each(|_| _ = acknowledged.fetch_add(1, SeqCst));
+            for _ in (0..increments_per_login).take_while(|_| !done.load(SeqCst)) {
+                increment(&mut client, key);
+                acknowledged.fetch_add(1, SeqCst);
+            }
         }
     };
     let let_work_happen = || {
@@ -107,13 +95,4 @@ fn a_rolling_restart_under_load_refuses_nobody_and_loses_no_lock_or_write() {
         current
     });
     assert_eq!(db.connect().sql("SELECT sum(n) FROM counters"), acknowledged.into_inner().to_string());
-}
-
-/// Stops the load even if the test fails.
-struct Stop<'a>(&'a AtomicBool);
-
-impl Drop for Stop<'_> {
-    fn drop(&mut self) {
-        self.0.store(true, SeqCst);
-    }
 }

@@ -18,6 +18,8 @@ const MOST_GRACES: usize = 10;
 /// From the most patient to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Ending {
+    /// Clients move to a new process. Those that cannot stay for as long as they like.
+    HandOver,
     /// Clients stay for as long as they like.
     WaitForClients,
     /// Each client goes as soon as it holds nothing, and all go at the deadline.
@@ -36,6 +38,13 @@ impl Ending {
             until_no_client_is_left(&shared).await;
         };
         match self {
+            Self::HandOver => {
+                sleep(grace).await;
+                while acceptor.login_count() > 0 {
+                    sleep(POLL).await;
+                }
+                until_no_client_is_left(&shared).await;
+            }
             Self::WaitForClients => {
                 acceptor.close();
                 until_no_client_is_left(&shared).await;
@@ -74,7 +83,8 @@ async fn let_logins_finish(acceptor: &Acceptor, grace: Duration) {
 async fn until_no_client_is_left(shared: &Shared) {
     let is_busy =
         async || shared.snapshot(Scope::Active).await.backends.iter().any(|it| it.state != BackendState::Free);
-    while shared.client_count() > 0 || is_busy().await {
+    // The count comes last as well, since an older process may have handed a client over meanwhile.
+    while shared.client_count() > 0 || is_busy().await || shared.client_count() > 0 {
         sleep(POLL).await;
     }
 }

@@ -11,7 +11,7 @@ use tracing::info;
 
 use crate::admin::Admin;
 use crate::net::Address;
-use crate::server::acceptor::{AcceptLoop, Acceptor, Listeners, Rendezvous, Successor};
+use crate::server::acceptor::{AcceptLoop, Acceptor, Listeners, Lobby, LobbyAddress, Rendezvous, Successor, attend};
 
 /// How long a stop waits for a takeover that is under way.
 const CLAIM_WAIT: Duration = Duration::from_secs(2);
@@ -20,14 +20,15 @@ pub struct Ports {
     accept_loops: Vec<AcceptLoop>,
     http: Option<JoinHandle<()>>,
     rendezvous: Weak<Rendezvous>,
-    /// Waits for a successor, and keeps every listener open for it.
-    succession: JoinSet<Successor>,
+    /// Waits for a successor, and keeps every listener open for it. Meanwhile it answers the older processes.
+    succession: JoinSet<(Successor, LobbyAddress)>,
 }
 
 impl Ports {
     pub fn serve(
         listeners: Listeners,
         rendezvous: Vec<Socket>,
+        lobby: Lobby,
         acceptor: &Arc<Acceptor>,
         admin: Arc<Admin>,
     ) -> io::Result<Self> {
@@ -44,17 +45,23 @@ impl Ports {
         }
         let rendezvous = Arc::new(Rendezvous::new(rendezvous)?);
         ports.rendezvous = Arc::downgrade(&rendezvous);
-        ports.succession.spawn(async move { rendezvous.successor(&listeners).await });
+        let (acceptor, address) = (acceptor.clone(), lobby.address()?);
+        ports.succession.spawn(async move {
+            tokio::select! {
+                successor = rendezvous.successor(&listeners, &lobby) => (successor, address),
+                never = attend(&acceptor, &lobby) => match never {},
+            }
+        });
         Ok(ports)
     }
 
     /// `None` once there can be none. Cancel-safe.
-    pub async fn successor(&mut self) -> Option<Successor> {
+    pub async fn successor(&mut self) -> Option<(Successor, LobbyAddress)> {
         self.succession.join_next().await?.ok()
     }
 
     /// A process that has the sockets already. To close them now would remove the files that it listens on.
-    pub async fn claimant(&mut self) -> Option<Successor> {
+    pub async fn claimant(&mut self) -> Option<(Successor, LobbyAddress)> {
         let is_claimed = self.rendezvous.upgrade().is_none_or(|rendezvous| rendezvous.is_claimed());
         if is_claimed { timeout(CLAIM_WAIT, self.successor()).await.ok()? } else { None }
     }

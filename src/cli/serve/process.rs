@@ -3,6 +3,7 @@
 use std::ffi::CString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fs, io};
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -34,12 +35,19 @@ pub fn raise_file_limit() -> io::Result<u64> {
     Ok(setrlimit(Resource::RLIMIT_NOFILE, wanted, hard).map_or(soft, |()| wanted))
 }
 
+/// What becomes of standard output and standard error.
+#[derive(PartialEq, Eq)]
+pub enum Output {
+    Kept,
+    Closed,
+}
+
 /// Carries on in the background, in the same directory. Only the calling thread does, so start no other before.
-pub fn daemonize() -> io::Result<()> {
+pub fn daemonize(output: Output) -> io::Result<()> {
     #[cfg(target_vendor = "apple")]
     return Err(io::Error::other("--daemon is not available on this system"));
     #[cfg(not(target_vendor = "apple"))]
-    return Ok(unistd::daemon(true, false)?);
+    return Ok(unistd::daemon(true, output == Output::Kept)?);
 }
 
 /// Removed when dropped, unless a successor has written its own pid there.
@@ -79,9 +87,11 @@ pub fn notify(states: &[NotifyState]) {
     }
 }
 
-/// Under systemd's `WatchdogSec`, reports for as long as every worker answers.
-pub async fn feed_watchdog(shared: Arc<Shared>) {
-    let Some(limit) = sd_notify::watchdog_enabled() else { return };
+/// Under systemd's `WatchdogSec`, reports for as long as every worker answers. A successor's environment has the pid of
+/// the unit's first process.
+pub async fn feed_watchdog(shared: Arc<Shared>, is_successor: bool) {
+    let inherited = || Some(Duration::from_micros(std::env::var("WATCHDOG_USEC").ok()?.parse().ok()?));
+    let Some(limit) = (if is_successor { inherited() } else { sd_notify::watchdog_enabled() }) else { return };
     loop {
         shared.snapshot(Scope::Active).await;
         notify(&[NotifyState::Watchdog]);

@@ -4,12 +4,13 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
 use nix::sys::signal::Signal;
 use sd_notify::NotifyState;
 use socket2::Socket;
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinHandle;
 use tracing::{error, info, warn};
 
@@ -20,16 +21,22 @@ use super::process::{self, Pidfile, notify};
 use super::renewal::ConfigRenewer;
 use super::secrets::{Refresh, SecretWatcher, Stamps, with_new_passwords};
 use super::signals::Signals;
+use super::upgrade::Program;
 use super::{Flags, runtime};
 use crate::admin::{Admin, ProcessCommand, Shutdown};
 use crate::config::{self, ClientTls, Config, Listen};
 use crate::net::{Address, KeyMismatch};
-use crate::server::acceptor::{Acceptor, Console, ConsoleLogin, Listeners, Predecessor, Successor, Tls};
+use crate::server::acceptor::{
+    Acceptor, Console, ConsoleLogin, Listeners, Lobby, LobbyAddress, Predecessor, Standing, StopSign, Successor, Tls,
+    hand_over,
+};
 use crate::server::{CancelKey, Engine, Shared, watchdog};
 
 /// See [`Ending::run`]. It is longer when the process is replaced, as nobody is then waiting for it to go.
 const GRACE: Duration = Duration::from_millis(100);
 const TAKEOVER_GRACE: Duration = Duration::from_millis(500);
+/// The longest that logins wait for the old process to close its free backends.
+const RELEASE_WAIT: Duration = Duration::from_secs(2);
 
 /// What the process has before it has threads.
 pub struct Opened {
@@ -40,7 +47,10 @@ pub struct Opened {
     pub tls: Option<Tls>,
     pub listeners: Listeners,
     pub rendezvous: Vec<Socket>,
+    pub lobby: Option<[Socket; 2]>,
     pub predecessor: Option<Predecessor>,
+    /// With `--upgrade-on-reload`.
+    pub program: Option<Program>,
     pub open_files: u64,
 }
 
@@ -55,10 +65,14 @@ pub async fn run(mut opened: Opened) -> io::Result<()> {
             Some(request) = requests.recv() => server.obey_console(request).await,
             Some(refresh) = refreshes.recv() => server.refresh(refresh).await,
             Some(successor) = server.ports.successor() => server.hand_over_to(successor).await,
+            () = server.successor_stops.notified() => server.follow_successor(),
             Some(_) = OptionFuture::from(server.ending.as_mut().map(|(_, task)| task)) => break Ok(()),
             _ = exits.recv() => break Err(io::Error::other("a worker or the watchdog has failed")),
         }
     };
+    if server.ports.claimant().await.is_some() {
+        server.ports.hand_over().await;
+    }
     server.ports.close(|_| true).await;
     result.inspect(|()| info!("stopped"))
 }
@@ -73,6 +87,12 @@ struct Server {
     ports: Ports,
     ending: Option<(Ending, JoinHandle<()>)>,
     was_told_to_stop: bool,
+    stop_sign: Option<StopSign>,
+    successor_stops: Arc<Notify>,
+    program: Option<Program>,
+    /// It has started a successor, which speaks for the same systemd unit.
+    has_heir: bool,
+    watchdog_feeder: JoinHandle<()>,
     _pidfile: Option<Pidfile>,
 }
 
@@ -81,7 +101,19 @@ impl Server {
         opened: Opened,
         refresher: mpsc::Sender<Refresh>,
     ) -> io::Result<(Self, mpsc::Receiver<ProcessCommand>, mpsc::UnboundedReceiver<()>)> {
-        let Opened { config, stamps, flags, logger, tls, listeners, rendezvous, predecessor, open_files } = opened;
+        let Opened {
+            config,
+            stamps,
+            flags,
+            logger,
+            tls,
+            listeners,
+            rendezvous,
+            lobby,
+            predecessor,
+            program,
+            open_files,
+        } = opened;
         let config = Arc::new(config);
         let (shared, engines) = Shared::new(config.clone(), Handle::current());
         check_server_tls(&shared, &config)?;
@@ -91,7 +123,7 @@ impl Server {
         let runtimes = runtimes.collect::<io::Result<_>>()?;
         let watchdog = tokio::spawn(watchdog::run(shared.clone()));
         tokio::spawn(async move { watchdog.await.map_err(|_| exit_signal.send(())) });
-        tokio::spawn(process::feed_watchdog(shared.clone()));
+        let watchdog_feeder = tokio::spawn(process::feed_watchdog(shared.clone(), flags.successor));
 
         let (admin, requests) = Admin::new(shared.clone());
         let acceptor = Acceptor::new(
@@ -105,16 +137,22 @@ impl Server {
         let (refused, refusals) = mpsc::unbounded_channel();
         shared.upstreams().set_renewer(Box::new(ConfigRenewer::new(&shared, &acceptor, refused)));
         tokio::spawn(SecretWatcher::new(shared.clone(), stamps, refresher).run(refusals));
-        let ports = Ports::serve(listeners, rendezvous, &acceptor, admin)?;
+        let release_wait = if lobby.is_some() { RELEASE_WAIT } else { Duration::ZERO };
+        let ports = Ports::serve(listeners, rendezvous, Lobby::new(lobby)?, &acceptor, admin)?;
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
         match predecessor.map(Predecessor::confirm_takeover) {
             Some(Ok(relay)) => {
-                acceptor.succeed(relay);
-                info!("took over the sockets of the old process, which now drains");
+                acceptor.predecessors().add(relay);
+                info!("took over the sockets of the old process");
             }
             Some(Err(error)) => warn!(%error, "the old process has ended during the takeover"),
             None => {}
+        }
+        let opener = acceptor.clone();
+        match release_wait {
+            Duration::ZERO => acceptor.open(),
+            wait => drop(tokio::spawn(tokio::time::sleep(wait).map(move |()| opener.open()))),
         }
 
         config.notes.iter().for_each(|note| warn!("{note}"));
@@ -124,8 +162,22 @@ impl Server {
         }
         info!(version = env!("CARGO_PKG_VERSION"), pid = std::process::id(), threads = config.threads, "ready");
 
-        let (first_config, ending, was_told_to_stop) = (config, None, false);
-        let server = Self { shared, acceptor, first_config, flags, logger, ports, ending, was_told_to_stop, _pidfile };
+        let server = Self {
+            shared,
+            acceptor,
+            first_config: config,
+            flags,
+            logger,
+            ports,
+            ending: None,
+            was_told_to_stop: false,
+            stop_sign: None,
+            successor_stops: Arc::default(),
+            program,
+            has_heir: false,
+            watchdog_feeder,
+            _pidfile,
+        };
         Ok((server, requests, exits))
     }
 
@@ -146,7 +198,16 @@ impl Server {
                     "got {signal}: {}",
                     if is_urgent { "exiting now" } else { "draining; a second one exits at once" }
                 );
-                self.stop(if is_urgent { Ending::Now } else { Ending::Drain }, GRACE, |_| true).await;
+                // On a shared port, the other instances must get the new connections.
+                if is_urgent || self.first_config.listen.reuse_port {
+                    return self.stop(if is_urgent { Ending::Now } else { Ending::Drain }, GRACE, Some(|_| true)).await;
+                }
+                if !self.shared.is_replaced() {
+                    let config = self.first_config.clone();
+                    self.stop_sign = tokio::task::spawn_blocking(move || StopSign::raise(&config)).await.ok();
+                    self.acceptor.take_only_cancels();
+                }
+                self.stop(Ending::Drain, GRACE, None).await;
             }
         }
     }
@@ -163,25 +224,41 @@ impl Server {
         };
         info!(?ending, "shutting down, as the console asks");
         // Whoever asked may want to watch, so the Unix sockets stay open for the console.
-        self.stop(ending, Duration::ZERO, |address| address.port().is_some()).await;
+        self.stop(ending, Duration::ZERO, Some(|address| address.port().is_some())).await;
     }
 
-    async fn hand_over_to(&mut self, successor: Successor) {
-        info!("a new process has taken over the sockets: draining");
+    async fn hand_over_to(&mut self, (successor, lobby): (Successor, LobbyAddress)) {
+        info!("a new process has taken over the sockets: clients move to it as soon as they hold nothing");
+        self.shared.note_replaced();
         self.ports.hand_over().await;
-        let acceptor = self.acceptor.clone();
-        tokio::spawn(async move { successor.serve(|request| acceptor.cancel_here(request)).await });
-        self.begin(Ending::Drain, TAKEOVER_GRACE);
+        self.stop_sign = None;
+        if self.has_heir {
+            self.watchdog_feeder.abort();
+        }
+        tokio::spawn(hand_over(self.acceptor.clone(), successor, lobby, self.successor_stops.clone()));
+        self.acceptor.predecessors().announce(Standing::Replaced);
+        self.begin(Ending::HandOver, TAKEOVER_GRACE);
     }
 
-    async fn stop(&mut self, ending: Ending, grace: Duration, listeners: fn(&Address) -> bool) {
+    fn follow_successor(&mut self) {
+        info!("the new process is stopping, and so this one drains");
+        self.begin(Ending::Drain, GRACE);
+    }
+
+    /// Closes the listeners that `closing` chooses. With `None` they stay, and can still be taken over.
+    async fn stop(&mut self, ending: Ending, grace: Duration, closing: Option<fn(&Address) -> bool>) {
         if let Some(successor) = self.ports.claimant().await {
             self.hand_over_to(successor).await;
         }
-        self.ports.close(listeners).await;
+        if let Some(closing) = closing {
+            self.ports.close(closing).await;
+        }
         // After a takeover, the service goes on.
-        if self.ending.is_none() {
+        if !self.shared.is_replaced() {
             notify(&[NotifyState::Stopping]);
+            if ending >= Ending::Drain {
+                self.acceptor.predecessors().announce(Standing::Stopping);
+            }
         }
         self.begin(ending, grace);
     }
@@ -217,14 +294,30 @@ impl Server {
         }
     }
 
-    async fn reload(&self) -> Result<(), String> {
+    async fn reload(&mut self) -> Result<(), String> {
         let is_supervised = self.ending.is_none();
         if let (true, Ok(now)) = (is_supervised, NotifyState::monotonic_usec_now()) {
             notify(&[NotifyState::Reloading, now]);
         }
-        let old = self.shared.config();
         // A rotated log is reopened even if the config is bad.
-        let _ = Logger::open(&old.log).map(|file| self.logger.write_to(file));
+        let _ = Logger::open(&self.shared.config().log).map(|file| self.logger.write_to(file));
+        let result = match self.program.as_ref().filter(|program| is_supervised && program.has_changed()) {
+            Some(program) => {
+                info!("the program has changed: starting it to take over");
+                let started = program.start_successor().await;
+                self.has_heir |= started.is_ok();
+                started.inspect_err(|error| error!("the new program did not start, so this one carries on: {error}"))
+            }
+            None => self.reload_config().await,
+        };
+        if is_supervised {
+            notify(&[NotifyState::Ready]);
+        }
+        result.map_err(|error| error.to_string())
+    }
+
+    async fn reload_config(&self) -> io::Result<()> {
+        let old = self.shared.config();
         let result = match read_aside(move || old.reload()).await {
             Ok(config) => self.apply(with_new_passwords(config).await),
             Err(error) => Err(error),
@@ -236,10 +329,7 @@ impl Server {
             }
             Err(error) => error!("the reload failed, so the old configuration stays in effect: {error}"),
         }
-        if is_supervised {
-            notify(&[NotifyState::Ready]);
-        }
-        result.map_err(|error| error.to_string())
+        result
     }
 
     fn apply(&self, config: Config) -> io::Result<()> {

@@ -2,7 +2,6 @@
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use tokio::net::{TcpListener, UnixListener};
@@ -86,7 +85,7 @@ async fn accept_forever(acceptor: Arc<Acceptor>, watched: Watched, listener: Arc
 
 impl Acceptor {
     fn assign(self: &Arc<Self>, mut stream: Stream, address: Address, listener: &Listener) {
-        let worker = self.assigned.fetch_add(1, Ordering::Relaxed) % self.runtimes.len();
+        let worker = self.next_worker();
         let local = listener.local(&stream);
         if worker == 0 || stream.park().is_ok() {
             self.runtimes[worker].spawn(self.clone().receive(stream, address, local, worker));

@@ -36,16 +36,17 @@ impl Acceptor {
         join_all(others.map(|peer| forward(&peer.address, &packet))).await;
     }
 
-    /// Whether the request was for a client of this process. If not, a predecessor has had its chance too.
-    pub async fn cancel_here(&self, request: CancelRequest) -> bool {
+    /// Whether the request was for a client of this process or of an older one.
+    pub(super) async fn cancel_here(&self, request: CancelRequest) -> bool {
         let key = CancelKey { pid: request.pid, secret: request.secret.as_slice().into() };
         if self.shared.cancel(&key).await || self.wal_senders.cancel(&key).await || self.console.cancel(&key) {
             return true;
         }
-        if let Some(predecessor) = self.predecessor.get() {
-            let _ = timeout(PATIENCE, predecessor.forward(&request)).await;
+        match self.predecessors.cancel(&request).await {
+            // The client may have moved here meanwhile.
+            Some(false) => self.shared.cancel(&key).await,
+            answer => answer.is_some(),
         }
-        false
     }
 }
 

@@ -1,8 +1,8 @@
 //! One connection, from its first byte until a worker, the console or a WAL sender has it.
 
-use std::os::fd::AsRawFd;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use super::authenticate::{Proven, authenticate};
@@ -38,7 +38,10 @@ impl Acceptor {
     pub(super) async fn receive(self: Arc<Self>, stream: Stream, address: Address, local: Local, worker: usize) {
         let (state, connected_at) = (self.state.load_full(), Instant::now());
         let client = PendingClient::new(stream, address);
-        if client.stream.fd().is_ok_and(|fd| fd.as_raw_fd() as u64 >= self.descriptor_limit) {
+        if self.takes_only_cancels.load(Ordering::Relaxed) {
+            return Box::pin(self.refuse(client, &state, shutting_down())).await;
+        }
+        if !self.has_room_for(&client.stream) {
             let error = PgError::new(SqlState::TOO_MANY_CONNECTIONS, "out of file descriptors");
             let error = error.hint("Raise the limit on open files (LimitNOFILE under systemd, or ulimit -n).");
             return Box::pin(self.refuse(client, &state, error)).await;
@@ -122,6 +125,7 @@ impl Acceptor {
         state: &State,
         deadline: &mut Deadline<'_>,
     ) -> Result<Destination, Failure> {
+        self.until_open().await;
         startup.put_negotiation(&mut client.output);
         let Startup { user, database, replication, .. } = &*startup;
         let (ip, tls) = (client.address.ip(), client.stream.is_tls());
@@ -153,7 +157,7 @@ impl Acceptor {
         mode: Option<&[u8]>,
     ) -> Result<Destination, PgError> {
         if self.is_closing() {
-            return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
+            return Err(shutting_down());
         }
         let (credential, is_clients_own) = self.credential(who, proven);
         let mut permit = self.shared.enter(who.database, who.user, credential.clone())?;
@@ -201,6 +205,10 @@ impl Acceptor {
         let dialed = Dialed::new(self.shared.upstreams().open(url, &pool, credential)?, kind, settings).await?;
         Ok(Destination::Replication(permit, Box::new(dialed)))
     }
+}
+
+fn shutting_down() -> PgError {
+    PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down")
 }
 
 fn console(who: LoginAttempt<'_>, proven: &Proven, config: &Config) -> Result<Destination, PgError> {

@@ -3,6 +3,7 @@
 //! | file | job |
 //! |---|---|
 //! | `listeners`, `takeover` | the listening sockets, and their move to a new process |
+//! | `successor`, `predecessors` | the clients' move: the old process's end, and the new one's |
 //! | `accept`, `limit` | new connections, and the limits on those that have not logged in |
 //! | `pending`, `tls`, `certificates`, `proxy_header` | the packets up to the StartupMessage |
 //! | `authenticate`, `passwords`, `answers`, `ldap` | the proof of who a client is, and where its password comes from |
@@ -20,26 +21,33 @@ mod listeners;
 mod login;
 mod passwords;
 mod pending;
+mod predecessors;
 mod proxy_header;
 mod replication;
+mod successor;
 mod takeover;
 mod tls;
 
 use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use arc_swap::ArcSwap;
 use bytes::BytesMut;
 use tokio::runtime::Handle;
+use tokio::sync::watch;
 
 pub use self::accept::AcceptLoop;
 use self::limit::LoginLimit;
 pub use self::listeners::{Listener, Listeners};
 use self::passwords::PasswordSources;
+pub use self::predecessors::{Predecessors, Standing, attend};
 use self::replication::WalSenders;
-pub use self::takeover::{CancelRelay, Predecessor, Rendezvous, Successor};
+pub use self::successor::hand_over;
+pub use self::takeover::{CancelRelay, Predecessor, Rendezvous, StopSign, Successor};
 pub use self::tls::Tls;
+pub use super::handover::{Lobby, LobbyAddress};
 use super::{CancelKey, Peer, Shared};
 use crate::auth::LoginAttempt;
 use crate::auth::keys::Credential;
@@ -59,10 +67,14 @@ pub struct Acceptor {
     refusals: LoginLimit,
     /// A socket whose descriptor is this high is refused, so that some are left for backends.
     descriptor_limit: u64,
+    /// Logins wait for this.
+    is_open: watch::Sender<bool>,
     is_closing: AtomicBool,
+    /// New connections are heard only in case they are cancel requests.
+    takes_only_cancels: AtomicBool,
     wal_senders: WalSenders,
     console: Box<dyn Console>,
-    predecessor: OnceLock<CancelRelay>,
+    predecessors: Predecessors,
 }
 
 /// Serves the databases in [`CONSOLE_DATABASES`].
@@ -96,7 +108,7 @@ impl Acceptor {
         console: Box<dyn Console>,
         open_files: u64,
     ) -> Arc<Self> {
-        let acceptor = Arc::new(Self {
+        Arc::new(Self {
             state: ArcSwap::from_pointee(State::new(&shared, shared.config(), tls, None)),
             shared,
             runtimes,
@@ -104,13 +116,26 @@ impl Acceptor {
             logins: LoginLimit::default(),
             refusals: LoginLimit::default(),
             descriptor_limit: open_files - (open_files / 4).min(1024),
+            is_open: watch::Sender::new(false),
             is_closing: AtomicBool::new(false),
+            takes_only_cancels: AtomicBool::new(false),
             wal_senders: WalSenders::default(),
             console,
-            predecessor: OnceLock::new(),
-        });
-        acceptor.prepare();
-        acceptor
+            predecessors: Predecessors::default(),
+        })
+    }
+
+    /// Until this is called, logins wait and no connection to a server is made.
+    pub fn open(&self) {
+        if !self.is_open.send_replace(true) {
+            self.prepare();
+        }
+    }
+
+    async fn until_open(&self) {
+        if !*self.is_open.borrow() {
+            let _ = self.is_open.subscribe().wait_for(|is_open| *is_open).await;
+        }
     }
 
     /// Applies a config to the whole server, with `tls` towards clients.
@@ -168,9 +193,21 @@ impl Acceptor {
         self.is_closing.load(Ordering::Relaxed)
     }
 
-    /// Unknown cancel requests go there too.
-    pub fn succeed(&self, predecessor: CancelRelay) {
-        let _ = self.predecessor.set(predecessor);
+    /// Refuses the login of each connection that comes from now on.
+    pub fn take_only_cancels(&self) {
+        self.takes_only_cancels.store(true, Ordering::Relaxed);
+    }
+
+    pub fn predecessors(&self) -> &Predecessors {
+        &self.predecessors
+    }
+
+    fn has_room_for(&self, stream: &Stream) -> bool {
+        !stream.fd().is_ok_and(|fd| fd.as_raw_fd() as u64 >= self.descriptor_limit)
+    }
+
+    fn next_worker(&self) -> usize {
+        self.assigned.fetch_add(1, Ordering::Relaxed) % self.runtimes.len()
     }
 
     /// What clients' connections are encrypted with now.

@@ -12,6 +12,7 @@ use super::tls::{ALPN, Tls};
 use super::{State, proxy_header};
 use crate::auth::startup::{BadOpening, CancelRequest, Opening, Startup};
 use crate::net::{Address, Stream, read_frame};
+use crate::server::throttle;
 use crate::wire::{PgError, Severity, SqlState, frontend};
 
 /// Enough for a whole login, as a rule.
@@ -209,7 +210,10 @@ impl PendingClient {
             Failure::Gone(error) => return tracing::debug!(%client, user, database, "closing because: {error}"),
             Failure::Refused(error, cause) => (error, cause),
         };
-        tracing::warn!(%client, user, database, code = %error.code(), cause, "closing because: {error}");
+        let host = client.ip().map_or_else(|| "unix".into(), |ip| ip.to_string());
+        if throttle::admits("closing because", None, format_args!("{} from {host}", error.code())) {
+            tracing::warn!(%client, user, database, code = %error.code(), cause, "closing because: {error}");
+        }
         error.put(&mut self.output, Severity::Fatal);
         if let Some(Ok(())) = self.send().now_or_never() {
             let _ = self.stream.shutdown().now_or_never();

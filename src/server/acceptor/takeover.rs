@@ -2,18 +2,17 @@
 //!
 //! A serving process waits at one Unix socket, a *rendezvous*, for each address that it listens on. A successor
 //! connects, receives the sockets, starts to accept on them, and says so with one byte; only then does the old process
-//! stop. The link stays open while that one drains, and carries the cancel requests that are for its clients.
+//! stop. The link stays open, and carries the cancel requests that are for the old process's clients. This much is the
+//! same in every version. The clients follow by a [handover](crate::server::handover).
 
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Write};
-use std::mem::MaybeUninit;
+use std::io::{self, ErrorKind, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream as BlockingStream;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::future::select_all;
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, SendAncillaryBuffer, SendAncillaryMessage};
 use socket2::Socket;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
@@ -24,12 +23,13 @@ use super::listeners::{Listeners, addresses_to_bind, bind_unix};
 use crate::auth::keys::{Key, sign};
 use crate::auth::startup::{CancelRequest, Opening};
 use crate::config::Config;
-use crate::net::Address;
+use crate::net::{Address, receive_sockets, send_sockets};
+use crate::server::handover::Lobby;
 
 /// The version of this exchange.
 const HELLO: u8 = 1;
-/// Linux's `SCM_MAX_FD`.
-const MAX_SOCKETS: usize = 253;
+/// Answers a cancel request whose client was found. Any other byte says that it may not have been.
+const FOUND: u8 = 2;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where successors find this process.
@@ -62,13 +62,13 @@ impl Rendezvous {
     }
 
     /// Resolves once another process accepts connections on all that it wants of `listeners`.
-    pub async fn successor(&self, listeners: &Listeners) -> Successor {
+    pub async fn successor(&self, listeners: &Listeners, lobby: &Lobby) -> Successor {
         if self.listeners.is_empty() {
             tracing::info!("--takeover cannot replace this process: another one answers for its addresses");
             return std::future::pending().await;
         }
         let ours = listeners.all().map(|listener| listener.socket.as_fd());
-        let sockets: Vec<_> = ours.chain(self.listeners.iter().map(AsFd::as_fd)).collect();
+        let sockets: Vec<_> = ours.chain(self.listeners.iter().map(AsFd::as_fd)).chain(lobby.sockets()).collect();
         loop {
             let (accepted, ..) = select_all(self.listeners.iter().map(|listener| Box::pin(listener.accept()))).await;
             let offered = async { timeout(PATIENCE, offer(accepted?.0, &sockets)).await? };
@@ -85,13 +85,7 @@ impl Rendezvous {
 
 async fn offer(mut link: UnixStream, sockets: &[BorrowedFd<'_>]) -> io::Result<UnixStream> {
     check_owner(link.peer_cred()?.uid())?;
-    let send = || {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_SOCKETS))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        control.push(SendAncillaryMessage::ScmRights(sockets));
-        Ok(net::sendmsg(&link, &[IoSlice::new(&[HELLO])], &mut control, net::SendFlags::empty())?)
-    };
-    link.async_io(Interest::WRITABLE, send).await?;
+    link.async_io(Interest::WRITABLE, || send_sockets(&link, &[HELLO], sockets)).await?;
     link.read_u8().await.map_err(|_| io::Error::other("the new process ended before it was ready"))?;
     Ok(link)
 }
@@ -100,15 +94,22 @@ async fn offer(mut link: UnixStream, sockets: &[BorrowedFd<'_>]) -> io::Result<U
 pub struct Successor(UnixStream);
 
 impl Successor {
+    pub(super) fn new(link: Socket) -> io::Result<Self> {
+        register(link).map(Self)
+    }
+
     /// Carries out the cancel requests that it passes on.
-    pub async fn serve<F: Future>(mut self, cancel: impl Fn(CancelRequest) -> F) -> io::Result<()> {
+    pub(super) async fn serve<F: Future<Output = bool>>(
+        mut self,
+        cancel: impl Fn(CancelRequest) -> F,
+    ) -> io::Result<()> {
         let mut input = Vec::new();
         loop {
             match Opening::read(&input) {
                 Ok(Some((Opening::Cancel(request), len))) => {
                     input.drain(..len);
-                    cancel(request).await;
-                    self.0.write_u8(HELLO).await?;
+                    let is_found = cancel(request).await;
+                    self.0.write_u8(if is_found { FOUND } else { HELLO }).await?;
                 }
                 Ok(None) if self.0.read_buf(&mut input).await? > 0 => {}
                 _ => return Ok(()),
@@ -123,58 +124,88 @@ pub struct Predecessor(BlockingStream);
 impl Predecessor {
     /// The pgpin that listens on one of these addresses, if there is one, and its sockets. Blocks.
     pub fn find(config: &Config) -> io::Result<Option<(Self, Vec<Socket>)>> {
-        let connect = |name: &PathBuf| {
-            let socket = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None).ok()?;
-            socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_write_timeout(Some(PATIENCE))).ok()?;
-            socket.connect(&socket2::SockAddr::unix(name).ok()?).ok().map(|()| BlockingStream::from(socket))
-        };
-        let Some(link) = names(config).iter().find_map(connect) else { return Ok(None) };
+        let Some(link) = names(config).iter().find_map(|name| connect(name)) else { return Ok(None) };
         check_owner(owner(&link)?)?;
-        let (mut hello, mut space) = ([0], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MAX_SOCKETS))]);
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        net::recvmsg(&link, &mut [IoSliceMut::new(&mut hello)], &mut control, net::RecvFlags::empty())?;
-        let mut sockets = Vec::new();
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(received) = message {
-                sockets.extend(received.map(Socket::from));
-            }
-        }
-        // A password_command must not inherit them.
-        sockets.iter().try_for_each(|socket| socket.set_cloexec(true))?;
+        let mut hello = [0];
+        let sockets =
+            receive_sockets(&link, &mut hello)?.1.ok_or_else(|| io::Error::other("out of file descriptors"))?;
         if hello != [HELLO] || sockets.is_empty() {
             return Err(io::Error::other("the running pgpin did not hand over its sockets; its log says why"));
         }
         Ok(Some((Self(link), sockets)))
     }
 
+    /// Whether the pgpin on one of these addresses keeps it only for the cancel requests of its last clients. Blocks.
+    pub fn is_stopping(config: &Config) -> bool {
+        names(config).iter().any(|name| connect(&stop_sign(name)).is_some())
+    }
+
     /// Tells it that this process is accepting connections.
     pub fn confirm_takeover(mut self) -> io::Result<CancelRelay> {
         self.0.write_all(&[HELLO])?;
-        self.0.set_nonblocking(true)?;
-        let mut link = UnixStream::from_std(self.0)?;
-        let (relay, mut requests) = mpsc::channel::<(Vec<u8>, oneshot::Sender<()>)>(1);
-        tokio::spawn(async move {
-            while let Some((packet, _done)) = requests.recv().await {
-                if link.write_all(&packet).await.is_err() || link.read_u8().await.is_err() {
-                    return;
-                }
-            }
-        });
-        Ok(CancelRelay(relay))
+        CancelRelay::start(self.0.into())
     }
 }
 
 /// The way to a predecessor that may still have clients.
-pub struct CancelRelay(mpsc::Sender<(Vec<u8>, oneshot::Sender<()>)>);
+#[derive(Clone)]
+pub struct CancelRelay(mpsc::Sender<(Vec<u8>, oneshot::Sender<bool>)>);
 
 impl CancelRelay {
-    /// Returns once the request has been carried out, or at once if the predecessor has gone.
-    pub(super) async fn forward(&self, request: &CancelRequest) {
-        let (done, wait) = oneshot::channel();
-        if self.0.send((request.packet(), done)).await.is_ok() {
-            let _ = wait.await;
-        }
+    pub(super) fn start(link: Socket) -> io::Result<Self> {
+        let mut link = register(link)?;
+        let (relay, mut requests) = mpsc::channel::<(Vec<u8>, oneshot::Sender<bool>)>(1);
+        tokio::spawn(async move {
+            loop {
+                // The predecessor speaks only when asked, so this read ends only as the link does.
+                let (packet, done) = tokio::select! {
+                    request = requests.recv() => request?,
+                    _ = link.read_u8() => return None::<()>,
+                };
+                link.write_all(&packet).await.ok()?;
+                let _ = done.send(link.read_u8().await.ok()? == FOUND);
+            }
+        });
+        Ok(Self(relay))
     }
+
+    pub(super) fn is_open(&self) -> bool {
+        !self.0.is_closed()
+    }
+
+    /// Returns once the request has been carried out, and says whether its client is known to have been there.
+    pub(super) async fn forward(&self, request: &CancelRequest) -> bool {
+        let (done, answer) = oneshot::channel();
+        self.0.send((request.packet(), done)).await.is_ok() && answer.await == Ok(true)
+    }
+}
+
+/// While it lives, a new process on the same addresses replaces this one even without `--takeover`.
+pub struct StopSign {
+    _sockets: Vec<Socket>,
+}
+
+impl StopSign {
+    /// Blocks.
+    pub fn raise(config: &Config) -> Self {
+        let open = |name: PathBuf| bind_unix(&stop_sign(&name)).ok().filter(|socket| socket.listen(128).is_ok());
+        Self { _sockets: names(config).into_iter().filter_map(open).collect() }
+    }
+}
+
+fn stop_sign(name: &Path) -> PathBuf {
+    name.with_extension("stopping")
+}
+
+fn connect(name: &Path) -> Option<BlockingStream> {
+    let socket = Socket::new(socket2::Domain::UNIX, socket2::Type::STREAM, None).ok()?;
+    socket.set_read_timeout(Some(PATIENCE)).and_then(|()| socket.set_write_timeout(Some(PATIENCE))).ok()?;
+    socket.connect(&socket2::SockAddr::unix(name).ok()?).ok().map(|()| BlockingStream::from(socket))
+}
+
+fn register(link: Socket) -> io::Result<UnixStream> {
+    link.set_nonblocking(true)?;
+    UnixStream::from_std(link.into())
 }
 
 /// Unix sockets come first: they tell apart instances that share a port.
@@ -199,7 +230,7 @@ fn check_owner(uid: u32) -> io::Result<()> {
 
 fn owner(link: &BlockingStream) -> io::Result<u32> {
     #[cfg(target_os = "linux")]
-    return Ok(net::sockopt::socket_peercred(link)?.uid.as_raw());
+    return Ok(rustix::net::sockopt::socket_peercred(link)?.uid.as_raw());
     #[cfg(not(target_os = "linux"))]
     return Ok(nix::unistd::getpeereid(link)?.0.as_raw());
 }

@@ -56,6 +56,8 @@ pub enum Phase {
     Idle,
     /// It awaits an answer from a backend of its own.
     Running,
+    /// It is on its way to or from another process, and is neither served nor sent anything.
+    Moving,
 }
 
 impl<H: Host> Client<H> {
@@ -156,6 +158,21 @@ impl<H: Host> Client<H> {
     /// Whether to give [`Task::Detached`](super::Task::Detached) each time that it loses its backend.
     pub fn watch(&mut self, is_watched: bool) {
         self.is_watched = is_watched;
+    }
+
+    /// Whether all that it has, apart from a backend, could go to another process now.
+    pub fn can_move(&self) -> bool {
+        let is_settled = self.phase == Phase::Idle && !self.has_ended() && !self.socket.is_blocked();
+        is_settled && self.upload.is_none() && self.unread().len() < READ_AHEAD && self.session.can_be_saved()
+    }
+
+    #[inline]
+    pub fn is_moving(&self) -> bool {
+        self.phase == Phase::Moving
+    }
+
+    pub(super) fn set_moving(&mut self, is_moving: bool) {
+        self.phase = if is_moving { Phase::Moving } else { Phase::Idle };
     }
 
     pub fn end_login(&mut self) {

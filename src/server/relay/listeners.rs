@@ -17,7 +17,7 @@ pub const MAX_MAILBOX: usize = 64 << 20;
 const WRITE_LEN: usize = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct Listeners {
+pub struct Listeners {
     clients: HashMap<ClientKey, Listener>,
     /// By the number of the listening connection.
     hubs: HashMap<u64, Hub>,
@@ -31,6 +31,15 @@ struct Listener {
     markers: Vec<u64>,
     mailbox: VecDeque<Bytes>,
     mailbox_len: usize,
+    cut: Option<Cut>,
+}
+
+/// The marker from which on another process serves a client.
+#[derive(Clone, Copy)]
+struct Cut {
+    number: u64,
+    /// Once the marker has come: how many notifications in the mailbox are before it.
+    before: Option<usize>,
 }
 
 #[derive(Default)]
@@ -41,7 +50,7 @@ struct Hub {
 
 /// Whom a batch of notifications concerns.
 #[derive(Default)]
-pub(super) struct Sorted {
+pub struct Sorted {
     /// Their mailboxes were empty, and no longer are.
     pub notified: Vec<ClientKey>,
     /// They have all that comes before the marker from which on their own backends serve them.
@@ -64,8 +73,10 @@ impl Listeners {
         let (mailbox, mailbox_len) = self.remove(client).unwrap_or_default();
         let channels = &mut self.hubs.entry(subscription.hub()).or_default().channels;
         subscription.channels().iter().for_each(|name| _ = channels.entry(name.into()).or_default().insert(client));
-        self.clients
-            .insert(client, Listener { subscription, is_served: false, markers: Vec::new(), mailbox, mailbox_len });
+        self.clients.insert(
+            client,
+            Listener { subscription, is_served: false, markers: Vec::new(), mailbox, mailbox_len, cut: None },
+        );
     }
 
     #[inline]
@@ -83,6 +94,44 @@ impl Listeners {
         Some(Marker { channel: Marker::channel_of(listener.subscription.hub()), number })
     }
 
+    /// A marker for another process to send, if the client is a listener. Nothing may be delivered to the client until
+    /// it [leaves](Self::leave_at_cut) or [stays](Self::uncut).
+    pub fn cut(&mut self, client: ClientKey) -> Option<Marker> {
+        let (listener, number) = (self.clients.get_mut(&client)?, rand::random());
+        listener.cut = Some(Cut { number, before: None });
+        self.hubs.get_mut(&listener.subscription.hub())?.markers.insert(number, client);
+        Some(Marker { channel: Marker::channel_of(listener.subscription.hub()), number })
+    }
+
+    /// How many bytes of notifications a client that is moving is owed. `None` until its marker has come.
+    pub fn owed_before_cut(&self, client: ClientKey) -> Option<usize> {
+        let Some(listener) = self.clients.get(&client) else { return Some(0) };
+        Some(listener.mailbox.iter().take(listener.cut?.before?).map(Bytes::len).sum())
+    }
+
+    /// Unsubscribes a client, and returns those notifications.
+    pub fn leave_at_cut(&mut self, client: ClientKey) -> Vec<u8> {
+        let before = self.clients.get(&client).and_then(|listener| listener.cut?.before).unwrap_or(0);
+        let (mut mailbox, _) = self.remove(client).unwrap_or_default();
+        mailbox.make_contiguous()[..before].concat()
+    }
+
+    pub fn uncut(&mut self, client: ClientKey) {
+        let Some(listener) = self.clients.get_mut(&client) else { return };
+        if let Some((cut, hub)) = listener.cut.take().zip(self.hubs.get_mut(&listener.subscription.hub())) {
+            hub.markers.remove(&cut.number);
+        }
+    }
+
+    /// Serves a client of another process from that process's marker on. One transaction sends the markers of both, so
+    /// no notification lies between them.
+    pub fn take_over(&mut self, client: ClientKey, subscription: Subscription, theirs: Marker) {
+        self.subscribe(client, subscription);
+        if let Some(ours) = self.mark(client) {
+            self.clients[&client].subscription.notify([ours, theirs]);
+        }
+    }
+
     /// Puts a listening connection's notifications in the mailboxes of those that it serves.
     pub fn sort(&mut self, hub: u64, notifications: &[u8]) -> Sorted {
         let (mut sorted, marker_channel, mut at) = (Sorted::default(), Marker::channel_of(hub), 0);
@@ -96,6 +145,10 @@ impl Listeners {
                 let number = str::from_utf8(payload).ok().and_then(|digits| digits.parse().ok()).unwrap_or_default();
                 let Some(client) = hub.markers.remove(&number) else { continue };
                 let Some(listener) = self.clients.get_mut(&client) else { continue };
+                if let Some(cut) = listener.cut.as_mut().filter(|cut| cut.number == number) {
+                    cut.before = Some(listener.mailbox.len());
+                    continue;
+                }
                 listener.markers.retain(|&awaited| awaited != number);
                 listener.is_served = !listener.is_served;
                 sorted.caught_up.extend((!listener.is_served).then_some(client));
@@ -143,6 +196,7 @@ impl Listeners {
 
     /// Returns its mailbox.
     fn remove(&mut self, client: ClientKey) -> Option<(VecDeque<Bytes>, usize)> {
+        self.uncut(client);
         let Listener { subscription, markers, mailbox, mailbox_len, .. } = self.clients.remove(&client)?;
         let hub = self.hubs.get_mut(&subscription.hub())?;
         markers.iter().for_each(|number| _ = hub.markers.remove(number));

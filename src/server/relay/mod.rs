@@ -230,6 +230,32 @@ impl<H: Host> Relay<H> {
         self.table.clients[client].move_to(pool);
     }
 
+    /// Stops serving a client that has no backend, as it is moving between processes. What it sends is kept.
+    pub fn freeze(&mut self, client: ClientKey) {
+        self.scheduler.withdraw(client);
+        self.table.clients[client].set_moving(true);
+    }
+
+    /// Serves a client that was frozen, if it is still here.
+    pub fn thaw(&mut self, key: ClientKey) {
+        if let Some(client) = self.table.clients.get_mut(key) {
+            client.set_moving(false);
+            self.listeners.uncut(key);
+            self.resume_client(key);
+        }
+    }
+
+    /// Takes out a frozen client, with the notifications that this process owes it. Its socket is left as it is.
+    pub fn extract(&mut self, key: ClientKey) -> Option<(Client<H>, Vec<u8>)> {
+        let client = self.table.clients.remove(key)?;
+        self.scheduler.remove_client(key, true);
+        Some((client, self.listeners.leave_at_cut(key)))
+    }
+
+    pub fn listeners(&mut self) -> &mut Listeners {
+        &mut self.listeners
+    }
+
     /// Takes in a backend that has been dialled. `jitter` is at most 1, and scales its lifetime.
     pub fn add_server(&mut self, pool: PoolKey, dial: Dial, jitter: f64, server: Box<Server<H>>) -> BackendKey {
         let wanted = dial.client().and_then(|client| self.client(client)?.home_server());

@@ -67,7 +67,7 @@ impl<H: Host> Relay<H> {
         self.table.busy_with = Some(Peer::Client(key));
         let client = &mut self.table.clients[key];
         client.stop_expecting();
-        let can_hear = client.phase() != Phase::LoggingIn && !client.socket.is_blocked();
+        let can_hear = matches!(client.phase(), Phase::Idle | Phase::Running) && !client.socket.is_blocked();
         match state {
             ClientState::Attached(backend) if self.scheduler.input_arrived(backend, &self.table) => {
                 self.submit(key, backend, fresh);
@@ -378,7 +378,7 @@ impl<H: Host> Relay<H> {
             !is_own || !server.core().is_at_rest() || server.core().is_in_transaction()
         });
         let client = &mut self.table.clients[key];
-        if !is_busy && !client.session().is_in_transaction() {
+        if !is_busy && !client.is_moving() && !client.session().is_in_transaction() {
             self.listeners.deliver(key, &mut client.socket, false);
         }
     }

@@ -1,6 +1,7 @@
 //! A client's login, the pool that serves it, and its departure.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use bytes::BufMut;
 use tracing::{Level, info};
@@ -9,12 +10,13 @@ use super::conn::{Conn, Ready};
 use super::host::{Client, ClientInfo, Relay};
 use super::identity::ClientIdentity;
 use super::pools::Pools;
-use crate::config::{Config, PoolMode};
-use crate::pool::{ClientKey, ClientState, Mode};
+use crate::config::{Config, PoolMode, Timeouts};
+use crate::pool::{ClientKey, ClientState, Mode, PoolKey};
 use crate::server::pools::{SESSION_DEFAULTS, session_default};
 use crate::server::relay::{Parting, Peer, Socket};
-use crate::server::{Arrival, ClientId, ClientPermit, Count, Pool, errors, throttle};
-use crate::session::{Pins, Session};
+use crate::server::{Arrival, CancelKey, ClientId, ClientPermit, Count, Pool, errors, throttle};
+use crate::session::{Backend, Pins, Session};
+use crate::upstream::PasswordId;
 use crate::wire::backend::{self, Status};
 use crate::wire::{Sink, put_frame};
 
@@ -33,17 +35,13 @@ pub fn admit(relay: &mut Relay, pools: &mut Pools, ready: &Arc<Ready>, id: Clien
     let session = session.with_defaults(greeting.profile.defaults.clone());
     let (mode, now) = (mode_of(&permit), relay.now());
     let needs_session_route = !keeps_backend && (mode == Mode::Session || session.has_untracked_settings());
-    let context = relay.context_mut(home);
-    context.stats.add(Count::Logins, u64::from(mode != Mode::Internal));
-    let identity = ClientIdentity::new(peer, key, &mut context.source.last_provenance);
-    let crashes = |pool: &Pool| pool.upstream().crashes() as u16;
-    let crashes = [crashes(permit.pool()), permit.pool().twin.load().as_deref().map_or(0, crashes)];
-    let info = ClientInfo { permit, identity, password: greeting.password, crashes, old_timeouts: None };
-    let client = relay.add_client(home, |client| {
+    relay.context_mut(home).stats.add(Count::Logins, u64::from(mode != Mode::Internal));
+    let entrant = Entrant { id, permit, peer, key, password: greeting.password };
+    let client = add(relay, home, entrant, session, now, |client| {
         let mut conn = Conn::new(stream);
         conn.set_waker(ready.waker(Peer::Client(client)));
         conn.buffer().extend_from_slice(&unsent);
-        Client::new(id, mode, session, conn, info, now)
+        conn
     });
     if needs_session_route {
         reroute(relay, pools, client, true);
@@ -61,6 +59,31 @@ pub fn admit(relay: &mut Relay, pools: &mut Pools, ready: &Arc<Ready>, id: Clien
     if !unread.is_empty() {
         relay.client_sent(client, &unread);
     }
+}
+
+/// Who a new client is, whether it has logged in here or comes from another process.
+pub struct Entrant {
+    pub id: ClientId,
+    pub permit: ClientPermit,
+    pub peer: crate::server::Peer,
+    pub key: CancelKey,
+    pub password: PasswordId,
+}
+
+pub fn add(
+    relay: &mut Relay,
+    home: PoolKey,
+    Entrant { id, permit, peer, key, password }: Entrant,
+    session: Session,
+    since: Instant,
+    conn: impl FnOnce(ClientKey) -> Conn,
+) -> ClientKey {
+    let identity = ClientIdentity::new(peer, key, &mut relay.context_mut(home).source.last_provenance);
+    let crashes = |pool: &Pool| pool.upstream().crashes() as u16;
+    let crashes = [crashes(permit.pool()), permit.pool().twin.load().as_deref().map_or(0, crashes)];
+    let mode = mode_of(&permit);
+    let info = ClientInfo { permit, identity, password, crashes, old_timeouts: None };
+    relay.add_client(home, |client| Client::new(id, mode, session, conn(client), info, since))
 }
 
 /// Ends a client's login. `pid` is that of the backend that it keeps, if it has one.
@@ -96,11 +119,17 @@ pub fn reconfigure(relay: &mut Relay, config: &Config, key: ClientKey) {
 /// The timeouts that are settings can change only while the client has no backend.
 pub fn update_defaults(client: &mut Client) {
     let Some(old_timeouts) = client.info.old_timeouts.take() else { return };
-    for (timeout, name) in SESSION_DEFAULTS {
-        let [old, new] = [&old_timeouts, client.info.permit.timeouts()].map(|it| session_default(it, timeout));
+    let old = SESSION_DEFAULTS.map(|(timeout, _)| session_default(&old_timeouts, timeout));
+    let timeouts = Arc::clone(client.info.permit.timeouts());
+    change_defaults(client.session_mut(), old, &timeouts);
+}
+
+pub fn change_defaults(session: &mut Session, old: [Option<String>; 2], timeouts: &Timeouts) {
+    for ((timeout, name), old) in SESSION_DEFAULTS.into_iter().zip(old) {
+        let new = session_default(timeouts, timeout);
         if old != new {
             let [old, new] = [&old, &new].map(|value| value.as_ref().map(String::as_bytes));
-            client.session_mut().change_default(name, old, new);
+            session.change_default(name, old, new);
         }
     }
 }
@@ -127,16 +156,23 @@ pub fn reroute(relay: &mut Relay, pools: &mut Pools, key: ClientKey, needs_sessi
     }
 }
 
-/// Disconnects a client that holds nothing and wants nothing, if its pool is closing. Says whether it did.
-pub fn end_if_closing(relay: &mut Relay, key: ClientKey, is_shutdown: bool) -> bool {
-    let (Some((pool, ClientState::Idle)), Some(client)) = (relay.scheduler().client(key), relay.client(key)) else {
-        return false;
-    };
-    let ends = relay.scheduler().rules(pool).closing && !client.has_ended() && !client.socket.is_blocked();
+/// Disconnects a client that holds nothing and wants nothing, if its pool is closing.
+pub fn end_if_closing(relay: &mut Relay, key: ClientKey, is_shutdown: bool) {
+    let (Some((pool, state)), Some(client)) = (relay.scheduler().client(key), relay.client(key)) else { return };
+    // In session mode a client keeps its backend whether it has anything there or not.
+    let is_unused =
+        |core: &Backend| core.is_at_rest() && (core.possible_pins() - Pins::SESSION - Pins::SETTING).is_empty();
+    let has_idle_session = client.mode() == Mode::Session
+        && client.unread().is_empty()
+        && relay.server_of(key).is_some_and(|(_, server)| is_unused(server.core()));
+    if state != ClientState::Idle && !(is_shutdown && has_idle_session) {
+        return;
+    }
+    let is_closing = is_shutdown || relay.context(pool).source.pool.is_retired();
+    let ends = is_closing && !client.is_moving() && !client.has_ended() && !client.socket.is_blocked();
     if ends {
         relay.end_client(key, errors::closing(is_shutdown));
     }
-    ends
 }
 
 pub fn log_parting(config: &Config, client: &Client, parting: &Parting, held: Pins) {

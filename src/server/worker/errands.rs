@@ -12,7 +12,6 @@ use super::message::Message;
 use super::stall::{self, Program};
 use crate::net::Stream;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Permit, PoolKey};
-use crate::server::listen::News;
 use crate::server::{Command, Pool, Shared};
 use crate::session::{Channels, KeySource};
 use crate::upstream::{Identity, ServerId};
@@ -63,16 +62,16 @@ impl Errands {
         (client, backend): (ClientKey, BackendKey),
         channels: Channels,
     ) {
-        let shared = Arc::clone(&self.shared);
-        let tell = move |hub, news: News| shared.post_to_all(|| Message::Heard(hub, news.clone()));
-        let subscription = self.shared.hubs().subscribe(pool.upstream(), server, channels, self.shared.service(), tell);
+        let subscription = self.shared.subscribe(pool, Some(server), channels);
         self.run(self.worker, async move { Message::Subscribed(client, backend, subscription.await) });
     }
 
     /// Keeps a closing backend's place under the caps until the server has let go, and then gives it to `heir`.
     pub fn vacate(&self, stream: Stream, permit: Permit, (worker, heir): (usize, Arc<Pool>)) {
+        let closing = self.shared.tallies().closing.add();
         self.run(worker, async move {
             await_end(stream).await;
+            drop(closing);
             Message::Vacated(heir, permit)
         });
     }

@@ -86,6 +86,8 @@ pub struct PoolSource {
     /// Of the last client to log in.
     pub last_provenance: Option<Arc<Provenance>>,
     pub stall: Stall,
+    /// Its clients are moving to a new process.
+    pub is_handing_over: bool,
     /// What the upstream was last told about the pool's having backends.
     is_active: bool,
     shared: Arc<Shared>,
@@ -99,6 +101,7 @@ impl PoolSource {
             dial_error: None,
             last_provenance: None,
             stall: Stall::default(),
+            is_handing_over: false,
             is_active: false,
             shared,
         }

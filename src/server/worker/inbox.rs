@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::oneshot;
 use tracing::{debug, warn};
 
 use super::conn::Conn;
 use super::host::{Client, Server, ServerInfo};
 use super::lease::Lease;
-use super::message::Message;
-use super::{Engine, clients, views};
-use crate::pool::{BackendKey, Cap, ClientKey, Dial, PoolKey, Stage, Vacancy};
+use super::message::{Handover, Message};
+use super::{Engine, arrivals, clients, views};
+use crate::pool::{BackendKey, Cap, ClientKey, Dial, PoolKey, Reach, Stage, Vacancy};
 use crate::server::relay::{Loss, Origin, Peer};
-use crate::server::{BackendId, ClientId, Command, Count, Pool, errors, throttle};
+use crate::server::{BackendId, CancelKey, ClientId, Command, Count, Pool, errors, throttle};
 use crate::session::Backend;
 use crate::upstream::Dialed;
 use crate::wire::{PgError, SqlState};
@@ -35,11 +36,7 @@ impl Engine {
                     *arrival,
                 );
             }
-            Message::Cancel(key, reply) => {
-                let found = self.find_clients(|client| client.info.identity.has_key(&key));
-                found.iter().for_each(|&client| self.relay.cancel(client));
-                let _ = reply.send(!found.is_empty());
-            }
+            Message::Cancel(key, reply) => self.cancel(key, reply),
             Message::Snapshot(scope, reply) => drop(reply.send(views::snapshot(&self.relay, scope))),
             Message::Queries(reply) => drop(reply.send(self.relay.queries().read(self.this_round))),
             Message::ResetQueries(reply) => {
@@ -88,11 +85,47 @@ impl Engine {
                 self.find_clients(|it| it.id() == client).into_iter().for_each(|client| self.relay.cancel(client));
             }
             Message::Subscribed(client, backend, subscription) => self.relay.subscribed(client, backend, subscription),
-            Message::Heard(hub, news) => self.relay.hear_hub(hub, &news),
+            Message::Heard(hub, news) => {
+                self.relay.hear_hub(hub, &news);
+                self.departures.advance(&mut self.relay);
+            }
+            Message::Handover(step) => self.hand_over(step),
             Message::Disown(disowned) => {
                 self.end_clients(|client| disowned.suspects.contains(&client.id()), &errors::disowned());
             }
         }
+    }
+
+    fn cancel(&mut self, key: CancelKey, reply: oneshot::Sender<bool>) {
+        let found = self.find_clients(|client| client.info.identity.has_key(&key));
+        if found.iter().any(|&client| self.relay.client(client).is_some_and(Client::is_moving)) {
+            return self.deferred_cancels.push((key, reply));
+        }
+        found.iter().for_each(|&client| self.relay.cancel(client));
+        let _ = reply.send(!found.is_empty());
+    }
+
+    pub(super) fn retry_cancels(&mut self) {
+        for (key, reply) in std::mem::take(&mut self.deferred_cancels) {
+            // A request that waited for the move must be in the queue or on a backend first.
+            self.settle(Reach::Prompt);
+            self.cancel(key, reply);
+        }
+    }
+
+    fn hand_over(&mut self, step: Handover) {
+        let relay = &mut self.relay;
+        match step {
+            Handover::Redirect(outbox) => {
+                self.departures.redirect(relay, outbox);
+                self.obey(Command::Refresh);
+            }
+            Handover::Verdict(id, verdict) => self.departures.hear(relay, id, verdict),
+            Handover::Adopt(adoption) => self.arrivals.prepare(relay, &mut self.pools, *adoption),
+            Handover::Settle(id, outcome) => self.arrivals.settle(relay, &self.ready, id, outcome.map(|it| *it)),
+            Handover::Dismiss(keys) => arrivals::dismiss(relay, &keys),
+        }
+        self.retry_cancels();
     }
 
     fn obey(&mut self, command: Command) {

@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tokio::sync::oneshot;
 
+use super::arrivals::Adoption;
 use super::host::Server;
 use super::stall::Program;
+use crate::net::Stream;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
+use crate::server::handover::{Commit, MoveId, Outbox};
 use crate::server::listen::{News, Subscription};
 use crate::server::{Arrival, CancelKey, ClientId, Command, Pool, Scope, Snapshot};
 use crate::session::{Entry, Tally};
@@ -61,6 +64,20 @@ pub enum Message {
     /// From the listening connection with this number.
     Heard(u64, News),
     Disown(Arc<Disowned>),
+    Handover(Handover),
+}
+
+/// The steps of clients' moves between processes.
+pub enum Handover {
+    /// Clients are to go through this link from now on, or to stay.
+    Redirect(Option<Outbox>),
+    /// The new process has accepted a client, or given its reason not to.
+    Verdict(MoveId, Result<(), Arc<str>>),
+    Adopt(Box<Adoption>),
+    /// The old process has let go of a client, or has kept it.
+    Settle(ClientId, Option<Box<(Stream, Commit)>>),
+    /// By pid: the clients whose relay is stopping.
+    Dismiss(Arc<HashMap<i32, CancelKey>>),
 }
 
 /// A backend with session state that is not known to be anybody's. It closes when every worker has disconnected the

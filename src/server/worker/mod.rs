@@ -13,12 +13,15 @@
 //! | `tasks`, `errands` | what the relay asks for; the part of that which takes time |
 //! | `message`, `inbox` | what other threads ask |
 //! | `tick`, `timeouts`, `lease` | the limits on time |
+//! | `departures`, `tunnel`, `arrivals` | clients that move to a new process, their TLS, and those from an old one |
 //! | `stall` | a pool that is blocked behind one of its own idle clients |
 //! | `reports` | the log of errors and slow statements |
 //! | `views`, `holders` | what others are shown; who is named when the queue times out |
 
+mod arrivals;
 mod clients;
 mod conn;
+mod departures;
 mod errands;
 mod holders;
 mod host;
@@ -32,6 +35,7 @@ mod stall;
 mod tasks;
 mod tick;
 mod timeouts;
+mod tunnel;
 mod views;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -40,17 +44,20 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::time::Sleep;
 use tracing::error;
 
+pub(super) use self::arrivals::Adoption;
+use self::arrivals::Arrivals;
 use self::conn::{Read, Ready};
+use self::departures::Departures;
 use self::errands::Errands;
 use self::host::Live;
-pub(super) use self::message::Message;
+pub(super) use self::message::{Handover, Message};
 use self::pools::Pools;
-use super::Shared;
 use super::relay::{Loss, Peer, Relay, Socket};
+use super::{CancelKey, Shared};
 use crate::pool::{BackendKey, ClientKey, Reach};
 
 /// One read takes this much, which is what makes large results cheap. The worker has one such buffer, not each socket.
@@ -65,6 +72,10 @@ pub struct Engine {
     relay: Relay<Live>,
     pools: Pools,
     errands: Errands,
+    departures: Departures,
+    arrivals: Arrivals,
+    /// The cancel requests for clients that are moving. Only the end of a move tells which process must act.
+    deferred_cancels: Vec<(CancelKey, oneshot::Sender<bool>)>,
     inbox: mpsc::UnboundedReceiver<Message>,
     ready: Arc<Ready>,
     scratch: Box<[u8]>,
@@ -82,6 +93,9 @@ impl Engine {
             relay: Relay::new(worker, shared.worker_count(), RESERVED_CLIENTS, shared.commons(), now),
             pools: Pools::new(Arc::clone(&shared), worker),
             errands: Errands::new(Arc::clone(&shared), worker),
+            departures: Departures::new(Arc::clone(&shared)),
+            arrivals: Arrivals::default(),
+            deferred_cancels: Vec::new(),
             shared,
             inbox,
             ready: Arc::default(),

@@ -110,9 +110,9 @@ impl Pools {
     fn rules(&self, relay: &Relay, key: PoolKey) -> Rules {
         let context = relay.context(key);
         let PoolSource { pool, config, .. } = &context.source;
-        let closing = self.shared.is_draining() || pool.is_retired();
+        let closing = self.shared.is_draining() || pool.is_retired() || context.source.is_handing_over;
         // As in PgBouncer, a pool keeps its minimum only if its role is fixed or it has a client.
-        let keeps_minimum = !closing && (config.url.user.is_some() || pool.has_clients());
+        let keeps_minimum = !closing && !self.shared.is_replaced() && (config.url.user.is_some() || pool.has_clients());
         let limit = |timeout| config.timeouts.get(timeout).map(|limit| limit.value);
         let has_convoys = !self.config.ask_always && context.terms.policy.forms_convoys;
         Rules {

@@ -20,7 +20,9 @@ impl Engine {
             Task::Detached { client, needs_session_route } => {
                 self.relay.client_mut(client).map(clients::update_defaults);
                 clients::reroute(&mut self.relay, &mut self.pools, client, needs_session_route);
-                clients::end_if_closing(&mut self.relay, client, self.shared.is_draining());
+                if !self.departures.begin(&mut self.relay, client) {
+                    clients::end_if_closing(&mut self.relay, client, self.shared.is_draining());
+                }
             }
             Task::Parted(client, parting, held) => {
                 clients::log_parting(self.pools.config(), &client, &parting, held);
@@ -120,10 +122,10 @@ impl Engine {
         }
     }
 
-    /// Tells a backend to end. Returns its socket if a cap must count the backend until it has.
+    /// Tells a backend to end. Returns its socket if a cap, or a new process, must count the backend until it has.
     fn terminate(&self, mut server: Server, reason: &str) -> Option<Stream> {
         self.log_removal(&server, reason);
-        let is_capped = self.relay.scheduler().rules(server.pool()).is_capped;
+        let is_capped = self.relay.scheduler().rules(server.pool()).is_capped || self.shared.is_replaced();
         frontend::put_bare(server.socket.buffer(), frontend::TERMINATE);
         let mut stream = server.socket.finish();
         (is_capped && stream.park().is_ok()).then_some(stream)

@@ -44,6 +44,10 @@ impl Engine {
         for pool in self.pools.keys() {
             self.guarded(None, |engine| engine.check_pool(pool));
         }
+        self.guarded(None, |engine| {
+            engine.departures.tick(&mut engine.relay);
+            engine.retry_cancels();
+        });
         if sweeps {
             self.next_sweep = now + SWEEP;
             throttle::tick(now);
@@ -186,10 +190,14 @@ impl Engine {
 
     pub(super) fn sweep_clients(&mut self) {
         let is_draining = self.shared.is_draining();
-        for key in self.find_clients(|_| true) {
+        if self.shared.is_replaced() {
+            self.departures.sweep(&mut self.relay);
+        }
+        for key in self.find_clients(|client| !client.is_moving()) {
             self.relay.client(key).inspect(|client| client.socket.check_if_paused());
+            clients::end_if_closing(&mut self.relay, key, is_draining);
             let Some((pool, ClientState::Idle)) = self.relay.scheduler().client(key) else { continue };
-            if clients::end_if_closing(&mut self.relay, key, is_draining) || self.relay.end_if_objectionable(key) {
+            if self.relay.end_if_objectionable(key) {
                 continue;
             }
             let (terms, now) = (&self.relay.context(pool).terms, self.relay.now());

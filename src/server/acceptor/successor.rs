@@ -1,0 +1,132 @@
+//! The old process's end of a [handover](crate::server::handover): it calls whichever process is the newest, and passes
+//! that one's answers to the workers.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+use super::{Acceptor, Successor};
+use crate::server::handover::{Link, LobbyAddress, Note, Outbox, Overhead};
+use crate::server::worker::{Handover, Message};
+use crate::server::{BackendState, Scope, Shared};
+
+/// How long the free backends get to end before the new process is let open its own.
+const RELEASE_WAIT: Duration = Duration::from_secs(1);
+const RELEASE_POLL: Duration = Duration::from_millis(2);
+const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+/// The pause after a call that has failed doubles, from the first of these to the second.
+const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(5));
+
+/// Hands over clients for as long as the process lives. `stop` is notified if the newest process is told to stop.
+pub async fn hand_over(acceptor: Arc<Acceptor>, successor: Successor, lobby: LobbyAddress, stop: Arc<Notify>) {
+    let shared = acceptor.shared.clone();
+    let mut caller = Caller { cancels: serve_cancels(&acceptor, successor), acceptor, lobby, stop };
+    let (mut pause, mut has_warned) = (PAUSES.0, false);
+    loop {
+        let Err(error) = caller.call().await else {
+            (pause, has_warned) = (PAUSES.0, false);
+            continue;
+        };
+        redirect(&shared, None);
+        if pause > PAUSES.0 && !shared.is_draining() && !std::mem::replace(&mut has_warned, true) {
+            warn!(%error, "no newer process takes clients, so this one serves its own until they leave or it is stopped");
+        }
+        sleep(pause).await;
+        pause = (pause * 2).min(PAUSES.1);
+    }
+}
+
+struct Caller {
+    acceptor: Arc<Acceptor>,
+    lobby: LobbyAddress,
+    stop: Arc<Notify>,
+    /// Serves the cancel requests from the last process that has answered.
+    cancels: JoinHandle<io::Result<()>>,
+}
+
+impl Caller {
+    /// Returns `Ok` when the process that has answered is replaced in turn.
+    async fn call(&mut self) -> io::Result<()> {
+        let (shared, call) = (self.acceptor.shared.clone(), self.lobby.call()?);
+        let (mut link, outbox) = Link::open(call.clients)?;
+        let Some(Note::Welcome) = link.next().await else { return Err(io::ErrorKind::ConnectionRefused.into()) };
+        std::mem::replace(&mut self.cancels, serve_cancels(&self.acceptor, Successor::new(call.cancels)?)).abort();
+        redirect(&shared, Some(&outbox));
+        let mut reports = std::pin::pin!(report(&shared, outbox));
+        loop {
+            let note = tokio::select! {
+                note = next_news(&shared, &mut link) => note,
+                () = &mut reports => None,
+            };
+            match note.ok_or(io::ErrorKind::ConnectionAborted)? {
+                Note::Stop => self.stop.notify_one(),
+                Note::Replaced => break,
+                _ => {}
+            }
+        }
+        info!("the new process has been replaced in turn: calling its successor");
+        // The offers that it has are still answered.
+        let shared = shared.clone();
+        tokio::spawn(async move { while next_news(&shared, &mut link).await.is_some() {} });
+        Ok(())
+    }
+}
+
+fn serve_cancels(acceptor: &Arc<Acceptor>, successor: Successor) -> JoinHandle<io::Result<()>> {
+    let acceptor = acceptor.clone();
+    tokio::spawn(async move { successor.serve(|request| acceptor.cancel_here(request)).await })
+}
+
+fn redirect(shared: &Shared, outbox: Option<&Outbox>) {
+    shared.post_to_all(|| Message::Handover(Handover::Redirect(outbox.cloned())));
+}
+
+/// Passes on the answers to offers, up to a note of another kind. Cancel-safe.
+async fn next_news(shared: &Shared, link: &mut Link) -> Option<Note> {
+    loop {
+        let (id, verdict) = match link.next().await? {
+            Note::Accept(id) => (id, Ok(())),
+            Note::Refuse(id, reason) => (id, Err(Arc::from(reason))),
+            other => return Some(other),
+        };
+        shared.post_to_all(|| Message::Handover(Handover::Verdict(id, verdict.clone())));
+    }
+}
+
+/// Keeps the new process told of the connections here that no client holds, so that it counts them in its caps.
+async fn report(shared: &Shared, outbox: Outbox) {
+    let released = async {
+        while !free_backends(shared).await.is_empty() || shared.tallies().closing.get() > 0 {
+            sleep(RELEASE_POLL).await;
+        }
+    };
+    let _ = timeout(RELEASE_WAIT, released).await;
+    shared.pools().iter().filter(|pool| pool.backend_count() == 0).for_each(|pool| pool.upstream().evict());
+    loop {
+        let mut counts = free_backends(shared).await;
+        for (pool, count) in shared.tallies().own_connections() {
+            *counts.entry(pool).or_default() += count;
+        }
+        let pools = counts.into_iter().map(|((database, role), count)| Overhead { database, role, count });
+        if outbox.send(Note::Overhead(pools.collect())).is_err() {
+            return;
+        }
+        sleep(REPORT_INTERVAL).await;
+    }
+}
+
+/// By database and role.
+async fn free_backends(shared: &Shared) -> BTreeMap<(String, String), usize> {
+    let mut counts = BTreeMap::new();
+    for backend in shared.snapshot(Scope::Active).await.backends.iter().filter(|it| it.state == BackendState::Free) {
+        let config = backend.pool.config();
+        *counts.entry((config.database.clone(), config.user.clone())).or_default() += 1;
+    }
+    counts
+}

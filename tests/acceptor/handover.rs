@@ -1,0 +1,372 @@
+//! After a takeover, clients move to the new process and cannot tell.
+
+use std::fs;
+use std::os::unix::net::UnixDatagram;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::thread;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::rig::{APP, Stop, config, launch, replace, serve, wait_for_sleep};
+use crate::support::message::{describe_statement, parse, query, run, sync};
+use crate::support::process::Undertaker;
+use crate::support::{
+    Authority, Certificate, Client, Cluster, Database, Login, PATIENCE, Pgpin, Process, Scratch, eventually,
+    eventually_eq, free_port,
+};
+
+const KEPT: &str = "has not taken a client";
+
+/// Replaces a process, and waits until that has exited.
+fn upgrade(old: &mut Pgpin, db: &Database, lines: &str) {
+    let new = replace(old, db, lines);
+    assert!(std::mem::replace(old, new).process.wait().success());
+}
+
+struct Tls {
+    authority: Authority,
+    certificate: Certificate,
+}
+
+impl Tls {
+    fn new() -> Self {
+        let authority = Authority::new();
+        Self { certificate: authority.server(), authority }
+    }
+
+    fn lines(&self, more: &str) -> String {
+        let Certificate { cert_path, key_path, .. } = &self.certificate;
+        format!("{APP}\ntls.cert = {cert_path:?}\ntls.key = {key_path:?}\ntls.mode = 'prefer'\n{more}")
+    }
+
+    fn login(&self, pgpin: &Pgpin) -> Login {
+        pgpin.login("db").tls(self.authority.client_config(None))
+    }
+}
+
+fn assert_cancels(client: &mut Client, db: &Database) {
+    client.send(&[query("SELECT pg_sleep(600)")]);
+    wait_for_sleep(db);
+    client.cancel();
+    assert_eq!(client.reply().outcome(), "57014");
+}
+
+fn sessions(db: &Database, admin: &mut Client) -> usize {
+    let sql = format!("SELECT count(*) FROM pg_stat_activity WHERE datname = '{}' AND usename = 'app'", db.name);
+    admin.sql(sql).parse().unwrap()
+}
+
+fn descriptors(pgpin: &Pgpin) -> usize {
+    fs::read_dir(format!("/proc/{}/fd", pgpin.process.pid())).unwrap().count()
+}
+
+#[test]
+fn a_session_gives_the_answers_of_a_direct_connection_after_its_move() {
+    let (mut pgpin, db) = serve(APP);
+    db.connect().sql("CREATE TABLE t AS SELECT 1 AS n");
+    let logins = [pgpin.login("db"), db.login()];
+    let mut clients = logins.map(|login| login.param("options", "-c work_mem=5MB").connect());
+    for client in &mut clients {
+        client.sql("SET DateStyle = 'ISO, MDY'; SET app.tenant = '7'; SET app.gone = '1'; RESET app.gone");
+        let statements =
+            [parse("date", "SELECT '1/2/2003'::date"), parse("all", "TABLE t"), parse("sum", "SELECT $1 + 1")];
+        client.ask(&[statements.concat(), sync()]).ok();
+        client.sql("SET DateStyle = 'ISO, DMY'; SET work_mem = '6MB'; SET idle_in_transaction_session_timeout = '1h'");
+        client.ask(&[parse("", "SELECT $1::text"), describe_statement(""), sync()]).ok();
+    }
+    upgrade(&mut pgpin, &db, APP);
+    upgrade(&mut pgpin, &db, APP);
+    db.connect().sql("ALTER TABLE t ADD m int");
+
+    let steps = [
+        [run("", &["unnamed"]), sync()].concat(),
+        [run("date", &[]), sync()].concat(),
+        [describe_statement("sum"), run("sum", &["41"]), sync()].concat(),
+        [run("all", &[]), sync()].concat(),
+        [parse("sum", "SELECT 1"), sync()].concat(),
+        query("SELECT '1/2/2003'::date, current_setting('app.tenant'), current_setting('app.gone')"),
+        query("SHOW idle_in_transaction_session_timeout"),
+        query("SHOW work_mem"),
+        query("RESET ALL"),
+        query("SHOW work_mem"),
+    ];
+    for step in steps {
+        let [moved, direct] = clients.each_mut().map(|client| client.ask(std::slice::from_ref(&step)));
+        let seen =
+            |reply: &crate::support::Reply| (reply.tags(), reply.rows(), reply.error().map(|it| it.code().to_owned()));
+        assert_eq!(seen(&moved), seen(&direct), "{}", step.escape_ascii());
+    }
+    assert_cancels(&mut clients[0], &db);
+}
+
+#[test]
+fn the_new_configs_timeouts_reach_the_clients_that_move() {
+    let (mut pgpin, db) = serve(&format!("{APP}\ntimeouts.statement = '70s'"));
+    let mut client = pgpin.connect("db");
+    upgrade(&mut pgpin, &db, &format!("{APP}\ntimeouts.statement = '80s'"));
+    assert_eq!(client.sql("SHOW statement_timeout"), "80s");
+}
+
+#[test]
+fn a_password_that_only_a_login_has_shown_moves_with_its_client() {
+    let db = Cluster::shared().database();
+    let lines = format!("users.app.password = '{}'", Cluster::shared().verifier("app"));
+    let mut pgpin = launch(&db, &lines).start();
+    let mut client = pgpin.connect("db");
+    upgrade(&mut pgpin, &db, &lines);
+    assert_eq!(client.sql("SELECT current_user"), "app");
+}
+
+#[test]
+fn holders_outlast_the_drain_and_later_upgrades_and_then_move_to_the_newest_process() {
+    let lines = format!("{APP}\ndrain = '1ms'");
+    let (mut first, db) = serve(&lines);
+    let [mut holder, mut writer, mut waiter] = [(); 3].map(|()| first.connect("db"));
+    holder.sql("SELECT pg_advisory_lock(1)");
+    writer.sql("BEGIN; CREATE TABLE t ()");
+    waiter.send(&[query("SELECT pg_advisory_lock(1)")]);
+    let mut newest = replace(&first, &db, &lines);
+    upgrade(&mut newest, &db, &lines);
+    upgrade(&mut newest, &db, &lines);
+
+    assert_cancels(&mut holder, &db);
+    assert_eq!(writer.query("COMMIT").commands(), ["COMMIT"]);
+    assert_eq!((first.process.status(), holder.sql("SELECT pg_advisory_unlock(1)")), (None, "t".into()));
+    waiter.reply().ok();
+    assert_eq!(waiter.sql("SELECT pg_advisory_unlock(1)"), "t");
+    assert!(first.process.wait().success());
+    for mut client in [holder, writer, waiter] {
+        assert_eq!(client.sql("SELECT count(*) FROM t"), "0");
+    }
+}
+
+#[test]
+fn a_tls_session_keeps_only_the_process_that_it_began_with() {
+    let tls = Tls::new();
+    let (mut first, db) = serve(&tls.lines(""));
+    let [mut client, mut leaver] = [(); 2].map(|()| tls.login(&first).connect());
+    client.sql("SET work_mem = '7MB'");
+    let mut newest = replace(&first, &db, &tls.lines("admins = ['app']"));
+    let listed = |pgpin: &Pgpin| pgpin.console().query("SHOW CLIENTS").records();
+    eventually_eq("clients that have moved", 2, || listed(&newest).iter().filter(|it| it["database"] == "db").count());
+    upgrade(&mut newest, &db, &tls.lines(""));
+
+    assert_eq!(client.sql("SHOW work_mem"), "7MB");
+    let long = "x".repeat(3_000_000);
+    assert!(client.sql_with("SELECT $1::text || $1", &[&long]) == long.repeat(2));
+    assert_cancels(&mut client, &db);
+    leaver.sql("SELECT pg_advisory_lock(1)");
+    leaver.crash();
+    client.sql("SELECT pg_advisory_lock(1)");
+    assert_eq!(first.process.status(), None);
+    client.close();
+    assert!(first.process.wait().success());
+}
+
+#[test]
+fn a_relay_that_is_stopped_lets_each_tls_client_go_once_it_holds_nothing() {
+    let tls = Tls::new();
+    let lines = tls.lines("drain = '1h'\nlog.level = 'debug'");
+    let (mut old, db) = serve(&lines);
+    let [mut idle, mut holder] = [(); 2].map(|()| tls.login(&old).connect());
+    let _new = replace(&old, &db, &lines);
+    eventually_eq("moves", 2, || old.log().matches("client moved").count());
+    holder.sql("SELECT pg_advisory_lock(1)");
+    old.signal(Signal::SIGTERM);
+    assert_eq!(idle.wait_for_close().unwrap().code(), "57P01");
+    assert_eq!(holder.sql("SELECT pg_advisory_unlock(1)"), "t");
+    assert!(old.process.wait().success());
+}
+
+#[test]
+fn no_notification_is_lost_doubled_or_reordered() {
+    let tls = Tls::new();
+    let lines = tls.lines("threads = 2");
+    let (first, db) = serve(&lines);
+    let mut listeners = [first.login("db"), first.login("db"), tls.login(&first)].map(|login| login.connect());
+    listeners.iter_mut().for_each(|listener| drop(listener.sql("LISTEN news")));
+    let is_done = AtomicBool::new(false);
+    let (count, _newest) = thread::scope(|scope| {
+        let stop = Stop(&is_done);
+        let notifier = scope.spawn(|| {
+            let mut direct = db.connect();
+            let numbers = (0..).take_while(|_| !is_done.load(SeqCst));
+            let count =
+                numbers.map(|number| direct.sql(format!("NOTIFY news, '{number}'; SELECT pg_sleep(0.001)"))).count();
+            direct.sql("NOTIFY news, 'end'");
+            count
+        });
+        let mut newest = replace(&first, &db, &lines);
+        for _ in 0..3 {
+            listeners[0].sql("BEGIN; NOTIFY other; COMMIT");
+            upgrade(&mut newest, &db, &lines);
+        }
+        drop(stop);
+        (notifier.join().unwrap(), newest)
+    });
+    let sent: Vec<_> = (0..count).map(|number| number.to_string()).chain(["end".into()]).collect();
+    for mut listener in listeners {
+        while listener.notifications.last().is_none_or(|(_, payload)| payload != "end") {
+            listener.until("A");
+        }
+        assert!(listener.notifications.iter().map(|(_, payload)| payload).eq(&sent));
+    }
+}
+
+#[test]
+fn the_old_process_keeps_a_client_that_the_new_one_cannot_take_until_it_can() {
+    let (mut old, db) = serve(APP);
+    let [mut client, mut listener] = [(); 2].map(|()| old.connect("db"));
+    listener.sql("LISTEN news");
+    let renamed = config(&db, APP).replace("databases.db", "databases.other");
+    let new = Pgpin::launch().file("pgpin.toml", &renamed).arg("pgpin.toml").port(old.port).arg("--takeover").spawn();
+    assert!(old.wait_for_log(KEPT).contains("no such database"));
+    client.sql("NOTIFY news, 'kept'");
+    listener.until("A");
+    assert_cancels(&mut client, &db);
+
+    crate::rig::reload(&new, &config(&db, APP));
+    assert!(old.process.wait().success());
+    client.sql("NOTIFY news, 'moved'");
+    listener.until("A");
+    assert!(listener.notifications.iter().map(|(_, payload)| payload).eq(["kept", "moved"]));
+}
+
+#[test]
+fn a_new_process_that_freezes_or_dies_costs_the_old_one_no_client() {
+    let (mut old, db) = serve(APP);
+    let [mut first, mut second] = [(); 2].map(|()| old.connect("db"));
+    first.sql("BEGIN");
+    second.sql("BEGIN");
+    let mut probe = old.connect("db");
+    let mut new = replace(&old, &db, &format!("{APP}\nlog.level = 'debug'"));
+    new.wait_for_log("client taken over");
+    probe.sql("SELECT 1");
+
+    new.signal(Signal::SIGSTOP);
+    first.sql("COMMIT");
+    assert_eq!(first.sql("SELECT 1"), "1");
+    old.wait_for_log("did not answer in time");
+    second.sql("COMMIT");
+    new.process.end();
+    old.wait_for_log("no newer process");
+    assert_eq!([&mut first, &mut second].map(|client| client.sql("SELECT 2")), ["2", "2"]);
+    drop((first, second));
+    assert!(old.process.wait().success());
+}
+
+#[test]
+fn stopping_the_newest_process_drains_the_older_ones() {
+    let lines = format!("{APP}\ndrain = '1h'\nlog.level = 'debug'");
+    let (mut old, db) = serve(&lines);
+    let [mut holder, _idle] = [(); 2].map(|()| old.connect("db"));
+    holder.sql("SELECT pg_advisory_lock(1)");
+    let new = replace(&old, &db, &lines);
+    new.wait_for_log("client taken over");
+    new.signal(Signal::SIGTERM);
+    old.wait_for_log("this one drains");
+    assert_eq!(holder.sql("SELECT pg_advisory_unlock(1)"), "t");
+    assert_eq!(holder.wait_for_close().unwrap().code(), "57P01");
+    assert!(old.process.wait().success());
+}
+
+#[test]
+fn both_processes_together_stay_within_a_cap_but_for_what_the_old_one_holds() {
+    const CAP: usize = 4;
+    let lines = format!("{APP}\npool_size = {CAP}\nmin_pool_size = 3\nlimits.database_backends = {CAP}");
+    let (old, db) = serve(&lines);
+    let mut clients = [(); 8].map(|()| old.connect("db"));
+    let mut holder = old.connect("db");
+    holder.sql("SELECT pg_advisory_lock(1)");
+    let mut admin = Cluster::shared().admin();
+    let mut crowd = || {
+        clients.iter_mut().for_each(|client| client.send(&[query("SELECT pg_sleep(0.1)")]));
+        clients.iter_mut().for_each(|client| _ = client.reply().ok());
+    };
+    crowd();
+    assert_eq!(sessions(&db, &mut admin), CAP);
+
+    let (is_done, most) = (AtomicBool::new(false), AtomicU64::new(0));
+    thread::scope(|scope| {
+        let _stop = Stop(&is_done);
+        scope.spawn(|| {
+            while !is_done.load(SeqCst) {
+                most.fetch_max(sessions(&db, &mut admin) as u64, SeqCst);
+                admin.sql("SELECT pg_sleep(0.001)");
+            }
+        });
+        let new = replace(&old, &db, &lines);
+        new.connect("db");
+        (0..3).for_each(|_| crowd());
+    });
+    assert_eq!(most.into_inner(), CAP as u64 + 1);
+}
+
+#[test]
+fn ten_upgrades_leak_no_descriptor_and_no_backend() {
+    let lines = format!("{APP}\npool_size = 1\nthreads = 2");
+    let (mut pgpin, db) = serve(&lines);
+    let mut clients: Vec<_> = (0..150).map(|_| pgpin.connect("db")).collect();
+    clients[0].sql("LISTEN news");
+    let mut admin = Cluster::shared().admin();
+    let mut use_all = || clients.iter_mut().for_each(|client| assert_eq!(client.sql("SELECT 1"), "1"));
+    use_all();
+    let before = (descriptors(&pgpin), sessions(&db, &mut admin));
+    for _ in 0..10 {
+        upgrade(&mut pgpin, &db, &lines);
+        use_all();
+    }
+    eventually("no more than before", || descriptors(&pgpin) <= before.0 && sessions(&db, &mut admin) <= before.1);
+}
+
+#[test]
+fn a_reload_starts_a_changed_program_in_the_same_unit() {
+    let (db, dir, port) = (Cluster::shared().database(), Scratch::new(), free_port());
+    let manager = UnixDatagram::bind(dir.join("notify")).unwrap();
+    manager.set_read_timeout(Some(PATIENCE)).unwrap();
+    let hear = |prefix: &str| loop {
+        let mut buffer = [0; 256];
+        let len = manager.recv(&mut buffer).unwrap();
+        if let Some(rest) = String::from_utf8_lossy(&buffer[..len]).strip_prefix(prefix) {
+            break rest.lines().next().unwrap().to_owned();
+        }
+    };
+    // Each version is a script that runs the one binary under the name that the unit knows.
+    let (program, binary) = (dir.join("pgpin"), Pgpin::command().get_program().to_owned());
+    let install = |first: &str| {
+        let script = format!("#!/bin/bash\n{first}\nexec -a \"$0\" '{}' \"$@\"\n", Path::new(&binary).display());
+        let sh = r#"printf %s "$1" > "$0.new" && chmod +x "$0.new" && mv "$0.new" "$0""#;
+        crate::support::output_of(std::process::Command::new("sh").args(["-c", sh]).arg(&program).arg(script));
+    };
+    install("");
+    let file =
+        dir.write("pgpin.toml", config(&db, &format!("{APP}\npidfile = 'pid'")).replace("{port}", &port.to_string()));
+    let mut command = std::process::Command::new(&program);
+    command.current_dir(dir.path()).env_clear().env("NOTIFY_SOCKET", dir.join("notify")).env("WATCHDOG_USEC", "300000");
+    let mut first = Process::spawn(command.arg("--upgrade-on-reload").arg(file), &dir.join("log"), Signal::SIGKILL);
+    let _undertaker = Undertaker::new(r#"[ -s "$1" ] && kill -KILL "$(cat "$1")""#, dir.join("pid").as_os_str());
+    assert_eq!(hear("MAINPID="), first.pid().to_string());
+    let mut client = Login::new(port, "db").connect();
+
+    first.signal(Signal::SIGHUP);
+    eventually("a plain reload", || first.log().contains("reloaded the configuration"));
+    install("exit 1");
+    first.signal(Signal::SIGHUP);
+    eventually("a failed upgrade", || first.log().contains("did not start"));
+
+    let mut main = Pid::from_raw(first.pid());
+    for round in 1..=2 {
+        install("");
+        kill(main, Signal::SIGHUP).unwrap();
+        main = Pid::from_raw(hear("MAINPID=").parse().unwrap());
+        eventually_eq("processes that have stopped", round, || first.log().matches(" stopped").count());
+        assert_eq!(client.sql("SELECT 1"), "1");
+        hear("WATCHDOG=");
+    }
+    assert!(first.wait().success());
+    kill(main, Signal::SIGTERM).unwrap();
+    hear("STOPPING=");
+    eventually("the last process's exit", || !dir.join("pid").exists());
+}
