@@ -25,7 +25,7 @@ impl Pools for OwnConnections {
 
     fn borrow(&self, upstream: &Upstream, stream: Stream) -> bool {
         let admit = || {
-            let shared = self.0.upgrade().filter(|shared| !shared.is_draining())?;
+            let shared = self.0.upgrade().filter(|shared| !shared.is_draining() && !shared.is_handing_over())?;
             let pool = shared.pools().into_iter().find(|pool| std::ptr::eq(&**pool.upstream(), upstream))?;
             let config = Some(pool.config()).filter(|config| !self.is_paused(config))?;
             let permit = ClientPermit::new(pool, config.timeouts.clone(), None);

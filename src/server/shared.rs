@@ -43,6 +43,7 @@ pub struct Shared {
     disabled: RwLock<HashSet<String>>,
     draining: AtomicBool,
     replaced: AtomicBool,
+    handing_over: AtomicBool,
     last_id: AtomicU64,
 }
 
@@ -66,6 +67,7 @@ impl Shared {
             disabled: RwLock::default(),
             draining: AtomicBool::new(false),
             replaced: AtomicBool::new(false),
+            handing_over: AtomicBool::new(false),
             last_id: AtomicU64::new(0),
         });
         shared.upstreams.set_pools(Arc::new(super::own::OwnConnections(Arc::downgrade(&shared))));
@@ -221,6 +223,15 @@ impl Shared {
 
     pub fn is_replaced(&self) -> bool {
         self.replaced.load(SeqCst)
+    }
+
+    /// While a newer process takes the clients, the places under the caps are that one's.
+    pub(super) fn set_handing_over(&self, is_handing_over: bool) {
+        self.handing_over.store(is_handing_over, SeqCst);
+    }
+
+    pub(super) fn is_handing_over(&self) -> bool {
+        self.handing_over.load(SeqCst)
     }
 
     /// Counts a client that no worker's relay has, and that the process must stay for.

@@ -170,7 +170,8 @@ impl Guest {
             while places.len() < count
                 && let (Ok(place), Ok(_left)) = (caps.own_permit(), caps.own_permit())
             {
-                places.push(Box::new(place));
+                // A cap is counted only while somebody has it, and no pool may have it yet.
+                places.push(Box::new((place, caps.clone())));
             }
             self.places.insert(pool, places);
         }

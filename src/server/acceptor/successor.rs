@@ -1,7 +1,7 @@
 //! The old process's end of a [handover](crate::server::handover): it calls whichever process is the newest, and passes
 //! that one's answers to the workers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,12 +14,13 @@ use tracing::{info, warn};
 use super::{Acceptor, Successor};
 use crate::server::handover::{Link, LobbyAddress, Note, Outbox, Overhead};
 use crate::server::worker::{Handover, Message};
-use crate::server::{BackendState, Scope, Shared};
+use crate::server::{ClientState, ClientView, Scope, Shared};
 
 /// How long the free backends get to end before the new process is let open its own.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
 const RELEASE_POLL: Duration = Duration::from_millis(2);
-const REPORT_INTERVAL: Duration = Duration::from_millis(250);
+/// The pause between reports doubles, from the first of these to the second.
+const REPORT_PAUSES: (Duration, Duration) = (Duration::from_millis(5), Duration::from_millis(250));
 /// The pause after a call that has failed doubles, from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(5));
 
@@ -84,6 +85,7 @@ fn serve_cancels(acceptor: &Arc<Acceptor>, successor: Successor) -> JoinHandle<i
 }
 
 fn redirect(shared: &Shared, outbox: Option<&Outbox>) {
+    shared.set_handing_over(outbox.is_some());
     shared.post_to_all(|| Message::Handover(Handover::Redirect(outbox.cloned())));
 }
 
@@ -102,29 +104,47 @@ async fn next_news(shared: &Shared, link: &mut Link) -> Option<Note> {
 /// Keeps the new process told of the connections here that no client holds, so that it counts them in its caps.
 async fn report(shared: &Shared, outbox: Outbox) {
     let released = async {
-        while !free_backends(shared).await.is_empty() || shared.tallies().closing.get() > 0 {
+        while !unpinned(shared, Running::Excluded).await.is_empty() || shared.tallies().closing.get() > 0 {
             sleep(RELEASE_POLL).await;
         }
     };
     let _ = timeout(RELEASE_WAIT, released).await;
     shared.pools().iter().filter(|pool| pool.backend_count() == 0).for_each(|pool| pool.upstream().evict());
+    let mut pause = REPORT_PAUSES.0;
     loop {
-        let mut counts = free_backends(shared).await;
+        let mut counts = unpinned(shared, Running::Included).await;
         for (pool, count) in shared.tallies().own_connections() {
             *counts.entry(pool).or_default() += count;
+        }
+        // A pool that has backends may open a control connection at any time.
+        for config in shared.pools().iter().filter(|pool| pool.backend_count() > 0).map(|pool| pool.config()) {
+            let count = counts.entry((config.database.clone(), config.user.clone())).or_default();
+            *count = (*count).max(1);
         }
         let pools = counts.into_iter().map(|((database, role), count)| Overhead { database, role, count });
         if outbox.send(Note::Overhead(pools.collect())).is_err() {
             return;
         }
-        sleep(REPORT_INTERVAL).await;
+        sleep(pause).await;
+        pause = (pause * 2).min(REPORT_PAUSES.1);
     }
 }
 
-/// By database and role.
-async fn free_backends(shared: &Shared) -> BTreeMap<(String, String), usize> {
-    let mut counts = BTreeMap::new();
-    for backend in shared.snapshot(Scope::Active).await.backends.iter().filter(|it| it.state == BackendState::Free) {
+#[derive(PartialEq)]
+enum Running {
+    Included,
+    Excluded,
+}
+
+/// The backends on which no client is known to hold anything, by database and role.
+async fn unpinned(shared: &Shared, running: Running) -> BTreeMap<(String, String), usize> {
+    let (snapshot, mut counts) = (shared.snapshot(Scope::Active).await, BTreeMap::new());
+    let is_left_out = |client: &&ClientView| {
+        !client.pins.is_empty() || (running == Running::Excluded && client.state == ClientState::Running)
+    };
+    let left_out: HashSet<_> =
+        snapshot.clients.iter().filter(is_left_out).filter_map(|client| client.backend).collect();
+    for backend in snapshot.backends.iter().filter(|backend| !left_out.contains(&backend.id)) {
         let config = backend.pool.config();
         *counts.entry((config.database.clone(), config.user.clone())).or_default() += 1;
     }
