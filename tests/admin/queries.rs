@@ -3,7 +3,7 @@
 use std::thread;
 
 use crate::support::message::{bind, execute, extended, function_call, parse, query, run, sync};
-use crate::support::{Client, World, eventually, eventually_eq};
+use crate::support::{Client, Pgpin, World, eventually, eventually_eq};
 use crate::{Record, cells, named, row, show};
 
 const COUNTS: [&str; 3] = ["calls", "errors", "rows"];
@@ -20,6 +20,15 @@ fn counts(console: &mut Client, statement: &str) -> String {
 
 fn number(row: &Record, column: &str) -> f64 {
     row[column].parse().unwrap()
+}
+
+/// Of so many lines with these words, some are logged and the others are counted.
+#[track_caller]
+fn expect_limited(pgpin: &Pgpin, words: &str, lines: usize) {
+    let logged = || pgpin.log().lines().filter(|line| line.contains(words)).count();
+    let count = |line: &str| line.split_once("left out of the log count=")?.1.split(' ').next()?.parse::<usize>().ok();
+    eventually_eq("lines and counts", lines, || logged() + pgpin.log().lines().filter_map(count).sum::<usize>());
+    assert!(logged() < lines);
 }
 
 #[test]
@@ -299,8 +308,29 @@ fn errors_of_pgpin_are_logged_with_their_statement_and_a_flood_is_counted() {
 
     (0..200).for_each(|_| assert_eq!(client.ask(&[run("missing", &[]), sync()]).outcome(), "26000"));
     assert_eq!(world.counter("statement_errors"), 202);
-    let logged = || pgpin.log().lines().filter(|line| line.contains("code=26000")).count();
-    let count = |line: &str| line.split_once("left out of the log count=")?.1.split(' ').next()?.parse::<usize>().ok();
-    eventually_eq("lines and counts", 200, || logged() + pgpin.log().lines().filter_map(count).sum::<usize>());
-    assert!(logged() < 200 && !pgpin.log().contains("hunter"), "{}", pgpin.log());
+    expect_limited(pgpin, "code=26000", 200);
+    assert!(!pgpin.log().contains("hunter"), "{}", pgpin.log());
+}
+
+#[test]
+fn a_flood_of_refused_logins_is_counted() {
+    let world = World::new(1);
+    (0..200).for_each(|_| assert_eq!(world.login().user("").refusal().code(), "28000"));
+    expect_limited(world.pgpin(), "code=28000", 200);
+}
+
+#[test]
+fn each_statement_of_a_short_transaction_counts_once_whoever_answers_it() {
+    let world = World::builder(1).schema("CREATE TABLE t AS SELECT 1 AS id").start();
+    let (mut console, mut client) = (world.pgpin().console(), world.connect());
+    let statements = ["BEGIN", "SELECT id FROM t", "ROLLBACK", "BEGIN", "SELECT id FROM t", "COMMIT"];
+    for sql in statements.repeat(50) {
+        client.query(sql).ok();
+    }
+    for sql in statements.repeat(50) {
+        client.ask(&[extended(sql, &[]), sync()]).ok();
+    }
+    let seen = ["BEGIN", "SELECT id FROM t", "ROLLBACK", "COMMIT"].map(|sql| counts(&mut console, sql));
+    assert_eq!(seen, ["200 0 0", "200 0 200", "100 0 0", "100 0 0"]);
+    assert_eq!(world.pgpin().metric("pgpin_query_duration_seconds_count", ""), 600.0);
 }
