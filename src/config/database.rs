@@ -11,12 +11,23 @@ pub struct Database {
     pub url: Url,
     /// Where session state goes when `url` is a transaction pooler.
     pub session_url: Option<Url>,
+    /// Standbys that may answer reads. Each has one host, and the user of `url`.
+    pub replicas: Vec<Url>,
+    /// How far a replica's answer may lag behind writes that are made around this process.
+    pub replica_staleness: Duration,
     pub pool: PoolSettings,
     pub caps: Caps,
     /// Runs on each new backend.
     pub connect_query: Option<String>,
     pub lookup: Lookup,
     pub timeouts: TimeoutLayer,
+}
+
+impl Database {
+    /// Every URL that it connects to.
+    pub fn urls(&self) -> impl Iterator<Item = &Url> {
+        [&self.url].into_iter().chain(&self.session_url).chain(&self.replicas)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -139,6 +150,10 @@ pub struct PoolConfig {
     /// Its `user` is set only if the configuration forces the role.
     pub url: Url,
     pub session_url: Option<Url>,
+    pub replicas: Vec<Url>,
+    pub replica_staleness: Duration,
+    /// `url` is one of another pool's `replicas`.
+    pub is_replica: bool,
     pub mode: PoolMode,
     pub size: usize,
     pub pinned_size: PinnedSize,
@@ -158,6 +173,21 @@ pub struct PoolConfig {
     pub stateful_libraries: Vec<String>,
     /// Of the database and the server role. `lease`, `connect`, `server_idle` and `server_lifetime` are read here.
     pub timeouts: Timeouts,
+}
+
+impl PoolConfig {
+    /// The settings of the pool on each of its replicas.
+    pub fn of_replicas(&self) -> impl Iterator<Item = Self> {
+        self.replicas.iter().map(|replica| Self {
+            url: Url { user: self.url.user.clone(), ..replica.clone() },
+            session_url: None,
+            replicas: Vec::new(),
+            is_replica: true,
+            pinned_size: PinnedSize::Fixed(0),
+            min_size: 0,
+            ..self.clone()
+        })
+    }
 }
 
 /// The timeouts of one kind of client.
@@ -241,6 +271,9 @@ impl Config {
             database: name.into(),
             user: role.into(),
             session_url: database.session_url.as_ref().map(|session_url| named(session_url, &url.dbname)),
+            replicas: database.replicas.iter().map(|replica| named(replica, &url.dbname)).collect(),
+            replica_staleness: database.replica_staleness,
+            is_replica: false,
             url,
             mode: pool.mode(),
             size: pool.size(),

@@ -87,6 +87,8 @@ pub struct Config {
     pub limits: Limits,
 
     pub convoys: Convoys,
+    /// Some database has replicas and a `replica_staleness`.
+    pub allows_stale_reads: bool,
     /// Ask Postgres what the session holds after every transaction, whatever its text.
     pub ask_always: bool,
     /// Libraries whose functions keep state in a backend, beyond those that pgpin knows. No directory, and no `.so`.
@@ -141,6 +143,7 @@ impl Default for Config {
             timeouts: TimeoutLayer::default(),
             limits: Limits::default(),
             convoys: Convoys::On,
+            allows_stale_reads: false,
             ask_always: false,
             stateful_libraries: Vec::new(),
             audit_interval: Duration::from_secs(10),

@@ -68,6 +68,10 @@ impl Url {
             _ => host.clone(),
         })
     }
+
+    pub fn is_same_server(&self, other: &Self) -> bool {
+        self.endpoints().eq(other.endpoints()) && self.routing == other.routing
+    }
 }
 
 impl fmt::Display for Url {

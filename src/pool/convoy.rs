@@ -16,6 +16,7 @@ use super::shapes::Shapes;
 use crate::session::Ride;
 
 const MAX_RIDERS: usize = 32;
+const MAX_REQUEST_LEN: u32 = 8 << 10;
 /// A convoy takes its even share of the queue. It takes more while all of it costs the server less than this.
 const BUDGET: Duration = Duration::from_micros(400);
 /// How far down the queue riders are looked for.
@@ -103,7 +104,7 @@ pub enum Progress {
 /// What one worker has learnt about one pool's reads, and how many of them are riding.
 #[derive(Default)]
 pub struct Convoys {
-    shapes: Shapes,
+    pub shapes: Shapes,
     pub round_trip: RoundTrip,
     /// How many more backends would be busy if there were no convoys.
     extra_riders: usize,
@@ -174,7 +175,7 @@ impl Convoys {
     ) -> Option<(Rider, Duration)> {
         request.want?.ride.filter(|_| request.mode == Mode::Transaction)?;
         let want = sessions.want(client, request.want);
-        let ride = want.ride?;
+        let ride = want.ride.filter(|ride| ride.len <= MAX_REQUEST_LEN)?;
         let cost = if is_forced { Duration::ZERO } else { self.shapes.cost(ride.shape)? };
         let rider = Rider { client: Some(client), request: Request { want: Some(want), ..request }, ride };
         (sessions.is_reading(client) && sessions.can_carry(backend, client)).then_some((rider, cost))

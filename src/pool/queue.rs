@@ -19,6 +19,8 @@ pub enum Stage {
     Line,
     /// For room among the holders, as its statement would pin the last backend.
     Allowance,
+    /// For the host's word on whether its request runs here.
+    Deferred,
     /// For any backend.
     Ready,
     /// For a backend that fits, as the free ones did not. It holds up nobody.
@@ -121,7 +123,7 @@ impl Queue {
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Waiting> {
-        [Stage::Relief, Stage::Unfit, Stage::Ready, Stage::Allowance, Stage::Line]
+        [Stage::Relief, Stage::Unfit, Stage::Ready, Stage::Deferred, Stage::Allowance, Stage::Line]
             .into_iter()
             .flat_map(|stage| self.stage(stage))
     }

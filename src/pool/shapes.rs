@@ -1,4 +1,4 @@
-//! Which shapes of statement have been fast and small so far, and so may ride in a convoy.
+//! What each shape of read has cost so far. One that is fast and small may ride in a convoy, and a heavy one is worth a replica.
 
 use std::time::Duration;
 
@@ -23,6 +23,8 @@ struct Record {
     score: u8,
     /// What it costs the server. It falls faster than it rises, as a slow answer may have been read late.
     micros: u16,
+    /// The mean time of its latest answers, in microseconds, in a pool with replicas.
+    weight: u32,
 }
 
 impl Shapes {
@@ -43,12 +45,8 @@ impl Shapes {
     /// `time` is how long the server took, without the link's round trip.
     #[inline]
     pub fn record(&mut self, shape: u32, time: Duration, bytes: usize) {
-        self.0.resize(SLOTS, Record::default());
-        let record = &mut self.0[shape as usize % SLOTS];
         let micros = time.min(FAST).as_micros() as u16;
-        if record.shape != shape {
-            *record = Record { shape, score: 0, micros };
-        }
+        let record = self.entry(shape, micros);
         record.micros = match micros.checked_sub(record.micros) {
             Some(more) => record.micros + more.div_ceil(32),
             None => record.micros - (record.micros - micros) / 4,
@@ -60,6 +58,29 @@ impl Shapes {
         } else {
             MAX_SCORE.min(record.score + 1)
         };
+    }
+
+    /// How long an answer has lately taken. Zero for a new shape.
+    pub fn weight(&self, shape: u32) -> Duration {
+        let record = self.0.get(shape as usize % SLOTS).filter(|record| record.shape == shape);
+        Duration::from_micros(record.map_or(0, |record| record.weight).into())
+    }
+
+    pub fn weigh(&mut self, shape: u32, took: Duration) {
+        let micros = u32::try_from(took.as_micros()).unwrap_or(u32::MAX);
+        let weight = &mut self.entry(shape, took.min(FAST).as_micros() as u16).weight;
+        *weight = if *weight == 0 { micros } else { *weight - *weight / 4 + micros / 4 };
+    }
+
+    /// `micros` is what a new shape is taken to cost.
+    #[inline]
+    fn entry(&mut self, shape: u32, micros: u16) -> &mut Record {
+        self.0.resize(SLOTS, Record::default());
+        let record = &mut self.0[shape as usize % SLOTS];
+        if record.shape != shape {
+            *record = Record { shape, micros, ..Record::default() };
+        }
+        record
     }
 }
 

@@ -45,7 +45,7 @@ pub struct Tenure {
     refresh_since: Option<Instant>,
     /// A lock scan has failed, so it asks about its own locks.
     scans_alone: bool,
-    /// The shape of its first request, if that could have ridden in a convoy.
+    /// The shape of the request that is being timed, which could have ridden in a convoy.
     shape: Option<u32>,
     /// The statement that was last let through the gate makes its client a holder.
     has_claim: bool,
@@ -168,6 +168,10 @@ impl Tenure {
         self.progress = Progress::Answered;
         let took = now.saturating_duration_since(std::mem::replace(&mut self.active_at, now));
         self.shape.take().map(|shape| (shape, took))
+    }
+
+    pub fn time_read(&mut self, shape: u32) {
+        self.shape = Some(shape);
     }
 
     pub fn note_failed_scan(&mut self) {

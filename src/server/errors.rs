@@ -115,3 +115,9 @@ pub fn outcome_unknown(cause: &PgError) -> PgError {
         .detail("A commit or a write had been sent, and its answer did not arrive. Nothing was retried.")
         .hint("Find out whether it took effect before you repeat it.")
 }
+
+pub fn state_on_replica() -> PgError {
+    PgError::new(SqlState::ADMIN_SHUTDOWN, "terminating connection because a read has left session state on a replica")
+        .detail("A function that the statement calls was replaced as the statement ran.")
+        .hint("Connect again.")
+}

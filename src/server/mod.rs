@@ -9,6 +9,7 @@ pub mod listen;
 mod own;
 mod pools;
 pub mod relay;
+mod replicas;
 mod shared;
 mod snapshot;
 mod stats;
@@ -19,7 +20,8 @@ mod worker;
 
 pub use command::{Arrival, BackendId, CancelKey, ClientId, Command, Peer};
 pub use pools::{ClientPermit, Pool};
+pub use replicas::ReplicaSet;
 pub use shared::Shared;
-pub use snapshot::{BackendState, BackendView, ClientState, ClientView, PoolView, Scope, Snapshot};
-pub use stats::{Count, Histogram, Stats};
+pub use snapshot::{BackendState, BackendView, ClientState, ClientView, PoolView, ReplicaView, Scope, Snapshot};
+pub use stats::{Count, Histogram, Stats, Stay};
 pub use worker::Engine;

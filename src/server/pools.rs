@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 
+use super::ReplicaSet;
 use crate::auth::keys::Credential;
 use crate::config::{PinnedSize, PoolConfig, PoolMode, Timeout, Timeouts};
 use crate::pool::{Capacity, Caps, Counted, Limits};
@@ -27,6 +28,7 @@ pub struct Pool {
     is_session_route: bool,
     /// The pool that serves `session_url`.
     pub(super) twin: ArcSwapOption<Pool>,
+    pub(super) replicas: ArcSwapOption<ReplicaSet>,
     pub(super) capacity: Arc<Capacity>,
     pub(super) known: KnownStatements,
     /// Each worker's pinned backends, while another is short of backends and may have to say why.
@@ -67,6 +69,7 @@ impl Pool {
             config: ArcSwap::from_pointee(config),
             is_session_route,
             twin: ArcSwapOption::empty(),
+            replicas: ArcSwapOption::empty(),
             capacity,
             known: KnownStatements::default(),
             holders: vec![Holders::default(); founding.workers].into(),
@@ -88,6 +91,15 @@ impl Pool {
         self.is_session_route
     }
 
+    pub fn replicas(&self) -> Option<Arc<ReplicaSet>> {
+        self.replicas.load_full()
+    }
+
+    /// The pools that serve its `session_url` and its replicas.
+    pub(super) fn dependants(&self) -> impl Iterator<Item = Arc<Self>> + use<> {
+        self.twin.load_full().into_iter().chain(self.replicas().into_iter().flat_map(|set| set.pools.clone()))
+    }
+
     /// Over all workers, those that are logging in included.
     pub fn backend_count(&self) -> usize {
         self.capacity.quota.backends()
@@ -102,9 +114,7 @@ impl Pool {
         if matches!(credential, Credential::None) {
             return;
         }
-        if let Some(twin) = &*self.twin.load() {
-            twin.set_credential(credential.clone());
-        }
+        self.dependants().for_each(|pool| pool.set_credential(credential.clone()));
         self.upstream.set_credential(credential.clone());
         *self.credential.lock() = credential;
     }
@@ -123,9 +133,9 @@ impl Pool {
 
     pub(super) fn retire(&self) {
         self.retired.store(true, SeqCst);
-        if let Some(twin) = self.twin.swap(None) {
-            twin.retire();
-        }
+        self.dependants().for_each(|pool| pool.retire());
+        self.twin.store(None);
+        self.replicas.store(None);
     }
 
     pub(super) fn is_retired(&self) -> bool {
@@ -137,9 +147,7 @@ impl Pool {
     }
 
     pub(super) fn is_unused(&self) -> bool {
-        !self.has_clients()
-            && self.backend_count() == 0
-            && self.twin.load().as_ref().is_none_or(|twin| twin.is_unused())
+        !self.has_clients() && self.backend_count() == 0 && self.dependants().all(|pool| pool.is_unused())
     }
 }
 

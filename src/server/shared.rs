@@ -15,6 +15,7 @@ use tracing::warn;
 use super::listen::{Hubs, News, Subscription};
 use super::pools::Founding;
 use super::relay::Commons;
+use super::replicas::{Commits, ReplicaSet};
 use super::tallies::Tallies;
 use super::worker::Message;
 use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot};
@@ -36,6 +37,7 @@ pub struct Shared {
     founding: Mutex<()>,
     tallies: Tallies,
     hubs: Hubs,
+    commits: Commits,
     commons: Commons,
     clients: Arc<Counter>,
     /// `None` stands for all databases.
@@ -61,6 +63,7 @@ impl Shared {
             founding: Mutex::new(()),
             tallies: Tallies::default(),
             hubs: Hubs::default(),
+            commits: Commits::new(),
             commons: Commons::default(),
             clients: Arc::default(),
             paused: RwLock::default(),
@@ -107,6 +110,7 @@ impl Shared {
             if let Err(error) = self.update_twin(pool) {
                 warn!(database, user, %error, "cannot use session_url");
             }
+            self.update_replicas(pool);
             true
         });
         self.tell(Command::Refresh);
@@ -178,9 +182,9 @@ impl Shared {
         self.post_to_all(|| Message::Command(command.clone()));
     }
 
-    /// Those that serve a `session_url` included.
+    /// Those that serve a `session_url` or are on a replica included.
     pub fn pools(&self) -> Vec<Arc<Pool>> {
-        self.pools.iter().flat_map(|pool| [Some(Arc::clone(&pool)), pool.twin.load_full()]).flatten().collect()
+        self.pools.iter().flat_map(|pool| [Arc::clone(&pool)].into_iter().chain(pool.dependants())).collect()
     }
 
     pub fn client_count(&self) -> usize {
@@ -276,6 +280,10 @@ impl Shared {
         self.tallies.caps(pool)
     }
 
+    pub(super) fn commits(&self) -> &Commits {
+        &self.commits
+    }
+
     pub(super) fn tallies(&self) -> &Tallies {
         &self.tallies
     }
@@ -337,6 +345,7 @@ impl Shared {
         let current = config.route(&key.0, &key.1).map(|route| route.pool).filter(|pool| pool.user == key.1);
         let pool = Arc::new(self.new_pool(current.unwrap_or_else(|| route.pool.clone()), false, credential)?);
         self.update_twin(&pool)?;
+        self.update_replicas(&pool);
         self.pools.insert(key.clone(), Arc::clone(&pool));
         self.post(0, Message::Wake(Arc::clone(&pool)));
         Ok(pool)
@@ -349,10 +358,38 @@ impl Shared {
         Pool::new(config, is_session_route, founding)
     }
 
+    /// Makes, changes or retires the pools on a pool's replicas.
+    fn update_replicas(&self, pool: &Pool) {
+        let mut old = pool.replicas().map(|set| set.pools.clone()).unwrap_or_default();
+        let mut pools = Vec::new();
+        for config in pool.config().of_replicas() {
+            if let Some(at) = old.iter().position(|replica| replica.config().url.is_same_server(&config.url)) {
+                let caps = self.tallies.caps(&config);
+                pools.push_mut(old.swap_remove(at)).reconfigure(config, caps);
+                continue;
+            }
+            let (database, replica) = (config.database.clone(), config.url.to_string());
+            match self.new_pool(config, false, pool.credential()) {
+                Ok(replica) => pools.push(Arc::new(replica)),
+                Err(error) => warn!(database, replica, %error, "cannot use a replica"),
+            }
+        }
+        let workers = self.workers.clone();
+        let waker = move |worker: usize| drop(workers[worker].send(Message::Replicas));
+        pool.replicas.store((!pools.is_empty()).then(|| Arc::new(ReplicaSet::new(pool, pools, waker))));
+        old.iter().for_each(|replica| replica.retire());
+    }
+
     /// Makes, changes or retires the pool that serves a pool's `session_url`.
     fn update_twin(&self, pool: &Pool) -> Result<(), PgError> {
         let config = pool.config();
-        let twin_config = |url| PoolConfig { url, session_url: None, min_size: 0, ..PoolConfig::clone(&config) };
+        let twin_config = |url| PoolConfig {
+            url,
+            session_url: None,
+            replicas: Vec::new(),
+            min_size: 0,
+            ..PoolConfig::clone(&config)
+        };
         match (config.session_url.clone().map(twin_config), pool.twin.load_full()) {
             (Some(config), Some(twin)) => {
                 let caps = self.tallies.caps(&config);

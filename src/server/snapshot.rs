@@ -1,13 +1,14 @@
 //! The one picture of a running proxy that the console, the metrics, the status page and the watchdog read.
 //! Workers only copy numbers and reference counts into it; all formatting happens on the reader's thread.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use super::{BackendId, ClientId, Peer, Pool, Stats};
 use crate::config::Timeouts;
 use crate::session::{Hold, Pins};
-use crate::upstream::Identity;
+use crate::upstream::{Identity, ReplicaStatus};
 use crate::wire::Params;
 
 /// How much a snapshot holds.
@@ -60,6 +61,32 @@ impl Snapshot {
         whole.backends.sort_unstable_by_key(|backend| backend.id);
         whole
     }
+
+    /// Each replica of each pool that has any.
+    pub fn replicas(&self) -> Vec<ReplicaView> {
+        let reads: HashMap<_, _> = self.pools.iter().map(|view| (view.pool.id, view.stats.replica_reads)).collect();
+        let reads_of = |pool: &Arc<Pool>| reads.get(&pool.id).copied().unwrap_or(0);
+        let mut replicas = Vec::new();
+        for (view, set) in self.pools.iter().filter_map(|view| Some((view, view.pool.replicas()?))) {
+            let all = view.stats.stays.iter().copied().chain(set.pools.iter().map(reads_of)).sum::<u64>();
+            replicas.extend(set.pools.iter().enumerate().map(|(index, pool)| ReplicaView {
+                pool: Arc::clone(pool),
+                status: set.progress.status(index),
+                reads: reads_of(pool),
+                share: reads_of(pool) as f64 / all.max(1) as f64,
+            }));
+        }
+        replicas
+    }
+}
+
+pub struct ReplicaView {
+    /// It has the database and the user of the pool whose reads it serves, and a `url` with one host.
+    pub pool: Arc<Pool>,
+    pub status: ReplicaStatus,
+    /// The reads that it has answered, and their part of all that pool's reads, from 0 to 1.
+    pub reads: u64,
+    pub share: f64,
 }
 
 pub struct PoolView {

@@ -28,7 +28,7 @@ pub enum Count {
     Replays,
     /// Statements that shared a write to a backend with another client's.
     Riders,
-    /// Riders that were sent again, because the one in front stalled.
+    /// Requests that were sent again: riders behind one that stalled, and those that a primary failed as it went away.
     Reruns,
     Dials,
     FailedDials,
@@ -48,6 +48,34 @@ pub enum Count {
     RefusedLocks,
 }
 
+/// Why a read ran on the primary of a pool that has replicas.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stay {
+    /// It is quick, and the primary's pool had room or the replicas' had none.
+    Light,
+    Transaction,
+    /// Its client holds something on a backend, or is likely to need that backend again.
+    Holding,
+    /// It shares its batch with other messages, or is very long.
+    Batch,
+    /// It reads what differs between a primary and its standbys.
+    ServerState,
+    /// Its session is serializable, or has other defaults than the replica's backend.
+    Settings,
+    /// No replica caught up in time.
+    Behind,
+    /// No replica is fit, or had a backend for it.
+    Unavailable,
+    /// A replica failed it.
+    Failed,
+}
+
+impl Stay {
+    /// In the order of the variants.
+    pub const NAMES: [&str; 9] =
+        ["light", "transaction", "holding", "batch", "server_state", "settings", "behind", "unavailable", "failed"];
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Stats {
     counts: [u64; Count::RefusedLocks as usize + 1],
@@ -55,6 +83,10 @@ pub struct Stats {
     pub timeouts: [u64; Timeout::ALL.len()],
     /// Pins that have ended, by their position in [`Pins::NAMES`].
     pub pins: [u64; Pins::NAMES.len()],
+    /// By `Stay as usize`.
+    pub stays: [u64; Stay::NAMES.len()],
+    /// The reads that it has answered, if it is on a replica.
+    pub replica_reads: u64,
     pub queue_wait: Histogram,
     pub query_duration: Histogram,
     /// How long a backend stayed with one client that had pinned it.
@@ -95,6 +127,8 @@ impl Stats {
         add_each(&mut self.counts, &other.counts);
         add_each(&mut self.timeouts, &other.timeouts);
         add_each(&mut self.pins, &other.pins);
+        add_each(&mut self.stays, &other.stays);
+        self.replica_reads += other.replica_reads;
         self.queue_wait.merge(&other.queue_wait);
         self.query_duration.merge(&other.query_duration);
         self.pin_duration.merge(&other.pin_duration);

@@ -204,6 +204,27 @@ impl Session {
         has_untracked_settings(&self.settings)
     }
 
+    /// Whether its transactions are serializable by its own or its role's choice, which a standby refuses.
+    pub fn is_serializable(&self, rules: &Rules) -> bool {
+        let level = self.settings.value(b"default_transaction_isolation", &rules.base);
+        level.is_some_and(|level| level.eq_ignore_ascii_case(b"serializable"))
+    }
+
+    /// Whether its own or its role's settings say whether its transactions are read-only.
+    pub fn sets_read_only(&self, rules: &Rules) -> bool {
+        self.settings.value(b"default_transaction_read_only", &rules.base).is_some()
+    }
+
+    /// Whether a backend with these rules logged in under the defaults that the session builds on.
+    pub fn has_defaults_of(&self, rules: &Rules) -> bool {
+        *self.settings.defaults() == rules.defaults
+    }
+
+    /// Its input begins again with a request that had been sent, in whole or in part.
+    pub fn rewind(&mut self) {
+        (self.head, self.skip) = (None, Skip::No);
+    }
+
     /// Whether its `BEGIN` has been answered and is yet to be sent.
     pub fn has_begun(&self) -> bool {
         matches!(self.transaction, Unsent::Begun(_))

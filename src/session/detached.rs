@@ -27,6 +27,9 @@ const RIDES_ALONE: Traits = Traits::PLANS_KEEP_TIME
     .union(Traits::USES_REMOTE)
     .union(Traits::IN_DOUBT);
 
+/// A read with one of these could give another answer on a standby.
+const NEEDS_PRIMARY: Traits = Traits::READS_SERVER.union(Traits::RUNS_FOREIGN_CODE);
+
 /// What the pool allows just now.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Offer {
@@ -59,7 +62,17 @@ pub struct Want {
     pub plain: bool,
     /// It is one call of `pg_cancel_backend` or `pg_terminate_backend`, and nothing else.
     pub signals: bool,
+    /// Its first statement is a read that is proven to have no effects.
+    pub read: Option<Read>,
     pub ride: Option<Ride>,
+}
+
+/// What a read's answer depends on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Read {
+    /// Only on what a standby has too.
+    OfData,
+    OfServer,
 }
 
 /// A whole request that is one read, free of side effects, in a transaction of its own.
@@ -164,6 +177,7 @@ impl Session {
                 lone: hints.lone,
                 plain: intent.lock_call().is_some_and(|call| call.plain && !call.is_wrapped),
                 signals: hints.details.as_ref().is_some_and(|details| details.signal.is_some()),
+                read: (runs && is_read).then(|| if intent.has(NEEDS_PRIMARY) { Read::OfServer } else { Read::OfData }),
                 ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
             };
             (

@@ -9,9 +9,6 @@ const SMALL_BODY_LEN: usize = 10_000 - 4;
 /// A Bind or copy data is passed on in pieces once this much of it has arrived. All else is read whole.
 pub(super) const STREAM_FROM: usize = 32 << 10;
 
-/// The longest request that may ride in a convoy.
-const MAX_RIDE: usize = 8 << 10;
-
 /// A message, or the start of a long one.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Message<'a> {
@@ -79,20 +76,22 @@ pub(super) fn bind_of<'a>(parse: Parse<'_>, following: &'a [u8]) -> Option<Bind<
     Bind::read(body).ok().filter(|bind| tag == frontend::BIND && bind.statement == parse.name)
 }
 
-/// The length of the first request, if it is a Query, or one run of the unnamed portal to its end and a Sync.
-pub(super) fn ride_len(input: &[u8]) -> Option<u32> {
-    const RUN_TO_END: &[u8] = &[0; 5];
+/// The length of the first request, if it is a Query, or one run of the unnamed portal and a Sync, and is not long.
+pub fn ride_len(input: &[u8]) -> Option<u32> {
     let mut len = 0;
     let mut last = None;
     for (tag, body) in frames(input) {
         len += 5 + body.len();
         match (last, tag, body) {
-            _ if len > MAX_RIDE => return None,
-            (None, frontend::QUERY, _) | (Some(frontend::EXECUTE), frontend::SYNC, _) => return Some(len as u32),
+            _ if len >= STREAM_FROM => return None,
+            (None, frontend::QUERY, _) | (Some(frontend::EXECUTE | frontend::CLOSE), frontend::SYNC, _) => {
+                return Some(len as u32);
+            }
             (None, frontend::PARSE, [0, ..])
             | (None | Some(frontend::PARSE), frontend::BIND, [0, ..])
             | (Some(frontend::BIND), frontend::DESCRIBE, b"P\0")
-            | (Some(frontend::BIND | frontend::DESCRIBE), frontend::EXECUTE, RUN_TO_END) => last = Some(tag),
+            | (Some(frontend::EXECUTE), frontend::CLOSE, b"P\0")
+            | (Some(frontend::BIND | frontend::DESCRIBE), frontend::EXECUTE, [0, _, _, _, _]) => last = Some(tag),
             _ => return None,
         }
     }

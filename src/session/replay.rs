@@ -41,6 +41,7 @@ pub(super) struct ServerSettings {
     reported: Params,
     /// Those of the login.
     first_reported: Params,
+    is_replica: bool,
 }
 
 /// Which settings stay on the server once they are made.
@@ -93,6 +94,7 @@ impl ServerSettings {
             before: Default::default(),
             trials: Vec::new(),
             first_reported: reported.clone(),
+            is_replica: rules.replica,
             reported,
         }
     }
@@ -277,7 +279,7 @@ impl ServerSettings {
     /// Tells the client of each parameter whose value here is not the one that it last heard.
     #[inline]
     pub fn report(&mut self, session: &mut Settings, is_idle: bool, client: &mut Vec<u8>) {
-        if self.reported.unite(session.reported()) || (self.scope == Scope::Tracked && !is_idle) {
+        if self.reported.unite(session.reported()) || self.is_replica || (self.scope == Scope::Tracked && !is_idle) {
             return;
         }
         for (name, value) in self.reported.iter() {

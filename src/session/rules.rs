@@ -33,6 +33,8 @@ pub struct Rules {
     pub async_commit: bool,
     /// The server is a transaction pooler: nothing on a backend outlasts a transaction.
     pub pooled: bool,
+    /// The server answers reads in a primary's place, so clients are told none of its parameters.
+    pub replica: bool,
     /// Statement pooling.
     pub forbid_transactions: bool,
     pub ask_always: bool,

@@ -49,7 +49,7 @@ pub(super) enum As {
 
 /// Whether others close to make room for a new connection.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Urgency {
+pub(super) enum Urgency {
     Optional,
     Needed,
 }
@@ -131,6 +131,17 @@ impl Access {
                 return Ok(spare);
             }
             spare.retire();
+        }
+    }
+
+    /// A connection that no other kind of work shares, and that closes once it has been `idle` for so long.
+    pub async fn dedicated(&self, which: Spare, urgency: Urgency, idle: Duration) -> Result<Lent, PgError> {
+        match self.role.spare(which).turn().await {
+            Turn::Open(spare) => Ok(spare),
+            Turn::Vacant(vacancy) => {
+                let _opening = self.announce();
+                Ok(self.keep(vacancy, self.open(None, urgency).await?, idle))
+            }
         }
     }
 

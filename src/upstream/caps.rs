@@ -22,13 +22,13 @@ impl Cap {
         match self {
             Self::Database => one.database == other.database,
             Self::User => one.user == other.user,
-            Self::Server => is_same_server(one, other),
+            Self::Server => one.url.is_same_server(&other.url),
         }
     }
 
     /// Whether the connections of both pools count in this limit of the server's.
     pub(super) fn joins_on_the_server(self, one: &PoolConfig, other: &PoolConfig) -> bool {
-        is_same_server(one, other)
+        one.url.is_same_server(&other.url)
             && match self {
                 Self::Database => one.url.dbname == other.url.dbname,
                 Self::User => one.user == other.user,
@@ -55,8 +55,4 @@ impl Cap {
             .detail("pgpin needs a connection of its own for this, and no backend became free to make room.")
             .hint("Raise the cap, or end the sessions that hold its backends.")
     }
-}
-
-fn is_same_server(one: &PoolConfig, other: &PoolConfig) -> bool {
-    one.url.endpoints().eq(other.url.endpoints()) && one.url.routing == other.url.routing
 }

@@ -29,6 +29,8 @@ pub(super) struct Attempt {
     pub order: Order,
     /// Whether one of pgpin's optional connections gives way if the server is full.
     pub makes_room: bool,
+    /// Under `prefer-standby`, no primary will do.
+    pub needs_standby: bool,
     password_accepted: AtomicBool,
 }
 
@@ -55,6 +57,7 @@ impl Attempt {
             startup: is_own.then_some(("application_name", strays::NAME)).into_iter().collect(),
             order: if purpose == Purpose::Own { Order::Listed } else { Order::Balanced },
             makes_room: true,
+            needs_standby: false,
             password_accepted: AtomicBool::new(false),
         }
     }
@@ -90,7 +93,7 @@ impl Attempt {
     }
 
     /// As in libpq, the `connect` timeout applies to each address, and a server's refusal ends the search.
-    async fn search(&self) -> Result<Connection, PgError> {
+    pub async fn search(&self) -> Result<Connection, PgError> {
         let (target, attrs) = (&self.target, self.target.url.target_session_attrs);
         let (mut errors, mut fallback) = (Vec::new(), None::<(usize, Address)>);
         let mut candidates = target.candidates(&self.order, &mut errors).await.into_iter();
@@ -98,7 +101,7 @@ impl Attempt {
             let error = match self.log_in_at(host, &address, target.connect_limit()).await {
                 Ok(connection) if target.admit(&connection.facts) => {
                     target.note_outcome(&address, false);
-                    let is_last = candidates.len() == 0 && fallback.is_none();
+                    let is_last = candidates.len() == 0 && fallback.is_none() && !self.needs_standby;
                     if attrs != TargetSessionAttrs::PreferStandby || connection.facts.is_standby || is_last {
                         return Ok(connection);
                     }
@@ -119,7 +122,7 @@ impl Attempt {
             target.note_outcome(&address, true);
             errors.push(error);
         }
-        let (host, address) = fallback.ok_or_else(|| summary(errors))?;
+        let (host, address) = fallback.filter(|_| !self.needs_standby).ok_or_else(|| summary(errors))?;
         self.log_in_at(host, &address, target.connect_limit()).await
     }
 

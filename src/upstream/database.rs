@@ -24,6 +24,8 @@ pub(super) struct DatabaseKey {
     name: String,
     /// The part of the user's name by which hosted poolers choose a server.
     tenant: String,
+    /// The catalog of a replica is never read.
+    is_replica: bool,
 }
 
 impl DatabaseKey {
@@ -35,6 +37,7 @@ impl DatabaseKey {
             choice: (url.target_session_attrs, url.load_balance),
             name: url.dbname.clone(),
             tenant: user.find(['.', '@']).map_or("", |at| &user[at..]).to_owned(),
+            is_replica: target.is_replica(),
         }
     }
 }

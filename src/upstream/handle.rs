@@ -18,6 +18,7 @@ use super::facts::ServerId;
 use super::greeting::Greeting;
 use super::identity::Identity;
 use super::liveness::{self, Evidence};
+use super::loss::{self, Interruption};
 use super::passwords::PasswordId;
 use super::profile::Profile;
 use super::refresh::Place;
@@ -146,6 +147,14 @@ impl Upstream {
     /// It is another one after a reload that points the pool at another database.
     pub fn catalog(&self) -> Guard<Arc<CatalogWatch>> {
         self.catalog.load()
+    }
+
+    /// Has a replica's statements judged by its primary's catalog. To be called again after each reconfiguration.
+    pub fn share_catalog_of(&self, primary: &Self) {
+        let catalog = primary.catalog.load_full();
+        if !Arc::ptr_eq(&self.catalog.swap(catalog.clone()), &catalog) {
+            self.alarms.store(catalog.alarms(), SeqCst);
+        }
     }
 
     /// Returns once the catalog has been loaded, that has failed, or `limit` has passed.
@@ -351,6 +360,13 @@ impl Upstream {
         self.common.run(async move { Ok(gathered.await) }).await.unwrap_or(Evidence::Silence)
     }
 
+    /// Whether a read that was running on a backend which has just been lost may run again. `crashes` is the count as
+    /// of that backend's login. It waits through an outage if only the server can tell.
+    pub async fn may_rerun(&self, server: ServerId, crashes: u64, how: Interruption) -> bool {
+        let verdict = loss::may_rerun(self.used(), server, crashes, (how, Instant::now()));
+        self.common.run(async move { Ok(verdict.await) }).await.unwrap_or(false)
+    }
+
     /// Returns once the server has closed the cancel's socket, which it does after signalling the backend. After an
     /// error the cancel may still arrive, at any time.
     pub async fn cancel(&self, backend: &Identity) -> Result<(), PgError> {
@@ -364,7 +380,7 @@ impl Upstream {
         self.common.run(interrupt::terminate(self.access(), backend.clone())).await
     }
 
-    fn access(&self) -> Access {
+    pub(super) fn access(&self) -> Access {
         Access { role: self.role.clone(), database: self.database.load_full() }
     }
 

@@ -14,7 +14,7 @@ use super::refresh::{Place, current_probe, poll};
 use super::role::Role;
 use super::shield::patience;
 use super::slot::Lent;
-use super::strays;
+use super::{preference, strays};
 use crate::wire::PgError;
 
 /// Just over the catalog's own interval, so that a refresh is due each time.
@@ -76,7 +76,7 @@ pub(super) async fn run(database: Weak<Database>) {
 pub(super) async fn wait_for_catalog(access: &Access, limit: Duration) {
     let Access { role, database } = access;
     let catalog = &database.catalog;
-    if catalog.is_fresh() {
+    if catalog.is_fresh() || role.target().is_replica() {
         return;
     }
     let (ticket, began) = (catalog.request_refresh(), Instant::now());
@@ -123,7 +123,8 @@ impl Keeper {
         let longest_pause = users.shortest_lease / 6;
         let Err(error) = done else {
             (self.failures, self.last_error) = (0, None);
-            return Next::Watch(ROUND.min(longest_pause));
+            let next = if access.role.target().is_replica() { Next::Sleep } else { Next::Watch };
+            return next(ROUND.min(longest_pause));
         };
         // The next round may come too late.
         if catalog.is_fresh() && catalog.is_due() {
@@ -166,7 +167,7 @@ impl Keeper {
         for role in &users.roles {
             attend_to(Access { role: role.clone(), database: database.clone() });
         }
-        if catalog.is_due() {
+        if catalog.is_due() && !access.role.target().is_replica() {
             refresh_catalog(connection().await?, database, users.longest_lease).await?;
         }
         Ok(())
@@ -191,6 +192,9 @@ fn attend_to(access: Access) {
     if is_in_doubt && role.has_backends() && role.profiles.queue.try_lock().is_ok() {
         let access = access.clone();
         tokio::spawn(async move { drop(current_probe(&access, Place::Wanted).await) });
+    }
+    if role.has_backends() && role.start_standby_search() {
+        tokio::spawn(preference::return_to_standby(access.clone()));
     }
     if role.sweeps.lock().begin(lease, &common.pace, now) {
         tokio::spawn(async move {

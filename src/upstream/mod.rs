@@ -4,10 +4,12 @@
 //!
 //! | file | job |
 //! |---|---|
+//! | `replicas` | how far each standby has replayed what the primary has committed |
 //! | `handle` | [`Upstream`], one for each pool |
 //! | `dial`, `admission`, `verify` | new backends; what a client's login asks of the server; checking a password |
 //! | `keeper` | the chores of a database's control connection |
-//! | `liveness`, `interrupt` | whether a silent backend is at work; cancelling and ending one |
+//! | `liveness`, `interrupt`, `loss` | whether a silent backend is at work; cancelling and ending one; why one was lost |
+//! | `preference` | returning to a standby under `prefer-standby` |
 //! | `blocking`, `activity`, `prepared`, `room` | who blocks whom; who holds which lock; how full the server is |
 //! | `refresh` | polling for new defaults, and probing again |
 //! | `access` | which connection does a piece of pgpin's own work |
@@ -47,14 +49,17 @@ mod keeper;
 mod kind;
 mod liveness;
 mod login;
+mod loss;
 mod outages;
 mod passwords;
 mod permits;
+mod preference;
 mod prepared;
 mod probe;
 mod profile;
 mod profiles;
 mod refresh;
+mod replicas;
 mod role;
 mod room;
 mod rows;
@@ -91,8 +96,10 @@ pub use self::identity::Identity;
 use self::interner::Interner;
 pub use self::kind::Kind;
 pub use self::liveness::Evidence;
+pub use self::loss::Interruption;
 pub use self::passwords::{PasswordId, Renewer, credential_in, password_revoked};
 pub use self::profile::{Inherited, Profile};
+pub use self::replicas::{Clearance, ReplicaState, ReplicaStatus, Replicas, Unfit, Verdict};
 pub use self::room::{Limits, PERCENT_FOR_POOLS, Room};
 pub use self::rows::{Row, Rows};
 use self::target::Target;

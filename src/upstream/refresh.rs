@@ -66,6 +66,7 @@ pub(super) async fn poll(connection: &mut Lent, roles: &[Arc<Role>], watches_for
         if watches_for_crashes && !connection.is_borrowed {
             role.watch_for_crash(&identity, facts);
         }
+        role.note_kind_of_server(facts);
         let fits = role.target().admit(facts);
         let has_new_triggers = probe.profile.kind.keeps_backend() && triggers != probe.triggers;
         if role.profiles.note_facts(facts) || has_new_triggers || has_changed_kind || !fits {

@@ -23,7 +23,7 @@ use super::slot::Slot;
 use super::strays::Sweeps;
 use super::target::Target;
 use crate::auth::keys::Credential;
-use crate::config::Url;
+use crate::config::{TargetSessionAttrs, Url};
 use crate::net::{Address, Stream};
 use crate::wire::{PgError, SqlState};
 
@@ -37,6 +37,8 @@ const EVICTION: Duration = Duration::from_secs(6);
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 const PAUSE_WHILE_CLIENTS_WAIT: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+
+const STANDBY_SEARCH_PAUSE: Duration = Duration::from_secs(2);
 
 /// Hands the pool a socket to serve as a client's, and says whether it took it.
 pub(super) type Lender = Box<dyn Fn(Stream) -> bool + Send + Sync>;
@@ -60,6 +62,10 @@ pub(super) enum Spare {
     On(ServerId),
     /// For ending orphans, which must work when the links of all the others are dead.
     Reaper,
+    /// For asking about the position in the WAL, which reads wait for.
+    Wal,
+    /// For finding out what became of the server after a backend was lost.
+    Witness,
 }
 
 #[derive(Default)]
@@ -69,6 +75,10 @@ struct Logins {
     optional_backoff: Backoff,
     /// Unless a login has succeeded since.
     last_error: Option<(Instant, PgError)>,
+    /// Where the latest backend was opened, and when.
+    last_backend: Option<(ServerId, Instant)>,
+    /// When to look for a standby next, while `prefer-standby` has had to settle for a primary.
+    standby_search_at: Option<Instant>,
 }
 
 struct Usage {
@@ -197,12 +207,31 @@ impl Role {
         }
     }
 
+    /// Whether a backend has been opened on another server since this connection was.
+    pub fn has_moved_from(&self, connection: &Identity) -> bool {
+        self.logins.lock().last_backend.is_some_and(|(on, at)| on != connection.server && at > connection.opened_at)
+    }
+
+    /// The pool is using the server that has these facts.
+    pub fn note_kind_of_server(&self, facts: &Facts) {
+        if !facts.is_standby && self.target.load().url.target_session_attrs == TargetSessionAttrs::PreferStandby {
+            self.logins.lock().standby_search_at.get_or_insert_with(|| Instant::now() + STANDBY_SEARCH_PAUSE);
+        }
+    }
+
+    /// Says whether to look for a standby now. No other search starts until the pool is seen on a primary again.
+    pub fn start_standby_search(&self) -> bool {
+        self.logins.lock().standby_search_at.take_if(|at| *at <= Instant::now()).is_some()
+    }
+
     fn note_login(&self, attempt: &Attempt, connection: &Connection) {
         if connection.facts.are_complete() {
             self.watch_for_crash(&connection.identity, &connection.facts);
         }
         if matches!(attempt.purpose, Purpose::Backend | Purpose::PooledBackend) {
             self.passwords.note_backend(&attempt.credential);
+            self.logins.lock().last_backend = Some((connection.identity.server, Instant::now()));
+            self.note_kind_of_server(&connection.facts);
         } else if !attempt.makes_room {
             self.logins.lock().optional_backoff = Backoff::default();
         }

@@ -65,7 +65,12 @@ impl Target {
             ..url.clone()
         };
         Self {
-            pool: ArcSwap::from_pointee(PoolConfig { url: url.clone(), session_url: None, ..pool.clone() }),
+            pool: ArcSwap::from_pointee(PoolConfig {
+                url: url.clone(),
+                session_url: None,
+                replicas: Vec::new(),
+                ..pool.clone()
+            }),
             url,
             user,
             connect_query: pool.connect_query.clone(),
@@ -125,6 +130,11 @@ impl Target {
     /// How long pgpin waits on a silent link: less than the server does.
     pub fn give_up_after(&self) -> Duration {
         self.lease * 2 / 3
+    }
+
+    /// Whether it serves another pool's reads, which that pool's catalog judges.
+    pub fn is_replica(&self) -> bool {
+        self.pool.load().is_replica
     }
 
     /// Whether backends are spread over the hosts.

@@ -175,10 +175,19 @@ impl ClusterBuilder {
 
     pub fn start(self) -> Cluster {
         static TEMPLATE: LazyLock<Scratch> = LazyLock::new(initialise);
+        self.start_from(&TEMPLATE)
+    }
+
+    /// The others are all copies of one cluster, and share its system identifier.
+    pub fn start_unrelated(self) -> Cluster {
+        self.start_from(&initialise())
+    }
+
+    fn start_from(self, template: &Scratch) -> Cluster {
         let mut cluster = Cluster::vacant();
         cluster.env = self.env;
         let data = cluster.data_dir();
-        output_of(Command::new("cp").arg("-a").arg(TEMPLATE.join("data")).arg(&data));
+        output_of(Command::new("cp").arg("-a").arg(template.join("data")).arg(&data));
         fs::write(data.join("postgresql.conf"), format!("{CONF}{}", self.conf)).unwrap();
         fs::write(data.join("pg_hba.conf"), format!("{}{HBA}", self.hba)).unwrap();
         for (name, pem) in &self.keys {

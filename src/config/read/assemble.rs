@@ -38,6 +38,7 @@ pub fn assemble(
     config.notes.extend(document.notes.iter().cloned());
     for (name, section) in &document.databases {
         let database = databases::database(&reader, name, section, &mut config)?;
+        config.allows_stale_reads |= !database.replicas.is_empty() && !database.replica_staleness.is_zero();
         config.databases.insert(name.clone(), database);
     }
     for (id, section) in &document.peers {
@@ -53,6 +54,7 @@ pub fn assemble(
     if !document.is_bare_url && config.auth.method != AuthMethod::Postgres {
         databases::supply_passwords(&reader, &mut config);
     }
+    config.databases.values_mut().for_each(super::replicas::inherit_password);
     config.secret_files = secret_files.take();
     if let Some(value) = reader.global("tls.curves").filter(|_| config.tls.mode != SslMode::Disable) {
         value.with(|value| ciphers::curves(&mut config.tls.policy, &value.items()?.join(",")))?;

@@ -1,9 +1,9 @@
 //! The entries of `[databases]`, and the passwords that their URLs leave to the environment.
 
-use super::document::Section;
-use super::keys;
+use super::document::{Entry, Section};
 use super::libpq::{self, Context, Parsed};
 use super::reader::Reader;
+use super::{keys, replicas};
 use crate::config::{CONSOLE_DATABASES, Config, Database, Error, Limit, LoadBalance, Origin, Secret, Timeout, Url};
 
 /// Notes and origins go to `config`.
@@ -43,6 +43,12 @@ pub fn database(reader: &Reader, name: &str, section: &Section, config: &mut Con
             session_url.password = session_url.password.take().or(database.url.password.clone());
         }
     }
+    if let Some(entry) = section.get("replicas") {
+        for text in reader.value(entry).with(|value| value.items())? {
+            let parsed = parse_url(reader, (name, "replicas"), (text, entry), &database.url, config)?;
+            replicas::add(&mut database, parsed).map_err(|message| entry.error(message))?;
+        }
+    }
     if let Some(value) = database.url.connect_timeout.filter(|_| section.get("timeouts.connect").is_none()) {
         let origin = format!("connect_timeout at {}", section.place).into();
         database.timeouts.write(Timeout::Connect, Some(Limit { value, origin }));
@@ -62,13 +68,23 @@ fn ini_url(reader: &Reader, section: &Section, global: Url) -> Result<Url, Error
 
 fn url(reader: &Reader, name: &str, key: &str, beside: &Url, config: &mut Config) -> Result<Option<Url>, Error> {
     let Some((text, entry)) = reader.secret(&reader.document.databases[name], key)? else { return Ok(None) };
+    Ok(Some(parse_url(reader, (name, key), (text.expose(), entry), beside, config)?.url))
+}
+
+fn parse_url(
+    reader: &Reader,
+    (name, key): (&str, &str),
+    (text, entry): (&str, &Entry),
+    beside: &Url,
+    config: &mut Config,
+) -> Result<Parsed, Error> {
     let (dir, environment) = (reader.value(entry).dir, &config.overrides.environment);
-    let parsed = libpq::parse(text.expose(), Context { dir, environment, files: reader.files, beside });
-    let Parsed { url, notes, origins } = parsed.map_err(|message| entry.error(message))?;
-    config.notes.extend(notes.into_iter().map(|note| format!("{}: {note}", entry.place)));
+    let parsed = libpq::parse(text, Context { dir, environment, files: reader.files, beside });
+    let mut parsed = parsed.map_err(|message| entry.error(message))?;
+    config.notes.extend(parsed.notes.drain(..).map(|note| format!("{}: {note}", entry.place)));
     let in_url = |origin: Origin| Origin { key: format!("databases.{name}.{key}?{}", origin.key), ..origin };
-    config.supplied.extend(origins.into_iter().map(in_url));
-    Ok(Some(url))
+    config.supplied.extend(parsed.origins.drain(..).map(in_url));
+    Ok(parsed)
 }
 
 /// Gives the URL that is the whole configuration the password that libpq would find. Its user logs in with that too.

@@ -80,7 +80,7 @@ impl Entry {
 
     /// Whether the value may hold a password.
     pub fn is_secret(&self) -> bool {
-        ["password", "command", "url", "ldap_options"].iter().any(|end| self.key.ends_with(end))
+        ["password", "command", "url", "replicas", "ldap_options"].iter().any(|end| self.key.ends_with(end))
     }
 
     /// `table` is the dotted name of its table, with the last dot.

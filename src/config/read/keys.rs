@@ -164,6 +164,8 @@ pub const DATABASE: &[Key<Database>] = &[
     Key::joint("session_url", ""),
     Key::joint("session_url_env", ""),
     Key::joint("session_url_file", ""),
+    Key::joint("replicas", ""),
+    key!(Database, "replica_staleness", "", replica_staleness),
     Key::joint("password", "password"),
     Key::joint("password_env", ""),
     Key::joint("password_file", ""),

@@ -16,6 +16,7 @@ mod logins;
 mod overlay;
 mod pgbouncer;
 mod reader;
+mod replicas;
 mod toml;
 mod userlist;
 mod validate;

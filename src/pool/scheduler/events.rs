@@ -208,6 +208,35 @@ impl Scheduler {
         }
     }
 
+    /// A client that has just asked for a backend gets none until it is [resumed](Self::resume) or [diverted](Self::divert).
+    pub fn defer(&mut self, client: ClientKey) {
+        if let Some((pool, ClientState::Waiting(waiter))) = self.client(client) {
+            self.shards[pool].queue.advance(waiter, Stage::Deferred);
+        }
+    }
+
+    pub fn resume(&mut self, client: ClientKey) {
+        let Some((pool, ClientState::Waiting(waiter))) = self.client(client) else { return };
+        let shard = &mut self.shards[pool];
+        if shard.queue.get(waiter).stage == Stage::Deferred {
+            shard.queue.advance(waiter, if shard.relieved.contains(&client) { Stage::Relief } else { Stage::Ready });
+            self.wake(pool);
+        }
+    }
+
+    /// Moves a waiting client from its own pool to that of a replica, or back.
+    pub fn divert(&mut self, client: ClientKey, pool: PoolKey) {
+        let (Some((from, _)), Some(&Waiting { request, .. })) = (self.client(client), self.waiting(client)) else {
+            return;
+        };
+        if self.home(from).is_none() {
+            self.shards[pool].home = Some(from);
+        }
+        self.withdraw(client);
+        self.move_client(client, pool);
+        self.request(client, request);
+    }
+
     /// The answer to `Action::Call`.
     pub fn call(&mut self, client: ClientKey) {
         let Some((pool, ClientState::Waiting(waiter))) = self.client(client) else { return };
@@ -266,6 +295,13 @@ impl Scheduler {
             tenure.note_change()
         }
         goes_on
+    }
+
+    /// The next request of the backend's client is a read of this shape.
+    pub fn time_read(&mut self, backend: BackendKey, shape: u32) {
+        if let Some(tenure) = self.assignments.tenure(backend) {
+            tenure.time_read(shape);
+        }
     }
 
     /// Some of the client's input has been sent.
@@ -382,6 +418,10 @@ impl Scheduler {
         let Some(tenure) = self.assignments.tenure(backend) else { return };
         let read = tenure.note_answer(self.now);
         let ticket = tenure.take_ticket();
+        if let Some((shape, took)) = read.filter(|_| self.shards[pool].rules.weighs_reads) {
+            let home = self.home(pool).unwrap_or(pool);
+            self.shards[home].convoys.shapes.weigh(shape, took);
+        }
         if let Some((shape, took)) = read.filter(|_| !is_ample(&self.assignments, pool)) {
             self.shards[pool].convoys.record(shape, took, bytes);
         }
@@ -464,7 +504,7 @@ impl Scheduler {
     }
 
     /// Sends the riders of a backend that is lost elsewhere. The first stays if it has had part of its answer, or if
-    /// the loss `is_its_answer`.
+    /// the loss may be of its making, and so `is_its_answer`.
     pub fn evacuate(&mut self, backend: BackendKey, is_its_answer: bool) {
         if let BackendState::Convoy(convoy) = self.assignments.backend(backend) {
             self.disband(backend, usize::from(is_its_answer || convoy.is_answering()));

@@ -192,6 +192,28 @@ impl Scheduler {
         self.shards[pool].growth.dialling()
     }
 
+    /// The pool that the clients of a replica's pool have come from.
+    #[inline]
+    pub fn home(&self, pool: PoolKey) -> Option<PoolKey> {
+        self.shards[pool].home
+    }
+
+    /// The pool's clients that are in its replicas' pools.
+    pub fn absent_count(&self, pool: PoolKey) -> usize {
+        self.shards.iter().filter(|(_, shard)| shard.home == Some(pool)).map(|(it, _)| self.client_count(it)).sum()
+    }
+
+    /// How long a read of this shape has lately taken, here or on a replica.
+    pub fn weight(&self, pool: PoolKey, shape: u32) -> Duration {
+        self.shards[pool].convoys.shapes.weight(shape)
+    }
+
+    /// The first rider of a convoy, if it has had none of its answer.
+    pub fn unanswered_rider(&self, backend: BackendKey) -> Option<ClientKey> {
+        let BackendState::Convoy(convoy) = self.assignments.backend(backend) else { return None };
+        convoy.first().filter(|_| !convoy.is_answering())
+    }
+
     /// How many riders have been sent again.
     pub fn reruns(&self, pool: PoolKey) -> u64 {
         self.shards[pool].convoys.reruns()

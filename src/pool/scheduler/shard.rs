@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use crate::pool::convoy::Convoys;
 use crate::pool::growth::Growth;
-use crate::pool::keys::{BackendKey, ClientKey};
+use crate::pool::keys::{BackendKey, ClientKey, PoolKey};
 use crate::pool::queue::{Queue, Stage};
 use crate::pool::quota::Holder;
 use crate::pool::rules::{Capacity, Rules};
@@ -27,6 +27,8 @@ pub(super) struct Shard {
     /// Since when the first client has waited for the allowance, as the other workers were last told.
     pub published: Option<Instant>,
     pub last_release: Instant,
+    /// The pool whose reads it serves, if it is on a replica.
+    pub home: Option<PoolKey>,
 }
 
 impl Shard {
@@ -43,6 +45,7 @@ impl Shard {
             relieved: Vec::new(),
             published: None,
             last_release: now,
+            home: None,
         }
     }
 

@@ -2,12 +2,14 @@
 
 use super::client::Phase;
 use super::host::{Host, Socket, Source};
+use super::rerun::{Attempt, Grounds};
 use super::table::Peer;
 use super::task::{Fate, Task};
 use super::{Relay, fail_on_request};
-use crate::pool::{Action, BackendKey, Claim, ClientKey, CloseReason, PINNING, Request, Sessions};
-use crate::server::Count;
-use crate::session::Cleanup;
+use crate::pool::{Action, BackendKey, Claim, ClientKey, CloseReason, Mode, PINNING, Request, Sessions};
+use crate::server::{Count, Stay};
+use crate::session::{Cleanup, Read, ride_len};
+use crate::sql::Effects;
 use crate::wire::Sink;
 
 impl<H: Host> Relay<H> {
@@ -88,7 +90,7 @@ impl<H: Host> Relay<H> {
             }
             Action::Abandon(backend, reason) => {
                 self.table.pools[self.table.servers[backend].pool()].stats.add(Count::FailedCleanups, 1);
-                self.drop_server(backend, reason.into(), true);
+                self.drop_server(backend, reason.into(), true, None);
             }
             Action::Transfer(backend, worker) => {
                 self.remove_server(backend, |_, member| Fate::Transfer(member, worker))
@@ -106,6 +108,11 @@ impl<H: Host> Relay<H> {
     fn attach(&mut self, key: ClientKey, backend: BackendKey, request: Request, has_awaited_lock: bool) {
         if self.end_if_objectionable(key) {
             return;
+        }
+        if !self.table.servers[backend].terms.policy.is_replica {
+            self.keep_request(key, backend, &request);
+        } else if !self.admit_to_replica(key, backend, &request) {
+            return self.scheduler.move_on(backend);
         }
         let asked_at = self.table.clients[key].since();
         if has_awaited_lock && matches!(request.claim, Claim::Waits(_)) {
@@ -129,6 +136,53 @@ impl<H: Host> Relay<H> {
         if client.phase() == Phase::LoggingIn {
             self.tasks.push_back(Task::Welcome(key, server.origin().pid));
         }
+    }
+
+    /// Keeps a request that could run again if the primary fails it.
+    #[inline]
+    fn keep_request(&mut self, key: ClientKey, backend: BackendKey, request: &Request) {
+        let (client, server) = (&self.table.clients[key], &mut self.table.servers[backend]);
+        let may_run_twice = request.mode == Mode::Transaction && client.attempt() != Attempt::Last;
+        let Some(want) = request.want.filter(|_| may_run_twice && server.terms.policy.keeps_backend) else { return };
+        let is_plain_write = || {
+            let effects = Effects::IMPURE | Effects::NEXTVAL | Effects::DDL | Effects::NOW_LITERAL;
+            want.lone && want.runs && effects.contains(want.effects) && !client.session().is_in_transaction()
+        };
+        let kept = match want.ride {
+            Some(ride) => Some((Grounds::Read, ride.len)),
+            None if server.terms.policy.needs_primary && is_plain_write() => {
+                ride_len(client.unread()).map(|len| (Grounds::Write, len))
+            }
+            None => None,
+        };
+        if let Some((grounds, len)) = kept {
+            server.rerun.begin(grounds, &client.unread()[..len as usize]);
+        }
+    }
+
+    /// The last word on whether a request may run on a replica's backend. If not, nothing of the client's is sent there.
+    fn admit_to_replica(&mut self, key: ClientKey, backend: BackendKey, request: &Request) -> bool {
+        let pool = self.table.servers[backend].pool();
+        self.table.observe_catalog(pool);
+        let want = self.table.want(key, request.want);
+        let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
+        let (rules, is_fresh) = (&server.terms.rules, H::is_fresh_for(&client.info, &server.info));
+        let why = match want.ride.filter(|_| want.read == Some(Read::OfData)) {
+            None => Stay::ServerState,
+            Some(_) if !client.session().has_defaults_of(rules) || rules.login_leaves_state => Stay::Settings,
+            Some(ride) if is_fresh => {
+                server.rerun.begin(Grounds::ReadOnReplica, &client.unread()[..ride.len as usize]);
+                return true;
+            }
+            Some(_) if client.attempt() == Attempt::First => {
+                client.set_attempt(Attempt::Rerouted);
+                return false;
+            }
+            Some(_) => Stay::Unavailable,
+        };
+        client.set_attempt(Attempt::OnPrimary);
+        self.count_stay(pool, why);
+        false
     }
 
     #[inline]
@@ -167,6 +221,7 @@ impl<H: Host> Relay<H> {
     #[inline]
     fn release(&mut self, key: ClientKey, backend: BackendKey, lingered_in_vain: bool) {
         let (client, server, now) = (&mut self.table.clients[key], &mut self.table.servers[backend], self.table.now);
+        server.forgo_rerun(&mut client.socket);
         if lingered_in_vain {
             client.session_mut().shorten_linger();
         }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::backlog::Backlog;
 use super::host::{Host, Socket};
+use super::rerun::Attempt;
 use super::uploads::{self, Upload, UploadBudget};
 use crate::pool::{Mode, PoolKey};
 use crate::server::ClientId;
@@ -36,6 +37,7 @@ pub struct Client<H: Host> {
     server: ServerId,
     /// Its host is to be told when it loses its backend.
     is_watched: bool,
+    attempt: Attempt,
 }
 
 /// What its socket is read for.
@@ -86,6 +88,7 @@ impl<H: Host> Client<H> {
             idle_micros: 0,
             server: ServerId::default(),
             is_watched: false,
+            attempt: Attempt::First,
         }
     }
 
@@ -163,6 +166,8 @@ impl<H: Host> Client<H> {
     /// Whether all that it has, apart from a backend, could go to another process now.
     pub fn can_move(&self) -> bool {
         let is_settled = self.phase == Phase::Idle && !self.has_ended() && !self.socket.is_blocked();
+        // Another process would run a request that may have had its last chance.
+        let is_settled = is_settled && self.attempt != Attempt::Last;
         is_settled && self.upload.is_none() && self.unread().len() < READ_AHEAD && self.session.can_be_saved()
     }
 
@@ -173,6 +178,11 @@ impl<H: Host> Client<H> {
 
     pub(super) fn set_moving(&mut self, is_moving: bool) {
         self.phase = if is_moving { Phase::Moving } else { Phase::Idle };
+    }
+
+    #[inline]
+    pub fn attempt(&self) -> Attempt {
+        self.attempt
     }
 
     pub fn end_login(&mut self) {
@@ -241,6 +251,24 @@ impl<H: Host> Client<H> {
         }
     }
 
+    /// Puts back what has been sent of its last request.
+    pub(super) fn rewind(&mut self, sent: &[u8], attempt: Attempt) {
+        let rest = std::mem::take(&mut self.unread);
+        self.unread.push(&[sent, rest.bytes()].concat());
+        self.session.rewind();
+        (self.attempt, self.upload) = (attempt, None);
+    }
+
+    #[inline]
+    pub(super) fn set_attempt(&mut self, attempt: Attempt) {
+        self.attempt = attempt;
+    }
+
+    /// What its next request is, if that has just begun to arrive.
+    pub(super) fn want_of(&mut self, fresh: &[u8], env: &Env<'_>) -> Option<Want> {
+        self.session.want(Some(fresh).filter(|_| self.unread.is_empty())?, env).ok()
+    }
+
     pub(super) fn keep(&mut self, fresh: &[u8]) {
         self.unread.push(fresh);
     }
@@ -282,6 +310,7 @@ impl<H: Host> Client<H> {
     /// Answers its first request with an error.
     pub(super) fn refuse(&mut self, error: &PgError, env: &mut Env<'_>) -> Result<(), PgError> {
         let waited = self.restart_clock(env.now);
+        self.attempt = Attempt::First;
         let consumed = self.session.refuse(self.unread.bytes(), error, waited, self.socket.buffer(), env)?;
         self.consume(consumed);
         self.socket.flush();
@@ -313,6 +342,18 @@ impl<H: Host> Client<H> {
         (consumed, stop)
     }
 
+    /// The same for no more than its first `len` bytes, which have arrived.
+    pub(super) fn submit_first(
+        &mut self,
+        len: usize,
+        (core, out): (&mut Backend, &mut H::Socket),
+        env: &mut Env<'_>,
+    ) -> (usize, Result<Stop, PgError>) {
+        let (consumed, stop) = counted(core.submit(&mut self.session, &self.unread.bytes()[..len], out, env));
+        self.consume(consumed);
+        (consumed, stop.map(|stop| if stop == Stop::NeedsInput { Stop::Stalled } else { stop }))
+    }
+
     #[inline]
     pub(super) fn restart_clock(&mut self, now: Instant) -> Duration {
         now.saturating_duration_since(std::mem::replace(&mut self.since, now))
@@ -321,7 +362,7 @@ impl<H: Host> Client<H> {
     /// It has been given a backend on this server. Returns how long it has waited.
     #[inline]
     pub(super) fn assign(&mut self, server: ServerId, now: Instant) -> Duration {
-        self.server = server;
+        (self.server, self.attempt) = (server, Attempt::First);
         self.restart_clock(now)
     }
 

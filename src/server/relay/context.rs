@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::host::{Host, Source, View};
+use super::routing::Routing;
 use super::terms::Terms;
 use crate::pool::PINNING;
 use crate::server::{Count, Stats};
@@ -16,6 +17,7 @@ pub struct Context<H: Host> {
     /// For clients with no backend: from the server's latest profile.
     pub terms: Arc<Terms>,
     pub stats: Stats,
+    pub routing: Routing,
     view: View,
     endings: Arc<Endings>,
     /// The servers that a dial was meant for and did not reach. Their clients may go to any other.
@@ -26,7 +28,15 @@ impl<H: Host> Context<H> {
     pub(super) fn new(source: H::Source, endings: Arc<Endings>, now: Instant) -> Self {
         let catalog = source.catalog(None).expect("any catalog differs from none");
         let view = View { catalog, changed_at: now };
-        Self { source, terms: Arc::default(), stats: Stats::default(), view, endings, unreachable: Vec::new() }
+        Self {
+            source,
+            terms: Arc::default(),
+            stats: Stats::default(),
+            routing: Routing::default(),
+            view,
+            endings,
+            unreachable: Vec::new(),
+        }
     }
 
     #[inline]

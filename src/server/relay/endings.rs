@@ -3,16 +3,18 @@
 use super::Relay;
 use super::client::Phase;
 use super::host::{Host, Socket};
+use super::rerun::{Attempt, Grounds};
 use super::server::Server;
 use super::table::Peer;
-use super::task::{Fate, Parting, Task};
+use super::task::{Fate, Interrupted, Parting, Task};
 use crate::config::{Limit, Timeout};
-use crate::pool::{BackendKey, Cancellation, ClientKey, Member, Occupation, Scheduler, Stage, Waiting};
-use crate::server::{Count, errors};
-use crate::session::{Log, Pins, has_terminate};
+use crate::pool::{BackendKey, Cancellation, ClientKey, Member, Occupation, Scheduler, Sessions, Stage, Waiting};
+use crate::server::{Count, Stay, errors};
+use crate::session::{Log, Pins, Want, has_terminate};
 use crate::sql::Effects;
+use crate::upstream::Interruption;
 use crate::wire::frontend::{EXECUTE, FLUSH, QUERY, SYNC};
-use crate::wire::{HEADER_LEN, PgError, Severity, Sink, Tag, frames};
+use crate::wire::{HEADER_LEN, PgError, Severity, Sink, SqlState, Tag, frames};
 
 /// Why a backend is lost.
 pub enum Loss {
@@ -27,12 +29,24 @@ pub enum Loss {
     Fault(PgError),
 }
 
+/// When the read that a lost backend was running goes back to the queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Retrieval {
+    None,
+    AtOnce,
+    /// Once the host has found out what this was.
+    After(Interruption),
+}
+
 impl<H: Host> Relay<H> {
     /// Takes a client out of the queue, and answers the request that it was waiting with by an error.
     pub fn refuse(&mut self, key: ClientKey, error: PgError) {
         let Some(client) = self.table.clients.get(key).filter(|_| self.scheduler.waiting(key).is_some()) else {
             return;
         };
+        if self.scheduler.home(client.pool()).is_some() {
+            return self.stay(key, Stay::Unavailable);
+        }
         let has_request = self.has_request(key);
         // A statement that has not been read may begin a transaction, so what follows it must not run.
         let must_end = client.phase() == Phase::LoggingIn || client.is_held_back();
@@ -56,6 +70,7 @@ impl<H: Host> Relay<H> {
 
     /// Answers the first request of an idle client by an error.
     pub(super) fn answer_with(&mut self, client: ClientKey, error: &PgError) {
+        self.abandon_detour(client);
         let refused = self.table.with_client(client, |client, env| client.refuse(error, env));
         self.table.report(self.table.clients[client].pool(), Some(client));
         match refused {
@@ -70,6 +85,7 @@ impl<H: Host> Relay<H> {
         if self.has_request(client) {
             self.count_vain_wait(client);
         }
+        server.inspect(|&backend| self.table.servers[backend].rerun.note_cancel());
         match self.scheduler.cancel(client, &self.table) {
             Cancellation::Nothing => {}
             Cancellation::Refuse => {
@@ -106,6 +122,7 @@ impl<H: Host> Relay<H> {
     /// A client has lost its backend, and held nothing on it.
     #[inline]
     pub(super) fn after_detach(&mut self, key: ClientKey, needs_session_route: bool) {
+        self.bring_home(key);
         let client = &mut self.table.clients[key];
         if needs_session_route || client.is_watched() || self.scheduler.rules(client.pool()).closing {
             self.tasks.push_back(Task::Detached { client: key, needs_session_route });
@@ -179,8 +196,9 @@ impl<H: Host> Relay<H> {
         if let Loss::Fatal(error) = &loss {
             H::note_fatal(&self.table.pools[self.table.servers[backend].pool()].source, error);
         }
+        let retrieval = self.retrieval(backend, &loss);
         // The server's own error is for the statement that it was running.
-        self.scheduler.evacuate(backend, matches!(loss, Loss::Fatal(_)));
+        self.scheduler.evacuate(backend, matches!(loss, Loss::Fatal(_) | Loss::Closed(_) | Loss::Silent(_)));
         let (server, occupation) = (&self.table.servers[backend], self.scheduler.occupation(backend));
         let (core, stats) = (server.core(), &mut self.table.pools[server.pool()].stats);
         let may_hold = !core.possible_pins().is_empty() || core.is_running() || !core.is_between_batches();
@@ -196,17 +214,93 @@ impl<H: Host> Relay<H> {
         stats.add(Count::FailedCleanups, u64::from(occupation == Occupation::Cleaning));
         let error = explain(loss, server);
         let reason = error.to_string();
-        let client = occupation.client();
-        if let Some(client) = client.filter(|_| core.is_mid_message()) {
-            self.table.clients[client].socket.mute();
+        let Some(client) = occupation.client() else { return self.drop_server(backend, reason, is_orphan, None) };
+        let (is_mid_message, is_cancelled) = (core.is_mid_message(), server.rerun.is_cancelled());
+        match retrieval {
+            Retrieval::None => {
+                self.table.servers[backend].forgo_rerun(&mut self.table.clients[client].socket);
+                if is_mid_message {
+                    self.table.clients[client].socket.mute();
+                }
+                if may_hold {
+                    self.end_client(client, error);
+                    return self.drop_server(backend, reason, is_orphan, None);
+                }
+                self.drop_server(backend, reason, is_orphan, None);
+            }
+            Retrieval::AtOnce => {
+                self.take_back(client, backend);
+                self.drop_server(backend, reason, is_orphan, None);
+            }
+            Retrieval::After(how) => {
+                self.take_back(client, backend);
+                self.drop_server(backend, reason, is_orphan, Some(Interrupted { client, how, error }));
+                self.table.clients[client].detach(self.table.now);
+                let want = self.table.want(client, None);
+                self.enqueue(client, Some(Want { ride: None, ..want }));
+                return self.scheduler.defer(client);
+            }
         }
-        if let Some(client) = client.filter(|_| may_hold) {
-            self.end_client(client, error);
+        self.table.clients[client].detach(self.table.now);
+        self.after_detach(client, false);
+        if is_cancelled && retrieval == Retrieval::AtOnce {
+            self.answer_with(client, &errors::cancelled());
         }
-        self.drop_server(backend, reason, is_orphan);
-        if let Some(client) = client.filter(|_| !may_hold) {
-            self.table.clients[client].detach(self.table.now);
-            self.after_detach(client, false);
+    }
+
+    /// Whether the request that a lost backend was running can be saved.
+    fn retrieval(&self, backend: BackendKey, loss: &Loss) -> Retrieval {
+        let server = &self.table.servers[backend];
+        let (core, rerun) = (server.core(), &server.rerun);
+        match rerun.grounds() {
+            Some(Grounds::ReadOnReplica) => return Retrieval::AtOnce,
+            // A newer catalog may have judged it otherwise when it was sent.
+            Some(Grounds::Read)
+                if core.effects_in_flight().contains(Effects::IMPURE) || !core.possible_pins().is_empty() =>
+            {
+                return Retrieval::None;
+            }
+            Some(Grounds::Read) if core.is_running() && !rerun.is_cancelled() && !rerun.has_heard_of_crash() => {}
+            _ if self.scheduler.unanswered_rider(backend).is_some() => {}
+            _ => return Retrieval::None,
+        }
+        match loss {
+            Loss::Fatal(error) if error.code() == SqlState::ADMIN_SHUTDOWN => {
+                Retrieval::After(Interruption::Terminated)
+            }
+            Loss::Closed(_) | Loss::Silent(_) => Retrieval::After(Interruption::Cut),
+            Loss::Retired(_) => Retrieval::AtOnce,
+            Loss::Fatal(_) | Loss::Fault(_) => Retrieval::None,
+        }
+    }
+
+    /// Gives a client back the request that its backend has failed, and drops what was held of the answer.
+    pub(super) fn take_back(&mut self, key: ClientKey, backend: BackendKey) {
+        let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
+        let (grounds, pool) = (server.rerun.grounds(), server.pool());
+        let attempt = if grounds == Some(Grounds::ReadOnReplica) { Attempt::OnPrimary } else { Attempt::Last };
+        // A rider's request has not left its input.
+        client.rewind(if grounds.is_some() { server.rerun.take_request() } else { &[] }, attempt);
+        match grounds {
+            Some(Grounds::ReadOnReplica) => self.count_stay(pool, Stay::Failed),
+            Some(Grounds::Write) => {
+                H::note_demotion(&self.table.pools[pool].source);
+                self.table.pools[pool].stats.add(Count::Reruns, 1);
+            }
+            Some(Grounds::Read) | None => {}
+        }
+    }
+
+    /// The host's word on a read that was [interrupted](Interrupted).
+    pub fn rerun(&mut self, Interrupted { client, error, .. }: Interrupted, may_run: bool) {
+        let is_deferred = self.scheduler.waiting(client).is_some_and(|waiting| waiting.stage == Stage::Deferred);
+        match self.table.clients.get(client).filter(|it| is_deferred && it.attempt() == Attempt::Last) {
+            Some(waiting) if may_run => {
+                self.table.pools[waiting.pool()].stats.add(Count::Reruns, 1);
+                self.scheduler.resume(client);
+            }
+            Some(_) => self.end_client(client, error),
+            None => {}
         }
     }
 
@@ -216,11 +310,22 @@ impl<H: Host> Relay<H> {
         self.remove_server(backend, |_, member| Fate::Disown(held, member.into_permit()));
     }
 
-    pub(super) fn drop_server(&mut self, backend: BackendKey, reason: String, is_orphan: bool) {
+    pub(super) fn drop_server(
+        &mut self,
+        backend: BackendKey,
+        reason: String,
+        is_orphan: bool,
+        interrupted: Option<Interrupted>,
+    ) {
         self.table.with_server(backend, |_, core, _, env| core.count_loss(env));
         self.table.report(self.table.servers[backend].pool(), None);
         let is_orphan = is_orphan && self.table.servers[backend].terms.policy.keeps_backend;
-        self.remove_server(backend, |_, member| Fate::Drop { reason, permit: member.into_permit(), is_orphan });
+        self.remove_server(backend, |_, member| Fate::Drop {
+            reason,
+            permit: member.into_permit(),
+            is_orphan,
+            interrupted,
+        });
     }
 
     pub(super) fn remove_server(&mut self, backend: BackendKey, fate: impl FnOnce(&mut Scheduler, Member) -> Fate) {

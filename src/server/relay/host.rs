@@ -25,6 +25,20 @@ pub trait Host: Sized {
     /// The server has ended one of the pool's backends with this error.
     fn note_fatal(source: &Self::Source, error: &PgError);
 
+    /// A primary has refused a write, as it has turned read-only.
+    fn note_demotion(_source: &Self::Source) {}
+
+    /// A client is about to be sent part of an answer, if the pool's policy [asks for that](super::Policy::notes_answers).
+    fn note_answer(_client: &mut Self::Client, _source: &Self::Source, _may_have_committed: bool) {}
+
+    /// Whether the read of a client that was [diverted](super::Relay::divert) would be fresh enough on this backend.
+    fn is_fresh_for(_client: &Self::Client, _server: &Self::Server) -> bool {
+        false
+    }
+
+    /// A client's read is no longer on its way to a replica, or there.
+    fn end_detour(_client: &mut Self::Client) {}
+
     /// There is something to log about a statement. Its client may have left.
     fn report(_report: Report, _client: Option<(ClientId, &Self::Client)>, _source: &Self::Source) {}
 }

@@ -9,6 +9,7 @@
 //! | `traffic` | bytes from a client, and from a server |
 //! | `actions` | what the scheduler has decided |
 //! | `endings` | refusals, cancels, and the loss of a client or a backend |
+//! | `rerun`, `routing` | running a request again when its backend fails it; which reads are worth a replica |
 //! | `client`, `server`, `context` | one client; one server connection; one pool on this worker |
 //! | `table` | all of those, as the scheduler may see them |
 //! | `terms` | what the configuration and the kind of server settle |
@@ -23,6 +24,8 @@ mod context;
 mod endings;
 mod host;
 mod listeners;
+mod rerun;
+mod routing;
 mod server;
 mod table;
 mod task;
@@ -40,13 +43,15 @@ pub use self::context::Context;
 pub use self::endings::Loss;
 pub use self::host::{Host, Socket, Source, View};
 use self::listeners::Listeners;
+pub use self::rerun::{Attempt, BUFFERED_BELOW};
+pub use self::routing::Candidate;
 pub use self::server::{Origin, Server};
 pub use self::table::Peer;
 use self::table::Table;
-pub use self::task::{Fate, Parting, Task};
+pub use self::task::{Fate, Interrupted, Parting, Task};
 pub use self::terms::{Policy, Terms};
 use self::uploads::UploadBudget;
-use super::Count;
+use super::{Count, Stay};
 use crate::pool::{BackendKey, ClientKey, Dial, Member, PoolKey, Reach, Scheduler, Worklist};
 use crate::session::{Endings, Queries};
 
@@ -233,6 +238,7 @@ impl<H: Host> Relay<H> {
     /// Stops serving a client that has no backend, as it is moving between processes. What it sends is kept.
     pub fn freeze(&mut self, client: ClientKey) {
         self.scheduler.withdraw(client);
+        self.abandon_detour(client);
         self.table.clients[client].set_moving(true);
     }
 
@@ -254,6 +260,43 @@ impl<H: Host> Relay<H> {
 
     pub fn listeners(&mut self) -> &mut Listeners {
         &mut self.listeners
+    }
+
+    /// Has the pool of a replica serve the read that a client waits with. The client comes back by itself.
+    pub fn divert(&mut self, client: ClientKey, pool: PoolKey) {
+        self.scheduler.divert(client, pool);
+        self.table.clients[client].move_to(pool);
+    }
+
+    /// Has the read that a client waits with run on the primary after all.
+    pub fn stay(&mut self, key: ClientKey, why: Stay) {
+        let Some(client) = self.table.clients.get_mut(key) else { return };
+        H::end_detour(&mut client.info);
+        match self.scheduler.home(client.pool()) {
+            Some(home) => self.divert(key, home),
+            None => self.scheduler.resume(key),
+        }
+        self.count_stay(self.table.clients[key].pool(), why);
+    }
+
+    fn count_stay(&mut self, pool: PoolKey, why: Stay) {
+        self.table.pools[self.scheduler.home(pool).unwrap_or(pool)].stats.stays[why as usize] += 1;
+    }
+
+    /// A client has left the queue, where its read may have waited for a replica.
+    fn abandon_detour(&mut self, client: ClientKey) {
+        H::end_detour(&mut self.table.clients[client].info);
+        self.bring_home(client);
+    }
+
+    /// Brings an idle client back, if it is in the pool of a replica.
+    #[inline]
+    fn bring_home(&mut self, key: ClientKey) {
+        let client = &mut self.table.clients[key];
+        if let Some(home) = self.scheduler.home(client.pool()) {
+            H::end_detour(&mut client.info);
+            self.move_client(key, home);
+        }
     }
 
     /// Takes in a backend that has been dialled. `jitter` is at most 1, and scales its lifetime.

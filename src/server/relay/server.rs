@@ -7,12 +7,13 @@ use foldhash::HashSet;
 
 use super::backlog::Backlog;
 use super::host::{Host, Socket};
+use super::rerun::Rerun;
 use super::terms::Terms;
 use crate::pool::PoolKey;
 use crate::server::{ClientId, Count, Stats};
-use crate::session::{Backend, Pins};
+use crate::session::{Backend, Heard, Pins, Recipient};
 use crate::upstream::ServerId;
-use crate::wire::Sink;
+use crate::wire::{PgError, Sink};
 
 pub struct Server<H: Host> {
     pub info: H::Server,
@@ -28,6 +29,7 @@ pub struct Server<H: Host> {
     /// From the last request that the catalog be read again.
     catalog_ticket: u64,
     usage: Usage,
+    pub(super) rerun: Rerun,
     /// What it was found to hold while it had no client.
     finding: Option<Pins>,
     /// The clients that it has served in this period of the audit, and in the last.
@@ -88,6 +90,7 @@ impl<H: Host> Server<H> {
             own_work: OwnWork::None,
             catalog_ticket: 0,
             usage: Usage::default(),
+            rerun: Rerun::default(),
             finding: None,
             recent_clients: Default::default(),
         }
@@ -130,6 +133,11 @@ impl<H: Host> Server<H> {
     /// Its client's wait for a lock, if that began in pgpin, and so before the server's own timers did.
     pub fn lock_wait(&self) -> Option<LockWait> {
         self.usage.lock_wait
+    }
+
+    /// Whether its client's request could still run elsewhere unnoticed.
+    pub fn can_rerun(&self) -> bool {
+        self.rerun.grounds().is_some()
     }
 
     /// The clients that may have left something on it lately.
@@ -264,6 +272,32 @@ impl<H: Host> Server<H> {
         Some(now - began.unwrap_or(now))
     }
 
+    /// Sends its client what was held of an answer, as the request will not run again.
+    #[inline]
+    pub(super) fn forgo_rerun(&mut self, client: &mut H::Socket) {
+        if let Some(held) = self.rerun.give_up() {
+            client.relay(&held);
+            client.flush();
+        }
+    }
+
+    /// Takes back what the core has just added to its client's buffer from `start` on, as far as that keeps a rerun
+    /// possible. Says whether the request is to run again now.
+    #[inline]
+    pub(super) fn review_answer(
+        &mut self,
+        Recipient { session, sink, .. }: Recipient<'_>,
+        start: usize,
+        received: (usize, &Result<Heard, PgError>),
+    ) -> bool {
+        let is_on = |name: &str| self.core.reported().get(name) == Some(b"on");
+        let is_demoted = || {
+            let is_read_only = is_on("default_transaction_read_only") && !session.sets_read_only(&self.terms.rules);
+            (is_read_only || is_on("in_hot_standby")) && self.core.possible_pins().is_empty()
+        };
+        self.rerun.review((sink.buffer(), start), received, is_demoted)
+    }
+
     pub(super) fn route_to_session_url(&mut self) {
         self.usage.needs_session_route = true;
     }
@@ -271,6 +305,7 @@ impl<H: Host> Server<H> {
     /// Counts the pins of a client that has had it, and says whether that client needs `session_url` next.
     #[inline]
     pub(super) fn end_usage(&mut self, stats: &mut Stats, now: Instant) -> bool {
+        self.rerun.clear();
         let usage = std::mem::take(&mut self.usage);
         let pins = usage.pins | self.core.pins();
         if let Some(since) = usage.since.filter(|_| !pins.is_empty()) {

@@ -2,9 +2,11 @@
 
 use super::client::Client;
 use super::host::Host;
+use super::routing::Candidate;
 use super::server::Server;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
 use crate::session::{Channels, KeySource, Pins, Signal};
+use crate::upstream::Interruption;
 use crate::wire::PgError;
 
 /// Each must be done, or begun, before the relay is polled again.
@@ -19,6 +21,8 @@ pub enum Task<H: Host> {
     /// Close the socket of a client that held this. That must come before its backend is cleaned, so that the owner of a
     /// lock is gone before the lock is.
     Parted(Box<Client<H>>, Parting, Pins),
+    /// A read that has just joined the queue is worth a replica. It runs here unless it is diverted.
+    Route(ClientKey, Candidate),
     /// A backend has left this worker's part of its pool.
     Removed(Box<Server<H>>, Box<Fate>),
     Dial(PoolKey, Box<Dial>),
@@ -38,6 +42,14 @@ pub enum Task<H: Host> {
     Signal(BackendKey, Signal),
     /// The backend's statement needs every other connection to this database gone.
     EmptyDatabase(BackendKey, Box<[u8]>),
+}
+
+/// A read whose backend was lost. It waits until the host has said whether it may [run again](super::Relay::rerun).
+pub struct Interrupted {
+    pub client: ClientKey,
+    pub how: Interruption,
+    /// What the client is told otherwise.
+    pub error: PgError,
 }
 
 /// Why a client is gone.
@@ -61,6 +73,7 @@ pub enum Fate {
         reason: String,
         permit: Permit,
         is_orphan: bool,
+        interrupted: Option<Interrupted>,
     },
     /// It was found to hold this while it had no client. Whoever may think that it is theirs must go first.
     Disown(Pins, Permit),

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::config::{Config, LoadBalance, PoolConfig, PoolMode, Timeout};
+use crate::config::{Config, LoadBalance, PoolConfig, PoolMode, TargetSessionAttrs, Timeout};
 use crate::session::{IdleLimits, PoolName, Rules};
 use crate::upstream::{Kind, Profile};
 
@@ -29,6 +29,12 @@ pub struct Policy {
     pub sees_room: bool,
     /// Backends may be on different servers, and a client must stay with one, or its reads could go back in time.
     pub keeps_server: bool,
+    pub has_replicas: bool,
+    pub is_replica: bool,
+    /// A server that has turned read-only is the wrong one.
+    pub needs_primary: bool,
+    /// Some pool's replicas may be stale, so its host must know when a client has had an answer or has committed.
+    pub notes_answers: bool,
 }
 
 impl Policy {
@@ -41,6 +47,7 @@ impl Policy {
             forms_convoys: keeps_backend && mode != PoolMode::Session,
             sees_room: kind == Kind::Direct && mode != PoolMode::Session,
             keeps_server: keeps_backend && load_balance != LoadBalance::Disable,
+            ..Self::default()
         }
     }
 }
@@ -49,11 +56,24 @@ impl Terms {
     /// `profile` is `None` until the server has been reached.
     pub fn new(config: &Config, pool: &PoolConfig, profile: Option<Arc<Profile>>) -> Self {
         let policy = Policy::new(profile.as_ref().map_or(Kind::Direct, |it| it.kind), pool.mode, pool.url.load_balance);
+        let policy = Policy {
+            has_replicas: !pool.replicas.is_empty(),
+            is_replica: pool.is_replica,
+            // A rider's answer could not be taken back.
+            forms_convoys: policy.forms_convoys && !pool.is_replica,
+            needs_primary: matches!(
+                pool.url.target_session_attrs,
+                TargetSessionAttrs::Primary | TargetSessionAttrs::ReadWrite
+            ),
+            notes_answers: config.allows_stale_reads,
+            ..policy
+        };
         let mut rules = Rules {
             pool: Arc::new(PoolName::new(&pool.database, &pool.user)),
             slow_statement: config.log.slow_statement,
             user: pool.user.as_str().into(),
             forbid_transactions: pool.mode == PoolMode::Statement,
+            replica: pool.is_replica,
             ask_always: config.ask_always,
             statements_per_client: config.limits.statements_per_client,
             statements_per_backend: config.limits.statements_per_backend,

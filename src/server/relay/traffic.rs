@@ -6,13 +6,15 @@ use super::client::{Phase, counted};
 use super::endings::Loss;
 use super::host::{Host, Socket, Source};
 use super::listeners::MAX_MAILBOX;
+use super::rerun::{Attempt, BUFFERED_BELOW};
+use super::routing::judge;
 use super::table::Peer;
 use super::task::{Parting, Task};
 use super::{Relay, fail_on_request};
 use crate::pool::{BackendKey, ClientKey, ClientState, Mode, Occupation, Sessions};
 use crate::server::listen::{News, Subscription};
-use crate::server::{Count, errors};
-use crate::session::{Channels, Event, Fit, Heard, Offer, Served, Stop, Want};
+use crate::server::{Count, Stay, errors};
+use crate::session::{Channels, Event, Fit, Heard, Offer, Served, Standing, Stop, Want};
 use crate::wire::{PgError, Sink};
 
 /// A pool that has freed a backend this recently is expected to free another soon.
@@ -68,6 +70,11 @@ impl<H: Host> Relay<H> {
         let client = &mut self.table.clients[key];
         client.stop_expecting();
         let can_hear = matches!(client.phase(), Phase::Idle | Phase::Running) && !client.socket.is_blocked();
+        if let ClientState::Attached(backend) = state
+            && self.table.servers[backend].terms.policy.has_replicas
+        {
+            self.leave_for_replica(key, backend, fresh);
+        }
         match state {
             ClientState::Attached(backend) if self.scheduler.input_arrived(backend, &self.table) => {
                 self.submit(key, backend, fresh);
@@ -76,6 +83,57 @@ impl<H: Host> Relay<H> {
             ClientState::Waiting(_) if can_hear && !self.has_request(key) => self.serve(key, fresh),
             _ => self.table.clients[key].keep(fresh),
         }
+    }
+
+    /// A client that has kept its backend for no certain reason gives it up for a heavy read.
+    fn leave_for_replica(&mut self, key: ClientKey, backend: BackendKey, fresh: &[u8]) {
+        let (core, pool) = (self.table.backend(backend), self.table.clients[key].pool());
+        if !core.is_at_rest() {
+            return;
+        }
+        let is_in_transaction = core.is_in_transaction();
+        let holds = match core.standing(self.table.now) {
+            Standing::Lingering(_) => core.lingers_for_sequences() || !core.pins().is_empty(),
+            standing => standing == Standing::Pinned,
+        };
+        let Some(want) = self.table.with_client(key, |client, env| client.want_of(fresh, env)) else { return };
+        if let Some(ride) = want.ride.filter(|_| !is_in_transaction) {
+            self.scheduler.time_read(backend, ride.shape);
+        }
+        let context = &mut self.table.pools[pool];
+        let why = match judge(&want, self.table.clients[key].session(), (pool, context), &self.scheduler) {
+            None => return,
+            Some(_) if is_in_transaction => Stay::Transaction,
+            Some(Ok(read)) if !read.is_heavy => Stay::Light,
+            Some(Ok(_) | Err(Stay::Settings)) if holds => Stay::Holding,
+            Some(Ok(_)) if !context.routing.is_open => Stay::Unavailable,
+            // Its latest settings are known only once it has left.
+            Some(Ok(_) | Err(Stay::Settings)) => return self.scheduler.move_on(backend),
+            Some(Err(why)) => why,
+        };
+        self.count_stay(pool, why);
+    }
+
+    /// Queues a client's request, and has the host look for a replica if it is worth one.
+    #[inline]
+    fn ask_for_backend(&mut self, key: ClientKey, mut want: Want) {
+        let client = &self.table.clients[key];
+        let (pool, context) = (client.pool(), &mut self.table.pools[client.pool()]);
+        match client.attempt() {
+            Attempt::First | Attempt::Rerouted if context.terms.policy.has_replicas => {
+                match judge(&want, client.session(), (pool, context), &self.scheduler) {
+                    Some(Ok(_)) if client.mode() == Mode::Session => self.count_stay(pool, Stay::Holding),
+                    _ if client.mode() == Mode::Internal => {}
+                    Some(Ok(read)) => self.tasks.push_back(Task::Route(key, read)),
+                    Some(Err(why)) => self.count_stay(pool, why),
+                    None => {}
+                }
+            }
+            // A convoy might run it yet again.
+            Attempt::Last => want.ride = None,
+            _ => {}
+        }
+        self.enqueue(key, Some(want));
     }
 
     /// Whether a client waits with a request that has been read.
@@ -106,7 +164,7 @@ impl<H: Host> Relay<H> {
         match served {
             Err(error) => self.end_client(key, error),
             Ok(Served::Terminate) => self.remove_client(key, Parting::Goodbye),
-            Ok(Served::Wants(want)) => self.enqueue(key, Some(want)),
+            Ok(Served::Wants(want)) => self.ask_for_backend(key, want),
             Ok(Served::All) if client.has_ended() => self.remove_client(key, Parting::Goodbye),
             Ok(Served::All) => {
                 client.expect();
@@ -121,7 +179,10 @@ impl<H: Host> Relay<H> {
     #[inline]
     pub(super) fn submit(&mut self, key: ClientKey, backend: BackendKey, fresh: &[u8]) {
         let now = self.table.now;
-        self.table.observe_catalog(self.table.clients[key].pool());
+        let is_replica = self.table.servers[backend].terms.policy.is_replica;
+        if !is_replica {
+            self.table.observe_catalog(self.table.clients[key].pool());
+        }
         if self.table.servers[backend].core().is_in_transaction()
             && self.table.with_server(backend, |clients, core, _, env| clients[key].end_early(fresh, core, env))
         {
@@ -129,9 +190,20 @@ impl<H: Host> Relay<H> {
             self.note_answer(key, backend);
             return self.scheduler.changed(backend);
         }
-        let (consumed, stop) =
-            self.table.with_server(backend, |clients, core, out, env| clients[key].submit(fresh, (core, out), env));
+        let (consumed, stop) = if is_replica {
+            // Only the one request may go there, as the catalog of that moment judged it.
+            let len = self.table.servers[backend].rerun.unsent();
+            self.table.clients[key].keep(fresh);
+            self.table.with_server(backend, |clients, core, out, env| clients[key].submit_first(len, (core, out), env))
+        } else {
+            self.table.with_server(backend, |clients, core, out, env| clients[key].submit(fresh, (core, out), env))
+        };
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
+        if !server.rerun.note_sent(consumed) {
+            server.forgo_rerun(&mut client.socket);
+        } else if is_replica && server.rerun.unsent() == 0 {
+            self.scheduler.move_on(backend);
+        }
         if consumed > 0 {
             if client.mode() == Mode::Session {
                 server.core_mut().dedicate();
@@ -240,7 +312,19 @@ impl<H: Host> Relay<H> {
     #[inline]
     fn receive(&mut self, backend: BackendKey, input: &[u8]) -> (usize, Result<Heard, PgError>) {
         let occupation = self.scheduler.occupation(backend);
-        let unsent = self.table.servers[backend].socket.unsent_len();
+        let server = &mut self.table.servers[backend];
+        let unsent = server.socket.unsent_len();
+        let answer_start = occupation.client().map_or(0, |client| {
+            let client = &mut self.table.clients[client];
+            if server.terms.policy.notes_answers {
+                H::note_answer(
+                    &mut client.info,
+                    &self.table.pools[server.pool()].source,
+                    server.core().may_have_committed(),
+                );
+            }
+            server.rerun.resume(client.socket.buffer())
+        });
         let (consumed, heard) = self.table.with_server(backend, |clients, core, out, env| {
             let recipient = occupation.client().map(|client| clients[client].recipient());
             counted(core.receive(recipient, input, out.buffer(), env))
@@ -254,10 +338,24 @@ impl<H: Host> Relay<H> {
         // Before the client hears of its commit, so that its next statement finds the catalog in doubt.
         self.take_events(backend);
         match occupation {
-            Occupation::Convoy(rider) if consumed > 0 && !matches!(heard, Ok(Heard::Fatal(_))) => {
-                self.advance_convoy(backend, rider, heard == Ok(Heard::Ready));
+            Occupation::Convoy(_) if matches!(heard, Ok(Heard::Fatal(_))) && consumed < BUFFERED_BELOW => {
+                let rider = self.scheduler.unanswered_rider(backend);
+                rider.inspect(|&rider| self.table.clients[rider].socket.buffer().truncate(answer_start));
             }
-            Occupation::Serving(client) if heard == Ok(Heard::Ready) => self.note_answer(client, backend),
+            Occupation::Convoy(rider) if consumed > 0 => self.advance_convoy(backend, rider, heard == Ok(Heard::Ready)),
+            Occupation::Serving(client) => {
+                let (server, recipient) = (&mut self.table.servers[backend], self.table.clients[client].recipient());
+                let runs_again = server.review_answer(recipient, answer_start, (consumed, &heard));
+                if heard == Ok(Heard::Ready) {
+                    let is_replicas = server.terms.policy.is_replica && !runs_again;
+                    self.table.pools[server.pool()].stats.replica_reads += u64::from(is_replicas);
+                    self.note_answer(client, backend);
+                }
+                if runs_again {
+                    self.take_back(client, backend);
+                    self.scheduler.move_on(backend);
+                }
+            }
             _ => {}
         }
         (consumed, heard)

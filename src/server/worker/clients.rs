@@ -82,7 +82,7 @@ pub fn add(
     let crashes = |pool: &Pool| pool.upstream().crashes() as u16;
     let crashes = [crashes(permit.pool()), permit.pool().twin.load().as_deref().map_or(0, crashes)];
     let mode = mode_of(&permit);
-    let info = ClientInfo { permit, identity, password, crashes, old_timeouts: None };
+    let info = ClientInfo { permit, identity, password, crashes, old_timeouts: None, reading: None };
     relay.add_client(home, |client| Client::new(id, mode, session, conn(client), info, since))
 }
 

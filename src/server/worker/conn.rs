@@ -12,11 +12,8 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use crate::net::Stream;
-use crate::server::relay::{Backlog, Peer, Socket};
+use crate::server::relay::{BUFFERED_BELOW, Backlog, Peer, Socket};
 use crate::wire::Sink;
-
-/// From this length, relayed bytes are written from where they are instead of being copied first.
-const DIRECT_FROM: usize = 16 << 10;
 
 /// The sockets that may have something to do. Each is only a hint, as it can outlive its socket.
 #[derive(Default)]
@@ -198,7 +195,7 @@ impl Sink for Conn {
     fn relay(&mut self, bytes: &[u8]) {
         match bytes.len() {
             0 => {}
-            DIRECT_FROM.. if self.flow != Flow::Blocked => self.write(bytes),
+            BUFFERED_BELOW.. if self.flow != Flow::Blocked => self.write(bytes),
             _ => self.buffer().extend_from_slice(bytes),
         }
     }

@@ -8,10 +8,12 @@ use tokio::time::timeout;
 use tracing::{debug, warn};
 
 use super::holders;
+use super::host::ServerInfo;
 use super::message::Message;
 use super::stall::{self, Program};
 use crate::net::Stream;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Permit, PoolKey};
+use crate::server::relay::Interrupted;
 use crate::server::{Command, Pool, Shared};
 use crate::session::{Channels, KeySource};
 use crate::upstream::{Identity, ServerId};
@@ -87,6 +89,15 @@ impl Errands {
             if let Err(error) = if let Ok(ended) = early { ended } else { ending.await } {
                 warn!(pid = backend.pid, reason = %error, "cannot end an orphaned backend; its own timers will");
             }
+        });
+    }
+
+    /// Finds out whether a read may run again, now that its backend is lost.
+    pub fn inquire(&self, pool: Arc<Pool>, backend: &ServerInfo, read: Interrupted) {
+        let (server, crashes) = (backend.identity.server, backend.crashes);
+        self.run(self.worker, async move {
+            let may_run = pool.upstream().may_rerun(server, crashes, read.how).await;
+            Message::Rerun(read, may_run)
         });
     }
 

@@ -1,10 +1,12 @@
 //! What a worker keeps with each of the relay's clients, server connections and pools.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use super::conn::Conn;
 use super::identity::{ClientIdentity, Provenance};
 use super::lease::Lease;
+use super::reading::Reading;
 use super::reports;
 use super::stall::Stall;
 use crate::config::{PoolConfig, Timeouts};
@@ -31,6 +33,9 @@ impl Host for Live {
 
     #[inline]
     fn objection(client: &mut ClientInfo, session: &Session, source: &PoolSource) -> Option<PgError> {
+        if source.config.is_replica {
+            return None;
+        }
         let crashes = source.pool.upstream().crashes() as u16;
         let seen = &mut client.crashes[usize::from(source.pool.is_session_route())];
         if *seen != crashes && session.has_volatile_writes() {
@@ -46,6 +51,30 @@ impl Host for Live {
         }
     }
 
+    fn note_demotion(source: &PoolSource) {
+        source.pool.upstream().outdate();
+    }
+
+    fn note_answer(client: &mut ClientInfo, source: &PoolSource, may_have_committed: bool) {
+        // The relay's time may be from before the commit.
+        let now = Instant::now();
+        if may_have_committed {
+            source.shared.commits().note(&source.config.url.dbname, now);
+        }
+        if !source.config.replica_staleness.is_zero() {
+            client.reading.get_or_insert_default().note_answer(now);
+        }
+    }
+
+    fn is_fresh_for(client: &ClientInfo, server: &ServerInfo) -> bool {
+        let detour = client.reading.as_ref().and_then(|reading| reading.detour.as_ref());
+        detour.is_some_and(|detour| detour.is_cleared_for(server.identity.server, server.logged_in_at))
+    }
+
+    fn end_detour(client: &mut ClientInfo) {
+        client.reading.iter_mut().for_each(|reading| reading.detour = None);
+    }
+
     fn report(report: Report, client: Option<(ClientId, &ClientInfo)>, source: &PoolSource) {
         reports::log(&report, client.map(|(id, info)| (id, &info.identity)), &source.config);
     }
@@ -59,6 +88,7 @@ pub struct ClientInfo {
     pub crashes: [u16; 2],
     /// Its timeouts before a reload, until its session has followed.
     pub old_timeouts: Option<Arc<Timeouts>>,
+    pub reading: Option<Box<Reading>>,
 }
 
 impl AsRef<Timeouts> for ClientInfo {
@@ -72,6 +102,9 @@ pub struct ServerInfo {
     pub id: BackendId,
     pub identity: Arc<Identity>,
     pub lease: Lease,
+    pub logged_in_at: Instant,
+    /// How often its server had crashed by then.
+    pub crashes: u64,
     /// The worker and the pool that are waiting for its place under a cap.
     pub heir: Option<(usize, Arc<Pool>)>,
     /// The clients that its statements are about to signal, each with its pid.
@@ -83,6 +116,8 @@ pub struct PoolSource {
     pub config: Arc<PoolConfig>,
     /// Why the last dial failed, if it did.
     pub dial_error: Option<PgError>,
+    /// When a dial last failed, if the pool is on a replica.
+    pub dial_failed_at: Option<Instant>,
     /// Of the last client to log in.
     pub last_provenance: Option<Arc<Provenance>>,
     pub stall: Stall,
@@ -99,6 +134,7 @@ impl PoolSource {
             config: pool.config(),
             pool,
             dial_error: None,
+            dial_failed_at: None,
             last_provenance: None,
             stall: Stall::default(),
             is_handing_over: false,

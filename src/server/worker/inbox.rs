@@ -1,7 +1,7 @@
 //! Acting on what other threads, and the worker's own errands, have sent.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio::sync::oneshot;
 use tracing::{debug, warn};
@@ -10,7 +10,7 @@ use super::conn::Conn;
 use super::host::{Client, Server, ServerInfo};
 use super::lease::Lease;
 use super::message::{Handover, Message};
-use super::{Engine, arrivals, clients, views};
+use super::{Engine, arrivals, clients, router, views};
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, PoolKey, Reach, Stage, Vacancy};
 use crate::server::relay::{Loss, Origin, Peer};
 use crate::server::{BackendId, CancelKey, ClientId, Command, Count, Pool, errors, throttle};
@@ -44,6 +44,8 @@ impl Engine {
                 let _ = reply.send(());
             }
             Message::Wake(pool) => self.wake(&pool),
+            Message::Replicas => self.router.resume(&mut self.relay, &mut self.pools),
+            Message::Rerun(read, may_run) => self.relay.rerun(read, may_run),
             Message::Call(client) => self.relay.scheduler_mut().call(client),
             Message::MakeRoom(worker, pool, cap) => self.make_room(worker, &pool, cap),
             Message::Vacated(pool, _permit) => self.wake(&pool),
@@ -197,7 +199,7 @@ impl Engine {
     }
 
     fn add_server(&mut self, pool: PoolKey, dial: Dial, dialled: Dialed) {
-        let Dialed { stream, identity, reported, profile, epoch, .. } = dialled;
+        let Dialed { stream, identity, reported, profile, epoch, crashes } = dialled;
         let (terms, now) = (self.pools.terms_for(&mut self.relay, pool, &profile), self.relay.now());
         let source = &mut self.relay.context_mut(pool).source;
         source.dial_error = None;
@@ -207,6 +209,8 @@ impl Engine {
             id: BackendId(self.shared.next_id()),
             identity,
             lease: Lease::new(now),
+            logged_in_at: Instant::now(),
+            crashes,
             heir: None,
             addressees: Vec::new(),
         };
@@ -232,6 +236,9 @@ impl Engine {
         if source.dial_error.replace(error.clone()).is_none_or(|last| last != error) {
             warn!(database = source.config.database, user = source.config.user, reason = %error, "cannot connect to the server");
         }
+        if source.config.is_replica {
+            return router::fail_dial(&mut self.relay, pool);
+        }
         let (scheduler, quota) = (self.relay.scheduler(), &self.relay.context(pool).source.pool.capacity.quota);
         let has_others = quota.backends() > quota.holders() + scheduler.dialling(pool);
         let may_pass = matches!(&error.code().0[..2], b"08" | b"53" | b"57");
@@ -240,7 +247,7 @@ impl Engine {
         let is_served = has_others && error.code() == SqlState::TOO_MANY_CONNECTIONS;
         let may_wait = self.relay.context(pool).source.pool.upstream().may_wait(&error);
         let refused = scheduler.waiters(pool).filter(|_| !may_wait).filter(|waiting| {
-            let needs_dial = !is_served && !matches!(waiting.stage, Stage::Line | Stage::Allowance);
+            let needs_dial = !is_served && !matches!(waiting.stage, Stage::Line | Stage::Allowance | Stage::Deferred);
             (needs_dial || earmarked == Some(waiting.client)) && self.relay.now() >= waiting.since + grace
         });
         let refused: Vec<_> = refused.map(|waiting| waiting.client).collect();

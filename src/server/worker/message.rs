@@ -12,6 +12,7 @@ use crate::net::Stream;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, Member, Permit, PoolKey};
 use crate::server::handover::{Commit, MoveId, Outbox};
 use crate::server::listen::{News, Subscription};
+use crate::server::relay::Interrupted;
 use crate::server::{Arrival, CancelKey, ClientId, Command, Pool, Scope, Snapshot};
 use crate::session::{Entry, Tally};
 use crate::upstream::Dialed;
@@ -26,6 +27,10 @@ pub enum Message {
     ResetQueries(oneshot::Sender<()>),
     /// The pool is new, or something that the workers share of it has changed.
     Wake(Arc<Pool>),
+    /// There is news of a replica that reads are waiting for.
+    Replicas,
+    /// Whether a read whose backend was lost may run again.
+    Rerun(Interrupted, bool),
     /// A client has reached the front of a lock's line.
     Call(ClientKey),
     /// This worker's part of the pool has reached a cap that it shares with other pools.

@@ -10,6 +10,7 @@
 //! | `conn` | one socket and the bytes that wait on it |
 //! | `host`, `identity` | what is kept with each client, server connection and pool |
 //! | `pools`, `clients` | this worker's parts of the pools; a client's login, route and departure |
+//! | `router`, `reading` | sending reads to replicas; how fresh those must be for one client |
 //! | `tasks`, `errands` | what the relay asks for; the part of that which takes time |
 //! | `message`, `inbox` | what other threads ask |
 //! | `tick`, `timeouts`, `lease` | the limits on time |
@@ -30,7 +31,9 @@ mod inbox;
 mod lease;
 mod message;
 mod pools;
+mod reading;
 mod reports;
+mod router;
 mod stall;
 mod tasks;
 mod tick;
@@ -56,6 +59,7 @@ use self::errands::Errands;
 use self::host::Live;
 pub(super) use self::message::{Handover, Message};
 use self::pools::Pools;
+use self::router::Router;
 use super::relay::{Loss, Peer, Relay, Socket};
 use super::{CancelKey, Shared};
 use crate::pool::{BackendKey, ClientKey, Reach};
@@ -71,6 +75,7 @@ pub struct Engine {
     shared: Arc<Shared>,
     relay: Relay<Live>,
     pools: Pools,
+    router: Router,
     errands: Errands,
     departures: Departures,
     arrivals: Arrivals,
@@ -92,6 +97,7 @@ impl Engine {
         Self {
             relay: Relay::new(worker, shared.worker_count(), RESERVED_CLIENTS, shared.commons(), now),
             pools: Pools::new(Arc::clone(&shared), worker),
+            router: Router::new(Arc::clone(&shared), worker),
             errands: Errands::new(Arc::clone(&shared), worker),
             departures: Departures::new(Arc::clone(&shared)),
             arrivals: Arrivals::default(),
@@ -131,10 +137,13 @@ impl Engine {
             self.relay.set_time(Instant::now());
             self.serve(peer);
         }
+        if self.router.deadline().is_some_and(|due| self.relay.now() >= due) {
+            self.guarded(None, |engine| engine.router.resume(&mut engine.relay, &mut engine.pools));
+        }
         self.settle(Reach::All);
 
         // An alarm that is set too early costs one empty round, which is less than setting it in every round would.
-        let due = self.relay.scheduler().next_deadline().into();
+        let due = self.router.deadline().into_iter().fold(self.relay.scheduler().next_deadline(), Instant::min).into();
         if alarm.is_elapsed() || due < alarm.deadline() {
             alarm.as_mut().reset(due);
         }

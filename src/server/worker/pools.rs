@@ -82,11 +82,15 @@ impl Pools {
         source.pool.capacity.quota.set_server_limit(source.pool.upstream().connection_limit());
         let is_forgotten =
             source.pool.backend_count() == 0 && relay.now() >= scheduler.last_release(key) + STILLBORN_AFTER;
-        if self.worker == 0 && is_forgotten && !self.config.databases.contains_key(&source.config.database) {
+        if self.worker == 0
+            && is_forgotten
+            && !source.config.is_replica
+            && !self.config.databases.contains_key(&source.config.database)
+        {
             self.shared.forget_if_stillborn(&source.pool);
         }
         let is_empty = scheduler.client_count(key) + scheduler.backends(key).len() + scheduler.dialling(key) == 0;
-        if source.pool.is_retired() && is_empty {
+        if source.pool.is_retired() && is_empty && scheduler.absent_count(key) == 0 {
             self.keys.remove(&source.pool.id);
             relay.remove_pool(key);
             return false;
@@ -129,6 +133,7 @@ impl Pools {
                 .is_some(),
             measures_room: config.pinned_size == PinnedSize::Auto && context.terms.policy.sees_room,
             convoys: if has_convoys { self.config.convoys } else { Convoys::Off },
+            weighs_reads: config.is_replica || !config.replicas.is_empty(),
             ask_always: self.config.ask_always,
             paused: self.shared.holds_back(&config.database),
             closing,

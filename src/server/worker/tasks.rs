@@ -28,6 +28,7 @@ impl Engine {
                 clients::log_parting(self.pools.config(), &client, &parting, held);
                 client.socket.finish();
             }
+            Task::Route(client, read) => self.router.route(&mut self.relay, &mut self.pools, client, read),
             Task::Removed(server, fate) => self.dispose(server, *fate),
             Task::Dial(pool, dial) => self.dial(pool, *dial, None),
             Task::Cancel(backend) => {
@@ -95,8 +96,11 @@ impl Engine {
                 let ending = self.terminate(*server, "it does not fit the client that needs its place");
                 self.dial(key, dial, ending);
             }
-            Fate::Drop { reason, permit, is_orphan } => {
+            Fate::Drop { reason, permit, is_orphan, interrupted } => {
                 self.log_removal(&server, &reason);
+                if let Some(read) = interrupted {
+                    self.errands.inquire(Arc::clone(&pool), &server.info, read);
+                }
                 if is_orphan {
                     self.errands.end_orphan(pool, Arc::clone(&server.info.identity), permit);
                 }

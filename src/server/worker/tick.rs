@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::lease::{Observation, Verdict};
 use super::stall::Program;
 use super::timeouts::{expired_idle_limit, expired_lock_limit};
-use super::{Engine, clients, holders};
+use super::{Engine, clients, holders, router};
 use crate::config::{Limit, Timeout};
 use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Occupation, PoolKey, Reach, Waiting};
 use crate::server::relay::{Loss, Peer, Phase, Socket};
@@ -122,6 +122,7 @@ impl Engine {
         if !self.pools.tick(&mut self.relay, pool) {
             return;
         }
+        router::tick(&mut self.relay, pool);
         holders::publish(&self.relay, pool, self.errands.worker());
         for waiting in self.relay.scheduler().waiters(pool).copied().collect::<Vec<_>>() {
             self.check_waiter(pool, &waiting);

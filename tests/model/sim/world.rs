@@ -156,6 +156,7 @@ impl World {
             Task::Subscribe(client, backend, _) => self.workers[worker].0.subscribed(client, backend, None),
             Task::MakeRoom(..) => {}
             Task::Welcome(..)
+            | Task::Route(..)
             | Task::Identify(..)
             | Task::Signal(..)
             | Task::Detached { .. }

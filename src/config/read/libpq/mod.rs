@@ -65,6 +65,8 @@ pub struct Parsed {
     pub notes: Vec<String>,
     /// The parameters that came from elsewhere than the string.
     pub origins: Vec<Origin>,
+    /// The names of the parameters that the string or its service gives.
+    pub own: Vec<String>,
 }
 
 impl Url {
@@ -89,7 +91,8 @@ pub fn parse(text: &str, context: Context) -> Result<Parsed, String> {
         let value = if key.ends_with("password") { Origin::HIDDEN } else { &parameter.value };
         Some(Origin { key: key.clone(), value: value.into(), place: parameter.place.clone()? })
     });
-    Ok(Parsed { url, origins: origins.collect(), notes: parameters.notes })
+    let own = parameters.values.iter().filter(|(_, parameter)| parameter.is_own).map(|(key, _)| key.clone()).collect();
+    Ok(Parsed { url, origins: origins.collect(), own, notes: parameters.notes })
 }
 
 /// The value that counts for each of libpq's parameters.
