@@ -9,6 +9,7 @@ pub mod support;
 #[path = "../proxy/load.rs"]
 pub mod load;
 
+mod continuity;
 mod programs;
 mod with_sqlx;
 mod with_tokio_postgres;

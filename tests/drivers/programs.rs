@@ -99,13 +99,13 @@ impl Program {
     }
 }
 
-fn python() -> Command {
+pub fn python() -> Command {
     let mut python = Command::new("python3");
     python.env("PYTHONPATH", installed("python")).env_remove("PYTHONOPTIMIZE");
     python
 }
 
-fn node() -> Command {
+pub fn node() -> Command {
     let mut node = Command::new("node");
     node.env("NODE_PATH", installed("node/node_modules"));
     node

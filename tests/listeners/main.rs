@@ -212,16 +212,20 @@ fn with_no_room_for_the_shared_connection_a_listener_keeps_its_backend() {
 }
 
 #[test]
-fn it_works_through_session_url() {
+fn it_works_through_session_url_before_and_after_an_upgrade() {
     let db = crate::support::Cluster::shared().database();
     let pooler = PgBouncer::start(db.port, "transaction", 2, "");
     let session_url = format!("session_url = 'postgres://127.0.0.1:{}/{}'", db.port, db.name);
-    let pgpin = crate::support::Pgpin::toml(&World::builder(1).database(&session_url).config(&db.name, pooler.port));
+    let mut pgpin =
+        crate::support::Pgpin::toml(&World::builder(1).database(&session_url).config(&db.name, pooler.port));
     let mut listeners = [(); 5].map(|()| pgpin.connect(&db.name));
     listeners.iter_mut().for_each(|listener| drop(listener.sql("LISTEN c")));
-    listeners[0].sql("NOTIFY c, 'end'");
-    listeners.iter_mut().for_each(|listener| assert!(heard_before(listener, "end").is_empty()));
-    assert_eq!(listeners[1].sql("SELECT pg_listening_channels()"), "c");
+    for _ in 0..2 {
+        listeners[0].sql("NOTIFY c, 'end'");
+        listeners.iter_mut().for_each(|listener| assert!(heard_before(listener, "end").is_empty()));
+        assert_eq!(listeners[1].sql("SELECT pg_listening_channels()"), "c");
+        assert!(pgpin.upgrade().wait().success());
+    }
 }
 
 #[test]

@@ -28,6 +28,7 @@ fn audit_findings(pgpin: &Pgpin) -> f64 {
 /// pgpin survives a bug in one connection's handling, so clients alone would not always show it.
 #[track_caller]
 fn assert_clean_record(pgpin: &Pgpin) {
-    assert_eq!(pgpin.log().lines().find(|line| line.contains("panicked")), None);
-    assert_eq!(audit_findings(pgpin), 0.0, "locks were found on free backends");
+    // The log, unlike the metrics, covers the processes that have been killed or replaced.
+    let is_bad = |line: &&str| line.contains("panicked") || line.contains("audit: a free backend holds");
+    assert_eq!(pgpin.log().lines().find(is_bad), None);
 }

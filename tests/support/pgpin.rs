@@ -118,6 +118,16 @@ impl Pgpin {
         self.process.wait_until_serving(self.port);
     }
 
+    /// Starts another with `--takeover`, which takes this one's place here and adds to its log. Returns the old process.
+    #[track_caller]
+    pub fn upgrade(&mut self) -> Process {
+        let takeovers = |pgpin: &Self| pgpin.log().matches("has taken over the sockets").count();
+        let (before, new) = (takeovers(self), self.launch.clone().arg("--takeover").run_in(&self.dir));
+        let old = std::mem::replace(&mut self.process, new);
+        eventually("the takeover", || takeovers(self) > before);
+        old
+    }
+
     /// The status and body of a GET to `http_port`.
     #[track_caller]
     pub fn http_get(&self, path: &str) -> (u16, String) {

@@ -69,7 +69,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           lifecycle:
-            # SIGTERM closes the port. Until the Service has dropped this pod, new clients still come here.
+            # SIGTERM ends all logins. Until the Service has dropped this pod, new clients still come here.
             preStop:
               sleep: { seconds: {{ $preStop }} }
           resources: {{- toYaml .Values.resources | nindent 12 }}

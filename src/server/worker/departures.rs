@@ -133,7 +133,7 @@ impl Departures {
         self.make_offers(relay);
     }
 
-    /// Serves the clients that have waited too long for their turn, too.
+    /// Also serves the clients that have waited too long for their turn, and puts those that have a request first.
     pub fn tick(&mut self, relay: &mut Relay) {
         for (client, since) in std::mem::take(&mut self.queue) {
             match self.is_overdue(relay, client, since) {
@@ -141,6 +141,7 @@ impl Departures {
                 false => self.queue.push_back((client, since)),
             }
         }
+        self.queue.make_contiguous().sort_by_key(|&(client, _)| !has_request(relay, client));
         self.advance(relay);
     }
 
@@ -158,8 +159,7 @@ impl Departures {
     }
 
     fn is_overdue(&self, relay: &Relay, client: ClientKey, since: Instant) -> bool {
-        let is_held_up =
-            self.kept.contains_key(&client) && relay.client(client).is_some_and(|it| !it.unread().is_empty());
+        let is_held_up = self.kept.contains_key(&client) && has_request(relay, client);
         relay.now() >= since + if is_held_up { SHORT_PATIENCE } else { PATIENCE }
     }
 
@@ -222,6 +222,10 @@ impl Departures {
             relay.context_mut(pool).source.is_handing_over = self.outbox.is_some() && !serving.contains(&pool);
         }
     }
+}
+
+fn has_request(relay: &Relay, client: ClientKey) -> bool {
+    relay.client(client).is_some_and(|client| !client.unread().is_empty())
 }
 
 fn key_of(client: &Client) -> CancelKey {

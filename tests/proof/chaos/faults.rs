@@ -13,7 +13,7 @@ use super::history::Reach;
 use super::scene::{LEASE, Scene};
 use crate::observer::Observer;
 use crate::support::link::{self, Admission};
-use crate::support::{Cluster, Link, Login, PATIENCE, Pgpin};
+use crate::support::{Cluster, Link, Login, PATIENCE, Pgpin, Process};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -32,13 +32,16 @@ pub enum Fault {
     Partition,
     /// All of an instance's flows are held up, and then go on.
     StallLink,
+    /// These two strike all the processes of an instance.
     KillPgpin,
     FreezePgpin,
+    /// A takeover, which excuses no loss at all.
+    UpgradePgpin,
     RestartPostgres,
     CrashPostgres,
 }
 
-const WEIGHTS: [(Fault, usize); 14] = [
+const WEIGHTS: [(Fault, usize); 15] = [
     (Fault::KillClient, 360),
     (Fault::FreezeClient, 160),
     (Fault::KillBackend, 140),
@@ -51,6 +54,7 @@ const WEIGHTS: [(Fault, usize); 14] = [
     (Fault::StallLink, 4),
     (Fault::KillPgpin, 5),
     (Fault::FreezePgpin, 5),
+    (Fault::UpgradePgpin, 40),
     (Fault::RestartPostgres, 1),
     (Fault::CrashPostgres, 1),
 ];
@@ -67,6 +71,8 @@ pub struct Saboteur<'a> {
     cluster: &'a mut Cluster,
     links: &'a [Link; 2],
     instances: &'a mut [Pgpin; 2],
+    /// Of each instance, the processes that have been replaced.
+    elders: [Vec<Process>; 2],
     observer: Observer,
     random: Rng,
     remedies: Vec<(Instant, Remedy)>,
@@ -81,7 +87,16 @@ impl<'a> Saboteur<'a> {
         observer: &Login,
         random: Rng,
     ) -> Self {
-        Self { scene, cluster, links, instances, observer: Observer::new(observer), random, remedies: Vec::new() }
+        Self {
+            scene,
+            cluster,
+            links,
+            instances,
+            elders: Default::default(),
+            observer: Observer::new(observer),
+            random,
+            remedies: Vec::new(),
+        }
     }
 
     /// Returns how many of each kind found a victim. Even a short run draws every kind.
@@ -105,6 +120,11 @@ impl<'a> Saboteur<'a> {
         }
         self.remedy(|_, _| true);
         dealt
+    }
+
+    /// The processes that have been replaced, and may still have clients.
+    pub fn take_elders(&mut self) -> Vec<Process> {
+        std::mem::take(&mut self.elders).into_iter().flatten().collect()
     }
 
     /// `None` if there is nothing to strike just now.
@@ -160,12 +180,20 @@ impl<'a> Saboteur<'a> {
                 self.remedy(|_, remedy| remedy == Remedy::ThawPgpin(instance));
                 crate::assert_clean_record(&self.instances[instance]);
                 self.surprise(Reach::Instance(instance));
+                self.elders[instance].clear();
                 self.instances[instance].restart();
+            }
+            Fault::UpgradePgpin => {
+                if self.scene.lock().frozen_instances[instance] {
+                    return None;
+                }
+                self.elders[instance].retain_mut(|elder| elder.status().inspect(|it| assert!(it.success())).is_none());
+                self.elders[instance].push(self.instances[instance].upgrade());
             }
             Fault::FreezePgpin => {
                 self.later(Remedy::ThawPgpin(instance))?;
                 self.surprise(Reach::Instance(instance));
-                self.instances[instance].signal(Signal::SIGSTOP);
+                self.signal_instance(instance, Signal::SIGSTOP);
                 self.scene.lock().frozen_instances[instance] = true;
             }
             Fault::RestartPostgres | Fault::CrashPostgres => {
@@ -200,7 +228,7 @@ impl<'a> Saboteur<'a> {
                 }
                 Remedy::ThawPgpin(instance) => {
                     self.surprise(Reach::Instance(instance));
-                    self.instances[instance].signal(Signal::SIGCONT);
+                    self.signal_instance(instance, Signal::SIGCONT);
                     self.scene.lock().frozen_instances[instance] = false;
                 }
                 Remedy::MendLink(instance) => {
@@ -241,6 +269,11 @@ impl<'a> Saboteur<'a> {
         let owner = self.owner().filter(|_| self.random.bool());
         let owners = all.iter().find(|(pid, _)| owner.is_some_and(|(_, own)| own == *pid));
         owners.or_else(|| self.random.choice(&all)).copied()
+    }
+
+    fn signal_instance(&self, instance: usize, signal: Signal) {
+        self.instances[instance].signal(signal);
+        self.elders[instance].iter().for_each(|elder| elder.signal(signal));
     }
 
     fn kill_backend(&mut self, pid: i32) {

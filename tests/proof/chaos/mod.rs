@@ -57,7 +57,7 @@ fn run(top: &str) {
 
     let (began, mut random) = (Instant::now(), Rng::with_seed(seed));
     println!("PGPIN_SEED={seed}");
-    let dealt = thread::scope(|scope| {
+    let (dealt, elders) = thread::scope(|scope| {
         let (scene, _curtain) = (&scene, scene.running.until_dropped());
         for seat in 0..CLIENTS {
             let random = random.fork();
@@ -72,12 +72,13 @@ fn run(top: &str) {
         scene.wait_for_a_write();
         let dealt = saboteur.deal(faults);
         scene.wait_for_a_write();
-        dealt
+        (dealt, saboteur.take_elders())
     });
 
     let history = scene.into_history();
     println!("{faults} faults in {:.0?}: {dealt:?}\n{}", began.elapsed(), history.summary());
     assert!(listeners == 0 || history.notifications > 0, "no listener heard anything");
+    elders.into_iter().for_each(|mut elder| assert!(elder.wait().success()));
     assert_nothing_is_left(&database, &instances);
     let violations = history.violations(&mut database.connect());
     assert!(

@@ -1,0 +1,106 @@
+//! Default pools, a leader and a listener, through the routine operations on pgpin and on Postgres.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use nix::sys::signal::Signal;
+
+use crate::programs::{node, python};
+use crate::support::{Client, Cluster, Database, PATIENCE, Pgpin, Process, Scratch, holds_within};
+
+const SCHEMA: &str = "CREATE TABLE one AS SELECT 1 AS n; CREATE TABLE work (name text)";
+const WRITERS: [&str; 3] = ["sqlalchemy-transaction", "asyncpg-write", "node-write"];
+const HOLDERS: [&str; 2] = ["leader", "listener"];
+const READERS: [&str; 2] = ["asyncpg-read", "node-read"];
+
+struct Application {
+    programs: [Process; 2],
+    _dir: Scratch,
+}
+
+impl Application {
+    fn start(url: &str) -> Self {
+        let dir = Scratch::new();
+        let start = |mut interpreter: Command, script| {
+            interpreter.arg(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/drivers").join(script)).arg(url);
+            Process::spawn(&mut interpreter, &dir.join(script), Signal::SIGKILL)
+        };
+        let programs = [start(python(), "steady_with_python.py"), start(node(), "steady_with_node_postgres.js")];
+        let mut application = Self { programs, _dir: dir };
+        application.let_it_work();
+        application
+    }
+
+    fn lines(&self) -> Vec<String> {
+        self.programs.iter().flat_map(|it| it.log().lines().map(str::to_owned).collect::<Vec<_>>()).collect()
+    }
+
+    fn count(&self, prefix: &str) -> usize {
+        self.lines().iter().filter(|line| line.starts_with(prefix)).count()
+    }
+
+    /// Waits until every kind of worker has succeeded a few more times.
+    #[track_caller]
+    fn let_it_work(&mut self) {
+        let names = [&WRITERS[..], &HOLDERS, &READERS].concat();
+        let before: Vec<_> = names.iter().map(|name| self.count(&format!("ok {name}"))).collect();
+        for (name, before) in names.iter().zip(before) {
+            let has_worked = holds_within(PATIENCE * 2, || {
+                assert!(self.programs.iter_mut().all(|it| it.status().is_none()), "a program has crashed");
+                self.count(&format!("ok {name}")) >= before + 10
+            });
+            assert!(has_worked, "{name} makes no progress: {:#?}", self.errors());
+        }
+    }
+
+    /// All that was printed but successes.
+    fn errors(&self) -> Vec<String> {
+        self.lines().into_iter().filter(|line| !line.starts_with("ok ")).collect()
+    }
+
+    /// Each write that was acknowledged is there, and none is there twice.
+    fn assert_writes(mut self, direct: &mut Client) {
+        self.programs.iter_mut().for_each(Process::end);
+        for name in WRITERS {
+            let rows: usize = direct.sql(format!("SELECT count(*) FROM work WHERE name = '{name}'")).parse().unwrap();
+            let (done, failed) = (self.count(&format!("ok {name}")), self.count(&format!("error {name}")));
+            // Up to two workers were killed in the middle of one.
+            assert!((done..=done + failed + 2).contains(&rows), "{name}: {rows} rows, {done} done, {failed} failed");
+        }
+    }
+}
+
+/// Clients log in to pgpin with their own password, and pgpin to `hosts` with the one in a file.
+fn serve(db: &Database, hosts: &str, options: &str) -> Pgpin {
+    let config = format!(
+        "listen = ['127.0.0.1:{{port}}']\npool_size = 4\nadmins = ['app']\nusers.app.password = 'secret'\n\
+         timeouts = {{ outage = '60s', queue = '90s', login = '120s' }}\n\
+         [databases.{0}]\nurl = 'postgres://app@{hosts}/{0}{options}'\npassword_file = '{{dir}}/password'",
+        db.name
+    );
+    Pgpin::launch().file("password", "secret").file("pgpin.toml", &config).arg("pgpin.toml").start()
+}
+
+#[test]
+fn upgrades_and_a_new_password_cause_no_error_at_all() {
+    let cluster = Cluster::start();
+    let db = cluster.database();
+    db.connect().sql(SCHEMA);
+    let mut pgpin = serve(&db, &format!("127.0.0.1:{}", cluster.port), "");
+    let mut application = Application::start(&db.url_at(pgpin.port));
+
+    let mut leaders = pgpin.upgrade();
+    application.let_it_work();
+
+    db.admin().sql("ALTER ROLE app PASSWORD 'rotated'");
+    fs::rename(pgpin.write("password.new", "rotated"), pgpin.dir.join("password")).unwrap();
+    pgpin.console().sql("RECONNECT");
+    application.let_it_work();
+
+    assert!(pgpin.upgrade().wait().success());
+    application.let_it_work();
+    assert_eq!((application.errors(), leaders.status()), (vec![], None));
+    application.assert_writes(&mut db.admin());
+    assert!(leaders.wait().success());
+}
