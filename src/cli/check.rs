@@ -13,7 +13,7 @@ pub fn run(config: &Config) -> Outcome {
     let runtime = tokio::runtime::Builder::new_current_thread().build()?;
     let upstreams = Upstreams::new(runtime.handle().clone());
     for (name, database) in &config.databases {
-        for url in [&database.url].into_iter().chain(&database.session_url) {
+        for url in database.urls() {
             upstreams.check(url).map_err(|error| format!("database {name:?}: {error}"))?;
         }
     }

@@ -29,7 +29,7 @@ impl ConfigRenewer {
         let config = self.shared.upgrade()?.config();
         let entry = config.database(database)?;
         // The entry may have been pointed elsewhere, and one server's password must not go to another.
-        let urls = [&entry.url].into_iter().chain(&entry.session_url);
+        let urls = entry.urls();
         let mut same_server = urls.filter(|written| written.endpoints().eq(url.endpoints())).peekable();
         same_server.peek()?;
         match same_server.filter(|written| written.user.as_deref() == Some(role)).find_map(credential_in) {

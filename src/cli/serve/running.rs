@@ -371,8 +371,8 @@ fn needing_restart(old: &Config, new: &Config) -> impl Iterator<Item = &'static 
 }
 
 fn check_server_tls(shared: &Shared, config: &Config) -> io::Result<()> {
-    let mut urls = config.databases.values().flat_map(|database| [Some(&database.url), database.session_url.as_ref()]);
-    urls.try_for_each(|url| url.map_or(Ok(()), |url| shared.upstreams().check(url))).map_err(io::Error::other)
+    let mut urls = config.databases.values().flat_map(|database| database.urls());
+    urls.try_for_each(|url| shared.upstreams().check(url)).map_err(io::Error::other)
 }
 
 /// A worker without its engine would take clients and never answer them, so its end is the end of the process.
