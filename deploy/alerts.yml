@@ -55,6 +55,14 @@ groups:
         annotations:
           summary: "An idle transaction of {{ $labels.user }} blocked others in {{ $labels.database }}, and was ended"
 
+      - alert: PgpinReplicaIsNotServing
+        expr: pgpin_replica_serving == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "Replica {{ $labels.replica }} is behind or unfit, so reads of {{ $labels.database }} go elsewhere"
+          description: "SHOW HOSTS and the status page have its lag, or the reason."
+
       - alert: PgpinLostLease
         expr: increase(pgpin_lost_leases_total[15m]) > 0
         labels: { severity: warning }

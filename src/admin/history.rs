@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::counters::by_database;
+use super::replicas;
 use crate::server::{BackendState, ClientState, Pool, Snapshot, Stats};
 
 pub const STEP: Duration = Duration::from_secs(2);
@@ -42,11 +43,13 @@ pub struct Use {
 }
 
 /// Tells pools apart, and outlives them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PoolKey {
     pub database: String,
     pub user: String,
     pub is_session_route: bool,
+    /// The host and port, if it is on a replica.
+    pub replica: Option<String>,
 }
 
 impl History {
@@ -119,6 +122,11 @@ impl Use {
 impl PoolKey {
     pub fn of(pool: &Pool) -> Self {
         let config = pool.config();
-        Self { database: config.database.clone(), user: config.user.clone(), is_session_route: pool.is_session_route() }
+        Self {
+            database: config.database.clone(),
+            user: config.user.clone(),
+            is_session_route: pool.is_session_route(),
+            replica: replicas::host(pool),
+        }
     }
 }

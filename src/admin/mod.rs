@@ -13,6 +13,7 @@ mod lock_scan;
 mod logins;
 mod party;
 mod relation_names;
+mod replicas;
 mod scanner;
 mod text;
 mod trouble;

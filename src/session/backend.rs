@@ -23,6 +23,7 @@ use super::pipeline::{Batch, Blocked, Pipeline, Retention};
 use super::plans::Plans;
 use super::pooler::Pooler;
 use super::prepared::Prepared;
+use super::queries::Queries;
 use super::replay::{Scope, ServerSettings};
 use super::rules::{IdleKind, Rules};
 use super::sequences::Sequences;
@@ -454,6 +455,11 @@ impl Backend {
     #[inline]
     pub fn note_wait(&mut self, waited: Duration) {
         self.meter.note_wait(waited);
+    }
+
+    /// The request that it has failed is to run again, and will be counted there.
+    pub fn retract_call(&mut self, queries: &mut Queries) {
+        self.meter.retract(queries);
     }
 
     /// The connection is lost, and with it the statement that it was running.

@@ -14,7 +14,7 @@ use foldhash::fast::FixedState;
 use super::env::{Env, Report};
 use super::intent::Intent;
 use super::pins::{Holdings, Pins};
-use super::queries::Label;
+use super::queries::{Label, Queries};
 use super::settings::Settings;
 use super::tally::Outcome;
 use crate::sql::{Effects, Verb};
@@ -42,6 +42,10 @@ pub(super) struct Meter {
     /// How long the client waited for this backend. Its next statement is charged with that.
     waited: Duration,
     suspects: Vec<Suspect>,
+    /// The last call that was counted as an error.
+    failed: Option<Arc<Label>>,
+    /// The calls that have yet to be counted are to run again elsewhere.
+    is_retracted: bool,
 }
 
 /// The statement that is most likely to have taken these kinds of state, until they are seen to be held or not.
@@ -217,6 +221,7 @@ impl Meter {
             return;
         }
         let took = self.since.replace(env.now).map_or(Duration::ZERO, |since| env.now.saturating_duration_since(since));
+        let are_dropped = are_dropped | mem::take(&mut self.is_retracted);
         let workers = self.ended.iter().filter(|call| !call.is_instant).count();
         let share = match (self.ended.len(), workers) {
             (1, _) | (_, 1) => took,
@@ -228,9 +233,20 @@ impl Meter {
             }
             outcome.took = if is_instant && workers > 0 { Duration::ZERO } else { share };
             env.log.statements.add(&label, &outcome, env.now);
+            if outcome.has_failed {
+                self.failed = Some(Arc::clone(&label));
+            }
             if env.rules.slow_statement.is_some_and(|limit| outcome.took + outcome.queued >= limit) {
                 env.log.reports.push(Report::Slow(label, outcome));
             }
+        }
+    }
+
+    /// The client's only request has failed unseen, and is to run again. Only its time counts here.
+    pub fn retract(&mut self, queries: &mut Queries) {
+        self.is_retracted = !self.sent.is_empty() || !self.ended.is_empty();
+        if let Some(label) = self.failed.take().filter(|_| !self.is_retracted) {
+            queries.retract_error(&label);
         }
     }
 
@@ -256,7 +272,7 @@ impl Meter {
         self.sent.clear();
         self.ended.clear();
         self.suspects.clear();
-        self.waited = Duration::ZERO;
+        (self.waited, self.failed, self.is_retracted) = (Duration::ZERO, None, false);
     }
 }
 

@@ -98,6 +98,13 @@ impl Queries {
         }
     }
 
+    /// The call that has just been added as an error is no call after all.
+    pub(super) fn retract_error(&mut self, label: &Label) {
+        if let Some(Entry { tally, .. }) = self.entries.get_mut(&label.key).map(|entry| &mut **entry) {
+            (tally.calls, tally.errors) = (tally.calls.saturating_sub(1), tally.errors.saturating_sub(1));
+        }
+    }
+
     #[cold]
     fn insert(&mut self, label: &Arc<Label>) -> &mut Entry {
         if self.entries.len() >= CAPACITY {

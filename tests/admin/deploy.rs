@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use pgpin::config::Config;
 
-use crate::support::{Pgpin, Scratch, World, output_of};
+use crate::support::{Pgpin, Scratch, World, free_port, output_of};
 
 fn path(name: &str) -> String {
     format!("{}/deploy/{name}", env!("CARGO_MANIFEST_DIR"))
@@ -13,6 +13,11 @@ fn path(name: &str) -> String {
 
 fn read(name: &str) -> String {
     fs::read_to_string(path(name)).unwrap()
+}
+
+/// Some metrics exist only where a replica is configured, even one that is down.
+fn world_with_every_metric() -> World {
+    World::builder(1).database(&format!("replicas = ['postgres://127.0.0.1:{}']", free_port())).start()
 }
 
 #[test]
@@ -30,7 +35,7 @@ fn the_package_listens_only_on_this_machine_and_asks_for_passwords() {
 
 #[test]
 fn the_alerts_use_metrics_that_exist() {
-    let world = World::new(1);
+    let world = world_with_every_metric();
     world.connect().sql("SELECT 1");
     let (alerts, (_, metrics)) = (read("alerts.yml"), world.pgpin().http_get("/metrics"));
     let words = alerts.split(|character: char| !character.is_ascii_alphanumeric() && character != '_');
@@ -58,7 +63,7 @@ fn the_examples_in_the_manual_are_valid_and_its_pages_name_every_metric_and_colu
         assert!(report.contains("pool size"), "{report}");
     }
 
-    let world = World::new(1);
+    let world = world_with_every_metric();
     world.connect().sql("SELECT 1");
     let (monitoring, (_, metrics)) = (page("monitoring"), world.pgpin().http_get("/metrics"));
     for name in metrics.lines().filter_map(|line| line.strip_prefix("# TYPE pgpin_")?.split(' ').next()) {

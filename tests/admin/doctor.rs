@@ -16,7 +16,7 @@ fn run(source: &str, flags: &[&str]) -> (bool, String) {
     (output.status.success(), text)
 }
 
-fn report(source: &str, flags: &[&str]) -> Value {
+pub fn report(source: &str, flags: &[&str]) -> Value {
     let (success, text) = run(source, &[flags, &["--json"]].concat());
     let report: Value = serde_json::from_str(&text).unwrap();
     assert_eq!(report["healthy"], success);
@@ -24,7 +24,7 @@ fn report(source: &str, flags: &[&str]) -> Value {
     report
 }
 
-fn findings<'a>(report: &'a Value, level: &str, check: &str) -> Vec<&'a Value> {
+pub fn findings<'a>(report: &'a Value, level: &str, check: &str) -> Vec<&'a Value> {
     let all = report["findings"].as_array().unwrap().iter();
     all.filter(|finding| finding["level"] == level && finding["check"] == check).collect()
 }

@@ -6,6 +6,10 @@ pub mod support;
 #[path = "../upstream/namespace.rs"]
 pub mod namespace;
 
+#[path = "../replicas/scene.rs"]
+#[expect(dead_code, reason = "the tests of replicas use the rest")]
+mod scene;
+
 mod browser;
 mod commands;
 mod compatibility;
@@ -17,6 +21,7 @@ mod incidents;
 mod page;
 mod protocol;
 mod queries;
+mod replicas;
 
 use std::collections::BTreeMap;
 

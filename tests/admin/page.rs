@@ -42,7 +42,7 @@ fn assert_contains(text: &str, parts: &[&str]) {
 
 /// Loads the page until this part of it has these words.
 #[track_caller]
-fn expect(browser: &mut Browser, pgpin: &Pgpin, selector: &str, words: &[&str]) {
+pub fn expect(browser: &mut Browser, pgpin: &Pgpin, selector: &str, words: &[&str]) {
     eventually_eq(selector, "", || {
         browser.open(pgpin, "/?still");
         let text = browser.text(selector);
@@ -51,7 +51,7 @@ fn expect(browser: &mut Browser, pgpin: &Pgpin, selector: &str, words: &[&str]) 
 }
 
 #[track_caller]
-fn assert_legible(browser: &mut Browser) {
+pub fn assert_legible(browser: &mut Browser) {
     for (size, scheme) in [(PHONE, "dark"), (PHONE, "light"), (DESKTOP, "dark"), (DESKTOP, "light")] {
         browser.emulate(size, scheme);
         assert_eq!(browser.eval(FAINT_TEXTS), json!([]), "{scheme}");

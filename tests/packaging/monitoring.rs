@@ -8,7 +8,7 @@ use crate::in_checkout;
 use crate::prometheus::Prometheus;
 use crate::support::link::Admission;
 use crate::support::message::query;
-use crate::support::{Client, World, eventually_eq};
+use crate::support::{Client, Cluster, World, eventually_eq, free_port};
 
 /// A Prometheus that has seen a pool at rest, and a client of that pool.
 fn watch(world: &World) -> (Prometheus, Client) {
@@ -29,7 +29,10 @@ fn every_alert_has_an_incident_here() {
 
 #[test]
 fn ordinary_work_fills_every_panel_and_raises_no_alert() {
-    let world = World::new(2);
+    let primary = Cluster::start();
+    let standby = primary.standby();
+    let world =
+        World::builder(2).database(&format!("replicas = ['postgres://127.0.0.1:{}']", standby.port)).start_on(&primary);
     let (prometheus, mut client) = watch(&world);
     let mut waiters = [world.connect(), world.connect()];
     let crowd = world.crowd("SELECT txid_current()");
@@ -83,6 +86,15 @@ fn an_idle_transaction_fills_the_pool_and_clients_pile_up() {
     prometheus.expect_alert("PgpinPoolIsFull");
     prometheus.expect_alert("PgpinPoolIsMostlyHeldIdle");
     prometheus.expect_alert("PgpinNearClientLimit");
+}
+
+#[test]
+fn a_replica_is_down() {
+    let world = World::builder(2).database(&format!("replicas = ['postgres://127.0.0.1:{}']", free_port())).start();
+    let (prometheus, mut client) = watch(&world);
+    client.sql("SELECT 1");
+    prometheus.expect_alert("PgpinReplicaIsNotServing");
+    assert_eq!(world.pgpin().metric("pgpin_failed_dials_total", ""), 0.0);
 }
 
 #[test]

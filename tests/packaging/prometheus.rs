@@ -86,10 +86,14 @@ impl Prometheus {
         }
     }
 
-    /// The alerts that fire now. A loaded machine can miss a scrape or keep a client waiting, so those two are left out.
+    /// The alerts that fire now. A loaded machine can miss a scrape, keep a client waiting or leave a replica behind,
+    /// so those are left out.
     pub fn incidents(&self) -> BTreeSet<String> {
         let data = self.data("alerts");
         let names = data["alerts"].as_array().unwrap().iter().filter_map(|alert| alert["labels"]["alertname"].as_str());
-        names.filter(|name| !["PgpinDown", "PgpinQueueIsSlow"].contains(name)).map(str::to_owned).collect()
+        names
+            .filter(|name| !["PgpinDown", "PgpinQueueIsSlow", "PgpinReplicaIsNotServing"].contains(name))
+            .map(str::to_owned)
+            .collect()
     }
 }

@@ -3,6 +3,7 @@
 mod capacity;
 mod code;
 mod locks;
+mod replicas;
 mod report;
 mod settings;
 mod visit;
@@ -48,6 +49,9 @@ pub async fn examine(config: &Config, instances: usize) -> Report {
         for visit in &made {
             report.findings.extend(visit.profile().into_iter().flat_map(|profile| settings::check(visit, profile)));
             report.findings.extend(code::check(visit));
+        }
+        if let Some(visit) = made.iter().find(|visit| visit.profile().is_some() && !visit.is_session_url) {
+            report.findings.extend(replicas::check(&upstreams, visit).await);
         }
         visits.extend(made);
     }

@@ -65,6 +65,7 @@ pub(super) enum Check {
     Capacity,
     Visibility,
     Code,
+    Replica,
 }
 
 impl Report {

@@ -13,8 +13,9 @@ use crate::admin::Admin;
 use crate::admin::counters::COUNTERS;
 use crate::admin::history::{PoolKey, Use};
 use crate::admin::lock_scan::LockScan;
+use crate::admin::replicas::{self, Health};
 use crate::config::Timeout;
-use crate::server::{ClientState, ClientView, Histogram, Pool, Shared, Snapshot, Stats};
+use crate::server::{ClientState, ClientView, Count, Histogram, Pool, Shared, Snapshot, Stats, Stay};
 use crate::session::Pins;
 
 const MAX_LABELLED: usize = 500;
@@ -47,6 +48,19 @@ struct Figures {
     oldest_idle_lock: Duration,
     oldest_idle_transaction: Duration,
     blocked: usize,
+    /// By host and port.
+    replicas: BTreeMap<String, Replica>,
+}
+
+/// The worst state and lag, and the sums of the rest, of the pools on one replica.
+#[derive(Default)]
+struct Replica {
+    is_failing: bool,
+    lag: Duration,
+    lag_bytes: u64,
+    reads: u64,
+    backends: usize,
+    failed_dials: u64,
 }
 
 const BACKEND_STATES: [&str; 5] = ["running", "held", "cleaning", "free", "dialling"];
@@ -94,12 +108,27 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, labelled: &mu
     for (count, name, help) in COUNTERS {
         let (name, per_unit) =
             name.strip_suffix("micros").map_or((name.into(), 1.0), |stem| (format!("{stem}seconds"), 1e6));
-        let read = |pool: &Figures| pool.stats.get(count) as f64 / per_unit;
+        // A replica that is down fails no client, so it must not pass for an outage.
+        let aside = |replica: &Replica| if count == Count::FailedDials { replica.failed_dials } else { 0 };
+        let read =
+            |pool: &Figures| (pool.stats.get(count) - pool.replicas.values().map(aside).sum::<u64>()) as f64 / per_unit;
         page.each(MetricType::COUNTER, &format!("{name}_total"), help, read);
     }
     page.split(MetricType::COUNTER, "pins_total", "Pins that have ended.", reasons, |pool| &pool.stats.pins);
     let timeouts = ("timeout", &Timeout::ALL.map(Timeout::name)[..]);
     page.split(MetricType::COUNTER, "timeouts_total", "Timeouts that fired.", timeouts, |pool| &pool.stats.timeouts);
+
+    let help = "0 while a replica is behind or unfit, and otherwise 1.";
+    page.replicas(MetricType::GAUGE, "replica_serving", help, |replica| (!replica.is_failing).into());
+    let help = "For how long a replica had lacked a commit, at least, when it was last asked.";
+    page.replicas(MetricType::GAUGE, "replica_lag_seconds", help, |replica| replica.lag.as_secs_f64());
+    page.replicas(MetricType::GAUGE, "replica_lag_bytes", "The WAL that it then lacked.", |it| it.lag_bytes as f64);
+    page.replicas(MetricType::GAUGE, "replica_backends", "Backends on a replica.", |it| it.backends as f64);
+    page.replicas(MetricType::COUNTER, "replica_reads_total", "Reads that a replica answered.", |it| it.reads as f64);
+    let help = "Reads that stayed on the primary of a pool that has replicas.";
+    page.split(MetricType::COUNTER, "primary_reads_total", help, ("reason", &Stay::NAMES), |pool| {
+        if pool.replicas.is_empty() { &[] } else { &pool.stats.stays }
+    });
 
     let help = "How long queries took once they had a backend.";
     page.histogram("query_duration_seconds", help, |stats| &stats.query_duration);
@@ -122,15 +151,29 @@ fn gather(shared: &Shared, snapshot: &Snapshot, scan: &LockScan, labelled: &mut 
         let (config, now) = (view.pool.config(), uses.get(&PoolKey::of(&view.pool)).copied().unwrap_or_default());
         let figures = pools.entry(labelled.labels(own(&view.pool))).or_default();
         figures.stats.merge(&view.stats);
-        figures.size += config.size;
-        figures.allowance += view.allowance;
-        figures.pinned_outside += view.pinned_outside;
         figures.paused |= shared.is_paused(None) || shared.is_paused(Some(&config.database));
         figures.clients += view.clients;
         figures.waiting += view.waiting;
         figures.oldest_wait = figures.oldest_wait.max(view.oldest_wait);
+        if let Some(host) = replicas::host(&view.pool) {
+            let replica = figures.replicas.entry(host).or_default();
+            replica.backends += view.pool.backend_count();
+            replica.failed_dials += view.stats.get(Count::FailedDials);
+            continue;
+        }
+        figures.size += config.size;
+        figures.allowance += view.allowance;
+        figures.pinned_outside += view.pinned_outside;
         let backends = [now.running, now.held, now.cleaning, now.free, view.dialling as u32];
         figures.backends.iter_mut().zip(backends).for_each(|(sum, count)| *sum += u64::from(count));
+    }
+    for view in snapshot.replicas() {
+        let figures = pools.entry(labelled.labels(own(&view.pool))).or_default();
+        let replica = figures.replicas.entry(replicas::host(&view.pool).unwrap_or_default()).or_default();
+        let (lag, lag_bytes) = view.status.lag.unwrap_or_default();
+        replica.is_failing |= Health::of(&view) >= Health::Behind;
+        (replica.lag, replica.lag_bytes) = (replica.lag.max(lag), replica.lag_bytes.max(lag_bytes));
+        replica.reads += view.reads;
     }
     let waits = scan.waits();
     for client in snapshot.clients.iter().filter(|client| client.state != ClientState::Queued) {
@@ -187,6 +230,15 @@ impl Page {
         let metrics = self.pools.iter().flat_map(|(labels, pool)| {
             let [database, user] = pairs(labels);
             by.1.iter().zip(read(pool)).map(move |(word, count)| number(&[database, user, (by.0, word)], *count as f64))
+        });
+        self.add(kind, name, help, metrics.collect());
+    }
+
+    /// One series for each replica of each pool.
+    fn replicas(&mut self, kind: MetricType, name: &str, help: &str, read: fn(&Replica) -> f64) {
+        let metrics = self.pools.iter().flat_map(|(labels, pool)| {
+            let [database, user] = pairs(labels);
+            pool.replicas.iter().map(move |(host, replica)| number(&[database, user, ("replica", host)], read(replica)))
         });
         self.add(kind, name, help, metrics.collect());
     }

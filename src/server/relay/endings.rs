@@ -279,6 +279,7 @@ impl<H: Host> Relay<H> {
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
         let (grounds, pool) = (server.rerun.grounds(), server.pool());
         let attempt = if grounds == Some(Grounds::ReadOnReplica) { Attempt::OnPrimary } else { Attempt::Last };
+        server.core_mut().retract_call(&mut self.table.log.statements);
         // A rider's request has not left its input.
         client.rewind(if grounds.is_some() { server.rerun.take_request() } else { &[] }, attempt);
         match grounds {

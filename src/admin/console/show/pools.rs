@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Facts;
-use crate::admin::CONSOLE;
 use crate::admin::console::table::Table;
 use crate::admin::history::{PoolKey, Use};
 use crate::admin::trouble::Obstacles;
+use crate::admin::{CONSOLE, replicas};
 use crate::config::{Config, Database, Endpoint, PoolMode, PoolSettings, Timeout, Url, Word};
 
 /// How many connections a database or a user has.
@@ -33,10 +33,13 @@ struct PoolRow {
 /// What each pool may have, and has.
 pub fn capacity(facts: &Facts<'_>) -> Table {
     let obstacles = Obstacles::new(facts.shared, &facts.snapshot);
-    Table::of(&facts.snapshot.pools)
+    let mut pools: Vec<_> = facts.snapshot.pools.iter().collect();
+    pools.sort_by_cached_key(|view| PoolKey::of(&view.pool));
+    Table::of(&pools)
         .column("database", |view| view.pool.config().database.clone())
         .column("user", |view| view.pool.config().user.clone())
         .column("session_url", |view| view.pool.is_session_route())
+        .column("replica", |view| replicas::host(&view.pool))
         .column("pool_size", |view| view.pool.config().size)
         .column("pool_backends", |view| view.pool.backend_count().saturating_sub(view.pinned_outside))
         .column("pinned_pool_size", |view| view.pool.config().pinned_size.to_string())
@@ -47,7 +50,7 @@ pub fn capacity(facts: &Facts<'_>) -> Table {
         .done()
 }
 
-/// Exporters label by database and user, so the pool that serves a `session_url` shares its twin's row.
+/// Exporters label by database and user, so the pools for `session_url` and for replicas share their main pool's row.
 pub fn pools(facts: &Facts<'_>) -> Table {
     let console = PoolRow { mode: PoolMode::Statement, clients: facts.consoles.len(), ..PoolRow::default() };
     let mut rows = BTreeMap::from([((CONSOLE.to_owned(), CONSOLE.to_owned()), console)]);
@@ -56,7 +59,7 @@ pub fn pools(facts: &Facts<'_>) -> Table {
         let (config, key) = (view.pool.config(), PoolKey::of(&view.pool));
         let now = uses.get(&key).copied().unwrap_or_default();
         let row = rows.entry((key.database, key.user)).or_default();
-        (row.mode, row.load_balance) = (config.mode, load_balance(&config.url));
+        (row.mode, row.load_balance) = (config.mode, row.load_balance.or(load_balance(&config.url)));
         row.clients += view.clients;
         row.waiting += view.waiting;
         row.oldest_wait = row.oldest_wait.max(view.oldest_wait);

@@ -6,7 +6,7 @@ use super::Facts;
 use crate::admin::console::table::{Builder, Table};
 use crate::admin::counters::{COUNTERS, by_database};
 use crate::config::Timeout;
-use crate::server::{Count, Snapshot, Stats};
+use crate::server::{Count, PoolView, Snapshot, Stats, Stay};
 use crate::session::Pins;
 
 /// One of PgBouncer's figures, which has another name in each layout.
@@ -128,12 +128,25 @@ pub fn totals(facts: &Facts<'_>) -> Table {
 
 pub fn counters(snapshot: &Snapshot) -> Table {
     let mut rows = Vec::new();
-    for view in &snapshot.pools {
-        let (config, stats) = (view.pool.config(), &view.stats);
+    let name = |view: &PoolView| (view.pool.config().database.clone(), view.pool.config().user.clone());
+    for views in snapshot.pools.chunk_by(|a, b| name(a) == name(b)) {
+        let (config, mut stats) = (views[0].pool.config(), Stats::default());
+        views.iter().for_each(|view| stats.merge(&view.stats));
         let counts = COUNTERS.map(|(count, name, _)| (name.to_owned(), stats.get(count)));
         let timeouts = Timeout::ALL.map(|timeout| (format!("timeouts.{timeout}"), stats.timeouts[timeout as usize]));
         let pins = Pins::NAMES.iter().zip(stats.pins).map(|(reason, count)| (format!("pins.{reason}"), count));
-        rows.extend(counts.into_iter().chain(timeouts).chain(pins).map(|(name, value)| (config.clone(), name, value)));
+        let stays =
+            Stay::NAMES.iter().zip(stats.stays).map(|(reason, count)| (format!("primary_reads.{reason}"), count));
+        let has_replicas = views.iter().any(|view| view.pool.replicas().is_some());
+        let reads = stays.chain([("replica_reads".to_owned(), stats.replica_reads)]).filter(|_| has_replicas);
+        rows.extend(
+            counts
+                .into_iter()
+                .chain(timeouts)
+                .chain(pins)
+                .chain(reads)
+                .map(|(name, value)| (config.clone(), name, value)),
+        );
     }
     Table::of(&rows)
         .column("database", |row| row.0.database.as_str())

@@ -21,18 +21,19 @@ pub enum List {
     Blockers,
     Locks,
     Statements,
+    Replicas,
 }
 
 impl List {
-    const ALL: [Self; 4] = [Self::Pools, Self::Blockers, Self::Locks, Self::Statements];
+    const ALL: [Self; 5] = [Self::Pools, Self::Blockers, Self::Locks, Self::Statements, Self::Replicas];
 
     /// Of its section, and of its page's number in the query string.
     pub fn name(self) -> &'static str {
-        ["pools", "blockers", "locks", "statements"][self as usize]
+        ["pools", "blockers", "locks", "statements", "replicas"][self as usize]
     }
 
     fn page_len(self) -> usize {
-        [24, 20, 50, 5][self as usize]
+        [24, 20, 50, 5, 10][self as usize]
     }
 }
 
@@ -114,7 +115,7 @@ mod tests {
     #[test]
     fn a_link_reads_back_as_the_same_choice() {
         let choice = Choice::parse("q=+a%26b+%C3%A9&locks=3&pools=x&still&other=1");
-        assert_eq!((&*choice.filter, choice.pages, choice.is_still), ("a&b \u{e9}", [0, 0, 2, 0], true));
+        assert_eq!((&*choice.filter, choice.pages, choice.is_still), ("a&b \u{e9}", [0, 0, 2, 0, 0], true));
         assert_eq!(choice.href(), "?still&q=a%26b%20%C3%A9&locks=3");
     }
 

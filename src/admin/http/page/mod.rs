@@ -4,6 +4,7 @@ mod chart;
 mod choice;
 mod locks;
 mod pools;
+mod replicas;
 mod session;
 mod statements;
 
@@ -87,6 +88,7 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, costs: &[Cost
                         }
                         div #pool-list .live { (pools::render(admin, snapshot, choice)) }
                     }
+                    section #replicas .live { (replicas::render(snapshot, choice)) }
                     section #blockers {
                         h2 { "Who blocks whom" }
                         div #blocker-list .live.card { (locks::blockers(scan, choice)) }

@@ -24,12 +24,15 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, choice: &Choice) -> Markup {
     let holders_of = |view: &PoolView| holders.get(&Arc::as_ptr(&view.pool).addr()).map_or(&[][..], Vec::as_slice);
     let mut pools: Vec<_> = snapshot.pools.iter().map(|view| (PoolKey::of(&view.pool), view)).collect();
     pools.retain(|(key, view)| {
-        choice.matches(|| format!("{} / {}", key.database, key.user))
+        choice.matches(|| format!("{} / {}\n{}", key.database, key.user, key.replica.as_deref().unwrap_or_default()))
             || holders_of(view).iter().any(|party| choice.matches(|| session::fields(party)))
     });
     // By kinds of trouble and not by figures, so that the cards keep their places from one refresh to the next.
-    pools.sort_by_cached_key(|(_, view)| {
-        Reverse((trouble::login_failure(view).is_some(), view.waiting > 0, view.pool.backend_count() > 0))
+    pools.sort_by_cached_key(|(key, view)| {
+        (
+            Reverse((trouble::login_failure(view).is_some(), view.waiting > 0, view.pool.backend_count() > 0)),
+            key.clone(),
+        )
     });
     let (shown, links) = choice.page(List::Pools, &pools);
     let obstacles = Obstacles::new(&admin.shared, snapshot);
@@ -45,6 +48,7 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, choice: &Choice) -> Markup {
                     h3 {
                         (key.database) span.meta { " / " (key.user) }
                         @if key.is_session_route { span.badge { "session_url" } }
+                        @if let Some(host) = &key.replica { span.badge { "replica " (host) } }
                         @if trouble::login_failure(view).is_some() { span.badge.failing { "cannot log in" } }
                         @if admin.shared.is_paused(Some(&key.database)) { span.badge.paused { "paused" } }
                         @if admin.shared.is_disabled(&key.database) { span.badge.paused { "disabled" } }
@@ -86,7 +90,7 @@ fn list(pool: &PoolKey, holders: &[Party]) -> Markup {
     let items =
         |parties: &[Party]| html! { ul.holders { @for party in parties { li.session { (session::summary(party)) } } } };
     let (first, rest) = holders.split_at(holders.len().min(FIRST_HOLDERS));
-    let id = hex::encode(format!("{} {} {}", pool.database, pool.user, pool.is_session_route));
+    let id = hex::encode(format!("{pool:?}"));
     html! {
         @if !first.is_empty() { (items(first)) }
         @if !rest.is_empty() {
