@@ -96,3 +96,15 @@ fn the_doctor_tells_a_fit_replica_from_a_stranger_and_a_dead_one() {
         "{sick:#}"
     );
 }
+
+#[test]
+fn a_dead_replica_is_in_red_and_is_not_an_outage() {
+    let world = builder([free_port()]).start();
+    let (mut browser, mut client) = (Browser::start(), world.connect());
+    eventually_eq("the replica", 0.0, || {
+        count(&mut client);
+        world.pgpin().metric("pgpin_replica_serving", "")
+    });
+    expect(&mut browser, world.pgpin(), "#replicas", &["unfit", "refused"]);
+    expect(&mut browser, world.pgpin(), "#state .badge", &["serving"]);
+}

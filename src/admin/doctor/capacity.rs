@@ -71,7 +71,9 @@ fn most_connections(pools: &[&PoolConfig], pinned: impl Fn(&PoolConfig) -> usize
     let mut databases = BTreeSet::new();
     let size = |pool: &&PoolConfig| {
         let control = usize::from(databases.insert(pool.url.dbname.clone()));
-        (pool.size + pool.reserve_size + control).saturating_add(pinned(pool))
+        // It asks the primary how far its replicas must have replayed.
+        let watcher = usize::from(!pool.replicas.is_empty());
+        (pool.size + pool.reserve_size + control + watcher).saturating_add(pinned(pool))
     };
     let sizes: Vec<_> = pools.iter().map(size).collect();
     let capped = |group: fn(&PoolConfig) -> (&str, Option<usize>)| {

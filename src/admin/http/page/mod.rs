@@ -114,7 +114,9 @@ pub fn render(admin: &Admin, snapshot: &Snapshot, scan: &LockScan, costs: &[Cost
 /// A sentence for each server and reason, however many pools it stops.
 fn alerts(snapshot: &Snapshot, scan: &LockScan) -> Vec<String> {
     let mut failures = BTreeMap::new();
-    for (view, (at, error)) in snapshot.pools.iter().filter_map(|view| Some((view, trouble::login_failure(view)?))) {
+    // A replica that is down fails no client, and has its own place on the page.
+    let pools = snapshot.pools.iter().filter(|view| !view.pool.config().is_replica);
+    for (view, (at, error)) in pools.filter_map(|view| Some((view, trouble::login_failure(view)?))) {
         let key = (text::server(&view.pool.config().url), error.to_string());
         let (latest, pools) = failures.entry(key).or_insert((at, 0));
         (*latest, *pools) = (at.max(*latest), *pools + 1);

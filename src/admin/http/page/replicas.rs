@@ -1,7 +1,6 @@
 //! Each replica's state, lag and share of the reads, those in trouble first.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 
 use maud::{Markup, html};
 
@@ -19,7 +18,7 @@ pub fn render(snapshot: &Snapshot, choice: &Choice) -> Markup {
     all.sort_by_key(|replica| Reverse(Health::of(replica)));
     let (shown, links) = choice.page(List::Replicas, &all);
     let stays = snapshot.pools.iter().filter_map(|view| Some((name(&view.pool), replicas::stays(&view.stats)?)));
-    let mut stays: HashMap<_, _> = stays.collect();
+    let stays: Vec<_> = stays.filter(|(pool, _)| shown.iter().any(|replica| name(&replica.pool) == *pool)).collect();
     html! {
         @if has_any {
             h2 { "Replicas" }
@@ -41,10 +40,10 @@ pub fn render(snapshot: &Snapshot, choice: &Choice) -> Markup {
                                 }
                                 @if let Some(reason) = replicas::reason(replica) { strong { (reason) } }
                             }
-                            @if let Some(stays) = stays.remove(&pool) { p.meta { "Reads that stayed on the primary: " (stays) } }
                         }
                     }
                 }
+                @for (pool, stays) in &stays { p.meta { "Reads of " (pool) " that stayed on the primary: " (stays) } }
                 (links)
             }
         }
