@@ -76,6 +76,11 @@ impl Stream {
         })
     }
 
+    /// The peer sees the connection end, even while another process has its socket open.
+    pub fn close_every_copy(self) {
+        let _ = self.fd().and_then(|fd| SockRef::from(&fd).shutdown(Shutdown::Write));
+    }
+
     /// Leaves this runtime's reactor.
     pub fn park(&mut self) -> io::Result<()> {
         self.socket.park()

@@ -4,6 +4,7 @@ use std::fs;
 use std::os::unix::net::UnixDatagram;
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::mpsc;
 use std::thread;
 
 use nix::sys::signal::{Signal, kill};
@@ -13,7 +14,7 @@ use crate::rig::{APP, Stop, config, launch, replace, serve, wait_for_sleep};
 use crate::support::message::{describe_statement, parse, query, run, sync};
 use crate::support::process::Undertaker;
 use crate::support::{
-    Authority, Certificate, Client, Cluster, Database, Login, PATIENCE, Pgpin, Process, Scratch, eventually,
+    Authority, Certificate, Client, Cluster, Database, Link, Login, PATIENCE, Pgpin, Process, Scratch, eventually,
     eventually_eq, free_port,
 };
 
@@ -237,7 +238,8 @@ fn the_old_process_keeps_a_client_that_the_new_one_cannot_take_until_it_can() {
 #[test]
 fn a_new_process_that_freezes_or_dies_costs_the_old_one_no_client() {
     let (mut old, db) = serve(APP);
-    let [mut first, mut second] = [(); 2].map(|()| old.connect("db"));
+    let [mut first, mut second, mut leaver] = [(); 3].map(|()| old.connect("db"));
+    leaver.sql("BEGIN");
     first.sql("BEGIN");
     second.sql("BEGIN");
     let mut probe = old.connect("db");
@@ -247,14 +249,32 @@ fn a_new_process_that_freezes_or_dies_costs_the_old_one_no_client() {
 
     new.signal(Signal::SIGSTOP);
     first.sql("COMMIT");
+    leaver.sql("COMMIT");
     assert_eq!(first.sql("SELECT 1"), "1");
     old.wait_for_log("did not answer in time");
+    leaver.send(&[crate::support::message::frame(b'?', b"")]);
+    assert_eq!(leaver.wait_for_close().unwrap().code(), "08P01");
     second.sql("COMMIT");
     new.process.end();
     old.wait_for_log("no newer process");
     assert_eq!([&mut first, &mut second].map(|client| client.sql("SELECT 2")), ["2", "2"]);
     drop((first, second));
     assert!(old.process.wait().success());
+}
+
+#[test]
+fn a_new_process_that_is_slow_to_reach_postgres_gets_every_client_in_the_end() {
+    let (mut old, db) = serve(APP);
+    let mut clients: Vec<_> = (0..100).map(|_| old.connect("db")).collect();
+    let link = Link::to(db.port);
+    link.set_stalled(true);
+    let lines = format!("{APP}\ndatabases.db.url = 'postgres://127.0.0.1:{}/{}'", link.port, db.name);
+    let _new = replace(&old, &db, &lines);
+    old.wait_for_log("did not answer in time");
+    assert_eq!(clients[0].sql("SELECT 1"), "1");
+    link.set_stalled(false);
+    assert!(old.process.wait().success());
+    clients.iter_mut().for_each(|client| assert_eq!(client.sql("SELECT 1"), "1"));
 }
 
 #[test]
@@ -325,10 +345,16 @@ fn a_reload_starts_a_changed_program_in_the_same_unit() {
     let (db, dir, port) = (Cluster::shared().database(), Scratch::new(), free_port());
     let manager = UnixDatagram::bind(dir.join("notify")).unwrap();
     manager.set_read_timeout(Some(PATIENCE)).unwrap();
-    let hear = |prefix: &str| loop {
+    // A sender blocks once a few of its messages are unread.
+    let (sender, heard) = mpsc::channel();
+    thread::spawn(move || {
         let mut buffer = [0; 256];
-        let len = manager.recv(&mut buffer).unwrap();
-        if let Some(rest) = String::from_utf8_lossy(&buffer[..len]).strip_prefix(prefix) {
+        while let Ok(len) = manager.recv(&mut buffer) {
+            let _ = sender.send(String::from_utf8_lossy(&buffer[..len]).into_owned());
+        }
+    });
+    let hear = |prefix: &str| loop {
+        if let Some(rest) = heard.recv_timeout(PATIENCE).unwrap().strip_prefix(prefix) {
             break rest.lines().next().unwrap().to_owned();
         }
     };
@@ -362,6 +388,7 @@ fn a_reload_starts_a_changed_program_in_the_same_unit() {
         main = Pid::from_raw(hear("MAINPID=").parse().unwrap());
         eventually_eq("processes that have stopped", round, || first.log().matches(" stopped").count());
         assert_eq!(client.sql("SELECT 1"), "1");
+        heard.try_iter().for_each(drop);
         hear("WATCHDOG=");
     }
     assert!(first.wait().success());

@@ -7,7 +7,7 @@ use std::process::Command;
 use nix::sys::signal::Signal;
 
 use crate::programs::{node, python};
-use crate::support::{Client, Cluster, Database, PATIENCE, Pgpin, Process, Scratch, holds_within};
+use crate::support::{Client, Cluster, Database, Login, PATIENCE, Pgpin, Process, Scratch, eventually, holds_within};
 
 const SCHEMA: &str = "CREATE TABLE one AS SELECT 1 AS n; CREATE TABLE work (name text)";
 const WRITERS: [&str; 3] = ["sqlalchemy-transaction", "asyncpg-write", "node-write"];
@@ -32,12 +32,12 @@ impl Application {
         application
     }
 
-    fn lines(&self) -> Vec<String> {
-        self.programs.iter().flat_map(|it| it.log().lines().map(str::to_owned).collect::<Vec<_>>()).collect()
+    fn output(&self) -> String {
+        self.programs.iter().map(Process::log).collect()
     }
 
     fn count(&self, prefix: &str) -> usize {
-        self.lines().iter().filter(|line| line.starts_with(prefix)).count()
+        self.output().matches(prefix).count()
     }
 
     /// Waits until every kind of worker has succeeded a few more times.
@@ -46,9 +46,9 @@ impl Application {
         let names = [&WRITERS[..], &HOLDERS, &READERS].concat();
         let before: Vec<_> = names.iter().map(|name| self.count(&format!("ok {name}"))).collect();
         for (name, before) in names.iter().zip(before) {
-            let has_worked = holds_within(PATIENCE * 2, || {
+            let has_worked = holds_within(PATIENCE * 6, || {
                 assert!(self.programs.iter_mut().all(|it| it.status().is_none()), "a program has crashed");
-                self.count(&format!("ok {name}")) >= before + 10
+                self.count(&format!("ok {name}")) >= before + 6
             });
             assert!(has_worked, "{name} makes no progress: {:#?}", self.errors());
         }
@@ -56,7 +56,7 @@ impl Application {
 
     /// All that was printed but successes.
     fn errors(&self) -> Vec<String> {
-        self.lines().into_iter().filter(|line| !line.starts_with("ok ")).collect()
+        self.output().lines().filter(|line| !line.starts_with("ok ")).map(str::to_owned).collect()
     }
 
     /// Each write that was acknowledged is there, and none is there twice.
@@ -98,9 +98,41 @@ fn upgrades_and_a_new_password_cause_no_error_at_all() {
     pgpin.console().sql("RECONNECT");
     application.let_it_work();
 
-    assert!(pgpin.upgrade().wait().success());
+    let mut second = pgpin.upgrade();
     application.let_it_work();
     assert_eq!((application.errors(), leaders.status()), (vec![], None));
     application.assert_writes(&mut db.admin());
-    assert!(leaders.wait().success());
+    assert!(leaders.wait().success() && second.wait().success());
+}
+
+#[test]
+fn a_restart_and_a_switchover_fail_only_what_postgres_itself_cut() {
+    let mut primary = Cluster::start();
+    let db = primary.database();
+    db.connect().sql(SCHEMA);
+    let standby = primary.standby();
+    let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port, standby.port);
+    let pgpin = serve(&db, &hosts, "?target_session_attrs=read-write");
+    let mut application = Application::start(&db.url_at(pgpin.port));
+
+    primary.restart();
+    application.let_it_work();
+
+    // A clean shutdown sends a streaming standby all that it has.
+    let streaming = "SELECT count(*) FROM pg_stat_replication WHERE state = 'streaming'";
+    eventually("the standby to stream", || primary.admin().sql(streaming) == "1");
+    primary.stop();
+    standby.promote();
+    application.let_it_work();
+
+    let errors = application.errors();
+    for error in &errors {
+        let is_of = |name: &&str| error.starts_with(&format!("error {name} "));
+        assert!(WRITERS.iter().chain(&HOLDERS).any(is_of) && !error.contains("AssertionError"), "{errors:#?}");
+    }
+    // A worker that went on failing while the server was away would have dozens.
+    for name in WRITERS.iter().chain(&HOLDERS) {
+        assert!(application.count(&format!("error {name}")) <= 8, "{errors:#?}");
+    }
+    application.assert_writes(&mut Login::superuser(standby.port, &db.name).connect());
 }

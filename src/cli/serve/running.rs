@@ -141,12 +141,12 @@ impl Server {
         let ports = Ports::serve(listeners, rendezvous, Lobby::new(lobby)?, &acceptor, admin)?;
         let _pidfile = config.pidfile.as_deref().map(Pidfile::write).transpose()?;
         notify(&[NotifyState::MainPid(std::process::id()), NotifyState::Ready]);
-        match predecessor.map(Predecessor::confirm_takeover) {
-            Some(Ok(relay)) => {
+        match predecessor.map(Predecessor::confirm_takeover).transpose()? {
+            Some(Some(relay)) => {
                 acceptor.predecessors().add(relay);
                 info!("took over the sockets of the old process");
             }
-            Some(Err(error)) => warn!(%error, "the old process has ended during the takeover"),
+            Some(None) => warn!("the old process has ended during the takeover"),
             None => {}
         }
         let opener = acceptor.clone();

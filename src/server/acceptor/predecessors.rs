@@ -91,10 +91,11 @@ async fn answer(acceptor: Arc<Acceptor>, call: Call) -> io::Result<()> {
                 Some(note) => guest.hear(note),
                 None => return Ok(()),
             },
-            Some(Ok((id, verdict))) = guest.preparing.join_next() => guest.say(match verdict {
-                Ok(()) => Note::Accept(id),
-                Err(error) => Note::Refuse(id, error.to_string()),
-            }),
+            Some(prepared) = guest.preparing.join_next() => match prepared {
+                Ok((id, Ok(()))) => guest.say(Note::Accept(id)),
+                Ok((id, Err(error))) => guest.say(Note::Refuse(id, error.to_string())),
+                Err(_aborted) => {}
+            },
             Ok(()) = standing.changed() => match *standing.borrow() {
                 Standing::Serving => {}
                 Standing::Stopping => guest.say(Note::Stop),
@@ -131,16 +132,14 @@ impl Guest {
     fn hear(&mut self, note: Note) {
         let shared = &self.acceptor.shared;
         match note {
-            Note::Offer(id, record, socket) => self.consider(id, record, socket),
+            Note::Offer(id, offer) => self.consider(id, offer.record, offer.socket),
             Note::Commit(id, commit) => {
                 let Some(Offer { client, worker, stream, .. }) = self.offers.remove(&id) else { return };
                 shared.post(worker, Message::Handover(Handover::Settle(client, Some(Box::new((stream, commit))))));
             }
             Note::Abort(id) => self.offers.remove(&id).into_iter().for_each(|offer| offer.abort(shared)),
-            Note::Overhead(pools) => {
-                self.count(pools);
-                self.acceptor.open();
-            }
+            Note::Overhead(pools) => self.count(pools),
+            Note::Released => self.acceptor.open(),
             Note::Dismiss(keys) => {
                 let keys = Arc::new(keys.into_iter().map(|key| (key.pid, key)).collect());
                 shared.post_to_all(|| Message::Handover(Handover::Dismiss(Arc::clone(&keys))));

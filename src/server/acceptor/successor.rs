@@ -27,7 +27,8 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(10), Duration::from_
 /// Hands over clients for as long as the process lives. `stop` is notified if the newest process is told to stop.
 pub async fn hand_over(acceptor: Arc<Acceptor>, successor: Successor, lobby: LobbyAddress, stop: Arc<Notify>) {
     let shared = acceptor.shared.clone();
-    let mut caller = Caller { cancels: serve_cancels(&acceptor, successor), acceptor, lobby, stop };
+    let mut caller =
+        Caller { cancels: serve_cancels(&acceptor, successor), acceptor, lobby, stop, is_first_call: true };
     let (mut pause, mut has_warned) = (PAUSES.0, false);
     loop {
         let Err(error) = caller.call().await else {
@@ -47,6 +48,8 @@ struct Caller {
     acceptor: Arc<Acceptor>,
     lobby: LobbyAddress,
     stop: Arc<Notify>,
+    /// The process that answers first waits for this one to close its backends.
+    is_first_call: bool,
     /// Serves the cancel requests from the last process that has answered.
     cancels: JoinHandle<io::Result<()>>,
 }
@@ -59,7 +62,7 @@ impl Caller {
         let Some(Note::Welcome) = link.next().await else { return Err(io::ErrorKind::ConnectionRefused.into()) };
         std::mem::replace(&mut self.cancels, serve_cancels(&self.acceptor, Successor::new(call.cancels)?)).abort();
         redirect(&shared, Some(&outbox));
-        let mut reports = std::pin::pin!(report(&shared, outbox));
+        let mut reports = std::pin::pin!(report(&shared, outbox, std::mem::take(&mut self.is_first_call)));
         loop {
             let note = tokio::select! {
                 note = next_news(&shared, &mut link) => note,
@@ -102,7 +105,7 @@ async fn next_news(shared: &Shared, link: &mut Link) -> Option<Note> {
 }
 
 /// Keeps the new process told of the connections here that no client holds, so that it counts them in its caps.
-async fn report(shared: &Shared, outbox: Outbox) {
+async fn report(shared: &Shared, outbox: Outbox, mut is_awaited: bool) {
     let released = async {
         while !unpinned(shared, Running::Excluded).await.is_empty() || shared.tallies().closing.get() > 0 {
             sleep(RELEASE_POLL).await;
@@ -124,6 +127,9 @@ async fn report(shared: &Shared, outbox: Outbox) {
         let pools = counts.into_iter().map(|((database, role), count)| Overhead { database, role, count });
         if outbox.send(Note::Overhead(pools.collect())).is_err() {
             return;
+        }
+        if std::mem::take(&mut is_awaited) {
+            let _ = outbox.send(Note::Released);
         }
         sleep(pause).await;
         pause = (pause * 2).min(REPORT_PAUSES.1);

@@ -5,7 +5,8 @@
 //! stop. The link stays open, and carries the cancel requests that are for the old process's clients. This much is the
 //! same in every version. The clients follow by a [handover](crate::server::handover).
 
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream as BlockingStream;
 use std::path::{Path, PathBuf};
@@ -25,11 +26,14 @@ use crate::auth::startup::{CancelRequest, Opening};
 use crate::config::Config;
 use crate::net::{Address, receive_sockets, send_sockets};
 use crate::server::handover::Lobby;
+use crate::server::throttle;
 
 /// The version of this exchange.
 const HELLO: u8 = 1;
 /// Answers a cancel request whose client was found. Any other byte says that it may not have been.
 const FOUND: u8 = 2;
+/// Tells a successor that the old process has stopped waiting for it, and carries on.
+const TOO_LATE: u8 = 3;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 /// Where successors find this process.
@@ -71,7 +75,16 @@ impl Rendezvous {
         let sockets: Vec<_> = ours.chain(self.listeners.iter().map(AsFd::as_fd)).chain(lobby.sockets()).collect();
         loop {
             let (accepted, ..) = select_all(self.listeners.iter().map(|listener| Box::pin(listener.accept()))).await;
-            let offered = async { timeout(PATIENCE, offer(accepted?.0, &sockets)).await? };
+            let link = match accepted.and_then(|(link, _)| check_owner(link.peer_cred()?.uid()).map(|()| link)) {
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    if throttle::admits("a takeover was refused", None, &error) {
+                        tracing::warn!(%error, "a takeover was refused");
+                    }
+                    continue;
+                }
+                link => link,
+            };
+            let offered = async { offer(link?, &sockets).await };
             self.is_claimed.store(true, Ordering::Relaxed);
             match offered.await {
                 Ok(link) => return Successor(link),
@@ -84,10 +97,20 @@ impl Rendezvous {
 }
 
 async fn offer(mut link: UnixStream, sockets: &[BorrowedFd<'_>]) -> io::Result<UnixStream> {
-    check_owner(link.peer_cred()?.uid())?;
     link.async_io(Interest::WRITABLE, || send_sockets(&link, &[HELLO], sockets)).await?;
-    link.read_u8().await.map_err(|_| io::Error::other("the new process ended before it was ready"))?;
-    Ok(link)
+    match timeout(PATIENCE, link.read_u8()).await {
+        Ok(Ok(_)) => return Ok(link),
+        Ok(Err(_)) => return Err(io::Error::other("the new process ended before it was ready")),
+        Err(_) => {}
+    }
+    // From here on its confirmation fails, unless that has just come. It then reads that it must not serve.
+    let socket = socket2::SockRef::from(&link);
+    socket.shutdown(Shutdown::Read)?;
+    if (&*socket).read(&mut [0]).is_ok_and(|len| len == 1) {
+        return Ok(link);
+    }
+    link.write_u8(TOO_LATE).await?;
+    Err(io::Error::other("the new process did not get ready in time"))
 }
 
 /// The process that has replaced this one.
@@ -137,13 +160,20 @@ impl Predecessor {
 
     /// Whether the pgpin on one of these addresses keeps it only for the cancel requests of its last clients. Blocks.
     pub fn is_stopping(config: &Config) -> bool {
-        names(config).iter().any(|name| connect(&stop_sign(name)).is_some())
+        let mut signs = names(config).into_iter().filter_map(|name| connect(&stop_sign(&name)));
+        signs.any(|sign| owner(&sign).and_then(check_owner).is_ok())
     }
 
-    /// Tells it that this process is accepting connections.
-    pub fn confirm_takeover(mut self) -> io::Result<CancelRelay> {
-        self.0.write_all(&[HELLO])?;
-        CancelRelay::start(self.0.into())
+    /// Tells it that this process is accepting connections. `None` if it has ended. After an error it carries on, so this
+    /// process must not.
+    pub fn confirm_takeover(mut self) -> io::Result<Option<CancelRelay>> {
+        if self.0.write_all(&[HELLO]).is_ok() {
+            return Ok(CancelRelay::start(self.0.into()).ok());
+        }
+        match self.0.read(&mut [0]) {
+            Ok(1) => Err(io::Error::other("the old process has stopped waiting for this one, and carries on")),
+            _ => Ok(None),
+        }
     }
 }
 

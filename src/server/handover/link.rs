@@ -31,12 +31,13 @@ pub struct MoveId(pub u64);
 
 pub enum Note {
     // From the old process.
-    /// A [`Record`](super::Record), and the client's socket unless the new process had no descriptor for it.
-    Offer(MoveId, Vec<u8>, Option<Socket>),
+    Offer(MoveId, Parcel),
     Commit(MoveId, Commit),
     Abort(MoveId),
-    /// The connections that it has and that no client holds. The first report says that it has closed what it can.
+    /// The connections that it has and that no client holds.
     Overhead(Vec<Overhead>),
+    /// It was the newest process until just now, and has closed what it can.
+    Released,
     /// It is stopping, and relays these clients. Those that hold nothing are to be disconnected.
     Dismiss(Vec<CancelKey>),
 
@@ -48,6 +49,15 @@ pub enum Note {
     Replaced,
     /// It has been told to stop, and so should the old process.
     Stop,
+}
+
+pub struct Parcel {
+    /// A [`Record`](super::Record).
+    pub record: Vec<u8>,
+    /// The client's, unless the new process had no descriptor for it.
+    pub socket: Option<Socket>,
+    /// Counts it until it has been sent.
+    pub _count: Option<Counted>,
 }
 
 pub struct Commit {
@@ -150,11 +160,15 @@ impl Link {
 
 async fn send(stream: &UnixStream, note: &Note) -> io::Result<()> {
     let bytes = note.to_bytes();
-    let mut socket = if let Note::Offer(.., Some(socket)) = note { Some(socket.as_fd()) } else { None };
+    let mut socket = if let Note::Offer(_, parcel) = note { parcel.socket.as_ref().map(AsFd::as_fd) } else { None };
     let mut rest = &bytes[..];
     while !rest.is_empty() {
-        rest = &rest[stream.async_io(Interest::WRITABLE, || send_sockets(stream, rest, socket.as_slice())).await?..];
-        socket = None;
+        match stream.async_io(Interest::WRITABLE, || send_sockets(stream, rest, socket.as_slice())).await {
+            Ok(len) => (rest, socket) = (&rest[len..], None),
+            // The kernel limits the sockets in flight. The offer times out, and the commits behind it must not be lost.
+            Err(error) if socket.is_some() && error.kind() != ErrorKind::BrokenPipe => break,
+            Err(error) => return Err(error),
+        }
     }
     Ok(())
 }
@@ -168,7 +182,7 @@ impl Note {
             tag
         };
         let tag = match self {
-            Self::Offer(id, record, _) => about(b'O', id, &[record]),
+            Self::Offer(id, parcel) => about(b'O', id, &[&parcel.record]),
             Self::Commit(id, commit) => about(b'C', id, &[&commit.unread, &commit.unsent]),
             Self::Abort(id) => about(b'X', id, &[]),
             Self::Accept(id) => about(b'A', id, &[]),
@@ -189,6 +203,7 @@ impl Note {
                 }
                 b'D'
             }
+            Self::Released => b'G',
             Self::Welcome => b'W',
             Self::Replaced => b'R',
             Self::Stop => b'S',
@@ -208,7 +223,10 @@ impl Note {
         let part = |fields: &mut Fields<'_>| fields.value()?.map(<[u8]>::to_vec).ok_or(Malformed);
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
         Ok(Some(match tag.0 {
-            b'O' => Self::Offer(id(fields)?, part(fields)?, sockets.pop_front().ok_or(Malformed)?),
+            b'O' => Self::Offer(
+                id(fields)?,
+                Parcel { record: part(fields)?, socket: sockets.pop_front().ok_or(Malformed)?, _count: None },
+            ),
             b'C' => Self::Commit(id(fields)?, Commit { unread: part(fields)?, unsent: part(fields)?, _count: None }),
             b'X' => Self::Abort(id(fields)?),
             b'A' => Self::Accept(id(fields)?),
@@ -220,6 +238,7 @@ impl Note {
                 let (pid, len) = (fields.i32()?, fields.u8()?);
                 Ok(CancelKey { pid, secret: fields.take(len.into())?.into() })
             })?),
+            b'G' => Self::Released,
             b'W' => Self::Welcome,
             b'R' => Self::Replaced,
             b'S' => Self::Stop,
@@ -244,7 +263,7 @@ mod tests {
     use super::*;
 
     /// One of each message, as the first version to send them did. Never change these bytes: add to them.
-    const SAMPLES: [&[u8]; 10] = [
+    const SAMPLES: [&[u8]; 11] = [
         b"O\0\0\0\x14\0\0\0\0\0\0\0\x07\0\x01\0\0\0\x02hi",
         b"C\0\0\0\x18\0\0\0\0\0\0\0\x07\0\x02\0\0\0\x01a\0\0\0\x01b",
         b"X\0\0\0\x0e\0\0\0\0\0\0\0\x07\0\0",
@@ -252,6 +271,7 @@ mod tests {
         b"E\0\0\0\x14\0\0\0\0\0\0\0\x07\0\x01\0\0\0\x02no",
         b"U\0\0\0\x0ddb\0app\0\0\x02",
         b"D\0\0\0\x0d\0\0\0\x09\x04keys",
+        b"G\0\0\0\x04",
         b"W\0\0\0\x04",
         b"R\0\0\0\x04",
         b"S\0\0\0\x04",

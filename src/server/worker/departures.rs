@@ -15,8 +15,8 @@ use super::conn::Conn;
 use super::host::{Client, Relay};
 use super::tunnel;
 use crate::net::Stream;
-use crate::pool::{ClientKey, ClientState, Mode, PoolKey};
-use crate::server::handover::{Commit, MAX_PART_LEN, MoveId, Note, Outbox, Record};
+use crate::pool::{ClientKey, ClientState, Counter, Mode, PoolKey};
+use crate::server::handover::{Commit, MAX_PART_LEN, MoveId, Note, Outbox, Parcel, Record};
 use crate::server::pools::{SESSION_DEFAULTS, session_default};
 use crate::server::{CancelKey, Shared};
 use crate::upstream::PasswordId;
@@ -25,8 +25,9 @@ use crate::upstream::PasswordId;
 const WINDOW: usize = 64;
 /// The longest that a client goes unserved for a move. The new process may first have to connect to the server.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The same for a client that has a request, if an earlier attempt has failed.
-const SHORT_PATIENCE: Duration = Duration::from_millis(100);
+/// The same for a client that has a request, if an earlier attempt has failed. It grows with the pause between attempts,
+/// or a slow process could never take a busy client.
+const SHORT_PATIENCE: (Duration, Duration) = (Duration::from_millis(100), Duration::from_millis(500));
 /// The pause after a failed attempt doubles, from the first of these to the second.
 const PAUSES: (Duration, Duration) = (Duration::from_millis(250), Duration::from_secs(8));
 
@@ -39,6 +40,8 @@ pub struct Departures {
     /// The clients that are no longer served, and have yet to be offered.
     queue: VecDeque<(ClientKey, Instant)>,
     offers: HashMap<MoveId, Offer>,
+    /// The offers that are still in an outbox, each with its socket.
+    unsent: Arc<Counter>,
     /// The clients for which an attempt has failed.
     kept: HashMap<ClientKey, Kept>,
     tunnels: Vec<(CancelKey, JoinHandle<()>)>,
@@ -63,8 +66,8 @@ struct Kept {
 
 impl Departures {
     pub fn new(shared: Arc<Shared>) -> Self {
-        let (outbox, queue, offers, kept, tunnels, logged) = Default::default();
-        Self { shared, outbox, queue, offers, kept, tunnels, logged }
+        let (outbox, queue, offers, unsent, kept, tunnels, logged) = Default::default();
+        Self { shared, outbox, queue, offers, unsent, kept, tunnels, logged }
     }
 
     /// Clients go through `outbox` from now on, or stay if there is none.
@@ -104,6 +107,7 @@ impl Departures {
         let may_go = relay.scheduler().client(key).is_some_and(|(_, it)| matches!(it, ClientState::Idle | ClientState::Waiting(_)))
             && client.mode() != Mode::Internal
             && client.can_move()
+            && !self.is_clogged()
             // A process that is stopping cannot stay on as a relay.
             && !(client.socket.stream.is_tls() && self.shared.is_draining())
             && self.kept.get(&key).is_none_or(|kept| relay.now() >= kept.until);
@@ -159,19 +163,26 @@ impl Departures {
     }
 
     fn is_overdue(&self, relay: &Relay, client: ClientKey, since: Instant) -> bool {
-        let is_held_up = self.kept.contains_key(&client) && has_request(relay, client);
-        relay.now() >= since + if is_held_up { SHORT_PATIENCE } else { PATIENCE }
+        let kept = self.kept.get(&client).filter(|_| has_request(relay, client));
+        relay.now() >= since + kept.map_or(PATIENCE, |kept| (kept.pause / 4).clamp(SHORT_PATIENCE.0, SHORT_PATIENCE.1))
+    }
+
+    /// Whether offers that have timed out are still waiting to be sent, as the new process has stopped reading.
+    fn is_clogged(&self) -> bool {
+        self.unsent.get() >= 2 * WINDOW
     }
 
     fn make_offers(&mut self, relay: &mut Relay) {
         while self.offers.len() < WINDOW
+            && !self.is_clogged()
             && let Some((client, since)) = self.queue.pop_front()
             && let Some(outbox) = self.outbox.clone()
         {
             let id = MoveId(self.shared.next_id());
             match describe(relay, client).and_then(|record| Ok((record, sockets(relay, client)?))) {
                 Ok((record, (socket, tunnel))) => {
-                    let _ = outbox.send(Note::Offer(id, record, Some(socket)));
+                    let parcel = Parcel { record, socket: Some(socket), _count: Some(self.unsent.add()) };
+                    let _ = outbox.send(Note::Offer(id, parcel));
                     self.offers.insert(id, Offer { client, since, outbox, tunnel, is_accepted: false });
                 }
                 Err(error) => self.keep(relay, client, Some(&error.to_string())),

@@ -26,7 +26,11 @@ impl Engine {
             }
             Task::Parted(client, parting, held) => {
                 clients::log_parting(self.pools.config(), &client, &parting, held);
-                client.socket.finish();
+                let stream = client.socket.finish();
+                if self.shared.is_replaced() {
+                    // A copy of the socket may be on its way to a new process that has stopped reading.
+                    stream.close_every_copy();
+                }
             }
             Task::Route(client, read) => self.router.route(&mut self.relay, &mut self.pools, client, read),
             Task::Removed(server, fate) => self.dispose(server, *fate),
