@@ -40,6 +40,8 @@ pub struct Contender {
 /// How to reach Postgres, whose one database is `app`.
 pub struct Upstream<'a> {
     pub port: u16,
+    /// That of a standby, which pgpin's first pool has as a replica.
+    pub standby_port: Option<u16>,
     pub verifier: String,
     /// For the pooler to show to its clients, if both sides use TLS.
     pub certificate: Option<&'a Certificate>,
@@ -105,7 +107,11 @@ impl Site<'_> {
         let (port, server, Workload { threads, pool_size, .. }) = (self.port, self.upstream.port, self.workload);
         let tls = self.tls(|cert, key| format!("[tls]\ncert = '{cert}'\nkey = '{key}'"));
         let url = format!("postgres://127.0.0.1:{server}/app?sslmode={}", self.server_tls_mode());
-        let pools = self.pools(|name| format!("[databases.{name}]\nurl = '{url}'\npool_size = {pool_size}"));
+        let pools = self.pools(|name| {
+            let standby = self.upstream.standby_port.filter(|_| name == pool_name(0));
+            let replicas = standby.map(|port| format!("replicas = ['postgres://127.0.0.1:{port}']")).unwrap_or_default();
+            format!("[databases.{name}]\nurl = '{url}'\npool_size = {pool_size}\n{replicas}")
+        });
         format!(
             "listen = ['127.0.0.1:{port}']
             threads = {threads}

@@ -10,6 +10,7 @@ use hdrhistogram::Histogram;
 use tokio::task::{JoinSet, LocalSet};
 
 use crate::connection::Connection;
+use crate::reports::Offload;
 use crate::support::message::{query, terminate};
 use crate::support::{Client, Failure, Login, PATIENCE};
 use crate::workloads::Unit;
@@ -28,7 +29,7 @@ impl Window {
         Self { start, end: start + length }
     }
 
-    fn is_over(self) -> bool {
+    pub fn is_over(self) -> bool {
         Instant::now() >= self.end
     }
 }
@@ -39,12 +40,12 @@ pub struct Tally {
 }
 
 impl Tally {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { units: 0, micros: Histogram::new(3).expect("a supported precision") }
     }
 
     /// Notes a unit that has just ended.
-    fn note(&mut self, began: Instant, window: Window) {
+    pub fn note(&mut self, began: Instant, window: Window) {
         let now = Instant::now();
         if now >= window.start {
             self.units += u64::from(now < window.end);
@@ -60,6 +61,7 @@ pub struct Figures {
     pub p99_ms: f64,
     pub cpu_us: f64,
     pub memory_kib: f64,
+    pub offload: Offload,
 }
 
 impl Figures {
@@ -76,6 +78,7 @@ impl Figures {
             p99_ms: median(|run| run.p99_ms),
             cpu_us: median(|run| run.cpu_us),
             memory_kib: median(|run| run.memory_kib),
+            offload: Offload { share: median(|run| run.offload.share), added_ms: median(|run| run.offload.added_ms) },
         }
     }
 }
@@ -191,7 +194,7 @@ pub fn arrive(login: &Login, requests: &[Vec<u8>]) -> Result<Client, String> {
     Ok(client)
 }
 
-fn describe(failure: Failure) -> String {
+pub fn describe(failure: Failure) -> String {
     match failure {
         Failure::Closed(Some(error)) => error.to_string(),
         Failure::Closed(None) => "the connection was closed".to_owned(),

@@ -6,6 +6,7 @@ pub mod support;
 mod connection;
 mod contender;
 mod load;
+mod reports;
 mod stage;
 mod workloads;
 
@@ -117,7 +118,7 @@ fn choose(prefixes: &[String]) -> Result<Vec<Workload>, String> {
 
 /// `smaller` is the same contender's result at a tenth of the size.
 fn row(workload: &Workload, contender: &Contender, figures: &Figures, smaller: Option<&Figures>) -> String {
-    let Figures { rate, p50_ms, p99_ms, cpu_us, memory_kib } = figures;
+    let Figures { rate, p50_ms, p99_ms, cpu_us, memory_kib, offload } = figures;
     if matches!(workload.traffic, Traffic::Idle) {
         return format!("{memory_kib:9.2} KiB a client");
     }
@@ -128,6 +129,9 @@ fn row(workload: &Workload, contender: &Contender, figures: &Figures, smaller: O
             let (cpu, memory) = (cpu_us / smaller.cpu_us, memory_kib / smaller.memory_kib);
             row += &format!("   at ten times the size: CPU x{cpu:.1}, memory x{memory:.1}");
         }
+    }
+    if matches!(workload.traffic, Traffic::Reports) {
+        row += &format!("   {:.1}% of the time on the replica, {:+.3} ms a heavy read", offload.share * 100.0, offload.added_ms);
     }
     row
 }

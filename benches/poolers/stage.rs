@@ -7,6 +7,7 @@ use rustls::client::Resumption;
 
 use crate::contender::{Contender, Kind, Upstream, pool_name};
 use crate::load::{self, Figures, Tally, Window};
+use crate::reports::{self, Offload};
 use crate::support::message::query;
 use crate::support::{Authority, Certificate, Client, Cluster, Database, Link, Login, Process, eventually_eq};
 use crate::workloads::{SCHEMA, Traffic, Workload};
@@ -17,6 +18,7 @@ pub struct Stage<'a> {
     certificate: Certificate,
     link: Option<Link>,
     database: Database,
+    standby: Option<Cluster>,
     cluster: Cluster,
 }
 
@@ -34,9 +36,17 @@ impl<'a> Stage<'a> {
         let cluster = if workload.tls { builder.tls(&authority, &certificate) } else { builder }.start();
         let database = cluster.database_named("app", "");
         database.connect().sql(SCHEMA);
+        let standby = matches!(workload.traffic, Traffic::Reports).then(|| {
+            database.connect().sql(reports::SCHEMA);
+            let mut standby = cluster.standby();
+            let conf = standby.data_dir().join("postgresql.conf");
+            fs::write(&conf, fs::read_to_string(&conf).unwrap() + reports::STANDBY_CONF).unwrap();
+            standby.restart();
+            standby
+        });
         let link = (!workload.latency.is_zero()).then(|| Link::to(cluster.port));
         link.iter().for_each(|link| link.set_delay(workload.latency / 2));
-        Self { workload, authority, certificate, link, database, cluster }
+        Self { workload, authority, certificate, link, database, standby, cluster }
     }
 
     pub fn measure(&self, contender: &Contender, length: Duration) -> Result<Figures, String> {
@@ -44,6 +54,7 @@ impl<'a> Stage<'a> {
         let workload = self.workload;
         let upstream = Upstream {
             port: self.link.as_ref().map_or(self.cluster.port, |link| link.port),
+            standby_port: self.standby.as_ref().map(|standby| standby.port),
             verifier: self.cluster.verifier("app"),
             certificate: workload.tls.then_some(&self.certificate),
             authority: &self.authority.cert_path,
@@ -93,6 +104,19 @@ impl<'a> Stage<'a> {
                 let backends = self.database.admin().sql("SELECT string_agg(pid::text, ' ') FROM pg_stat_activity");
                 let (backends, window) = (Vec::from_iter(backends.split(' ')), Window::soon(length));
                 observe(process, &backends, window, || load::fan_out(notifier, listeners, window))
+            }
+            Traffic::Reports => {
+                let readers = gather(workload.clients, |_| persist(0))?;
+                let (pair, window, mut share) = ([persist(0)?, persist(1)?], Window::soon(length), 0.0);
+                let mix = || {
+                    let (tally, on_replica) = reports::mix(readers, window)?;
+                    share = on_replica;
+                    Ok(tally)
+                };
+                let figures = reports::beside_writes(&login(0), window, || observe(process, &[], window, mix))?;
+                let window = Window::soon(length);
+                let added_ms = reports::beside_writes(&login(0), window, || reports::added_ms(pair, window))?;
+                Ok(Figures { offload: Offload { share, added_ms }, ..figures })
             }
             Traffic::Idle => {
                 let resident = || process.expect("a pooler").memory_kib("VmRSS") as f64;
@@ -159,6 +183,7 @@ fn observe(
             p99_ms: micros.value_at_quantile(0.99) as f64 / 1e3,
             cpu_us: (after - before) * 1e6 / units as f64,
             memory_kib: pooler.map_or(0.0, |pooler| pooler.memory_kib("VmHWM") as f64),
+            ..Figures::default()
         })
     })
 }

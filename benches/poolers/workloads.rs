@@ -60,6 +60,8 @@ pub enum Traffic {
     Churn { request: fn(usize) -> Vec<u8>, farewell: fn() -> Vec<u8> },
     /// A unit is a `NOTIFY` on a direct connection, until all clients have heard it. Its CPU includes Postgres's.
     Fanout,
+    /// Clients run a mix of reads beside a writer, and there is a standby.
+    Reports,
     /// Clients run one query and then do nothing.
     Idle,
 }
@@ -180,6 +182,14 @@ fn capacity() -> Vec<Workload> {
             setup: || vec![query("LISTEN news")],
             peers: false,
             ..reads("fanout", "a notification reaches 1,000 listeners")
+        },
+        Workload {
+            traffic: Traffic::Reports,
+            clients: 2,
+            pools: 2,
+            peers: false,
+            direct: false,
+            ..reads("replica", "heavy and light reads with a replica, beside 100 writes a second")
         },
     ]
 }
