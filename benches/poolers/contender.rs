@@ -109,7 +109,8 @@ impl Site<'_> {
         let url = format!("postgres://127.0.0.1:{server}/app?sslmode={}", self.server_tls_mode());
         let pools = self.pools(|name| {
             let standby = self.upstream.standby_port.filter(|_| name == pool_name(0));
-            let replicas = standby.map(|port| format!("replicas = ['postgres://127.0.0.1:{port}']")).unwrap_or_default();
+            let replicas =
+                standby.map(|port| format!("replicas = ['postgres://127.0.0.1:{port}']")).unwrap_or_default();
             format!("[databases.{name}]\nurl = '{url}'\npool_size = {pool_size}\n{replicas}")
         });
         format!(

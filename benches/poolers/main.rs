@@ -131,7 +131,11 @@ fn row(workload: &Workload, contender: &Contender, figures: &Figures, smaller: O
         }
     }
     if matches!(workload.traffic, Traffic::Reports) {
-        row += &format!("   {:.1}% of the time on the replica, {:+.3} ms a heavy read", offload.share * 100.0, offload.added_ms);
+        row += &format!(
+            "   {:.1}% of the time on the replica, {:+.3} ms a heavy read",
+            offload.share * 100.0,
+            offload.added_ms
+        );
     }
     row
 }

@@ -70,7 +70,8 @@ pub fn mix(clients: Vec<Client>, window: Window) -> Result<(Tally, f64), String>
         Ok::<_, String>(())
     };
     thread::scope(|scope| {
-        let threads: Vec<_> = clients.into_iter().enumerate().map(|client| scope.spawn(move || drive(client))).collect();
+        let threads: Vec<_> =
+            clients.into_iter().enumerate().map(|client| scope.spawn(move || drive(client))).collect();
         threads.into_iter().try_for_each(|thread| thread.join().unwrap())
     })?;
     let (tally, [on_primary, on_replica]) = totals.into_inner();
@@ -101,5 +102,7 @@ fn read(shape: &str, rng: &mut Rng) -> String {
 /// Says whether the standby has answered.
 fn ask(client: &mut Client, sql: &str) -> Result<bool, String> {
     let reply = client.try_query(sql).map_err(load::describe)?;
-    reply.error().map_or_else(|| Ok(reply.rows().first().is_some_and(|row| row[0] == "yes")), |error| Err(error.to_string()))
+    reply
+        .error()
+        .map_or_else(|| Ok(reply.rows().first().is_some_and(|row| row[0] == "yes")), |error| Err(error.to_string()))
 }

@@ -6,6 +6,7 @@ mod console;
 mod deployed;
 mod environment;
 mod ini;
+mod replicas;
 mod timeouts;
 mod toml;
 mod url;

@@ -1,8 +1,8 @@
 //! A read on a replica sees every commit that it must.
 
-use crate::scene::{ROWS, Scene, configure, count, expect_only_primary, read_until_on};
+use crate::scene::{self, ROWS, Scene, configure, count, expect_only_primary, read_until_on};
 use crate::support::message::query;
-use crate::support::{eventually, eventually_eq};
+use crate::support::{Pgpin, eventually, eventually_eq};
 
 const INSERT: &str = "INSERT INTO t VALUES (0)";
 
@@ -114,4 +114,23 @@ fn under_staleness_a_session_never_loses_sight_of_a_commit() {
     replicas[1].crash();
     expect_only_primary(&mut through_second, ROWS + 1);
     expect_only_primary(&mut through_primary, ROWS + 1);
+}
+
+#[test]
+fn under_staleness_a_write_through_the_process_before_a_takeover_is_seen() {
+    let scene = stale_for_an_hour(&["replica"]);
+    let (mut client, name) = (scene.reader(), &scene.world.db.name);
+    // Its transaction keeps it in the old process while the new one clears the replica.
+    client.sql("BEGIN; SELECT");
+    let builder = scene::builder([scene.replicas[0].port]).database("replica_staleness = '1h'");
+    let launch = Pgpin::launch().file("pgpin.toml", &builder.config(name, scene.primary.port)).arg("pgpin.toml");
+    let new = launch.port(scene.world.port()).arg("--takeover").spawn();
+    new.wait_for_log("ready");
+    read_until_on("replica", &mut new.connect(name), ROWS);
+    scene.pause_replay();
+    client.sql(format!("{INSERT}; COMMIT"));
+    eventually_eq("clients of the new process", 1, || {
+        new.console().query("SHOW CLIENTS").ok().records().iter().filter(|it| it["database"] == *name).count()
+    });
+    expect_only_primary(&mut client, ROWS + 1);
 }

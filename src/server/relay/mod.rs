@@ -246,6 +246,11 @@ impl<H: Host> Relay<H> {
     pub fn thaw(&mut self, key: ClientKey) {
         if let Some(client) = self.table.clients.get_mut(key) {
             client.set_moving(false);
+            // Another process may have answered it last, and passed on its commits.
+            let context = &self.table.pools[client.pool()];
+            if context.terms.policy.notes_answers {
+                H::note_answer(&mut client.info, &context.source, true);
+            }
             self.listeners.uncut(key);
             self.resume_client(key);
         }

@@ -90,7 +90,7 @@ impl Router {
             let pool = pools.key_of(relay, &set.pools[index]);
             let is_full = set.reads(index) >= relay.scheduler().rules(pool).size;
             let cannot_dial = relay.context(pool).source.dial_failed_at.is_some_and(|at| now < at + DIAL_PAUSE);
-            if cannot_dial && !relay.scheduler().has_free(pool) {
+            if (cannot_dial && !relay.scheduler().has_free(pool)) || relay.context(pool).source.is_handing_over {
                 continue;
             } else if is_full && !read.is_heavy {
                 why = Stay::Light;
@@ -174,7 +174,9 @@ pub fn tick(relay: &mut Relay, pool: PoolKey) {
         return rescue(relay, pool);
     }
     let Some(set) = context.source.pool.replicas() else { return };
-    if std::mem::take(&mut context.routing.has_reads) {
+    if context.source.is_handing_over {
+        set.progress.rest();
+    } else if std::mem::take(&mut context.routing.has_reads) {
         set.progress.note_reads();
     }
     let is_fit = |index| !matches!(set.progress.verdict(index, Instant::now()), Verdict::Unfit);

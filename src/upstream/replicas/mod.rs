@@ -67,6 +67,11 @@ impl Replicas {
         state.last_read = Some(now);
     }
 
+    /// No more reads are expected, so the connections close.
+    pub fn rest(&self) {
+        self.watch.state.lock().last_read = None;
+    }
+
     /// What a look at the primary takes when nothing delays it.
     pub fn round_trip(&self) -> Duration {
         self.watch.state.lock().board.round_trip()

@@ -45,6 +45,14 @@ fn with_pins_outside_the_pool() {
     compare_with_pgpin(3, "threads = 1", false);
 }
 
+/// Forcing convoys also makes every proven read count as heavy.
+#[test]
+fn with_a_replica() {
+    let primary = Cluster::builder().conf("max_prepared_transactions = 20\nwal_keep_size = 256MB").start();
+    let settings = "pinned_pool_size = 0\nthreads = 2\nconvoys = 'forced'";
+    compare_on(&primary, Some(&primary.standby()), 2, settings, true);
+}
+
 /// Shows that the comparison can fail, and that shrinking gets somewhere.
 #[test]
 fn pgbouncer_is_found_out() {
@@ -64,11 +72,17 @@ fn pgbouncer_is_found_out() {
 
 /// `variant` gives each test programs of its own.
 fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
+    compare_on(Cluster::shared(), None, variant, settings, bystanders);
+}
+
+fn compare_on(cluster: &Cluster, standby: Option<&Cluster>, variant: u64, settings: &str, bystanders: bool) {
     let (first, count) = (setting("PGPIN_SEED", 1), setting("PGPIN_PROGRAMS", 400));
-    let (cluster, vocabulary) = (Cluster::shared(), vocabulary::themes());
-    let database = cluster.database();
+    let (database, vocabulary) = (cluster.database(), vocabulary::themes());
+    let replicas = Vec::from_iter(standby.map(|standby| format!("postgres://127.0.0.1:{}", standby.port)));
     let url = format!("postgres://127.0.0.1:{}/{}", cluster.port, database.name);
-    let pools = POOL_SIZES.map(|size| format!("[databases.pool{size}]\nurl = '{url}'\npool_size = {size}\n")).concat();
+    let pools = POOL_SIZES
+        .map(|size| format!("[databases.pool{size}]\nurl = '{url}'\nreplicas = {replicas:?}\npool_size = {size}\n"))
+        .concat();
     let users = ["app", "postgres"].map(|user| format!("[users.{user}]\npassword = '{PASSWORD}'\n")).concat();
     let listen = "listen = ['127.0.0.1:{port}']\nhttp_listen = '127.0.0.1:{http_port}'";
     let pgpin =
@@ -111,6 +125,11 @@ fn compare_with_pgpin(variant: u64, settings: &str, bystanders: bool) {
         // A few programs, run to find one difference again, need not be typical.
         assert!(count < 100 || moved * 10 >= seen.max(1), "clients hardly changed backends");
         assert!(count < 100 || refusals * 10 <= count, "too many programs ended early");
+        if standby.is_some() {
+            let reads = pgpin.metric("pgpin_replica_reads_total", "");
+            println!("the replica answered {reads} reads");
+            assert!(count < 100 || reads >= count as f64, "the replica hardly answered");
+        }
         crate::assert_clean_record(pgpin);
     }
 }
