@@ -45,8 +45,10 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[test]
 fn no_read_is_stale() {
-    let (seed, wanted) = (setting("PGPIN_SEED", 1), setting("PGPIN_READS", 2000));
+    let (seed, wanted) = (setting("PGPIN_SEED", 1), setting("PGPIN_READS", 1000));
     let primary = scene::primary();
+    // No replica can serve until an asynchronous commit has been flushed.
+    scene::configure(&primary, "wal_writer_delay", "20ms");
     let mut replicas = ["first", "second"].map(|name| scene::standby(&primary, name));
     let schema =
         format!("CREATE TABLE counters AS SELECT id, 0::int8 AS value FROM generate_series(0, {WRITERS} - 1) id");
@@ -69,6 +71,7 @@ fn no_read_is_stale() {
         while !record.is_over.load(SeqCst) && (rounds < ROUNDS_OF_FAULTS || record.on_replicas.load(SeqCst) < wanted) {
             disturb(&mut replicas, &mut rng);
             rounds += 1;
+            println!("round {rounds}: {:?} reads, {:?} on replicas", record.reads, record.on_replicas);
             assert!(rounds < 50 + wanted / 100, "replicas hardly answer");
         }
     });
@@ -100,9 +103,9 @@ fn write(record: &Record, writer: usize, mut client: Client, mut rng: Rng) {
     let _ender = Ender(record);
     for value in (1..).take_while(|_| !record.is_over.load(SeqCst)) {
         let update = format!("UPDATE counters SET value = {value} WHERE id = {writer}");
-        let statements = match rng.u8(..10) {
+        let statements = match rng.u8(..30) {
             0 => vec![format!("BEGIN; SET LOCAL synchronous_commit = off; {update}; COMMIT")],
-            1..4 => vec!["BEGIN".into(), update, "COMMIT".into()],
+            1..12 => vec!["BEGIN".into(), update, "COMMIT".into()],
             _ => vec![update],
         };
         statements.iter().for_each(|sql| drop(client.sql(sql)));

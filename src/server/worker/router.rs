@@ -82,7 +82,8 @@ impl Router {
         let set = set.ok_or(Stay::Unavailable)?;
         // The relay's time may be from before the read was sent.
         let now = Instant::now();
-        let patience = (PATIENCE + read.cost / 4).min(MAX_PATIENCE) + 2 * relay.context(home).routing.round_trip;
+        // A busy primary is slow to answer, which is no reason to send it the read.
+        let patience = (PATIENCE + read.cost / 4).min(MAX_PATIENCE) + 3 * set.progress.usual_delay();
         let any = self.needed_by_any(relay, key, &set, now);
         let (mut best, mut why) = (None, Stay::Unavailable);
         self.turn = self.turn.wrapping_add(1);

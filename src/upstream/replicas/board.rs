@@ -11,11 +11,16 @@ use crate::wire::PgError;
 /// How often a replica that is behind is given another chance, while there are reads for it.
 const TRIAL_INTERVAL: Duration = Duration::from_millis(20);
 
+/// An answer that takes longer counts as this, so that one stall does not make reads wait for long.
+const LONGEST_DELAY: Duration = Duration::from_millis(50);
+
 pub struct Board {
     /// With when its connection was opened. The error is `None` while it is not watched.
     primary: Result<(History, Instant), Option<PgError>>,
     /// The shortest of the latest looks.
     round_trip: Duration,
+    /// The mean of the latest looks and probes, with their waits for a processor.
+    usual_delay: Duration,
     replicas: Vec<Replica>,
 }
 
@@ -69,13 +74,22 @@ impl Board {
             demand: None,
             behind: None,
         };
-        Self { primary: Err(None), round_trip: Duration::ZERO, replicas: (0..replicas).map(new).collect() }
+        Self {
+            primary: Err(None),
+            round_trip: Duration::ZERO,
+            usual_delay: Duration::ZERO,
+            replicas: (0..replicas).map(new).collect(),
+        }
     }
 
     // For reads.
 
     pub fn round_trip(&self) -> Duration {
         self.round_trip
+    }
+
+    pub fn usual_delay(&self) -> Duration {
+        self.usual_delay
     }
 
     pub fn objection(&self, index: usize) -> Option<&Unfit> {
@@ -152,6 +166,7 @@ impl Board {
     /// `opened_at` is that of the connection.
     pub fn note_look(&mut self, server: &Description, opened_at: Instant, look: Look, now: Instant) {
         let took = now.saturating_duration_since(look.asked_at);
+        self.note_delay(took);
         match &mut self.primary {
             Ok((history, known)) if *known == opened_at => {
                 history.server.update(server);
@@ -183,6 +198,7 @@ impl Board {
         probe: Option<Probe>,
         now: Instant,
     ) {
+        probe.inspect(|probe| self.note_delay(now.saturating_duration_since(probe.asked_at)));
         let known = &mut self.replicas[index].standby;
         if !known.as_ref().is_ok_and(|standby| standby.opened_at() == opened_at) {
             *known = Ok(Standby::new(server.clone(), id, opened_at));
@@ -197,6 +213,10 @@ impl Board {
     pub fn lose_replica(&mut self, index: usize, why: Unfit, now: Instant) {
         self.replicas[index].standby = Err(why);
         self.settle(index, now);
+    }
+
+    fn note_delay(&mut self, took: Duration) {
+        self.usual_delay = (self.usual_delay * 7 + took.min(LONGEST_DELAY)) / 8;
     }
 
     fn history(&self) -> Option<&History> {

@@ -77,6 +77,11 @@ impl Replicas {
         self.watch.state.lock().board.round_trip()
     }
 
+    /// What a question to any of the servers has lately taken.
+    pub fn usual_delay(&self) -> Duration {
+        self.watch.state.lock().board.usual_delay()
+    }
+
     pub fn verdict(&self, index: usize, fresh_as_of: Instant) -> Verdict {
         self.watch.state.lock().board.verdict(index, fresh_as_of)
     }
