@@ -45,6 +45,10 @@ impl Crashes {
         self.count.load(SeqCst)
     }
 
+    pub fn stats_resets(&self) -> Vec<i64> {
+        self.readings.lock().iter().filter_map(|reading| reading.stats_reset).collect()
+    }
+
     /// `alive_since` is when the backend that gave the reading started, if that is known. No backend outlives a crash,
     /// so an old one tells that the statistics were reset by hand. Returns whether there was a crash.
     pub fn note(&self, reading: Reading, alive_since: Option<Instant>, is_balanced: bool) -> bool {

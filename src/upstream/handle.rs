@@ -195,6 +195,11 @@ impl Upstream {
         self.role.crashes.count()
     }
 
+    /// When each host's statistics were reset, as last read. Another process that reads a new time has seen a crash.
+    pub fn stats_resets(&self) -> Vec<i64> {
+        self.role.crashes.stats_resets()
+    }
+
     /// When and why the pool's last login to Postgres failed, unless one has succeeded since.
     pub fn last_error(&self) -> Option<(Instant, PgError)> {
         self.role.last_error()
@@ -261,6 +266,16 @@ impl Upstream {
     #[inline]
     pub fn is_revoked(&self, password: PasswordId) -> bool {
         self.role.passwords.is_revoked(password)
+    }
+
+    /// Whether they end with the pool's backends, as Postgres no longer accepts that password.
+    pub fn is_outdated(&self, password: PasswordId) -> bool {
+        self.role.passwords.is_outdated(password)
+    }
+
+    /// For a client whose password [was outdated](Self::is_outdated) in the process that it comes from.
+    pub fn outdated_password(&self) -> PasswordId {
+        self.role.passwords.issue_outdated()
     }
 
     /// A backend has been ended by an administrator or by a shutdown.

@@ -4,7 +4,7 @@
 //! one backend, and the pool goes on with whichever password it was given last. So a session whose password Postgres no
 //! longer accepts lasts only as long as the pool's backends do: it ends when one of them is terminated, or none is left.
 
-use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::SeqCst};
 
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -20,6 +20,8 @@ pub struct PasswordId(u32);
 impl PasswordId {
     /// Of a client whose password is not the pool's, and so is never revoked.
     pub const UNRELATED: Self = Self(u32::MAX);
+    /// Of a client of an older process, whose password had been replaced before it moved here.
+    const INHERITED: Self = Self(u32::MAX - 1);
 }
 
 /// What a client is disconnected with once its password [is revoked](super::Upstream::is_revoked).
@@ -45,6 +47,7 @@ pub(super) struct Passwords {
     state: Mutex<State>,
     /// The ids below this are revoked.
     oldest_good: AtomicU32,
+    is_inherited_revoked: AtomicBool,
     /// Held while a replaced credential is being tried.
     pub turn: tokio::sync::Mutex<()>,
 }
@@ -65,7 +68,8 @@ impl Passwords {
     pub fn new(url: &Url, given: Credential) -> Self {
         let in_url = credential_in(url);
         let state = State { given, in_url, current: 0, is_issued: false, replaced: None, is_interrupted: true };
-        Self { state: Mutex::new(state), oldest_good: AtomicU32::new(0), turn: tokio::sync::Mutex::default() }
+        let (oldest_good, is_inherited_revoked, turn) = Default::default();
+        Self { state: Mutex::new(state), oldest_good, is_inherited_revoked, turn }
     }
 
     /// A password in the URL wins.
@@ -98,6 +102,17 @@ impl Passwords {
         PasswordId(state.current)
     }
 
+    /// Whether the next interruption would revoke it.
+    pub fn is_outdated(&self, id: PasswordId) -> bool {
+        id == PasswordId::INHERITED || id.0 < self.state.lock().current
+    }
+
+    /// An id that is outdated from the start.
+    pub fn issue_outdated(&self) -> PasswordId {
+        self.is_inherited_revoked.store(false, SeqCst);
+        PasswordId::INHERITED
+    }
+
     pub fn replaced(&self) -> Option<Credential> {
         self.state.lock().replaced.clone()
     }
@@ -125,6 +140,7 @@ impl Passwords {
     pub fn note_interruption(&self) -> bool {
         let mut state = self.state.lock();
         state.is_interrupted = true;
+        self.is_inherited_revoked.store(true, SeqCst);
         self.revoke_all_but_current(&state)
     }
 
@@ -136,7 +152,7 @@ impl Passwords {
 
     #[inline]
     pub fn is_revoked(&self, id: PasswordId) -> bool {
-        id.0 < self.oldest_good.load(SeqCst)
+        id.0 < self.oldest_good.load(SeqCst) || (id == PasswordId::INHERITED && self.is_inherited_revoked.load(SeqCst))
     }
 
     fn revoke_all_but_current(&self, state: &State) -> bool {
