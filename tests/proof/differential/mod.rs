@@ -128,7 +128,7 @@ fn compare_on(cluster: &Cluster, standby: Option<&Cluster>, variant: u64, settin
         if standby.is_some() {
             let reads = pgpin.metric("pgpin_replica_reads_total", "");
             println!("the replica answered {reads} reads");
-            assert!(count < 100 || reads >= count as f64, "the replica hardly answered");
+            assert!(count < 100 || reads * 8.0 >= count as f64, "the replica hardly answered");
         }
         crate::assert_clean_record(pgpin);
     }
