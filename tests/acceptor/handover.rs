@@ -14,8 +14,8 @@ use crate::rig::{APP, Stop, config, launch, replace, serve, wait_for_sleep};
 use crate::support::message::{describe_statement, parse, query, run, sync};
 use crate::support::process::Undertaker;
 use crate::support::{
-    Authority, Certificate, Client, Cluster, Database, Link, Login, PATIENCE, Pgpin, Process, Scratch, eventually,
-    eventually_eq, free_port,
+    Authority, Certificate, Client, Cluster, Database, Failure, Link, Login, PATIENCE, Pgpin, Process, Scratch,
+    eventually, eventually_eq, free_port,
 };
 
 const KEPT: &str = "has not taken a client";
@@ -118,6 +118,42 @@ fn a_password_that_only_a_login_has_shown_moves_with_its_client() {
     let mut client = pgpin.connect("db");
     upgrade(&mut pgpin, &db, &lines);
     assert_eq!(client.sql("SELECT current_user"), "app");
+}
+
+#[test]
+fn a_session_whose_password_has_changed_moves_and_still_ends_with_the_pools_backends() {
+    let cluster = Cluster::start();
+    let db = cluster.database();
+    let url = format!("postgres://127.0.0.1:{}/{}", db.port, db.name);
+    let mut pgpin = Pgpin::url(&url);
+    let mut outdated = pgpin.connect(&db.name);
+    outdated.sql("SELECT 1");
+    db.admin().sql("ALTER ROLE app PASSWORD 'rotated'");
+    let mut current = pgpin.login(&db.name).password("rotated").connect();
+    for _ in 0..2 {
+        assert!(pgpin.upgrade().wait().success());
+        assert_eq!(outdated.sql("SELECT 1"), "1");
+    }
+    db.admin().sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'");
+    assert!(outdated.wait_for_close().unwrap().message().contains("no longer valid"));
+    assert_eq!(current.sql("SELECT 1"), "1");
+}
+
+#[test]
+fn an_upgrade_does_not_hide_a_crash_from_a_client_whose_writes_are_lost() {
+    let mut cluster = Cluster::start();
+    let db = cluster.database();
+    db.connect().sql("CREATE UNLOGGED TABLE t (n int)");
+    let mut pgpin = launch(&db, APP).start();
+    let [mut writer, mut reader] = [(); 2].map(|()| pgpin.connect("db"));
+    writer.sql("INSERT INTO t VALUES (1)");
+    upgrade(&mut pgpin, &db, APP);
+
+    cluster.crash();
+    let _new = replace(&pgpin, &db, APP);
+    cluster.restart();
+    assert_eq!(reader.sql("SELECT count(*) FROM t"), "0");
+    assert!(matches!(writer.try_query("SELECT count(*) FROM t"), Err(Failure::Closed(_))));
 }
 
 #[test]

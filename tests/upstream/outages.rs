@@ -63,3 +63,19 @@ fn a_long_outage_or_a_refusal_gives_the_real_reason() {
     let error = world.login().refusal();
     assert!(error.code() == "08001" && error.message().contains("refused"), "{error:?}");
 }
+
+#[test]
+fn a_client_is_told_the_new_primarys_parameters() {
+    let mut primary = Cluster::start();
+    let standby = primary.standby();
+    standby.admin().sql("ALTER SYSTEM SET IntervalStyle = 'iso_8601'");
+    standby.admin().sql("SELECT pg_reload_conf()");
+    let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port, standby.port);
+    let pgpin = Pgpin::url(&format!("postgres://app:secret@{hosts}/postgres?target_session_attrs=read-write"));
+    let mut client = pgpin.connect("postgres");
+    assert_eq!(client.sql("SELECT interval '1 day'"), "1 day");
+    primary.stop();
+    standby.promote();
+    assert_eq!(client.sql("SELECT interval '1 day'"), "P1D");
+    assert_eq!((&*client.parameters["IntervalStyle"], &*client.parameters["in_hot_standby"]), ("iso_8601", "off"));
+}

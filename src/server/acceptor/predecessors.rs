@@ -22,7 +22,7 @@ use crate::server::handover::{Call, Link, Lobby, MoveId, Note, Outbox, Overhead,
 use crate::server::worker::{Adoption, Handover, Message};
 use crate::server::{ClientId, ClientPermit, Shared};
 use crate::session::Session;
-use crate::upstream::{Greeting, Permit};
+use crate::upstream::Permit;
 use crate::wire::{Malformed, Params, PgError, SqlState};
 
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
@@ -196,8 +196,18 @@ async fn prepare(acceptor: &Acceptor, record: &[u8], id: ClientId, worker: usize
     acceptor.until_open().await;
     let permit = enter(acceptor, &record)?;
     let mut greeting = permit.greet(&Params::default()).await?;
-    if record.has_own_password {
-        greeting = Greeting { password: permit.pool().upstream().confirm_password().await?, ..greeting };
+    let upstream = permit.pool().upstream();
+    if record.has_outdated_password {
+        greeting.password = upstream.outdated_password();
+    } else if record.has_own_password {
+        greeting.password = upstream.confirm_password().await?;
+    }
+    // Only the old process can tell a crash from a reset by hand, once it has run something for the client.
+    let resets = upstream.stats_resets();
+    if !record.stats_resets.is_empty()
+        && (resets.is_empty() || resets.iter().any(|at| !record.stats_resets.contains(at)))
+    {
+        return Err(PgError::new(SqlState::CONNECTION_FAILURE, "the server may have crashed and lost its writes"));
     }
     let pool = permit.pool().twin.load_full().filter(|_| record.is_on_session_route).unwrap_or(permit.pool().clone());
 

@@ -27,6 +27,10 @@ pub struct Record {
     pub credential: Credential,
     /// That was learnt from a login like its own.
     pub has_own_password: bool,
+    /// Its own password has since been changed, so its session ends with the pool's backends.
+    pub has_outdated_password: bool,
+    /// If a crash could lose its writes: the [times](crate::upstream::Upstream::stats_resets) that a crash would change.
+    pub stats_resets: Vec<i64>,
     pub is_on_session_route: bool,
     pub idle_since: Instant,
     /// What the old config gave its session, in the order of [`SESSION_DEFAULTS`].
@@ -41,6 +45,7 @@ impl Record {
         let millis = |since| Some(now.saturating_duration_since(since).as_millis().to_string());
         let flag = |is_set: bool| is_set.then(String::new);
         let Peer { user, address, local, tls, connected_at } = &self.peer;
+        let resets: Vec<_> = self.stats_resets.iter().map(i64::to_string).collect();
         let pairs = [
             ("database", Some(self.database.clone())),
             ("role", Some(self.role.clone())),
@@ -55,6 +60,8 @@ impl Record {
             ("mode", self.mode.map(|mode| mode.to_string())),
             ("credential", Some(hex::encode(self.credential.to_bytes()))),
             ("own_password", flag(self.has_own_password)),
+            ("outdated_password", flag(self.has_outdated_password)),
+            ("stats_resets", (!resets.is_empty()).then(|| resets.join(" "))),
             ("session_route", flag(self.is_on_session_route)),
             ("marker_channel", self.marker.as_ref().map(|marker| marker.channel.clone())),
             ("marker", self.marker.as_ref().map(|marker| marker.number.to_string())),
@@ -79,6 +86,7 @@ impl Record {
         let (address, local) = (address("address")?, address("local")?);
         let marker = values.text("marker_channel").map(|channel| Marker::checked(channel, values.get("marker")?));
         let (user, tls) = (values.get::<String>("user")?.into(), values.text("tls").is_some());
+        let resets = values.text("stats_resets").unwrap_or_default();
         let record = Self {
             database: values.get("database")?,
             role: values.get("role")?,
@@ -87,6 +95,8 @@ impl Record {
             mode: values.text("mode").map(|word| PoolMode::from_word(&word).map_err(|_| Malformed)).transpose()?,
             credential: Credential::read(&values.bytes("credential")?).ok_or(Malformed)?,
             has_own_password: values.text("own_password").is_some(),
+            has_outdated_password: values.text("outdated_password").is_some(),
+            stats_resets: resets.split_whitespace().map(str::parse).collect::<Result<_, _>>().map_err(|_| Malformed)?,
             is_on_session_route: values.text("session_route").is_some(),
             idle_since,
             defaults: SESSION_DEFAULTS.map(|(_, name)| values.text(name)),
@@ -125,8 +135,9 @@ mod tests {
 
     /// As the first version wrote it. Never change these bytes: add to them.
     const SAMPLE: &str = "address|[::1]:4321|age|900|credential|707077|database|db|idle|20|local|/run/.s.PGSQL.6432|\
-        lock_timeout|5s|marker|7|marker_channel|pgpin_marker_000000000000002a|mode|session|own_password||pid|5000000|\
-        role|app|secret|01020304|session_route||statement_timeout|0|tls||user|ann||the session";
+        lock_timeout|5s|marker|7|marker_channel|pgpin_marker_000000000000002a|mode|session|outdated_password||\
+        own_password||pid|5000000|role|app|secret|01020304|session_route||statement_timeout|0|stats_resets|5 6|\
+        tls||user|ann||the session";
 
     fn read(text: &str, now: Instant) -> Result<Record, Malformed> {
         Record::read(text.replace('|', "\0").as_bytes(), now)

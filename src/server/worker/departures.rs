@@ -248,6 +248,7 @@ fn describe(relay: &mut Relay, key: ClientKey) -> io::Result<Vec<u8>> {
     let client = relay.client(key).ok_or(io::ErrorKind::NotConnected)?;
     let (permit, config) = (&client.info.permit, client.info.permit.pool().config());
     let timeouts = client.info.old_timeouts.as_ref().unwrap_or(permit.timeouts());
+    let upstream = permit.pool().upstream();
     let record = Record {
         database: config.database.clone(),
         role: config.user.clone(),
@@ -256,6 +257,8 @@ fn describe(relay: &mut Relay, key: ClientKey) -> io::Result<Vec<u8>> {
         mode: permit.own_mode(),
         credential: permit.pool().credential(),
         has_own_password: client.info.password != PasswordId::UNRELATED,
+        has_outdated_password: upstream.is_outdated(client.info.password),
+        stats_resets: if client.session().has_volatile_writes() { upstream.stats_resets() } else { Vec::new() },
         is_on_session_route: relay.context(client.pool()).source.pool.is_session_route(),
         idle_since: client.since(),
         defaults: SESSION_DEFAULTS.map(|(timeout, _)| session_default(timeouts, timeout)),
