@@ -4,9 +4,8 @@ use std::hash::{BuildHasher, Hasher};
 
 use foldhash::quality::FixedState;
 
-use crate::sql::dialect::Dialect;
-use crate::sql::lexer::{Token, TokenKind, tokens};
-use crate::sql::redact::redact;
+use crate::sql::lexer::{Token, TokenKind};
+use crate::sql::redact::{redact, with_bare_values};
 
 /// A statement without its literals, whatever the length of its lists.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,7 +19,7 @@ pub struct Normal {
 
 /// Redacts `text`, and shortens the lists of values after `IN` and `ARRAY`, and the rows after the first of `VALUES`.
 pub fn normalize(text: &[u8]) -> Normal {
-    let all: Vec<_> = tokens(text, Dialect::default()).collect();
+    let all: Vec<_> = with_bare_values(text).collect();
     let (mut kept, mut hasher) = (Vec::new(), FixedState::default().build_hasher());
     let (mut at, mut copied, mut ends_in_list) = (0, 0, false);
     while let Some(token) = all.get(at) {
@@ -124,6 +123,7 @@ mod tests {
                 "select A from t where b in($1);",
                 "SELECT a FROM t WHERE b IN (...)",
             ),
+            ("SET app.key TO bare", "SET app.key TO 'quoted'", "SET app.key TO ?"),
             ("SELECT ARRAY[$1::int, NULL]", "SELECT ARRAY[7]", "SELECT ARRAY[...]"),
             ("VALUES (1, now()), (2, now()) LIMIT 1", "VALUES ($1, now()) LIMIT $2", "VALUES (?, now()), ... LIMIT ?"),
         ] {

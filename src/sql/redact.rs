@@ -1,7 +1,7 @@
 //! Statement text that is fit for logs and pages.
 
 use crate::sql::dialect::Dialect;
-use crate::sql::lexer::{TokenKind, tokens};
+use crate::sql::lexer::{Quoting, Token, TokenKind, tokens};
 
 /// `text` on one line of at most `max_len` bytes, with `?` for each literal and without comments.
 ///
@@ -10,7 +10,7 @@ pub fn redact(text: &[u8], max_len: usize) -> String {
     const CUT: &str = "...";
     let (mut line, mut last_end) = (String::new(), 0);
     let mut follows_number = false;
-    for token in tokens(text, Dialect::default()) {
+    for token in with_bare_values(text) {
         // The lexer reads `0x1F` as a number and a word.
         let is_digits = follows_number && token.start == last_end && token.kind == TokenKind::Word;
         follows_number = token.kind == TokenKind::Number;
@@ -34,4 +34,41 @@ pub fn redact(text: &[u8], max_len: usize) -> String {
         }
     }
     line
+}
+
+/// Where a token stands in `SET name TO value, value`, which may be a statement or a clause of `ALTER` or `CREATE`.
+#[derive(Clone, Copy)]
+enum Place {
+    Start,
+    /// In a statement that sets nothing.
+    Elsewhere,
+    BeforeSet,
+    Name,
+    Value,
+    AfterValue,
+}
+
+/// The tokens of `text`. A word or a quoted name that is the value of a setting counts as a string, as it does in Postgres.
+pub(super) fn with_bare_values(text: &[u8]) -> impl Iterator<Item = Token<'_>> {
+    let mut place = Place::Start;
+    tokens(text, Dialect::default()).map(move |mut token| {
+        place = match place {
+            _ if token.is_punct(b';') => Place::Start,
+            Place::Start | Place::BeforeSet | Place::AfterValue if token.is("set") => Place::Name,
+            Place::Start if token.is("alter") || token.is("create") => Place::BeforeSet,
+            Place::Start | Place::Elsewhere => Place::Elsewhere,
+            Place::Name if token.is("to") || token.text == b"=" => Place::Value,
+            Place::Name if token.is_name() || token.is_punct(b'.') => Place::Name,
+            Place::Value if token.kind == TokenKind::Operator => Place::Value,
+            Place::Value => {
+                if token.is_name() && !token.is("default") {
+                    token.kind = TokenKind::String(Quoting::Standard);
+                }
+                Place::AfterValue
+            }
+            Place::AfterValue if token.is_punct(b',') => Place::Value,
+            Place::BeforeSet | Place::Name | Place::AfterValue => Place::BeforeSet,
+        };
+        token
+    })
 }

@@ -334,3 +334,14 @@ fn each_statement_of_a_short_transaction_counts_once_whoever_answers_it() {
     assert_eq!(seen, ["200 0 0", "200 0 200", "100 0 0", "100 0 0"]);
     assert_eq!(world.pgpin().metric("pgpin_query_duration_seconds_count", ""), 600.0);
 }
+
+#[test]
+#[cfg(debug_assertions)]
+fn an_internal_error_on_one_connection_erases_no_figures() {
+    let world = World::new(2);
+    world.connect().sql("SET app.key TO hunter2");
+    let mut victim = world.connect();
+    victim.send(&[query("SELECT 'pgpin_fail_here'")]);
+    assert_eq!(victim.wait_for_close().unwrap().code(), "XX000");
+    assert_eq!(counts(&mut world.pgpin().console(), "SET app.key TO ?"), "1 0 0");
+}

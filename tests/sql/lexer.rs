@@ -144,6 +144,15 @@ fn redaction_leaves_no_literal_and_no_comment() {
         redacted("SELECT f(42, 'secret', $x$secret$x$, $1) /* secret */\n\tFROM \"t\" -- secret", 100),
         "SELECT f(?, ?, ?, $1) FROM \"t\""
     );
+    for text in [
+        "SET LOCAL app.key TO ?; UPDATE t SET a = b, c = d; SET search_path = ?, ?; SET a.b TO DEFAULT",
+        "ALTER ROLE r IN DATABASE d SET app.key = ?",
+        "CREATE FUNCTION f() RETURNS int SET a.b = ? SET a.c TO ? LANGUAGE sql",
+    ] {
+        for value in ["secret", "\"secret@example.com\"", "U&\"secret\""] {
+            assert_eq!(redacted(&text.replace('?', value), 200), text);
+        }
+    }
     assert_eq!(redacted("SELECT 0xdeadbeef, 1_000_000", 100), "SELECT ?, ?");
     assert_eq!(redacted("ALTER ROLE a PASSWORD 'cut off in the mid", 100), "ALTER ROLE a PASSWORD ?");
     // Without standard strings, the literal goes on after the backslash.

@@ -338,7 +338,7 @@ impl<H: Host> Relay<H> {
 
     /// After a panic, ends the connection that was being dealt with and its partner, and no other.
     pub fn recover(&mut self, suspect: Option<Peer>) {
-        self.table.log = Log::default();
+        self.table.log = Log { statements: std::mem::take(&mut self.table.log.statements), ..Log::default() };
         let (client, backend) = match self.table.busy_with.take().or(suspect) {
             Some(Peer::Client(client)) => (Some(client), self.server_of(client).map(|(backend, _)| backend)),
             Some(Peer::Server(backend)) => (None, self.server(backend).map(|_| backend)),
