@@ -18,8 +18,6 @@ use crate::support::{
     eventually, eventually_eq, free_port,
 };
 
-const KEPT: &str = "has not taken a client";
-
 /// Replaces a process, and waits until that has exited.
 fn upgrade(old: &mut Pgpin, db: &Database, lines: &str) {
     let new = replace(old, db, lines);
@@ -164,6 +162,9 @@ fn holders_outlast_the_drain_and_later_upgrades_and_then_move_to_the_newest_proc
     holder.sql("SELECT pg_advisory_lock(1)");
     writer.sql("BEGIN; CREATE TABLE t ()");
     waiter.send(&[query("SELECT pg_advisory_lock(1)")]);
+    let waiting =
+        "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
+    eventually_eq("waiters in Postgres", "1", || db.admin().sql(waiting));
     let mut newest = replace(&first, &db, &lines);
     upgrade(&mut newest, &db, &lines);
     upgrade(&mut newest, &db, &lines);
@@ -259,7 +260,7 @@ fn the_old_process_keeps_a_client_that_the_new_one_cannot_take_until_it_can() {
     listener.sql("LISTEN news");
     let renamed = config(&db, APP).replace("databases.db", "databases.other");
     let new = Pgpin::launch().file("pgpin.toml", &renamed).arg("pgpin.toml").port(old.port).arg("--takeover").spawn();
-    assert!(old.wait_for_log(KEPT).contains("no such database"));
+    assert!(old.wait_for_log("no such database").contains("keeps serving it"));
     client.sql("NOTIFY news, 'kept'");
     listener.until("A");
     assert_cancels(&mut client, &db);
