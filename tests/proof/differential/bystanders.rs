@@ -8,6 +8,9 @@ use crate::support::{Client, Login, PATIENCE};
 /// Shows whatever a bystander could inherit.
 const READ: &str = "SELECT concat_ws(' ', $1::int, current_user, current_setting('work_mem'), \
     current_setting('TimeZone'), nullif(public.tenant(), ''), side) FROM twin";
+/// The same as far as a replica may answer it.
+const PORTABLE_READ: &str = "SELECT concat_ws(' ', $1::int, current_user, '4MB', to_char(now(), 'TZ'), \
+    nullif(public.tenant(), ''), side) FROM twin";
 
 pub struct Bystanders {
     pub patience: Duration,
@@ -39,10 +42,11 @@ impl Bystanders {
             self.sent += 1;
             let (mut client, number) = (self.idle.pop().unwrap_or_else(|| self.login.connect()), self.sent.to_string());
             let answer = format!("{number} {} 4MB UTC public", self.user);
+            let read = if self.sent.is_multiple_of(3) { PORTABLE_READ } else { READ };
             let (request, outcome) = match self.sent % 7 {
                 0 => (query("SELECT 1 / (a - 1) FROM odd"), "22012".to_owned()),
-                1..4 => (query(READ.replace("$1", &number)), answer),
-                _ => ([extended(READ, &[&number]), sync()].concat(), answer),
+                1..4 => (query(read.replace("$1", &number)), answer),
+                _ => ([extended(read, &[&number]), sync()].concat(), answer),
             };
             // A write that fails shows as a reply that is missing.
             let _ = client.try_send(&[request]);
