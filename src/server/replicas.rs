@@ -61,6 +61,12 @@ impl ReplicaSet {
     }
 }
 
+impl Work {
+    pub fn cost(&self) -> Duration {
+        Duration::from_micros(self.micros)
+    }
+}
+
 impl Drop for Work {
     fn drop(&mut self) {
         let load = &self.set.loads[self.replica];

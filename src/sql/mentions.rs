@@ -1,5 +1,7 @@
 //! What bytes mention, whether as SQL or not.
 
+use super::{Dialect, tokens};
+
 /// A longer word is taken for data.
 const MAX_LEN: usize = 256;
 
@@ -22,4 +24,10 @@ pub fn mentions_number(bytes: &[u8], number: i32) -> bool {
     let mut digits = itoa::Buffer::new();
     let digits = digits.format(number).as_bytes();
     bytes.split(|byte| !byte.is_ascii_digit()).any(|run| run == digits)
+}
+
+/// Whether a statement's first word is one for which a read-only transaction refuses it before any of it runs.
+pub fn starts_with_write(text: &[u8]) -> bool {
+    let words = ["insert", "update", "delete", "merge", "truncate", "create", "alter", "drop"];
+    tokens(text, Dialect::default()).next().is_some_and(|token| words.iter().any(|word| token.is(word)))
 }

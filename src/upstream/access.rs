@@ -135,12 +135,17 @@ impl Access {
     }
 
     /// A connection that no other kind of work shares, and that closes once it has been `idle` for so long.
-    pub async fn dedicated(&self, which: Spare, urgency: Urgency, idle: Duration) -> Result<Lent, PgError> {
+    pub async fn dedicated(
+        &self,
+        (which, beside): (Spare, Option<&Identity>),
+        urgency: Urgency,
+        idle: Duration,
+    ) -> Result<Lent, PgError> {
         match self.role.spare(which).turn().await {
             Turn::Open(spare) => Ok(spare),
             Turn::Vacant(vacancy) => {
                 let _opening = self.announce();
-                Ok(self.keep(vacancy, self.open(None, urgency).await?, idle))
+                Ok(self.keep(vacancy, self.open(beside, urgency).await?, idle))
             }
         }
     }

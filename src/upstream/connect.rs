@@ -182,6 +182,7 @@ impl Attempt {
         let facts = Facts::read(&connection.batch(&format!("{BEFORE_FACTS}{arm}{OWN_FACTS}")).await?.one()?)?;
         let identity = Arc::make_mut(&mut connection.identity);
         (identity.pid, identity.backend_start, identity.server) = (facts.pid, facts.backend_start, facts.server);
+        identity.stats_reset = facts.stats_reset;
         connection.facts = facts;
         Ok(())
     }

@@ -377,8 +377,8 @@ impl Upstream {
 
     /// Whether a read that was running on a backend which has just been lost may run again. `crashes` is the count as
     /// of that backend's login. It waits through an outage if only the server can tell.
-    pub async fn may_rerun(&self, server: ServerId, crashes: u64, how: Interruption) -> bool {
-        let verdict = loss::may_rerun(self.used(), server, crashes, (how, Instant::now()));
+    pub async fn may_rerun(&self, backend: &Identity, crashes: u64, how: Interruption) -> bool {
+        let verdict = loss::may_rerun(self.used(), backend.clone(), crashes, (how, Instant::now()));
         self.common.run(async move { Ok(verdict.await) }).await.unwrap_or(false)
     }
 

@@ -22,6 +22,8 @@ pub struct Identity {
     /// In microseconds since 1970. A pid may be used again; with this, it names one process.
     pub backend_start: Option<i64>,
     pub server: ServerId,
+    /// When the server had last reset its statistics, as it does after a crash.
+    pub(super) stats_reset: Option<i64>,
     pub(super) target: Arc<Target>,
     /// The position of its host in the target's URL.
     pub(super) host: usize,
@@ -41,6 +43,7 @@ impl Identity {
             tls: false,
             backend_start: None,
             server: ServerId::default(),
+            stats_reset: None,
             target: target.clone(),
             host,
             opened_at: Instant::now(),

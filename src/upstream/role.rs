@@ -65,7 +65,7 @@ pub(super) enum Spare {
     /// For asking about the position in the WAL, which reads wait for.
     Wal,
     /// For finding out what became of the server after a backend was lost.
-    Witness,
+    Witness(Option<ServerId>),
 }
 
 #[derive(Default)]

@@ -66,6 +66,27 @@ fn a_read_leaves_a_replica_that_has_gone_silent() {
 }
 
 #[test]
+fn a_read_does_not_wait_for_a_lock_whose_release_is_not_replayed() {
+    let scene = Scene::new();
+    let mut client = scene.reader();
+    let mut locker = scene.block_on_replica(&mut client);
+    scene.pause_replay();
+    locker.sql("COMMIT");
+    assert_eq!(client.reply().value(), "primary");
+}
+
+#[test]
+fn a_read_that_an_administrator_ends_on_a_replica_stays_ended() {
+    let scene = Scene::new();
+    let mut client = scene.reader();
+    let _locker = scene.block_on_replica(&mut client);
+    scene.replicas[0]
+        .admin()
+        .sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event_type = 'Lock'");
+    assert_eq!(client.wait_for_close().unwrap().code(), "57P01");
+}
+
+#[test]
 fn a_replica_that_is_down_at_the_start_is_used_once_it_is_up() {
     let primary = scene::primary();
     let mut replica = scene::standby(&primary, "replica");

@@ -5,7 +5,7 @@ use nix::unistd::Pid;
 
 use crate::scene::{self, SERVER, blocked_on, configure};
 use crate::support::message::{extended, query, sync};
-use crate::support::{Client, Cluster, Pgpin, World, eventually_eq};
+use crate::support::{Client, Cluster, Pgpin, World, eventually, eventually_eq};
 
 const READ: &str = "SELECT count(*) FROM gate";
 
@@ -107,6 +107,57 @@ fn a_read_does_not_run_again_after_a_crash() {
             cluster.restart();
         }
         assert_eq!(client.wait_for_close().unwrap().code(), "08006");
+    }
+}
+
+#[test]
+fn a_read_on_any_of_several_standbys_stays_ended_by_an_administrator_or_a_crash() {
+    let primary = scene::primary();
+    primary.admin().sql("CREATE TABLE gate (); GRANT SELECT ON gate TO app");
+    let standbys = ["first", "second"].map(|name| scene::standby(&primary, name));
+    let hosts =
+        format!("127.0.0.1:{},127.0.0.1:{}/postgres?load_balance_hosts=random", standbys[0].port, standbys[1].port);
+    let pgpin = Pgpin::toml(&World::builder(2).config("postgres", 1).replace("127.0.0.1:1/postgres", &hosts));
+    let mut locker = primary.admin();
+    locker.sql("BEGIN; LOCK gate");
+    primary.admin().sql("CREATE TABLE flushed ()");
+    for standby in &standbys {
+        eventually_eq("the lock", "1", || {
+            standby.admin().sql("SELECT count(*) FROM pg_locks WHERE mode = 'AccessExclusiveLock'")
+        });
+    }
+    let end_a_read = |signal, code| {
+        let mut client = pgpin.connect("postgres");
+        client.send(&[query(READ)]);
+        eventually_eq("reads that wait", 1, || standbys.iter().map(blocked_on).sum::<usize>());
+        let index = usize::from(blocked_on(&standbys[0]) == 0);
+        let pid = standbys[index].admin().sql("SELECT pid FROM pg_stat_activity WHERE wait_event_type = 'Lock'");
+        kill(Pid::from_raw(pid.parse().unwrap()), signal).unwrap();
+        assert_eq!(client.wait_for_close().unwrap().code(), code);
+        index
+    };
+    let mut was_used = [false; 2];
+    eventually("a read on each", || {
+        was_used[end_a_read(Signal::SIGTERM, "57P01")] = true;
+        was_used == [true; 2]
+    });
+    end_a_read(Signal::SIGKILL, "08006");
+}
+
+#[test]
+fn a_function_that_a_demoted_primary_stops_half_way_does_not_run_again() {
+    let cluster = Cluster::start();
+    let function = "CREATE FUNCTION f() RETURNS void LANGUAGE plpgsql AS 'BEGIN INSERT INTO gate VALUES (1); END'";
+    let world =
+        World::builder(1).schema("CREATE TABLE gate (id int); CREATE SEQUENCE s").schema(function).start_on(&cluster);
+    let (name, builder) = (&world.db.name, World::builder(1).timeout("lease", "10min"));
+    let url = format!("/{name}?target_session_attrs=read-write\"");
+    let pgpin = Pgpin::toml(&builder.config(name, cluster.port).replace(&format!("/{name}\""), &url));
+    let mut client = pgpin.connect(name);
+    client.sql(READ);
+    configure(&cluster, "default_transaction_read_only", "on");
+    for sql in ["SELECT f()", "SELECT nextval('s')"] {
+        assert_eq!(client.query(sql).outcome(), "25006");
     }
 }
 

@@ -65,6 +65,8 @@ fn what_is_not_proven_safe_stays_on_the_primary() {
         "WHERE current_setting('port') <> ''",
         "WHERE pg_is_in_recovery() IS NOT NULL",
         "FROM pg_stat_user_tables LIMIT 1",
+        "FROM pg_class WHERE reltuples IS NOT NULL LIMIT 1",
+        "WHERE NOT EXISTS (SELECT FROM pg_get_replication_slots())",
     ] {
         (0..5).for_each(|_| assert_eq!(client.sql(format!("SELECT {SERVER} {rest}")), "primary", "{rest}"));
     }
@@ -100,14 +102,18 @@ fn only_the_read_of_a_pipeline_goes_there() {
 #[test]
 fn a_light_read_goes_there_while_the_primarys_pool_is_busy() {
     let scene = Scene::new();
-    let (mut client, light) = (scene.reader(), format!("SELECT {SERVER}"));
-    eventually("a run of light reads on the primary", || (0..10).all(|_| client.sql(&light) == "primary"));
+    let (mut client, mut light) = (scene.reader(), format!("SELECT {SERVER}"));
+    // A new shape counts as light.
+    let before = scene.world.counter("primary_reads.light");
+    assert_eq!(client.sql(&light), "primary");
+    assert_eq!(scene.world.counter("primary_reads.light"), before + 1);
     eventually("a light read on the replica", || {
         let crowd = scene.world.crowd("SELECT 1");
+        light += ", 1";
         client.send(&[query(&light)]);
         let early = client.reply_within(Duration::from_millis(300));
         drop(crowd);
-        early.unwrap_or_else(|| client.reply()).value() == "replica"
+        early.unwrap_or_else(|| client.reply()).rows()[0][0] == "replica"
     });
 }
 

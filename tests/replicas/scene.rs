@@ -108,12 +108,15 @@ impl Scene {
         locker.sql("BEGIN; LOCK gate");
         // A commit flushes the lock's record.
         self.world.observe("CREATE TABLE flushed ()");
-        let mut standby = self.replicas[0].admin();
         let locks = "SELECT count(*) > 0 FROM pg_locks WHERE mode = 'AccessExclusiveLock' AND granted";
-        eventually_eq("the standby's lock", "t", || standby.sql(locks));
+        self.replicas
+            .iter()
+            .for_each(|standby| eventually_eq("the standby's lock", "t", || standby.admin().sql(locks)));
         eventually("a read that waits on the standby", || {
             client.send(&[query(&read)]);
-            eventually("a read that waits", || blocked_on(&self.primary) + blocked_on(&self.replicas[0]) == 1);
+            eventually("a read that waits", || {
+                self.replicas.iter().chain([&self.primary]).any(|it| blocked_on(it) == 1)
+            });
             let is_there = blocked_on(&self.replicas[0]) == 1;
             if !is_there {
                 client.cancel();

@@ -242,7 +242,7 @@ fn reads_of_a_backends_own_state() {
         "SELECT pg_is_in_recovery()",
         "TABLE knobs",
     ];
-    assert_trait(hints, Traits::READS_SERVER, &with, &["TABLE pg_class", "SELECT now(), current_setting('app.x')"]);
+    assert_trait(hints, Traits::READS_SERVER, &with, &["TABLE pg_type", "SELECT now(), current_setting('app.x')"]);
 }
 
 #[test]

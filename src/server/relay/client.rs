@@ -167,7 +167,7 @@ impl<H: Host> Client<H> {
     pub fn can_move(&self) -> bool {
         let is_settled = self.phase == Phase::Idle && !self.has_ended() && !self.socket.is_blocked();
         // Another process would run a request that may have had its last chance.
-        let is_settled = is_settled && self.attempt != Attempt::Last;
+        let is_settled = is_settled && self.attempt < Attempt::OnPrimary;
         is_settled && self.upload.is_none() && self.unread().len() < READ_AHEAD && self.session.can_be_saved()
     }
 

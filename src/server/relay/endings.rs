@@ -236,6 +236,7 @@ impl<H: Host> Relay<H> {
                 self.take_back(client, backend);
                 self.drop_server(backend, reason, is_orphan, Some(Interrupted { client, how, error }));
                 self.table.clients[client].detach(self.table.now);
+                self.bring_home(client);
                 let want = self.table.want(client, None);
                 self.enqueue(client, Some(Want { ride: None, ..want }));
                 return self.scheduler.defer(client);
@@ -252,7 +253,9 @@ impl<H: Host> Relay<H> {
     fn retrieval(&self, backend: BackendKey, loss: &Loss) -> Retrieval {
         let server = &self.table.servers[backend];
         let (core, rerun) = (server.core(), &server.rerun);
+        let is_terminated = matches!(loss, Loss::Fatal(error) if error.code() == SqlState::ADMIN_SHUTDOWN);
         match rerun.grounds() {
+            Some(Grounds::ReadOnReplica) if is_terminated && !rerun.is_cancelled() => {}
             Some(Grounds::ReadOnReplica) => return Retrieval::AtOnce,
             // A newer catalog may have judged it otherwise when it was sent.
             Some(Grounds::Read)
@@ -265,9 +268,7 @@ impl<H: Host> Relay<H> {
             _ => return Retrieval::None,
         }
         match loss {
-            Loss::Fatal(error) if error.code() == SqlState::ADMIN_SHUTDOWN => {
-                Retrieval::After(Interruption::Terminated)
-            }
+            _ if is_terminated => Retrieval::After(Interruption::Terminated),
             Loss::Closed(_) | Loss::Silent(_) => Retrieval::After(Interruption::Cut),
             Loss::Retired(_) => Retrieval::AtOnce,
             Loss::Fatal(_) | Loss::Fault(_) => Retrieval::None,
@@ -295,7 +296,7 @@ impl<H: Host> Relay<H> {
     /// The host's word on a read that was [interrupted](Interrupted).
     pub fn rerun(&mut self, Interrupted { client, error, .. }: Interrupted, may_run: bool) {
         let is_deferred = self.scheduler.waiting(client).is_some_and(|waiting| waiting.stage == Stage::Deferred);
-        match self.table.clients.get(client).filter(|it| is_deferred && it.attempt() == Attempt::Last) {
+        match self.table.clients.get(client).filter(|it| is_deferred && it.attempt() >= Attempt::OnPrimary) {
             Some(waiting) if may_run => {
                 self.table.pools[waiting.pool()].stats.add(Count::Reruns, 1);
                 self.scheduler.resume(client);

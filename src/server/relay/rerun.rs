@@ -2,9 +2,9 @@
 //!
 //! | request | runs again after |
 //! |---|---|
-//! | a proven read on a replica | any error but a cancel, or the loss of the backend: the primary then gives its own answer |
+//! | a proven read on a replica | any error but a cancel, or any loss of the backend but by an administrator |
 //! | a proven read on the primary | a clean shutdown or a lost link, once the host has ruled out a crash and an administrator |
-//! | a lone statement in a transaction of its own | being refused by a primary that has turned read-only |
+//! | a lone write in a transaction of its own | being refused, before it has begun, by a primary that has turned read-only |
 //!
 //! Postgres sends the start of an answer together with the error that ends it. So the start is taken back out of the
 //! client's buffer, and held until the answer has ended or has grown long. An answer that comes in one piece is not copied.
@@ -24,12 +24,12 @@ const HELD_ON_REPLICA: usize = 64 << 10;
 pub enum Grounds {
     Read,
     ReadOnReplica,
-    /// A read-only server will have let it do nothing.
+    /// A read-only server refuses it before it has begun.
     Write,
 }
 
 /// What has become of a client's next request so far.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Attempt {
     #[default]
     First,
@@ -128,14 +128,16 @@ impl Rerun {
             return false;
         };
         let answer = &out[start..];
-        let error = || first_code(answer, ERROR);
+        let error = || first(answer, ERROR);
         let keeps = match grounds {
             Grounds::Read => answer.len() < HELD_ON_PRIMARY,
-            Grounds::ReadOnReplica if has_ended => error().is_some_and(|code| code != SqlState::QUERY_CANCELED),
+            Grounds::ReadOnReplica if has_ended => {
+                error().is_some_and(|error| error.code() != SqlState::QUERY_CANCELED)
+            }
             Grounds::ReadOnReplica => answer.len() < HELD_ON_REPLICA,
             // Its notices may report progress, so they are not held.
             Grounds::Write if answer.is_empty() => !has_ended,
-            Grounds::Write => error() == Some(SqlState::READ_ONLY_TRANSACTION) && (!has_ended || is_demoted()),
+            Grounds::Write => error().is_some_and(is_refusal) && (!has_ended || is_demoted()),
         };
         if keeps && !(has_ended && self.is_cancelled) {
             self.grounds = Some(grounds);
@@ -146,10 +148,15 @@ impl Rerun {
 
     /// Whether the server has warned that it is going down without a checkpoint.
     pub fn has_heard_of_crash(&self) -> bool {
-        first_code(&self.held, NOTICE).is_some_and(|code| code.0.starts_with(b"57P"))
+        first(&self.held, NOTICE).is_some_and(|notice| notice.code().0.starts_with(b"57P"))
     }
 }
 
-fn first_code(answer: &[u8], wanted: Tag) -> Option<SqlState> {
-    frames(answer).find(|(tag, _)| *tag == wanted).map(|(_, body)| PgError::read(body).code())
+/// An error with a context comes from a function, which may have acted outside the transaction before it, as through dblink.
+fn is_refusal(error: PgError) -> bool {
+    error.code() == SqlState::READ_ONLY_TRANSACTION && error.field(b'W').is_none()
+}
+
+fn first(answer: &[u8], wanted: Tag) -> Option<PgError> {
+    frames(answer).find(|(tag, _)| *tag == wanted).map(|(_, body)| PgError::read(body))
 }

@@ -12,6 +12,7 @@ use super::terms::Terms;
 use crate::pool::PoolKey;
 use crate::server::{ClientId, Count, Stats};
 use crate::session::{Backend, Heard, Pins, Recipient};
+use crate::sql::starts_with_write;
 use crate::upstream::ServerId;
 use crate::wire::{PgError, Sink};
 
@@ -293,7 +294,9 @@ impl<H: Host> Server<H> {
         let is_on = |name: &str| self.core.reported().get(name) == Some(b"on");
         let is_demoted = || {
             let is_read_only = is_on("default_transaction_read_only") && !session.sets_read_only(&self.terms.rules);
-            (is_read_only || is_on("in_hot_standby")) && self.core.possible_pins().is_empty()
+            (is_read_only || is_on("in_hot_standby"))
+                && self.core.possible_pins().is_empty()
+                && starts_with_write(self.core.statement())
         };
         self.rerun.review((sink.buffer(), start), received, is_demoted)
     }

@@ -94,9 +94,9 @@ impl Errands {
 
     /// Finds out whether a read may run again, now that its backend is lost.
     pub fn inquire(&self, pool: Arc<Pool>, backend: &ServerInfo, read: Interrupted) {
-        let (server, crashes) = (backend.identity.server, backend.crashes);
+        let (identity, crashes) = (Arc::clone(&backend.identity), backend.crashes);
         self.run(self.worker, async move {
-            let may_run = pool.upstream().may_rerun(server, crashes, read.how).await;
+            let may_run = pool.upstream().may_rerun(&identity, crashes, read.how).await;
             Message::Rerun(read, may_run)
         });
     }

@@ -10,6 +10,7 @@ use super::pools::Pools;
 use super::reading::{Detour, Reading};
 use crate::pool::{ClientKey, PoolKey, Stage};
 use crate::server::relay::{Attempt, Candidate, Loss};
+use crate::server::replicas::Work;
 use crate::server::{ReplicaSet, Shared, Stay, errors};
 use crate::session::Pins;
 use crate::upstream::Verdict;
@@ -19,6 +20,8 @@ const PATIENCE: Duration = Duration::from_millis(5);
 const MAX_PATIENCE: Duration = Duration::from_millis(50);
 /// A read that has waited this long for a replica's backend goes to the primary.
 const QUEUE_LIMIT: Duration = Duration::from_secs(1);
+/// So does one that is this overdue, on a replica that lags by as much.
+const STUCK_AFTER: Duration = Duration::from_secs(1);
 /// For this long after a failed dial, a replica gets only the reads that it has free backends for.
 const DIAL_PAUSE: Duration = Duration::from_secs(1);
 
@@ -192,12 +195,9 @@ pub fn fail_dial(relay: &mut Relay, pool: PoolKey) {
     waiters.into_iter().for_each(|client| relay.stay(client, Stay::Unavailable));
 }
 
-/// Takes reads back from a replica that is down, or has no backend for them.
+/// Takes reads back from a replica that is down, has no backend for them, or has stopped replaying.
 fn rescue(relay: &mut Relay, pool: PoolKey) {
-    let is_down = |relay: &Relay, key| {
-        let detour = relay.client(key).and_then(|client| client.info.reading.as_ref()?.detour.as_ref());
-        detour.is_some_and(|detour| detour.work.set.progress.is_down(detour.work.replica))
-    };
+    let is_down = |relay: &Relay, key| work_of(relay, key).is_some_and(|work| work.set.progress.is_down(work.replica));
     for waiting in relay.scheduler().waiters(pool).copied().collect::<Vec<_>>() {
         if relay.now() >= waiting.since + QUEUE_LIMIT || is_down(relay, waiting.client) {
             relay.stay(waiting.client, Stay::Unavailable);
@@ -207,8 +207,20 @@ fn rescue(relay: &mut Relay, pool: PoolKey) {
         let (Some((client, _)), Some(server)) = (relay.client_of(backend), relay.server(backend)) else { continue };
         if server.can_rerun() && is_down(relay, client) {
             relay.lose_server(backend, Loss::Closed("the replica does not answer"));
+        } else if server.can_rerun() && server.attached_at().is_some_and(|since| is_stuck(relay, client, since)) {
+            relay.lose_server(backend, Loss::Closed("the replica has stopped replaying"));
         } else if server.core().is_at_rest() && server.core().pins() != Pins::empty() {
             relay.end_client(client, errors::state_on_replica());
         }
     }
+}
+
+/// Whether a read that began then may be waiting for a table lock whose release its replica has yet to replay.
+fn is_stuck(relay: &Relay, key: ClientKey, since: Instant) -> bool {
+    let overdue = work_of(relay, key).filter(|work| relay.now() >= since + STUCK_AFTER + 4 * work.cost());
+    overdue.is_some_and(|work| work.set.progress.status(work.replica).lag.is_some_and(|(lag, _)| lag >= STUCK_AFTER))
+}
+
+fn work_of(relay: &Relay, key: ClientKey) -> Option<&Work> {
+    Some(&relay.client(key)?.info.reading.as_ref()?.detour.as_ref()?.work)
 }

@@ -169,7 +169,7 @@ impl Watcher {
             return Err(refusal("the database is paused, or needed empty"));
         }
         loop {
-            let mut connection = access.dedicated(Spare::Wal, Urgency::Optional, 3 * INTERVAL).await?;
+            let mut connection = access.dedicated((Spare::Wal, None), Urgency::Optional, 3 * INTERVAL).await?;
             let identity = &connection.identity;
             if !connection.keeps_backend() {
                 return Err(PgError::new(SqlState::FEATURE_NOT_SUPPORTED, "it is behind a transaction pooler"));
