@@ -253,8 +253,9 @@ impl Role {
     }
 
     /// A connection to the role's own pool, whose backends then do pgpin's work between their clients' transactions.
+    /// The pool of a replica lends none, as it runs nothing but reads that have been cleared for it.
     pub async fn borrow(&self) -> Option<Result<Connection, PgError>> {
-        let probe = self.profiles.probe().filter(|_| self.has_backends())?;
+        let probe = self.profiles.probe().filter(|_| self.has_backends() && !self.target().is_replica())?;
         let (ours, theirs) = std::os::unix::net::UnixStream::pair().ok()?;
         [&ours, &theirs].iter().try_for_each(|end| end.set_nonblocking(true)).ok()?;
         let identity = Identity::new(&self.target(), 0, &Address::unix("a borrowed backend".into()));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use crate::scene::{self, ROWS, SERVER, Scene, count, expect_only_primary, read_until_on};
 use crate::support::message::{bind, close_portal, describe_statement, execute, extended, parse, query, run, sync};
+use crate::support::world::WorldBuilder;
 use crate::support::{Authority, Cluster, Pgpin, eventually, eventually_eq};
 
 #[test]
@@ -180,6 +181,20 @@ fn the_pool_size_holds_on_each_server_and_a_cap_over_all() {
         }
     });
     assert!(sessions(&scene.primary, "true") + sessions(&scene.replicas[0], "true") <= 7);
+}
+
+#[test]
+fn a_cap_that_leaves_no_room_for_the_replicas_control_connection_holds_nobody_up() {
+    let adjust = |builder: WorldBuilder| builder.database("max_backends = 5").top("threads = 2").timeout("lease", "6s");
+    let scene = Scene::with(&["replica"], adjust);
+    // The reader is on the second worker, and pgpin's own chores are on the first.
+    let (mut other, mut client) = (scene.world.connect(), scene.reader());
+    eventually("a chore with no connection", || {
+        assert_eq!(count(&mut client).1, ROWS);
+        scene.world.pgpin().log().contains("the control connection failed")
+    });
+    assert_eq!(other.sql("SELECT 1"), "1");
+    read_until_on("replica", &mut client, ROWS);
 }
 
 #[test]

@@ -163,6 +163,7 @@ impl<H: Host> Relay<H> {
     /// The last word on whether a request may run on a replica's backend. If not, nothing of the client's is sent there.
     fn admit_to_replica(&mut self, key: ClientKey, backend: BackendKey, request: &Request) -> bool {
         let pool = self.table.servers[backend].pool();
+        assert!(self.scheduler.home(pool).is_some(), "a client comes to a replica from a pool that it can go back to");
         self.table.observe_catalog(pool);
         let want = self.table.want(key, request.want);
         let (client, server) = (&mut self.table.clients[key], &mut self.table.servers[backend]);
