@@ -5,6 +5,7 @@ pub mod support;
 
 mod connection;
 mod contender;
+mod drivers;
 mod load;
 mod reports;
 mod stage;

@@ -10,6 +10,11 @@ pub const SCHEMA: &str = "
     CREATE UNLOGGED TABLE accounts AS
         SELECT id, 1 AS branch, 0 AS balance, ''::char(84) AS filler FROM generate_series(0, 99999) AS id;
     ALTER TABLE accounts ADD PRIMARY KEY (id);
+    CREATE UNLOGGED TABLE tellers AS SELECT id, 0::bigint AS balance FROM generate_series(0, 499) AS id;
+    CREATE UNLOGGED TABLE branches AS SELECT id, 0::bigint AS balance FROM generate_series(0, 49) AS id;
+    ALTER TABLE tellers ADD PRIMARY KEY (id);
+    ALTER TABLE branches ADD PRIMARY KEY (id);
+    CREATE UNLOGGED TABLE history (teller int, branch int, account int, delta int, at timestamp);
     CREATE UNLOGGED TABLE lines AS SELECT repeat('x', 1023) AS line FROM generate_series(1, 1024);
     CREATE FUNCTION take(key bigint) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN pg_try_advisory_lock(key); END';
     CREATE FUNCTION give(key bigint) RETURNS boolean LANGUAGE plpgsql AS 'BEGIN RETURN pg_advisory_unlock(key); END';
@@ -70,7 +75,7 @@ pub enum Traffic {
 pub type Unit = Vec<Vec<u8>>;
 
 pub fn all() -> Vec<Workload> {
-    [core(), width(), capacity(), scale()].into_iter().flatten().collect()
+    [core(), crate::drivers::all(), width(), capacity(), scale()].into_iter().flatten().collect()
 }
 
 fn core() -> Vec<Workload> {
@@ -213,7 +218,7 @@ fn scale() -> Vec<Workload> {
     ]
 }
 
-fn steady(name: &'static str, about: &'static str, variants: usize, unit: fn(usize) -> Unit) -> Workload {
+pub fn steady(name: &'static str, about: &'static str, variants: usize, unit: fn(usize) -> Unit) -> Workload {
     Workload {
         name,
         about,
@@ -258,7 +263,7 @@ fn connections(name: &'static str, about: &'static str) -> Workload {
 }
 
 /// Spreads consecutive numbers over the table.
-fn account(n: usize) -> usize {
+pub fn account(n: usize) -> usize {
     n * 7919 % 100_000
 }
 

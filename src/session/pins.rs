@@ -306,7 +306,12 @@ impl Holdings {
     }
 
     #[inline]
+    /// The kinds in a state that passes the test, which an absent one does not.
+    #[inline]
     fn select(&self, is_chosen: impl Fn(State) -> bool) -> Pins {
+        if self.states.map(|state| state as u8) == [State::Absent as u8; KINDS.len()] {
+            return Pins::empty();
+        }
         let kinds = self.states.iter().zip(&KINDS);
         kinds.fold(Pins::empty(), |pins, (&state, &(pin, ..))| if is_chosen(state) { pins | pin } else { pins })
     }

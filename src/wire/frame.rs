@@ -119,8 +119,10 @@ impl<'a> Fields<'a> {
     }
 
     /// A NUL-terminated string, without the NUL.
+    #[inline]
     pub fn str(&mut self) -> Result<&'a [u8], Malformed> {
-        let len = memchr::memchr(0, self.0).ok_or(Malformed)?;
+        // Most names of statements and portals are empty.
+        let len = if let [0, ..] = self.0 { 0 } else { memchr::memchr(0, self.0).ok_or(Malformed)? };
         Ok(&self.take(len + 1)?[..len])
     }
 

@@ -9,7 +9,7 @@ use super::{Fields, Malformed, put_str};
 /// Names and values, immutable and cheap to clone and compare. Names match in any case, as in Postgres.
 #[derive(Clone, Default)]
 pub struct Params(
-    /// NUL-terminated names and values in turn, sorted by name.
+    /// Names and values in turn, each behind its length, sorted by name.
     Arc<[u8]>,
 );
 
@@ -24,7 +24,10 @@ impl Params {
     }
 
     pub fn put(&self, out: &mut Vec<u8>) {
-        out.extend_from_slice(&self.filtered(|name| !name.is_empty()).0);
+        for (name, value) in self.iter().filter(|(name, _)| !name.is_empty()) {
+            put_str(out, name);
+            put_str(out, value);
+        }
         out.push(0);
     }
 
@@ -33,8 +36,14 @@ impl Params {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], &[u8])> + Clone {
-        let mut fields = Fields(&self.0);
-        std::iter::from_fn(move || Some((fields.str().ok()?, fields.str().ok()?)))
+        let mut rest = &*self.0;
+        let mut take = move || {
+            let (len, after) = rest.split_first_chunk()?;
+            let text;
+            (text, rest) = after.split_at_checked(u32::from_ne_bytes(*len) as usize)?;
+            Some(text)
+        };
+        std::iter::from_fn(move || Some((take()?, take()?)))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -84,7 +93,9 @@ impl<N: AsRef<[u8]>, V: AsRef<[u8]>> FromIterator<(N, V)> for Params {
         pairs.dedup_by(|a, b| a.0.as_ref().eq_ignore_ascii_case(b.0.as_ref()));
         let mut bytes = Vec::new();
         for text in pairs.iter().flat_map(|(name, value)| [name.as_ref(), value.as_ref()]) {
-            put_str(&mut bytes, &text[..memchr::memchr(0, text).unwrap_or(text.len())]);
+            let text = &text[..memchr::memchr(0, text).unwrap_or(text.len())];
+            bytes.extend((text.len() as u32).to_ne_bytes());
+            bytes.extend(text);
         }
         if bytes.is_empty() { Self::default() } else { Self(bytes.into()) }
     }

@@ -29,7 +29,11 @@ fn it_is_answered_early_in_every_form_and_then_sent() {
     let world = World::builder(1).schema(TABLE).link().start();
     let mut client = world.connect();
     client.ask(&[parse("end", "END"), sync()]).ok();
-    let endings = [vec![query("COMMIT")], vec![extended("rollback work", &[]), sync()], vec![run("end", &[]), sync()]];
+    let endings = [
+        vec![query("COMMIT")],
+        vec![extended("rollback work", &[]), sync()],
+        vec![bind("", "end", &[]), execute("", 1), sync()],
+    ];
     let transactions: [&[&str]; 3] = [
         &["BEGIN", "TABLE t"],
         &["BEGIN ISOLATION LEVEL REPEATABLE READ", "SAVEPOINT s", "TABLE t", "RELEASE s"],

@@ -107,6 +107,9 @@ impl Scheduler {
         if let Some(outcome) = self.review_blocked(backend, sessions) {
             return outcome;
         }
+        if !sessions.backend(backend).is_drained() && !sessions.has_input(client) {
+            return None;
+        }
         let shard = &mut self.shards[pool];
         let is_retired = self.members[backend].is_retired();
         let is_needed_for_catalog = is_contended && shard.capacity.own_waiters.get() > 0;

@@ -133,8 +133,10 @@ impl Engine {
             self.settle(Reach::Prompt);
         }
         self.ready.take(cx.waker(), ready);
-        for peer in ready.drain(..) {
-            self.relay.set_time(Instant::now());
+        for (position, peer) in ready.drain(..).enumerate() {
+            if position > 0 {
+                self.relay.set_time(Instant::now());
+            }
             self.serve(peer);
         }
         if self.router.deadline().is_some_and(|due| self.relay.now() >= due) {
