@@ -305,7 +305,6 @@ impl Holdings {
         *self = Self { lasting: self.lasting - Pins::SETTING, ..Self::default() };
     }
 
-    #[inline]
     /// The kinds in a state that passes the test, which an absent one does not.
     #[inline]
     fn select(&self, is_chosen: impl Fn(State) -> bool) -> Pins {
