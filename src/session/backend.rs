@@ -156,7 +156,7 @@ impl Backend {
             && self.settings.serves(&session.settings)
             && self.defaults == *session.settings.defaults()
             && !session.has_moved()
-            && !session.has_unwanted()
+            && (session.need().is_none() || !session.has_unwanted())
             && !self.marks.is_unfit(session.need().unwrap_or(&Need::default()), observer)
             && session.need().is_none_or(is_met)
     }

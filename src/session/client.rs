@@ -381,8 +381,13 @@ impl Session {
         rare.unwanted.iter().find(|name| memory.observes.covers(name)).map_or(Ok(()), |name| Err(outdated(name)))
     }
 
+    pub(super) fn is_unsure_of(&self, name: &[u8]) -> bool {
+        self.rare.as_ref().is_some_and(|rare| rare.marks.is_unsure(name))
+    }
+
+    /// Whether there are custom settings that it must not be allowed to observe.
     pub(super) fn has_unwanted(&self) -> bool {
-        self.rare.as_ref().is_some_and(|rare| !rare.unwanted.is_empty())
+        self.rare.as_ref().is_some_and(|rare| !rare.unwanted.is_empty() || !rare.marks.unsure().is_empty())
     }
 
     pub(super) fn ddl_names(&self) -> impl Iterator<Item = &[u8]> {

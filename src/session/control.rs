@@ -19,7 +19,7 @@ const MAX_TEXT: usize = 256;
 pub(super) struct Answered<T> {
     pub control: T,
     pub len: usize,
-    /// It was a batch of the extended protocol, and ran in the unnamed portal.
+    /// It was a batch of the extended protocol, and has left the unnamed portal open.
     pub has_portal: bool,
 }
 
@@ -67,17 +67,22 @@ pub(super) fn answer<T>(
         let statement = Statement::new(body, parse, analysis, &session.settings, true, env.known);
         session.statements.insert(Arc::new(statement));
     }
+    let mut has_portal = true;
     for (tag, _) in frames(batch) {
         match tag {
             frontend::PARSE => put_frame(out, backend::PARSE_COMPLETE, |_| {}),
             frontend::BIND => put_frame(out, backend::BIND_COMPLETE, |_| {}),
             frontend::DESCRIBE => put_frame(out, backend::NO_DATA, |_| {}),
             frontend::EXECUTE => backend::put_command_complete(out, command),
+            frontend::CLOSE => {
+                put_frame(out, backend::CLOSE_COMPLETE, |_| {});
+                has_portal = false;
+            }
             _ => {}
         }
     }
     if let Some(statement) = session.statements.get(bind.statement) {
         count_answered(statement.kind(), &Outcome::default(), &session.settings, env);
     }
-    Some(Answered { control, len: batch.len(), has_portal: true })
+    Some(Answered { control, len: batch.len(), has_portal })
 }

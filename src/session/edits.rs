@@ -108,11 +108,8 @@ impl<'a, 'w> Editor<'a, 'w> {
             }
             return self.insert(at, behind, chores);
         }
-        // A plain statement of the protocol cannot tell that it shares its transaction. A `SET LOCAL` would not warn.
-        let is_plain = self.intent.bind.is_some()
-            && hints.first == Verb::Other
-            && hints.head == Head::Other
-            && !hints.traits.contains(Traits::ONLY_SETS);
+        // A plain statement of the protocol cannot tell that it shares its transaction.
+        let is_plain = self.intent.bind.is_some() && hints.first == Verb::Other && hints.head == Head::Other;
         self.needs_commit |= is_at_boundary && (must_join || !is_plain || hints.details.is_some());
         for (chore, sql) in chores {
             match chore {
@@ -122,6 +119,21 @@ impl<'a, 'w> Editor<'a, 'w> {
             }
             self.writer.pipeline.note_chore(chore);
         }
+    }
+
+    /// Runs chores behind the statement and in its transaction, if it could not tell.
+    pub fn follow_with(&mut self, chores: Vec<(Chore, String)>) {
+        let Intent { hints, text, bind, .. } = self.intent;
+        let is_plain = hints.head == Head::Other || (hints.head == Head::Routine && self.writer.pipeline.is_enclosed());
+        if !is_plain || !hints.lone || self.run.copies_in || text.is_empty() {
+            return;
+        }
+        if bind.is_some() {
+            return self.run.watch().sequel = chores;
+        }
+        self.edits.push((0, Edit::Defer));
+        // The text may end in a comment.
+        self.insert(text.len(), 1, chores.into_iter().map(|(chore, sql)| (chore, format!("\n;{sql}"))).collect());
     }
 
     /// The statement signals a client of this role.

@@ -65,6 +65,13 @@ pub(super) fn foreign_mark(what: impl std::fmt::Display) -> PgError {
         .hint("Retry the transaction: it will get another backend. A session that holds a lock must release it first.")
 }
 
+pub(super) fn unsure_name(name: &[u8]) -> PgError {
+    let name = name.escape_ascii();
+    PgError::new(SqlState::SERIALIZATION_FAILURE, format_args!("cannot tell whether \"{name}\" is empty or unset"))
+        .detail("An earlier statement may have made the setting and left it empty. It counts as unset from now on.")
+        .hint("Retry the transaction.")
+}
+
 pub(super) fn early_reset(name: &[u8]) -> PgError {
     let name = name.escape_ascii();
     PgError::new(SqlState::FEATURE_NOT_SUPPORTED, format_args!("cannot reset \"{name}\" inside a function or a block"))

@@ -106,7 +106,7 @@ impl<'a> Intent<'a> {
         (name, is_local)
     }
 
-    /// The setting that a call of `set_config` may reset for the session.
+    /// The setting that a call of `set_config` may reset.
     fn reset_by(&self, setting: &'a BoundSetting) -> Option<&'a [u8]> {
         let value = match setting.value {
             NewValue::Param(number) => match self.argument(number) {
@@ -117,7 +117,7 @@ impl<'a> Intent<'a> {
             value => value,
         };
         let (name, is_local) = self.resolve(setting);
-        name.filter(|name| !is_local && value.may_reset(name))
+        name.filter(|name| if is_local { value == NewValue::Null } else { value.may_reset(name) })
     }
 
     /// The settings that it may reset where no statement can be put behind the reset.
@@ -157,6 +157,7 @@ impl<'a> Intent<'a> {
     /// The value that it gives a setting by a call of `set_config` whose name is a parameter, if there is just one.
     pub fn bound_value(&self, name: &[u8]) -> Option<&'a [u8]> {
         let settings = self.hints.details.iter().flat_map(|details| &details.bound_settings);
+        let settings = settings.filter(|it| !matches!((&it.name, it.local), (Operand::Value(_), Operand::Value(true))));
         let mut calls =
             settings.filter(|it| self.string(&it.name).is_none_or(|bound| bound.eq_ignore_ascii_case(name)));
         match (calls.next()?.value, calls.next()) {
@@ -186,6 +187,14 @@ impl<'a> Intent<'a> {
         self.has(Traits::WRITES_UNLOGGED | Traits::SETS_SYNCHRONOUS_COMMIT | unseen)
             || self.effects.intersects(Effects::DDL | Effects::UNKNOWN)
             || settings.value(b"synchronous_commit", &rules.base).map_or(rules.async_commit, |it| !is_synchronous(it))
+    }
+
+    /// Its shape, if it may make custom settings under known names. Dynamic SQL is merely suspected of every name.
+    #[inline]
+    pub fn setter(&self) -> Option<u32> {
+        let defines = self.hints.memory.as_ref().is_some_and(|memory| !memory.defines.is_empty());
+        (defines && !self.effects.contains(Effects::SET_ANY) && !self.has(Traits::IN_DOUBT))
+            .then_some(self.hints.shape as u32)
     }
 
     pub fn lock_call(&self) -> Option<&'a LockCall> {

@@ -110,6 +110,16 @@ impl Lessons {
         });
     }
 
+    /// Whether statements of this shape, which may make this custom setting, have always left it with a value.
+    pub fn setter(&self, shape: u32, name: &[u8]) -> Opening {
+        self.opening(FixedState::default().hash_one((shape, name)) as u32)
+    }
+
+    pub fn learn_setter(&self, shape: u32, name: &[u8], has_value: bool) {
+        let sequel = if has_value { Sequel::Defined } else { Sequel::Observed };
+        self.learn_opening(FixedState::default().hash_one((shape, name)) as u32, sequel);
+    }
+
     /// How long to wait for a `lastval` or a `currval` after a statement of this shape, if one may come at all.
     pub fn linger(&self, shape: u32) -> Option<Duration> {
         let misses = self.sequence_misses.get(shape);

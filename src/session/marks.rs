@@ -33,6 +33,8 @@ pub(super) struct OwnMarks {
     owner: Owner,
     /// Sorted.
     names: Vec<Box<[u8]>>,
+    /// It has run something that may have made these, on a backend that had them already.
+    unsure: Vec<Box<[u8]>>,
     /// It has run something that makes settings under computed names.
     computes_names: bool,
     libraries: Vec<Library>,
@@ -47,12 +49,33 @@ enum Owner {
 
 impl Default for OwnMarks {
     fn default() -> Self {
-        Self { owner: Owner::Client(rand::random()), names: Vec::new(), computes_names: false, libraries: Vec::new() }
+        let (names, unsure) = Default::default();
+        Self { owner: Owner::Client(rand::random()), names, unsure, computes_names: false, libraries: Vec::new() }
     }
 }
 
 impl OwnMarks {
+    pub fn doubt(&mut self, name: &[u8]) {
+        if !self.is_unsure(name) && self.unsure.len() < MAX_NAMES {
+            self.unsure.push(name.into());
+        }
+    }
+
+    pub fn unsure(&self) -> &[Box<[u8]>] {
+        &self.unsure
+    }
+
+    pub fn is_unsure(&self, name: &[u8]) -> bool {
+        self.unsure.iter().any(|unsure| **unsure == *name)
+    }
+
+    /// The client is told that the setting counts as never made.
+    pub fn disclaim(&mut self, name: &[u8]) {
+        self.unsure.retain(|unsure| **unsure != *name);
+    }
+
     pub fn define(&mut self, name: &[u8]) {
+        self.disclaim(name);
         if let (Err(at), ..MAX_NAMES) = (self.find(name), self.names.len()) {
             self.names.insert(at, name.into());
         }
@@ -70,7 +93,7 @@ impl OwnMarks {
 
     /// Its names, whether it computes others, and its libraries.
     pub fn parts(&self) -> (&[Box<[u8]>], bool, &[Library]) {
-        let Self { owner: _, names, computes_names, libraries } = self;
+        let Self { owner: _, unsure: _, names, computes_names, libraries } = self;
         (names, *computes_names, libraries)
     }
 
@@ -89,6 +112,8 @@ pub(super) struct Need {
     pub memory: Option<Arc<Memory>>,
     pub traits: Traits,
     sizes_buffers: bool,
+    /// Its shape, if it reaches code that may make custom settings under known names.
+    setter: Option<u32>,
     outlook: Outlook,
 }
 
@@ -123,7 +148,7 @@ impl Need {
             Outlook::Nothing
         };
         let sizes_buffers = intent.effects.contains(Effects::SIZES_BUFFERS);
-        Self { memory: intent.memory(), traits: intent.traits, sizes_buffers, outlook }
+        Self { memory: intent.memory(), traits: intent.traits, sizes_buffers, setter: intent.setter(), outlook }
     }
 
     pub fn for_whole_session(self) -> Self {
@@ -255,6 +280,7 @@ impl Marks {
         };
         let is_observed = |memory: &Arc<Memory>| {
             !self.foreign_names(memory, observer).is_empty()
+                || need.setter.is_some_and(|shape| self.would_hide(memory, shape, observer))
                 || self.objection(memory, need.traits, observer).is_some()
                 || memory.observes.names.iter().any(|name| self.is_of_foreign_library(name, observer))
         };
@@ -329,6 +355,36 @@ impl Marks {
             }
         }
         chores
+    }
+
+    /// The custom settings that a statement may make, and of which nothing could tell afterwards whether it did.
+    pub fn hidden<'a>(&'a self, memory: &'a Memory, observer: Observer<'a>) -> impl Iterator<Item = &'a [u8]> {
+        memory.defines.names.iter().map(|name| &**name).filter(move |name| self.is_foreign(name, observer))
+    }
+
+    /// The statements that find, behind one of this shape, which of the settings that it may make have a value.
+    pub fn probes(
+        &self,
+        memory: &Memory,
+        shape: u32,
+        observer: Observer<'_>,
+        lessons: &Lessons,
+    ) -> Vec<(Chore, String)> {
+        let is_needed = |name: &[u8]| {
+            let is_untried = || !self.is_own(name, observer) && lessons.setter(shape, name) == Opening::Unknown;
+            !memory.surely_defines.covers(name) && (self.is_foreign(name, observer) || is_untried())
+        };
+        let probes = memory.defines.names.iter().filter(|name| is_needed(name)).map(|name| {
+            let value = format!("pg_catalog.current_setting({}, true)", text_sql(name));
+            (Chore::Probe(name.clone(), shape), format!("SELECT WHERE {value} OPERATOR(pg_catalog.<>) ''"))
+        });
+        probes.collect()
+    }
+
+    /// A setting that the statement can observe, and that would read as unset here though the client may have made it.
+    pub fn unsure_name(&self, memory: &Memory, observer: Observer<'_>) -> Option<Box<[u8]>> {
+        let is_missed = |name: &[u8]| !self.is_foreign(name, observer) && !self.is_own(name, observer);
+        observer.own?.unsure.iter().find(|name| memory.observes.covers(name) && is_missed(name)).cloned()
     }
 
     /// The client cannot move after the statement of this shape, until [`learn`](Self::learn) is called.
@@ -469,6 +525,16 @@ impl Marks {
             lessons.note_mark();
             self.lessons = Some(Arc::clone(lessons));
         }
+    }
+
+    /// Whether a statement of this shape may make a setting that matters, and leave no value to prove it by.
+    fn would_hide(&self, memory: &Memory, shape: u32, observer: Observer<'_>) -> bool {
+        let Some(lessons) = &self.lessons else { return false };
+        self.hidden(memory, observer).any(|name| {
+            !memory.surely_defines.covers(name)
+                && is_observed(name, observer.catalog, lessons)
+                && lessons.setter(shape, name) != Opening::Trusted
+        })
     }
 
     /// Whether the setting would exist on a connection of the client's own.

@@ -31,6 +31,8 @@ pub(super) struct Occupancy {
     pub holdings: Holdings,
     pub changes: Changes,
     pub timers: Timers,
+    /// A statement has named the idle timers, so what it left to be run later may read them.
+    pub may_read_timers: bool,
     pub listening: Listening,
     pub portals: Portals,
     pub unresolved: Unresolved,

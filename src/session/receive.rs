@@ -375,6 +375,12 @@ impl Backend {
     fn hear_chore(&mut self, chore: &Chore, tag: &[u8], peers: &mut Peers<'_, '_>) {
         match chore {
             Chore::Define(name) => self.marks.confirm(name, peers.env.known.lessons()),
+            Chore::Probe(name, shape) => {
+                peers.env.known.lessons().learn_setter(*shape, name, tag != b"SELECT 0");
+                if tag != b"SELECT 0" {
+                    self.define(name, peers);
+                }
+            }
             Chore::Guard(name) if tag != b"SELECT 0" => self.define(name, peers),
             _ => {}
         }
@@ -663,6 +669,9 @@ impl Backend {
                 let mut held = answers.held;
                 if doubts.contains(Pins::SETTING) {
                     let (found, is_disarmed) = answers.settings(&self.occupancy.changes, rules);
+                    // An empty one may be another client's mark.
+                    let is_unsure = |name: &[u8]| peers.client.as_ref().is_some_and(|it| it.session.is_unsure_of(name));
+                    let found = found.filtered(|name| found.get(name) != Some(b"") || !is_unsure(name));
                     let custom = found.iter().map(|(name, _)| name).filter(|name| name.contains(&b'.'));
                     custom
                         .chain(answers.defined.iter().map(|name| &name[..]))

@@ -26,7 +26,7 @@ pub(super) struct Watch {
     /// How many statements have completed.
     pub completed: usize,
     /// Statements of pgpin's to run after this portal.
-    pub sequel: Vec<String>,
+    pub sequel: Vec<(Chore, String)>,
     /// The tag of a CommandComplete that is held back.
     pub deferred: Option<Box<[u8]>>,
     /// It deallocates prepared statements.
@@ -72,7 +72,7 @@ impl Run {
         self.copies_in || self.watch.iter().flat_map(|watch| &watch.edits).any(|(_, edit)| *edit == Edit::DiscardAll)
     }
 
-    pub fn take_sequel(&mut self) -> Vec<String> {
+    pub fn take_sequel(&mut self) -> Vec<(Chore, String)> {
         self.watch.as_mut().map(|watch| std::mem::take(&mut watch.sequel)).unwrap_or_default()
     }
 
@@ -132,6 +132,8 @@ pub(super) enum Chore {
     Define(Box<[u8]>),
     /// It fails if this custom setting is empty, and returns a row if it has a value.
     Guard(Box<[u8]>),
+    /// It returns a row if this custom setting has a value, behind a statement of this shape that may have set it.
+    Probe(Box<[u8]>, u32),
 }
 
 /// Ranges of a text, in order, with the statements that replace them. An empty range is an insertion.
@@ -183,7 +185,7 @@ impl Splices {
     pub fn for_portal(mut self, run: &mut Run) -> Option<String> {
         let (range, mut statements) = self.0.pop()?;
         if range.is_empty() {
-            run.watch().sequel = statements;
+            run.watch().sequel.extend(statements.into_iter().map(|sql| (Chore::Other, sql)));
             return None;
         }
         statements.pop()

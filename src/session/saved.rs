@@ -34,6 +34,7 @@ const PORTAL_COLUMNS: Tag = Tag(b'O');
 /// An encoding, and the channels in it.
 const CHANNELS: Tag = Tag(b'A');
 const DEFINED_NAMES: Tag = Tag(b'N');
+const UNSURE_NAMES: Tag = Tag(b'M');
 const COMPUTES_NAMES: Tag = Tag(b'C');
 const LIBRARY: Tag = Tag(b'L');
 const DDL_NAMES: Tag = Tag(b'D');
@@ -81,6 +82,7 @@ pub(super) fn write(
     if let Some(marks) = marks {
         let (names, computes_names, libraries) = marks.parts();
         put_names(&mut out, DEFINED_NAMES, names.iter().map(|name| &**name));
+        put_names(&mut out, UNSURE_NAMES, marks.unsure().iter().map(|name| &**name));
         put_flag(&mut out, COMPUTES_NAMES, computes_names);
         for library in libraries {
             put_frame(&mut out, LIBRARY, |body| {
@@ -158,6 +160,7 @@ pub(super) fn read(
                 extras.channels = Some(Channels::new(read_names(fields)?, encoding));
             }
             DEFINED_NAMES => read_names(fields)?.iter().for_each(|name| marks.get_or_insert_default().define(name)),
+            UNSURE_NAMES => read_names(fields)?.iter().for_each(|name| marks.get_or_insert_default().doubt(name)),
             COMPUTES_NAMES => memory.defines.any = true,
             LIBRARY if memory.loads.len() < MAX_LIBRARIES => {
                 memory.loads.push(Library { prefix: fields.str()?.into(), function: fields.i32()? as u32 });

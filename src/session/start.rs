@@ -10,7 +10,7 @@ use super::control;
 use super::edits::Editor;
 use super::ending::{self, Ending, Work};
 use super::env::Env;
-use super::errors::{early_reset, foreign_mark};
+use super::errors::{early_reset, foreign_mark, unsure_name};
 use super::intent::{CHANGES_SETTINGS, Intent};
 use super::listening::pid_warning;
 use super::locks::excerpt;
@@ -361,10 +361,19 @@ impl Backend {
                 return Err(Halt::AwaitAnswers);
             } else if can_move {
                 return Err(self.leave(session, need, out));
-            } else if let Some(what) = need.memory.and_then(|it| self.marks.objection(&it, intent.traits, observer)) {
+            } else if let Some(what) =
+                need.memory.as_ref().and_then(|it| self.marks.objection(it, intent.traits, observer))
+            {
                 self.marks.note_refusal();
                 return Err(Halt::Refuse(foreign_mark(what)));
             }
+        }
+        if let Some(name) = need.memory.and_then(|memory| self.marks.unsure_name(&memory, observer)) {
+            if !self.pipeline.owes_nothing() {
+                return Err(Halt::AwaitAnswers);
+            }
+            session.marks().disclaim(&name);
+            return Err(Halt::Refuse(unsure_name(&name)));
         }
         if is_opening && stays && !intent.is_repeatable() && !intent.only_controls() {
             self.marks.join(lessons);
@@ -424,6 +433,10 @@ impl Backend {
             None if !is_doomed => (self.chores(session, intent, memory.as_deref(), env), Vec::new()),
             _ => Default::default(),
         };
+        let probes = match (&memory, intent.setter()) {
+            (Some(memory), Some(shape)) if !is_doomed => self.doubt_names(session, memory, shape, intent, env),
+            _ => Vec::new(),
+        };
         let defines = memory.map(|memory| self.note_marks(session, &memory, intent.traits, env));
         if let Some(shape) = self.occupancy.opens_with.take() {
             self.marks.open(shape, intent.hints.memory.as_ref().is_some_and(|memory| !memory.defines.is_empty()));
@@ -435,7 +448,14 @@ impl Backend {
             let must_join = chores.iter().any(|(chore, _)| matches!(chore, Chore::Guard(_)));
             editor.put_chores(chores, must_join, session, env);
         }
-        if intent.has(Traits::READS_TIMERS) && !is_doomed {
+        if !probes.is_empty() {
+            editor.follow_with(probes);
+        }
+        // A cursor, or a statement from SQL's `PREPARE`, may have been made to read them.
+        self.occupancy.may_read_timers |= intent.has(Traits::READS_TIMERS);
+        let reads_timers = intent.has(Traits::READS_TIMERS)
+            || (self.occupancy.may_read_timers && intent.effects.contains(Effects::EXECUTE));
+        if reads_timers && !is_doomed {
             editor.reveal_timers(&mut self.occupancy.timers, session, env);
         }
         let (mut expected, mut lock) = (intent.effects, None);
@@ -449,7 +469,7 @@ impl Backend {
         let (mut run, splices) = editor.finish(session, &mut self.prepared);
 
         let is_counted = lock.as_ref().is_some_and(|lock| lock.counted.is_some());
-        if intent.bind.is_some() && (intent.has(Traits::READS_TIMERS) || intent.effects.contains(Effects::GUARDED)) {
+        if intent.bind.is_some() && (reads_timers || intent.effects.contains(Effects::GUARDED)) {
             run.watch().uses_timers = true;
         }
         let names_pid = |pid| sql::mentions_number(intent.text, pid);
@@ -525,6 +545,24 @@ impl Backend {
             chores.extend(self.marks.chores(memory, session.observer(Some(&occupancy.changes.overlay), env.catalog)));
         }
         chores
+    }
+
+    /// Notes the custom settings that a statement may make unnoticed, and returns the chores that can prove it did.
+    fn doubt_names(
+        &self,
+        session: &mut Session,
+        memory: &Memory,
+        shape: u32,
+        intent: &Intent<'_>,
+        env: &Env<'_>,
+    ) -> Vec<(Chore, String)> {
+        let observer = session.observer(None, env.catalog);
+        // A lone `SET` that fails has made nothing.
+        let is_hidden = |name: &&[u8]| !intent.hints.lone || !memory.surely_defines.covers(name);
+        let hidden: Vec<Box<[u8]>> = self.marks.hidden(memory, observer).filter(is_hidden).map(Box::from).collect();
+        let probes = self.marks.probes(memory, shape, observer, env.known.lessons());
+        hidden.iter().for_each(|name| session.marks().doubt(name));
+        probes
     }
 
     /// Returns the custom settings that will be new once the statement has succeeded.

@@ -321,7 +321,10 @@ impl Backend {
         self.pipeline.owe(frontend::EXECUTE, Audience::Client, Note::Run(run));
         self.pipeline.extend_batch(Batch::Open);
         let mut writer = Writer::new(&mut self.pipeline, out);
-        sequel.iter().for_each(|sql| writer.once(sql, Purpose::Prefix));
+        for (chore, sql) in sequel {
+            writer.once(&sql, Purpose::Prefix);
+            writer.pipeline.note_chore(chore);
+        }
         if needs_answer {
             writer.await_answers();
         }

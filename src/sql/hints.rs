@@ -59,16 +59,19 @@ pub enum Head {
     Routine,
     /// `CLUSTER`, `DISCARD`, `REINDEX` or `VACUUM`.
     Maintenance,
+    /// `DECLARE`, `LOCK` or `SET`, which may warn or fail outside a transaction block.
+    ForBlock,
     Execute,
     Fetch,
 }
 
 impl Head {
     pub(super) fn of(token: &Token<'_>) -> Self {
-        let heads: [(Self, &[&str]); 5] = [
+        let heads: [(Self, &[&str]); 6] = [
             (Self::Definition, &["alter", "create", "drop"]),
             (Self::Routine, &["call", "do"]),
             (Self::Maintenance, &["cluster", "discard", "reindex", "vacuum"]),
+            (Self::ForBlock, &["declare", "lock", "set"]),
             (Self::Execute, &["execute"]),
             (Self::Fetch, &["fetch"]),
         ];

@@ -63,6 +63,9 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
             scene.run(&mut client, &[change]);
             scene.run(&mut client, &reads);
         }
+        let cursor = "DECLARE c CURSOR FOR SELECT current_setting('idle_session_timeout') FROM generate_series(1, 2)";
+        let prepare = "PREPARE p AS SELECT current_setting('idle_session_timeout')";
+        scene.run(&mut client, &["BEGIN", cursor, "FETCH c", "SELECT 1", "FETCH c", "COMMIT", prepare, "EXECUTE p"]);
     });
 }
 

@@ -112,6 +112,42 @@ fn a_client_that_once_set_it_finds_it_empty_on_every_backend() {
 }
 
 #[test]
+fn that_holds_too_if_a_function_set_it_on_a_backend_that_had_it() {
+    let read = "SELECT current_setting('app.tenant', true) -- unset or empty";
+    let world = world(1);
+    same_as_direct(&world, |scene| {
+        let setters: [&[&str]; 6] = [
+            &["SELECT enter('one') -- as a tenant"],
+            &["BEGIN", "SELECT enter('one');", "COMMIT"],
+            &["BEGIN", "DO $$BEGIN PERFORM enter('one'); END$$", "ROLLBACK"],
+            &["SELECT maybe(false)"],
+            &["SELECT maybe(1 > 0)"],
+            &["SELECT enter(lower(''))"],
+        ];
+        // The second time, the pool knows each of them.
+        for setter in setters.iter().chain(&setters) {
+            let mut client = scene.connect();
+            scene.visit(&["SET app.tenant = one"]);
+            scene.run(&mut client, setter);
+            scene.visit(&[read]);
+            scene.run(&mut client, &[read]);
+        }
+    });
+}
+
+#[test]
+fn where_that_cannot_be_told_the_client_hears_so_once() {
+    let world = world(1);
+    for setter in ["SELECT enter('')", "SET LOCAL app.tenant = one; SELECT 1 / 0"] {
+        world.connect().sql("SELECT enter('one')");
+        let mut client = world.connect();
+        client.query(setter);
+        let read = "SELECT current_setting('app.tenant', true) IS NULL";
+        assert_eq!([(); 2].map(|()| client.query(read).outcome()), ["40001", "t"], "{setter}");
+    }
+}
+
+#[test]
 fn its_own_name_is_found_in_the_extended_protocol_too() {
     let world = world(2);
     let mut client = world.connect();

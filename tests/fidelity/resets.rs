@@ -3,7 +3,7 @@
 use std::thread;
 
 use crate::oracle::{function, same_as_direct};
-use crate::support::message::{extended, query, sync};
+use crate::support::message::{bind_formats, execute, extended, parse, query, sync};
 use crate::support::{Cluster, World, eventually};
 
 #[test]
@@ -93,5 +93,23 @@ fn a_cancel_that_hits_pgpins_own_statements_disconnects_nobody() {
             }
         });
         cancelled >= 10
+    });
+}
+
+#[test]
+fn a_null_parameter_resets_a_local_setting_to_its_startup_value() {
+    same_as_direct(&World::new(1), |scene| {
+        for (name, value) in [("search_path", "elsewhere"), ("app.tenant", "7"), ("work_mem", "5MB")] {
+            for sql in [
+                format!("SELECT 1 WHERE set_config('{name}', $2, true) = $1"),
+                "SELECT 1 WHERE set_config($1, $2, true) = $1".into(),
+            ] {
+                let (mut client, show) = (scene.connect_with(name, value), format!("SHOW {name}"));
+                let bind = bind_formats("", "", &[], &[Some(name.as_bytes()), None], &[]);
+                scene.run(&mut client, &[&format!("SET {name} = '9MB'"), "BEGIN"]);
+                scene.send(&mut client, &sql, &[parse("", &sql), bind, execute("", 0), sync()]);
+                scene.run(&mut client, &[&show, "COMMIT", &show]);
+            }
+        }
     });
 }

@@ -32,7 +32,7 @@ fn it_is_answered_early_in_every_form_and_then_sent() {
     let endings = [
         vec![query("COMMIT")],
         vec![extended("rollback work", &[]), sync()],
-        vec![bind("", "end", &[]), execute("", 1), sync()],
+        vec![bind("", "end", &[]), execute("", 1), close_portal(""), sync()],
     ];
     let transactions: [&[&str]; 3] = [
         &["BEGIN", "TABLE t"],
@@ -95,7 +95,7 @@ fn whatever_follows_is_outside_the_transaction() {
         raw(&[describe_portal(""), sync()]).gives("34000"),
         q("SHOW transaction_read_only; SHOW work_mem"),
     ] {
-        for ending in [q("COMMIT"), x("ROLLBACK", &[])] {
+        for ending in [q("COMMIT"), raw(&[extended("ROLLBACK", &[]), close_portal(""), sync()])] {
             let portal = raw(&[parse("", "VALUES (1), (2)"), bind("p", "", &[]), execute("p", 1), sync()]);
             stage.play(script![
                 "BEGIN READ ONLY",

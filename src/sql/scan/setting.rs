@@ -91,6 +91,9 @@ pub(in crate::sql) fn set_config(found: &mut Findings<'_>, call: SetConfig, is_o
             change(found, &name, Change::Local, is_own);
             if value == NewValue::Null {
                 reset_surely(found, &name);
+            } else if matches!(value, NewValue::Param(_)) {
+                let (name, local) = (Operand::Value(canonical(&name)), Operand::Value(true));
+                found.details().bound_settings.push(BoundSetting { name, value, local });
             }
         }
         (Some(Operand::Value(name)), Operand::Value(false)) => {

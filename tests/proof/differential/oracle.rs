@@ -108,13 +108,6 @@ impl Oracle {
                     Err(Failure::TimedOut) => panic!("step {} hangs on a direct connection:\n{program}", index + 1),
                 };
                 session.said |= step.traits();
-                if has_failed_halfway(&step, &outcome.replies) {
-                    if step.requests.len() > 1 && session.said.contains(Traits::OBSERVES) {
-                        sessions[step.client] = Some(session);
-                        return Err(index);
-                    }
-                    session.said |= Traits::DEFINES_UNSEEN;
-                }
                 outcome.notifications.clone_from(&session.direct.client().notifications);
                 outcome.notified_before = session.direct.notified_before;
             }
@@ -186,7 +179,6 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
         .any(|company| company.iter().any(|sql| sql.text == "EXECUTE s1") || lists_after_ending(company))
         || traits.contains(Traits::EXECUTES | Traits::CONTROLS)
         || runs_earlier_text && traits.contains(Traits::SHADOWS)
-        || traits.contains(Traits::OBSERVES) && (traits | said).contains(Traits::DEFINES_UNSEEN)
         || traits.contains(Traits::KEEPS_FIRST_CALL) && (traits | said).contains(Traits::CHANGES_PATH_OR_ROLE)
         || traits.contains(Traits::RESETS_ALL) && (traits | said).contains(Traits::LOCAL_DEFAULT)
         || parses.any(|(_, parse)| parse.statements()[0].traits.contains(Traits::LITERAL))
@@ -222,12 +214,6 @@ fn admit(step: &Step, sessions: &[Option<Session>], program: &Program) -> Option
 fn lists_after_ending(script: &[Sql]) -> bool {
     let ends = |sql: &&Sql| ["COMMIT", "ROLLBACK", "END", "ABORT"].iter().any(|word| sql.text.contains(word));
     script.iter().skip_while(|sql| !ends(sql)).any(|sql| sql.text.contains("pg_prepared_statement"))
-}
-
-/// Whether a Query of several statements, one of which defines a setting, may have failed behind that one.
-fn has_failed_halfway(step: &Step, replies: &[Message]) -> bool {
-    let defines = |script: &[Sql]| script.len() > 1 && script.iter().any(|sql| sql.traits.contains(Traits::DEFINES));
-    step.requests.iter().map(Request::statements).any(defines) && replies.iter().any(|reply| reply.tag == b'E')
 }
 
 /// Since Postgres 18, a Query behind an Execute with no Sync leaves a direct connection in a transaction, or wedged.

@@ -138,12 +138,6 @@ bitflags::bitflags! {
         const KEEPS_FIRST_CALL = 1 << 17;
         const CHANGES_PATH_OR_ROLE = 1 << 18;
         const NOTIFIES = 1 << 19;
-        /// Brings a custom setting into being. Where that has one already, pgpin knows so only of a plain statement
-        /// in a request that succeeded, and the setting may later read as unset where it would be empty.
-        const DEFINES = 1 << 20;
-        const DEFINES_UNSEEN = 1 << 21;
-        /// Tells a custom setting that is unset from one that is empty.
-        const OBSERVES = 1 << 22;
     }
 }
 
