@@ -15,10 +15,17 @@ pub(super) struct Changes {
     /// The settings that statements have named.
     names: Vec<Box<[u8]>>,
     /// The startup settings that a function or a block may have reset, and that no statement has set since.
-    lost: Vec<Box<[u8]>>,
+    lost: Vec<(Box<[u8]>, Span)>,
     reach: Reach,
     restore: Restore,
     pub overlay: Overlay,
+}
+
+/// For how long a setting may have been reset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Span {
+    Transaction,
+    Session,
 }
 
 /// How much must be read back.
@@ -58,8 +65,8 @@ impl Changes {
         &self.names
     }
 
-    pub fn is_lost(&self, name: &[u8]) -> bool {
-        self.lost.iter().any(|lost| lost.eq_ignore_ascii_case(name))
+    pub fn lost(&self, name: &[u8]) -> Option<Span> {
+        self.lost.iter().filter(|(lost, _)| lost.eq_ignore_ascii_case(name)).map(|(_, span)| *span).max()
     }
 
     pub fn restore(&self) -> Restore {
@@ -102,7 +109,7 @@ impl Changes {
         let mut fits = true;
         for name in intent.settings() {
             fits &= self.name(name, rules);
-            self.lost.retain(|lost| is_dynamic || !lost.eq_ignore_ascii_case(name));
+            self.lost.retain(|(lost, _)| is_dynamic || !lost.eq_ignore_ascii_case(name));
         }
         if is_dynamic {
             // What the client passes in may be spliced into dynamic SQL. It may be mere data too, so it must not pin.
@@ -114,8 +121,11 @@ impl Changes {
         }
         for (name, _) in startup_settings_reset_by(intent, settings, rules) {
             self.restore = Restore::Now;
-            if !self.is_lost(name) {
-                self.lost.push(name.into());
+            // A reset for the session is listed among the statement's settings too.
+            let lasts = is_dynamic || intent.settings().any(|changed| resets(changed, name));
+            let span = if lasts { Span::Session } else { Span::Transaction };
+            if self.lost(name) < Some(span) {
+                self.lost.push((name.into(), span));
             }
         }
         fits

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::changes::Changes;
+use super::changes::{Changes, Span};
 use super::pins::Pins;
 use super::quote::{decoded_sql, text_sql};
 use super::rules::{IdleKind, Rules};
@@ -94,7 +94,8 @@ impl Answers {
     pub fn settings(&self, changes: &Changes, rules: &Rules) -> (Params, bool) {
         let is_untouched = |name: &[u8]| self.untouched.iter().any(|untouched| untouched.eq_ignore_ascii_case(name));
         // Settings that are read by name have no source, so one that a function has reset shows only by its value.
-        let was_reset = |name: &[u8], value: &[u8]| changes.is_lost(name) && value == rules.reset_value(name);
+        let was_reset =
+            |name: &[u8], value: &[u8]| changes.lost(name) == Some(Span::Session) && value == rules.reset_value(name);
         let named = self.named.iter().filter(|(name, value)| !is_untouched(name) && !was_reset(name, value));
         let found: Params =
             named.chain(&self.scanned).map(|(name, value)| (name.to_ascii_lowercase(), value)).collect();

@@ -153,7 +153,10 @@ impl Work {
             let arguments = intent.bind.map(|bind| bind.arguments).unwrap_or_default();
             [intent.text, arguments].iter().any(|it| it.windows(7).any(|it| it.eq_ignore_ascii_case(b"timeout")))
         };
-        if is_serializable || intent.has(Traits::IN_DOUBT) || !(lasting - Effects::IMPURE).is_empty() {
+        if is_serializable
+            || intent.has(Traits::IN_DOUBT | Traits::UNKNOWN_SOURCE)
+            || !(lasting - Effects::IMPURE).is_empty()
+        {
             Self::Other
         } else if lasting.is_empty() || intent.only_controls() {
             Self::Reads

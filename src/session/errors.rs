@@ -42,6 +42,12 @@ pub(super) fn lost_session(cause: &PgError) -> PgError {
         .hint("Connect again.")
 }
 
+pub(super) fn failed_ending(code: SqlState) -> PgError {
+    PgError::new(SqlState::CONNECTION_FAILURE, "the backend could not end its last transaction")
+        .detail(format_args!("That transaction was taken to have only read, and failed with SQLSTATE {code}."))
+        .hint("Connect again.")
+}
+
 pub(super) fn no_such_statement(name: &[u8]) -> PgError {
     let message = match name {
         [] => "unnamed prepared statement does not exist".into(),

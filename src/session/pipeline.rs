@@ -433,10 +433,14 @@ impl Pipeline {
     }
 
     /// A ReadyForQuery has arrived. Returns whether it is the last that the client is concerned with.
-    pub fn hear_ready(&mut self, status: Status) -> bool {
+    pub fn hear_ready(&mut self, status: Status, audience: Audience) -> bool {
         self.status = status;
-        // Heartbeats may be behind it, but nothing of the client's.
-        let is_last = self.batch == Batch::Closed && self.owed.iter().all(|owed| owed.audience == Audience::Private);
+        // Heartbeats may be behind it, but nothing of the client's. Behind an exchange of pgpin's, its other statements
+        // may be making the client's transaction again.
+        let is_idle = |owed: &Owed| {
+            owed.audience == Audience::Private && (audience != Audience::Private || owed.message == frontend::SYNC)
+        };
+        let is_last = self.batch == Batch::Closed && self.owed.iter().all(is_idle);
         if is_last {
             (self.flight, self.unsettled) = (Flight::default(), self.unsettled & Unsettled::UNNAMED);
         }
@@ -464,7 +468,8 @@ mod tests {
     }
 
     fn answer(pipeline: &mut Pipeline) -> bool {
-        let is_last = pipeline.take_next().unwrap().ends_with_ready() && pipeline.hear_ready(Status::Idle);
+        let is_last =
+            pipeline.take_next().unwrap().ends_with_ready() && pipeline.hear_ready(Status::Idle, Audience::Client);
         pipeline.settle();
         is_last
     }
@@ -479,6 +484,15 @@ mod tests {
         assert!(pipeline.blocked() == Some(Blocked::Answers) && pipeline.is_unsettled(Unsettled::NAMES));
         assert_eq!([answer(&mut pipeline), answer(&mut pipeline)], [false, true]);
         assert!(pipeline.blocked().is_none() && !pipeline.is_unsettled(Unsettled::all()));
+    }
+
+    #[test]
+    fn an_exchange_of_pgpins_does_not_end_the_transaction_that_is_being_made_behind_it() {
+        let mut pipeline = Pipeline::new(Retention::Session);
+        pipeline.owe(frontend::SYNC, Audience::Private, Note::None);
+        assert!(pipeline.hear_ready(Status::Idle, Audience::Private));
+        pipeline.owe(frontend::QUERY, Audience::Private, Note::Preamble);
+        assert!(!pipeline.hear_ready(Status::Idle, Audience::Private));
     }
 
     #[test]

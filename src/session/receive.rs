@@ -7,7 +7,9 @@ use super::channels::Channels;
 use super::check::{Answers, Subject};
 use super::client::{Session, Skip, Unsent};
 use super::env::{Env, Event, Report};
-use super::errors::{as_timeout, changed_result_type, foreign_mark, lost_session, with_own_name, with_own_position};
+use super::errors::{
+    as_timeout, changed_result_type, failed_ending, foreign_mark, lost_session, with_own_name, with_own_position,
+};
 use super::locks::{Hold, read_verdict};
 use super::message::violation;
 use super::occupancy::{Reason, Repair, Stage};
@@ -416,6 +418,10 @@ impl Backend {
             is_own = true;
             self.marks.note_refusal();
         }
+        // Until it is complete, the error is the ending's, and so another client's.
+        if self.ending.take().is_some() && !is_cancel {
+            return Err(failed_ending(error.code()));
+        }
         match &mut owed.note {
             Note::Preamble | Note::Vital | Note::Timer(_) => {
                 let is_awaited = is_told || self.pipeline.blocked() == Some(Blocked::Repairs);
@@ -572,7 +578,7 @@ impl Backend {
     // The end of an answer.
 
     fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
-        let is_last = self.pipeline.hear_ready(status);
+        let is_last = self.pipeline.hear_ready(status, owed.audience);
         if owed.is_call() {
             self.meter.end();
         }

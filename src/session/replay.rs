@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::changes::{Changes, Span};
 use super::marks::Marks;
 use super::owed::Note;
 use super::pipeline::Batch;
@@ -127,6 +128,25 @@ impl ServerSettings {
             Scope::All => rules.base.merged(session.startup()),
             Scope::Tracked => self.actual.clone(),
         }
+    }
+
+    /// The statements that give those values to the settings that a function may or may not have reset, in a transaction
+    /// that goes on. No check can be made there, as it would take values that are local to it for the session's.
+    pub fn restore_if_reset_sql(&self, session: &Settings, changes: &Changes, rules: &Rules) -> Vec<String> {
+        let values = self.reset_values(session, rules).filtered(|name| IdleKind::named(name).is_none());
+        let statements = role_last(&values).filter_map(|(name, value)| {
+            Some(format!(
+                "SELECT pg_catalog.set_config(n, {}, {}) IS NULL FROM {} n WHERE coalesce(\
+                 (SELECT s.source OPERATOR(pg_catalog.<>) 'session' FROM pg_catalog.pg_show_all_settings() s \
+                 WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)), \
+                 pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) {})",
+                text_sql(value),
+                changes.lost(name)? == Span::Transaction,
+                text_sql(name),
+                text_sql(rules.reset_value(name))
+            ))
+        });
+        statements.collect()
     }
 
     /// Whether code could tell that a `RESET` has left a setting without this startup value.
@@ -309,23 +329,6 @@ fn set_config(name: &[u8], value: Option<&[u8]>, writer: &mut Writer<'_>, why: P
 /// The statements that follow a `RESET` of these settings, to give them these values.
 pub(super) fn restore_sql(values: &Params, scope: &str) -> Vec<String> {
     role_last(values).map(|(name, value)| set_sql(scope, name, value, true)).collect()
-}
-
-/// The same for settings that a function may or may not have reset, in a transaction that goes on. No check can be made
-/// there, as it would take values that are local to the transaction for the session's.
-pub(super) fn restore_if_reset_sql(values: &Params, rules: &Rules) -> Vec<String> {
-    let statements = role_last(values).filter(|(name, _)| IdleKind::named(name).is_none()).map(|(name, value)| {
-        format!(
-            "SELECT pg_catalog.set_config(n, {}, false) IS NULL FROM {} n WHERE coalesce(\
-             (SELECT s.source OPERATOR(pg_catalog.<>) 'session' FROM pg_catalog.pg_show_all_settings() s \
-             WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)), \
-             pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) {})",
-            text_sql(value),
-            text_sql(name),
-            text_sql(rules.reset_value(name))
-        )
-    });
-    statements.collect()
 }
 
 /// The role may lack the right to make the other settings.

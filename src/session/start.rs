@@ -21,7 +21,6 @@ use super::pins::Pins;
 use super::pipeline::{Batch, Blocked, Unsettled};
 use super::plans::{KEEPS_ANYTHING, KEEPS_IF_UNSEEN};
 use super::prologue::Prologue;
-use super::replay::restore_if_reset_sql;
 use super::rules::Rules;
 use super::run::{Chore, Run, Splices};
 use super::sequences::AFTER_READ;
@@ -516,11 +515,8 @@ impl Backend {
             return chores;
         }
         if occupancy.changes.restore() == Restore::Now && !intent.only_controls() && !self.pipeline.is_at_boundary() {
-            let lost = self
-                .settings
-                .reset_values(&session.settings, env.rules)
-                .filtered(|name| occupancy.changes.is_lost(name));
-            chores.extend(restore_if_reset_sql(&lost, env.rules).into_iter().map(|sql| (Chore::Other, sql)));
+            let statements = self.settings.restore_if_reset_sql(&session.settings, &occupancy.changes, env.rules);
+            chores.extend(statements.into_iter().map(|sql| (Chore::Other, sql)));
         }
         let (mut effects, mut traits) = (intent.effects, intent.traits);
         if !self.pipeline.is_at_boundary() {
@@ -659,12 +655,9 @@ impl Backend {
             self.put_timer_check(session, out, env.rules);
         } else if occupancy.changes.restore() == Restore::Now && status != Status::Idle {
             occupancy.changes.set_restore(Restore::AfterTransaction);
-            let lost = self
-                .settings
-                .reset_values(&session.settings, env.rules)
-                .filtered(|name| occupancy.changes.is_lost(name));
+            let statements = self.settings.restore_if_reset_sql(&session.settings, &occupancy.changes, env.rules);
             if status == Status::InTransaction {
-                restore_if_reset_sql(&lost, env.rules).iter().for_each(|sql| writer.once(sql, Purpose::Vital));
+                statements.iter().for_each(|sql| writer.once(sql, Purpose::Vital));
                 writer.sync(Audience::Private);
             }
         } else if occupancy.changes.restore() != Restore::Never && status == Status::Idle {

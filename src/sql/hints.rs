@@ -271,7 +271,9 @@ bitflags! {
         const SHOWS = 1 << 30;
         /// Could notice that another transaction, which has only read, is still open: it lists locks or sessions, asks
         /// for a lock that conflicts with a read, or removes dead rows.
-        const SEES_LOCKS = 1 << 40;
+        const SEES_LOCKS = 1 << 31;
+        /// Selects from a name that is no relation of the snapshot's. Mostly the text defines it, but it may be a new view.
+        const UNKNOWN_SOURCE = 1 << 32;
     }
 }
 

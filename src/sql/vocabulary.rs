@@ -46,6 +46,7 @@ pub(super) enum Keyword {
     /// `COALESCE` or `NULLIF`.
     Fallback,
     For,
+    /// Or `JOIN`.
     From,
     In,
     Insert,
@@ -91,6 +92,7 @@ pub(super) const KEYWORDS: &[(&str, Keyword)] = &[
     ("in", Keyword::In),
     ("insert", Keyword::Insert),
     ("into", Keyword::Into),
+    ("join", Keyword::From),
     ("key", Keyword::Key),
     ("loop", Keyword::Loop),
     ("merge", Keyword::Merge),

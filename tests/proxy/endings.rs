@@ -73,6 +73,21 @@ fn it_is_not_where_a_client_could_tell() {
 }
 
 #[test]
+fn nor_after_a_view_that_has_just_been_made_around_pgpin() {
+    let schema = "CREATE TABLE k (id int UNIQUE DEFERRABLE INITIALLY DEFERRED); INSERT INTO k VALUES (1);
+                  CREATE FUNCTION w() RETURNS int LANGUAGE sql AS 'INSERT INTO k VALUES (1) RETURNING id'";
+    let world = World::builder(1).schema(schema).start();
+    let mut client = world.connect();
+    for (view, read) in [("a", "SELECT * FROM public.a"), ("b", "SELECT * FROM k JOIN b ON true")] {
+        client.sql("BEGIN");
+        client.sql("TABLE k");
+        world.db.connect().sql(format!("CREATE VIEW {view} AS SELECT w()"));
+        client.sql(read);
+        assert_eq!(client.query("COMMIT").outcome(), "23505");
+    }
+}
+
+#[test]
 fn nor_where_the_database_makes_transactions_serializable() {
     let default = "DO $$BEGIN EXECUTE format('ALTER DATABASE %I SET default_transaction_isolation = serializable', \
                    current_database()); END$$";

@@ -110,7 +110,9 @@ fn ddl_puts_in_doubt_all_that_it_changes_and_little_else() {
             assert_eq!(during, if is_doubted { level } else { Traits::empty() }, "{text} after {ddl}");
             let after = rig.hints(text);
             assert!(
-                is_doubted || (before.effects.contains(after.effects) && before.traits.contains(after.traits)),
+                is_doubted
+                    || (before.effects.contains(after.effects)
+                        && before.traits.contains(after.traits - Traits::UNKNOWN_SOURCE)),
                 "{text} after {ddl}"
             );
             assert_eq!(after.traits & AWAITED, Traits::empty(), "{text} after {ddl}");

@@ -191,6 +191,10 @@ impl<'t> Walk<'_, '_, 't> {
             if is_called && !is_inserted {
                 self.call(token, key, entry);
             }
+            let is_source = self.statement.previous == Keyword::From && keyword == Keyword::None && !is_called;
+            if is_source && self.context.is_clients() && !entry.is_some_and(|entry| entry.is_relation) {
+                self.found.note(Traits::UNKNOWN_SOURCE);
+            }
             if !matches!(keyword, Keyword::None | Keyword::Other) {
                 self.keyword(token, keyword);
             }
