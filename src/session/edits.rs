@@ -125,7 +125,8 @@ impl<'a, 'w> Editor<'a, 'w> {
     pub fn follow_with(&mut self, chores: Vec<(Chore, String)>) {
         let Intent { hints, text, bind, .. } = self.intent;
         let is_plain = hints.head == Head::Other || (hints.head == Head::Routine && self.writer.pipeline.is_enclosed());
-        if !is_plain || !hints.lone || self.run.copies_in || text.is_empty() {
+        if !is_plain || !hints.lone || hints.effects.intersects(Effects::COPY_IN | Effects::PREPARE) || text.is_empty()
+        {
             return;
         }
         if bind.is_some() {

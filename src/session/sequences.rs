@@ -85,8 +85,6 @@ impl Sequences {
     }
 
     /// Whether to discard the state before a statement with these effects. If so, it counts as discarded.
-    ///
-    /// A discard takes a snapshot, so it goes in front of a `BEGIN` if it can, rather than inside the transaction.
     pub fn must_discard(&mut self, client: &SequenceUse, effects: Effects, shape: u32, lessons: &Lessons) -> bool {
         if !self.is_foreign(client) {
             return false;
@@ -94,7 +92,7 @@ impl Sequences {
         let must = effects.contains(Effects::LASTVAL)
             || match self.has_cached_values {
                 true => effects.contains(Effects::NEXTVAL) && client.linger(shape, lessons).is_some(),
-                false => effects.intersects(Effects::NEXTVAL | Effects::OPENS),
+                false => effects.contains(Effects::NEXTVAL),
             };
         if must {
             self.discard();

@@ -213,12 +213,7 @@ impl Backend {
             }
         }
         let unsent = std::mem::replace(&mut session.transaction, Unsent::None);
-        let discards = unsent != Unsent::None
-            && self.sequences.must_discard(&session.sequences, Effects::OPENS, 0, env.known.lessons());
-        if discards {
-            writer.internal(Internal::DiscardSequences, &[], why);
-        }
-        if replays || discards {
+        if replays {
             writer.commit(why);
         } else if unsent == Unsent::None && !ends {
             return Ok(false);
@@ -511,20 +506,16 @@ impl Backend {
         env: &Env<'_>,
     ) -> Vec<(Chore, String)> {
         let (mut chores, occupancy) = (Vec::new(), &mut self.occupancy);
-        if intent.only_controls() && !intent.effects.contains(Effects::OPENS) {
+        if intent.only_controls() {
             return chores;
         }
-        if occupancy.changes.restore() == Restore::Now && !intent.only_controls() && !self.pipeline.is_at_boundary() {
+        if occupancy.changes.restore() == Restore::Now && !self.pipeline.is_at_boundary() {
             let statements = self.settings.restore_if_reset_sql(&session.settings, &occupancy.changes, env.rules);
             chores.extend(statements.into_iter().map(|sql| (Chore::Other, sql)));
         }
         let (mut effects, mut traits) = (intent.effects, intent.traits);
-        if !self.pipeline.is_at_boundary() {
-            // Nothing can be put in front of the transaction that it begins, if it begins one at all.
-            effects -= Effects::OPENS;
-        }
-        if intent.only_controls() || intent.has(Traits::ONLY_RESETS) {
-            // It runs no code.
+        if intent.has(Traits::ONLY_RESETS) || (intent.hints.lone && intent.hints.head == Head::NoSnapshot) {
+            // It runs no code, and a discard would take the snapshot that it does not.
         } else if effects.intersects(Effects::UNKNOWN | Effects::EXECUTE) || occupancy.may_run_unseen_code(intent) {
             traits |= KEEPS_IF_UNSEEN;
             effects |= if effects.contains(Effects::UNKNOWN) { Effects::LASTVAL } else { Effects::NEXTVAL };

@@ -59,19 +59,21 @@ pub enum Head {
     Routine,
     /// `CLUSTER`, `DISCARD`, `REINDEX` or `VACUUM`.
     Maintenance,
-    /// `DECLARE`, `LOCK` or `SET`, which may warn or fail outside a transaction block.
-    ForBlock,
+    /// `LOCK`, `SET`, `SHOW` and the like, which do not fix a transaction's snapshot.
+    NoSnapshot,
+    Declare,
     Execute,
     Fetch,
 }
 
 impl Head {
     pub(super) fn of(token: &Token<'_>) -> Self {
-        let heads: [(Self, &[&str]); 6] = [
+        let heads: [(Self, &[&str]); 7] = [
             (Self::Definition, &["alter", "create", "drop"]),
             (Self::Routine, &["call", "do"]),
             (Self::Maintenance, &["cluster", "discard", "reindex", "vacuum"]),
-            (Self::ForBlock, &["declare", "lock", "set"]),
+            (Self::NoSnapshot, &["checkpoint", "listen", "lock", "notify", "reset", "set", "show", "unlisten"]),
+            (Self::Declare, &["declare"]),
             (Self::Execute, &["execute"]),
             (Self::Fetch, &["fetch"]),
         ];

@@ -100,10 +100,13 @@ impl Scheduler {
         None
     }
 
-    /// The position in `holders_inside` of the first backend that waits for a lock, or is known to hold something.
+    /// The position in `holders_inside` of the first backend that waits for a lock or a lock scan, or is known to hold
+    /// something. The more of them can await one scan, the less it costs each.
     fn first_pinned(&self, pool: PoolKey, sessions: &impl Sessions) -> Option<usize> {
         self.shards[pool].holders_inside.iter().map(|&backend| sessions.backend(backend)).position(|core| {
-            core.effects_in_flight().contains(Effects::WAIT) || !(core.pins() - Pins::TRANSACTION).is_empty()
+            core.effects_in_flight().contains(Effects::WAIT)
+                || !(core.pins() - Pins::TRANSACTION).is_empty()
+                || core.doubts_only_locks()
         })
     }
 
@@ -275,7 +278,12 @@ impl Scheduler {
             let at = self.first_pinned(pool, sessions)?;
             let shard = &mut self.shards[pool];
             let member = &mut self.members[shard.holders_inside[at]];
-            let due = member.holding_since()? + PIN_AGE;
+            let mut since = member.holding_since()?;
+            if sessions.backend(shard.holders_inside[at]).doubts_only_locks() {
+                // Such pins are brief, so what counts is how long they have kept others waiting.
+                since = shard.queue.demand_since().map_or(since, |waiting| since.min(waiting));
+            }
+            let due = since + PIN_AGE;
             if self.now < due {
                 return self.dispatch_at(pool, Some(due));
             }
