@@ -14,6 +14,7 @@ use foldhash::quality::FixedState;
 use super::changes::Overlay;
 use super::intent::Intent;
 use super::lessons::{Lessons, Opening, Sequel};
+use super::own_marks::{MAX_NAMES, OwnMarks, Owner};
 use super::plans::KEEPS_ANYTHING;
 use super::quote::text_sql;
 use super::run::Chore;
@@ -21,90 +22,8 @@ use super::settings::{AUTHORIZATION, ROLE, Settings};
 use crate::sql::{Catalog, Effects, FunctionId, Library, Memory, Traits};
 use crate::wire::Params;
 
-/// Past this many custom settings, a backend counts as having any, and a session remembers no more.
-const MAX_NAMES: usize = 1024;
-
 const PLPGSQL: &[u8] = b"plpgsql";
 const TEMP_BUFFERS: &str = "temp_buffers";
-
-/// The marks that a client would have made on a connection of its own.
-#[derive(Debug)]
-pub(super) struct OwnMarks {
-    owner: Owner,
-    /// Sorted.
-    names: Vec<Box<[u8]>>,
-    /// It has run something that may have made these, on a backend that had them already.
-    unsure: Vec<Box<[u8]>>,
-    /// It has run something that makes settings under computed names.
-    computes_names: bool,
-    libraries: Vec<Library>,
-}
-
-/// Tells one client's marks from another's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Owner {
-    Client(u64),
-    Several,
-}
-
-impl Default for OwnMarks {
-    fn default() -> Self {
-        let (names, unsure) = Default::default();
-        Self { owner: Owner::Client(rand::random()), names, unsure, computes_names: false, libraries: Vec::new() }
-    }
-}
-
-impl OwnMarks {
-    pub fn doubt(&mut self, name: &[u8]) {
-        if !self.is_unsure(name) && self.unsure.len() < MAX_NAMES {
-            self.unsure.push(name.into());
-        }
-    }
-
-    pub fn unsure(&self) -> &[Box<[u8]>] {
-        &self.unsure
-    }
-
-    pub fn is_unsure(&self, name: &[u8]) -> bool {
-        self.unsure.iter().any(|unsure| **unsure == *name)
-    }
-
-    /// The client is told that the setting counts as never made.
-    pub fn disclaim(&mut self, name: &[u8]) {
-        self.unsure.retain(|unsure| **unsure != *name);
-    }
-
-    pub fn define(&mut self, name: &[u8]) {
-        self.disclaim(name);
-        if let (Err(at), ..MAX_NAMES) = (self.find(name), self.names.len()) {
-            self.names.insert(at, name.into());
-        }
-    }
-
-    /// Records the libraries that a statement may load, and whether it computes names.
-    pub fn note(&mut self, memory: &Memory) {
-        self.computes_names |= memory.defines.any;
-        for library in &memory.loads {
-            if self.libraries.iter().all(|known| known.prefix != library.prefix) {
-                self.libraries.push(library.clone());
-            }
-        }
-    }
-
-    /// Its names, whether it computes others, and its libraries.
-    pub fn parts(&self) -> (&[Box<[u8]>], bool, &[Library]) {
-        let Self { owner: _, unsure: _, names, computes_names, libraries } = self;
-        (names, *computes_names, libraries)
-    }
-
-    pub fn has(&self, name: &[u8]) -> bool {
-        self.find(name).is_ok()
-    }
-
-    fn find(&self, name: &[u8]) -> Result<usize, usize> {
-        self.names.binary_search_by(|known| (**known).cmp(name))
-    }
-}
 
 /// What a client's next statement asks of a backend.
 #[derive(Clone, Debug, Default)]
@@ -183,11 +102,11 @@ pub(super) struct Observer<'a> {
 
 impl Observer<'_> {
     fn is(&self, owner: Owner) -> bool {
-        self.own.is_some_and(|own| own.owner == owner)
+        self.own.is_some_and(|own| own.owner() == owner)
     }
 
     fn has_library(&self, prefix: &[u8]) -> bool {
-        self.own.is_some_and(|own| own.libraries.iter().any(|library| *library.prefix == *prefix))
+        self.own.is_some_and(|own| own.libraries().iter().any(|library| *library.prefix == *prefix))
     }
 }
 
@@ -293,14 +212,14 @@ impl Marks {
     /// Whether the client would leave the first marks here. Such a backend is better kept for clients that need it so.
     pub fn would_be_spoiled(&self, need: &Need, observer: Observer<'_>) -> bool {
         let defines = || need.memory.as_ref().is_some_and(|memory| !memory.defines.is_empty());
-        !self.has_any() && (defines() || observer.own.is_some_and(|own| !own.names.is_empty()))
+        !self.has_any() && (defines() || observer.own.is_some_and(|own| !own.names().is_empty()))
     }
 
     /// What the statement could observe here that no chore can guard against, if anything.
     pub fn objection(&self, memory: &Memory, traits: Traits, observer: Observer<'_>) -> Option<&'static str> {
         let mut compiled = self.types.iter().filter(|it| memory.compiles.contains(&it.function));
         // Clients that all compute the names which they set, and those which they read, must still share backends.
-        let computes_names = memory.defines.any || observer.own.is_some_and(|own| own.computes_names);
+        let computes_names = memory.defines.any || observer.own.is_some_and(|own| own.computes_names());
         if compiled.any(|it| !observer.is(it.owner) && self.form(it.function, traits, observer) != Some(it.form)) {
             Some("A function was compiled here with the types of another schema")
         } else if memory.observes.any && !computes_names && self.any_name.is_some() {
@@ -333,7 +252,7 @@ impl Marks {
         let mut chores = Vec::new();
         if let Some(own) = observer.own.filter(|_| !memory.observes.is_empty()) {
             let is_missing = |name: &[u8]| memory.observes.covers(name) && self.names.get(name) != Some(&Mark::Sure);
-            for name in own.names.iter().filter(|name| is_missing(name)) {
+            for name in own.names().iter().filter(|name| is_missing(name)) {
                 let sql = format!(
                     "SELECT pg_catalog.set_config(n, NULL, true) IS NULL FROM {} n \
                      WHERE pg_catalog.current_setting(n, true) IS NULL",
@@ -342,7 +261,7 @@ impl Marks {
                 // A library that is loaded here refuses names under its prefix that it does not know.
                 chores.extend((!self.may_check(name)).then(|| (Chore::Define(name.clone()), sql)));
             }
-            for Library { prefix, function } in &own.libraries {
+            for Library { prefix, function } in own.libraries() {
                 let is_observed = memory.observes.names.iter().any(|name| prefix_of(name) == Some(prefix));
                 if is_observed && !self.libraries.contains(&(prefix.clone(), true)) {
                     let sql = format!(
@@ -384,7 +303,7 @@ impl Marks {
     /// A setting that the statement can observe, and that would read as unset here though the client may have made it.
     pub fn unsure_name(&self, memory: &Memory, observer: Observer<'_>) -> Option<Box<[u8]>> {
         let is_missed = |name: &[u8]| !self.is_foreign(name, observer) && !self.is_own(name, observer);
-        observer.own?.unsure.iter().find(|name| memory.observes.covers(name) && is_missed(name)).cloned()
+        observer.own?.unsure().iter().find(|name| memory.observes.covers(name) && is_missed(name)).cloned()
     }
 
     /// The client cannot move after the statement of this shape, until [`learn`](Self::learn) is called.
@@ -415,7 +334,7 @@ impl Marks {
         observer: Observer<'_>,
         lessons: &Arc<Lessons>,
     ) -> Vec<Box<[u8]>> {
-        let owner = observer.own.map_or(Owner::Several, |own| own.owner);
+        let owner = observer.own.map_or(Owner::Several, |own| own.owner());
         lessons.note_observed(&memory.observes);
         let is_exposed = memory.observes.any || memory.observes.names.iter().any(|name| !self.is_own(name, observer));
         if let Some((_, sequel)) = &mut self.opening {
@@ -587,12 +506,6 @@ impl Marks {
             (Some(path), Some(role), 0) => observer.catalog.compiled_form(function, path, role),
             _ => FixedState::default().hash_one((path, role, overlay.search_path, overlay.role)),
         })
-    }
-}
-
-impl Owner {
-    fn and(self, other: Self) -> Self {
-        if self == other { self } else { Self::Several }
     }
 }
 

@@ -15,7 +15,7 @@
 //! | `pins`, `locks`, `check`, `unresolved` | why a session is pinned, and how Postgres is asked |
 //! | `settings`, `changes`, `replay`, `timers` | a client's settings, its changes to them, a backend's, and the lease's |
 //! | `statements`, `prepared`, `copies` | a client's prepared statements, and a backend's copies of them |
-//! | `marks`, `plans`, `sequences` | what a backend keeps of earlier clients |
+//! | `marks`, `own_marks`, `plans`, `sequences` | what a backend keeps of earlier clients, and what is the present one's |
 //! | `prologue`, `lessons` | moving a transaction that has only made settings; what a pool has learnt |
 //! | `waits` | the advisory lock that a request would wait for |
 //! | `listening`, `channels` | moving a listener's channels between its backend and the shared connection |
@@ -49,6 +49,7 @@ mod message;
 mod meter;
 mod occupancy;
 mod owed;
+mod own_marks;
 mod pins;
 mod pipeline;
 mod plans;

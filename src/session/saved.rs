@@ -11,7 +11,7 @@ use bytes::BufMut;
 
 use super::analysis::Analysis;
 use super::channels::Channels;
-use super::marks::OwnMarks;
+use super::own_marks::OwnMarks;
 use super::rules::{IdleKind, IdleLimits};
 use super::settings::{Settings, dialect_of};
 use super::statements::{KnownStatements, Shape, Sharing, Statement, Statements};

@@ -163,7 +163,10 @@ impl Engine {
                 Peer::Client(client) => engine.read_client(client, turn),
                 Peer::Server(backend) => engine.read_server(backend, turn),
             });
-            self.settle(Reach::Prompt);
+            // What else has happened in its turn can wait for the end of the round.
+            if has_read != Some(false) {
+                self.settle(Reach::Prompt);
+            }
             if has_read != Some(true) {
                 return;
             }
