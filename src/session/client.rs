@@ -19,7 +19,7 @@ use super::sequences::SequenceUse;
 use super::settings::{Settings, outdated};
 use super::statements::{KnownStatements, Statements};
 use super::tally::Outcome;
-use crate::sql::{Catalog, Effects, Hints, Memory, mentioned_settings};
+use crate::sql::{Catalog, Effects, Hints, Isolation, Memory, mentioned_settings};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind, Parse};
 use crate::wire::{HEADER_LEN, Malformed, Params, PgError, Tag};
@@ -205,10 +205,9 @@ impl Session {
         has_untracked_settings(&self.settings)
     }
 
-    /// Whether its transactions are serializable by its own or its role's choice, which a standby refuses.
+    /// Whether its transactions are serializable, which a standby refuses.
     pub fn is_serializable(&self, rules: &Rules) -> bool {
-        let level = self.settings.value(b"default_transaction_isolation", &rules.base);
-        level.is_some_and(|level| level.eq_ignore_ascii_case(b"serializable"))
+        self.settings.isolation(rules) == Isolation::Serializable
     }
 
     /// Whether its own or its role's settings say whether its transactions are read-only.

@@ -169,6 +169,7 @@ impl Work {
 }
 
 /// Whether a session's transactions may end late at all. A serializable one could make others fail meanwhile.
+#[inline]
 pub(super) fn may_be_late(settings: &Settings, rules: &Rules) -> bool {
     let limit = |name, inherited: Option<Duration>| settings.duration(name).or(inherited).filter(|it| !it.is_zero());
     settings.isolation(rules) != Isolation::Serializable

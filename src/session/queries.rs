@@ -4,16 +4,15 @@
 //! made before. Only the first of its kind is copied, and only a reader takes the literals out of that copy.
 
 use std::cmp::Reverse;
-use std::hash::BuildHasher;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 
 use super::pins::Pins;
+use super::rules::PoolName;
 use super::settings::Settings;
 use super::tally::{Outcome, Tally};
 use crate::sql::{Normal, normalize};
@@ -55,13 +54,6 @@ pub struct Label {
     pins: AtomicU16,
 }
 
-#[derive(Debug, Default)]
-pub struct PoolName {
-    pub database: String,
-    pub user: String,
-    hash: u64,
-}
-
 impl Queries {
     /// Every entry, and the sum of those that have made way.
     pub fn read(&mut self, now: Instant) -> (Vec<Entry>, Tally) {
@@ -71,7 +63,7 @@ impl Queries {
 
     #[inline]
     pub(super) fn label(&mut self, shape: u64, text: &[u8], settings: &Settings, pool: &Arc<PoolName>) -> Arc<Label> {
-        let key = shape ^ pool.hash ^ u64::from(settings.application());
+        let key = shape ^ pool.key() ^ u64::from(settings.application());
         if let Some(entry) = self.entries.get(&key) {
             return Arc::clone(&entry.label);
         }
@@ -187,12 +179,6 @@ impl Label {
             }
             normal
         })
-    }
-}
-
-impl PoolName {
-    pub fn new(database: &str, user: &str) -> Self {
-        Self { database: database.into(), user: user.into(), hash: FixedState::default().hash_one((database, user)) }
     }
 }
 

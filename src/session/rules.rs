@@ -1,11 +1,13 @@
 //! What the config and the server have settled for every session on a backend.
 
 use std::collections::HashSet;
+use std::hash::BuildHasher;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::queries::PoolName;
+use foldhash::quality::FixedState;
+
 use super::quote::parse_duration;
 use crate::sql::Isolation;
 use crate::wire::Params;
@@ -61,6 +63,24 @@ impl Rules {
     /// What a setting that `pg_settings` does not list reads as once the backend has reset it.
     pub(super) fn reset_value(&self, name: &[u8]) -> &[u8] {
         self.defaults.get(name).unwrap_or(if name == b"role" { b"none" } else { b"" })
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct PoolName {
+    pub database: String,
+    pub user: String,
+    hash: u64,
+}
+
+impl PoolName {
+    pub fn new(database: &str, user: &str) -> Self {
+        Self { database: database.into(), user: user.into(), hash: FixedState::default().hash_one((database, user)) }
+    }
+
+    #[inline]
+    pub(super) fn key(&self) -> u64 {
+        self.hash
     }
 }
 

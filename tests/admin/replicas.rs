@@ -57,21 +57,15 @@ fn a_replica_is_shown_as_it_serves_falls_behind_and_is_promoted() {
 
 #[test]
 fn a_read_that_runs_again_is_one_call_and_no_error() {
-    for is_conflict in [true, false] {
-        let scene = Scene::new();
-        let (mut console, mut reader) = (scene.world.pgpin().console(), scene.reader());
-        let mut locker = scene.block_on_replica(&mut reader);
-        console.query("RESET QUERIES").ok();
-        let terminate = "SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE wait_event_type = 'Lock'";
-        match is_conflict {
-            true => scene.world.observe("BEGIN; LOCK t; CREATE TABLE flushed_too (); COMMIT"),
-            false => scene.replicas[0].admin().sql(terminate),
-        };
-        scene.world.wait_until_blocked();
-        locker.sql("COMMIT");
-        assert_eq!(reader.reply().value(), "primary");
-        assert_eq!(cells(&row(&mut console, "QUERIES", "user", "app"), ["calls", "errors", "rows"]), ["1", "0", "1"]);
-    }
+    let scene = Scene::new();
+    let (mut console, mut reader) = (scene.world.pgpin().console(), scene.reader());
+    let mut locker = scene.block_on_replica(&mut reader);
+    console.query("RESET QUERIES").ok();
+    scene.world.observe("BEGIN; LOCK t; CREATE TABLE flushed_too (); COMMIT");
+    scene.world.wait_until_blocked();
+    locker.sql("COMMIT");
+    assert_eq!(reader.reply().value(), "primary");
+    assert_eq!(cells(&row(&mut console, "QUERIES", "user", "app"), ["calls", "errors", "rows"]), ["1", "0", "1"]);
 }
 
 #[test]

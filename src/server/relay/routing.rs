@@ -2,12 +2,10 @@
 
 use std::time::Duration;
 
-use super::context::Context;
-use super::host::Host;
 use crate::config::Convoys;
 use crate::pool::{PoolKey, Scheduler};
 use crate::server::Stay;
-use crate::session::{Read, Session, Want};
+use crate::session::{Read, Rules, Session, Want};
 
 /// A read that takes the server this long is worth a look at the primary's WAL position.
 const HEAVY: Duration = Duration::from_millis(1);
@@ -33,25 +31,24 @@ pub struct Candidate {
 }
 
 /// Judges the next request of a client that holds nothing. `None` if that is no read.
-pub(super) fn judge<H: Host>(
+pub(super) fn judge(
     want: &Want,
     session: &Session,
-    (pool, context): (PoolKey, &mut Context<H>),
+    (pool, routing, rules): (PoolKey, &mut Routing, &Rules),
     scheduler: &Scheduler,
 ) -> Option<Result<Candidate, Stay>> {
     let read = want.read?;
-    context.routing.has_reads = true;
+    routing.has_reads = true;
     Some(match want.ride {
         _ if session.is_in_transaction() => Err(Stay::Transaction),
         _ if read == Read::OfServer => Err(Stay::ServerState),
         None => Err(Stay::Batch),
         Some(ride) => {
             let cost = scheduler.weight(pool, ride.shape);
-            let is_heavy =
-                cost >= HEAVY + context.routing.round_trip || scheduler.rules(pool).convoys == Convoys::Forced;
+            let is_heavy = cost >= HEAVY + routing.round_trip || scheduler.rules(pool).convoys == Convoys::Forced;
             if !is_heavy && !scheduler.is_starved(pool) {
                 Err(Stay::Light)
-            } else if session.is_serializable(&context.terms.rules) {
+            } else if session.is_serializable(rules) {
                 Err(Stay::Settings)
             } else {
                 Ok(Candidate { cost, is_heavy })

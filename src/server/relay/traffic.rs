@@ -101,7 +101,12 @@ impl<H: Host> Relay<H> {
             self.scheduler.time_read(backend, ride.shape);
         }
         let context = &mut self.table.pools[pool];
-        let why = match judge(&want, self.table.clients[key].session(), (pool, context), &self.scheduler) {
+        let why = match judge(
+            &want,
+            self.table.clients[key].session(),
+            (pool, &mut context.routing, &context.terms.rules),
+            &self.scheduler,
+        ) {
             None => return,
             Some(_) if is_in_transaction => Stay::Transaction,
             Some(Ok(read)) if !read.is_heavy => Stay::Light,
@@ -121,7 +126,12 @@ impl<H: Host> Relay<H> {
         let (pool, context) = (client.pool(), &mut self.table.pools[client.pool()]);
         match client.attempt() {
             Attempt::First | Attempt::Rerouted if context.terms.policy.has_replicas => {
-                match judge(&want, client.session(), (pool, context), &self.scheduler) {
+                match judge(
+                    &want,
+                    client.session(),
+                    (pool, &mut context.routing, &context.terms.rules),
+                    &self.scheduler,
+                ) {
                     Some(Ok(_)) if client.mode() == Mode::Session => self.count_stay(pool, Stay::Holding),
                     _ if client.mode() == Mode::Internal => {}
                     Some(Ok(read)) => self.tasks.push_back(Task::Route(key, read)),

@@ -72,12 +72,13 @@ fn run(top: &str) {
         scene.wait_for_a_write();
         let dealt = saboteur.deal(faults);
         scene.wait_for_a_write();
+        let heard = scene.lock().history.notifications;
+        eventually("a notification", || listeners == 0 || scene.lock().history.notifications > heard);
         (dealt, saboteur.take_elders())
     });
 
     let history = scene.into_history();
     println!("{faults} faults in {:.0?}: {dealt:?}\n{}", began.elapsed(), history.summary());
-    assert!(listeners == 0 || history.notifications > 0, "no listener heard anything");
     elders.into_iter().for_each(|mut elder| assert!(elder.wait().success()));
     assert_nothing_is_left(&database, &instances);
     let violations = history.violations(&mut database.connect());

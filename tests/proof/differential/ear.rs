@@ -100,6 +100,8 @@ pub fn is_known_refusal(direct: &Message, pooled: &Message, circumstances: &Circ
         (_, _, Some("40001")) => may_meet_mark && is_own(),
         // Where another client has made the setting, the Parse of a SHOW succeeds, and its Bind fails on another backend.
         (b'E', Some("42704"), None) => matches!(pooled.tag, b'1' | b't'),
+        // If that Parse's name is taken as well, it fails for that instead.
+        (b'E', Some("42704"), Some("42P05")) => true,
         (_, _, Some("0A000")) => resets_inside && is_own(),
         // In a failed transaction, a statement that is not on this backend cannot be prepared again.
         (b't', _, Some("25P02")) | (b'E', Some("08P01"), Some("25P02")) => true,
