@@ -233,7 +233,10 @@ impl<'a, 'w> Editor<'a, 'w> {
     pub fn finish(mut self, session: &Session, prepared: &mut Prepared) -> (Run, Splices) {
         let pipeline = &*self.writer.pipeline;
         let lists = self.intent.has(Traits::READS_STATEMENTS) && pipeline.retention() == Retention::Session;
-        if lists && pipeline.status() != Status::Failed {
+        // An earlier statement of the batch may have ended a failed transaction.
+        let may_run =
+            pipeline.status() != Status::Failed || (self.intent.bind.is_some() && pipeline.flight().may_recover);
+        if lists && may_run {
             self.needs_commit |= session.statements.len() > 0 && pipeline.is_at_boundary();
             for statement in session.statements.named() {
                 prepared.put_alias(&statement.name, &session.statements, &session.settings, &mut self.writer);

@@ -24,6 +24,17 @@ fn a_client_finds_its_own_prepared_statements_and_no_others() {
 }
 
 #[test]
+fn a_batch_may_list_them_after_it_has_ended_a_failed_transaction() {
+    same_as_direct(&World::new(1), |scene| {
+        let mut client = scene.connect();
+        scene.run(&mut client, &["BEGIN", "SELECT 1 / 0"]);
+        let ending = [parse("", "COMMIT"), bind("", "", &[]), execute("", 0)].concat();
+        let list = parse("s", "SELECT name FROM pg_prepared_statements");
+        scene.send(&mut client, "a batch", &[ending, list, bind("", "s", &[]), execute("", 0), sync()]);
+    });
+}
+
+#[test]
 fn a_clients_statement_or_cursor_may_have_any_name() {
     same_as_direct(&World::new(1), |scene| {
         for name in ["pgpin", "pgpin_1", "pgpin_begin", "pgpin_set"] {
