@@ -97,6 +97,7 @@ pub fn is_known_refusal(direct: &Message, pooled: &Message, circumstances: &Circ
     let is_own = || SqlError::decode(pooled).message().starts_with("pgpin:");
     let code = |message: &Message| b"EN".contains(&message.tag).then(|| SqlError::decode(message).code().to_owned());
     match (direct.tag, code(direct).as_deref(), code(pooled).as_deref()) {
+        (_, _, Some("40001")) if SqlError::decode(pooled).message().ends_with("is empty or unset") => true,
         (_, _, Some("40001")) => may_meet_mark && is_own(),
         // Where another client has made the setting, the Parse of a SHOW succeeds, and its Bind fails on another backend.
         (b'E', Some("42704"), None) => matches!(pooled.tag, b'1' | b't'),
