@@ -19,7 +19,7 @@ spec:
       # An init container that keeps running starts before the application, and gets SIGTERM only after that has exited.
       initContainers:
         - name: pgpin
-          image: pgpin:0.1.0
+          image: pgpin:0.2.0
           restartPolicy: Always
           env:
             - { name: DATABASE_URL, value: "postgres://app@postgres:5432/app" }
