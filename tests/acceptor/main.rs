@@ -11,6 +11,7 @@ mod limits;
 mod lookups;
 mod passwords;
 mod process;
+mod release_0_1;
 mod replication;
 mod rig;
 mod rules;
