@@ -1,4 +1,4 @@
-# A tag such as v0.1.0 makes a draft release. Started by hand, this only builds and checks the files.
+# A tag such as v0.2.0 makes a draft release. Started by hand, this only builds and checks the files.
 name: Release
 
 on:

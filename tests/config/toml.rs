@@ -150,7 +150,12 @@ fn session_url_borrows_the_login_and_database_of_url() {
 
 #[test]
 fn the_manual_names_every_setting() {
-    let manual = [include_str!("../../docs/configuration.md"), include_str!("../../docs/pgbouncer.md")].concat();
+    let manual = concat!(
+        include_str!("../../docs/configuration.md"),
+        include_str!("../../docs/limits.md"),
+        include_str!("../../docs/pgbouncer.md"),
+        include_str!("../../docs/timeouts.md"),
+    );
     for setting in crate::ini("").unwrap().settings() {
         let name = setting.key.strip_prefix("timeouts.").unwrap_or(&setting.key);
         assert!(manual.contains(&format!("`{name}`")), "{name} is not in the manual");
