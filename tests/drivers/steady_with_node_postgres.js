@@ -15,6 +15,10 @@ async function write() {
   await pool.query('INSERT INTO work VALUES ($1)', ['node-write']);
 }
 
+/**
+ * @param {string} name
+ * @param {() => Promise<void>} work
+ */
 async function repeat(name, work) {
   for (;;) {
     await work().then(

@@ -15,8 +15,12 @@ async function start(worker) {
   const events = new EventEmitter();
   const state = { listens: false };
   events.once('pool:listen:notification', () => (state.listens = true));
+  /** @type {import('graphile-worker').TaskList} */
   const taskList = {
-    [`task${worker}`]: ({ round }, { query }) => query('CALL finish($1, $2)', [worker, round]).then(() => {}),
+    [`task${worker}`]: async (payload, { query }) => {
+      const { round } = /** @type {{ round: number }} */ (payload);
+      await query('CALL finish($1, $2)', [worker, round]);
+    },
   };
   const options = { connectionString, logger, events, taskList, pollInterval: HOUR, noHandleSignals: true };
   return { events, state, runner: await run({ ...options, parsedCronItems: [] }) };
@@ -24,6 +28,7 @@ async function start(worker) {
 
 async function main() {
   const client = await makeWorkerUtils({ connectionString, logger });
+  /** @param {string} text */
   const sql = (text) => client.withPgClient((connection) => connection.query(text));
   await client.migrate();
   const fleet = await Promise.all(numbers.map(start));
@@ -34,7 +39,7 @@ async function main() {
     await sleep(100);
   }
 
-  for (let round = 0; round < rounds; round++) {
+  for (let round = 0; round < Number(rounds); round++) {
     const completed = fleet.map(({ events }) => once(events, 'job:complete'));
     await Promise.all(numbers.map((worker) => client.addJob(`task${worker}`, { round })));
     for (const [{ job, error }] of await Promise.all(completed)) {
@@ -43,7 +48,7 @@ async function main() {
   }
 
   // A worker deletes its job after it has reported it.
-  while ((await sql('SELECT FROM graphile_worker.jobs')).rowCount > 0) await sleep(100);
+  while ((await sql('SELECT FROM graphile_worker.jobs')).rowCount !== 0) await sleep(100);
   await Promise.all(fleet.map(({ runner }) => runner.stop()));
   await client.release();
   console.log('done');

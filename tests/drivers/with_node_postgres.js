@@ -5,15 +5,22 @@ const { Pool, Query } = require('pg');
 const [connectionString, workers, rounds] = process.argv.slice(2);
 const pool = new Pool({ connectionString });
 
+/**
+ * @param {import('pg').PoolClient} client
+ * @param {string} text
+ * @param {unknown[]} [values]
+ * @param {string} [name]
+ */
 async function value(client, text, values, name) {
   const { rows } = await client.query({ text, values, name, rowMode: 'array' });
   return rows[0][0];
 }
 
+/** @param {number} number */
 async function work(number) {
   const client = await pool.connect();
   await client.query(`SET app.tenant = ${number}`);
-  for (let round = 0; round < rounds; round++) {
+  for (let round = 0; round < Number(rounds); round++) {
     assert.equal(await value(client, "SELECT current_setting('app.tenant')::int + $1", [round], 'a1'), number + round);
     await client.query('SELECT pg_advisory_lock($1)', [7]);
     const seen = await value(client, 'SELECT n FROM counter');
@@ -32,8 +39,9 @@ async function features() {
   await client.query('ROLLBACK');
 
   // With `rows`, a portal is read in pieces, each asked for with a Flush.
-  const [{ rows }] = await once(client.query(new Query({ text: 'SELECT id FROM items ORDER BY id', rows: 7 })), 'end');
-  assert.deepEqual(rows.map((row) => row.id), [...Array(50).keys()]);
+  const inPieces = { text: 'SELECT id FROM items ORDER BY id', rows: 7 };
+  const [{ rows }] = await once(client.query(new Query(inPieces)), 'end');
+  assert.deepEqual(rows.map((/** @type {{ id: number }} */ row) => row.id), [...Array(50).keys()]);
   assert.deepEqual(await value(client, "SELECT timestamptz '2001-02-03Z'"), new Date('2001-02-03Z'));
 
   await client.query('LISTEN jobs');
@@ -43,7 +51,7 @@ async function features() {
 }
 
 async function main() {
-  await Promise.all(Array.from({ length: workers }, (_, number) => work(number)));
+  await Promise.all(Array.from({ length: Number(workers) }, (_, number) => work(number)));
   await features();
   await pool.end();
   console.log('done');
