@@ -27,7 +27,7 @@ pub use self::board::{ReplicaState, ReplicaStatus, Verdict};
 use self::readings::{Description, Look, Probe};
 use self::standby::Demand;
 pub use self::standby::{Clearance, Unfit};
-use self::watch::{Watch, Watcher};
+use self::watch::{Waiting, Watch, Watcher};
 use super::connection::Connection;
 use super::errors::is_outage;
 use super::handle::Upstream;
@@ -86,13 +86,14 @@ impl Replicas {
         self.watch.state.lock().board.verdict(index, fresh_as_of)
     }
 
-    /// The same. After [`Verdict::Wait`] the servers are asked until that time, and `worker` is woken at the next answer.
+    /// The same. After [`Verdict::Wait`] the servers are asked until that time, and `worker` is woken at the verdict.
     pub fn wait(&self, index: usize, fresh_as_of: Instant, until: Instant, worker: usize) -> Verdict {
         let mut state = self.watch.state.lock();
         let verdict = state.board.verdict(index, fresh_as_of);
         if matches!(verdict, Verdict::Wait) {
-            if !state.waiting.contains(&worker) {
-                state.waiting.push(worker);
+            match state.waiting.iter_mut().find(|it| (it.worker, it.replica) == (worker, index)) {
+                Some(waiting) => waiting.fresh_as_of = waiting.fresh_as_of.min(fresh_as_of),
+                None => state.waiting.push(Waiting { worker, replica: index, fresh_as_of }),
             }
             self.demand(&mut state.board, index, Demand { fresh_as_of, until });
         }

@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::board::{Board, Need};
+use super::board::{Board, Need, Verdict};
 use super::readings::{Description, Look, Probe};
 use super::standby::Unfit;
 use crate::upstream::access::{Access, Urgency};
@@ -45,8 +45,14 @@ pub struct Watch {
 pub struct State {
     pub board: Board,
     pub last_read: Option<Instant>,
-    /// The workers to wake at the next answer.
-    pub waiting: Vec<usize>,
+    pub waiting: Vec<Waiting>,
+}
+
+/// A worker that is to be woken once there is a verdict on the earliest of its reads for one replica.
+pub struct Waiting {
+    pub worker: usize,
+    pub replica: usize,
+    pub fresh_as_of: Instant,
 }
 
 /// The task for one server.
@@ -81,12 +87,12 @@ impl Watch {
     }
 
     fn publish(&self, change: impl FnOnce(&mut Board, Instant)) {
-        let waiting = {
-            let state = &mut *self.state.lock();
-            change(&mut state.board, Instant::now());
-            std::mem::take(&mut state.waiting)
+        let decided: Vec<_> = {
+            let State { board, waiting, .. } = &mut *self.state.lock();
+            change(board, Instant::now());
+            waiting.extract_if(.., |it| !matches!(board.verdict(it.replica, it.fresh_as_of), Verdict::Wait)).collect()
         };
-        waiting.into_iter().for_each(&self.waker);
+        decided.into_iter().for_each(|it| (self.waker)(it.worker));
         self.nudge_all();
     }
 }
@@ -162,11 +168,11 @@ impl Watcher {
     }
 
     async fn connect(&self, access: &Access) -> Result<Lent, PgError> {
-        let (role, refusal) = (&access.role, |why| PgError::new(SqlState::UNABLE_TO_CONNECT, why));
-        let target = role.target();
+        let (role, target) = (&access.role, access.role.target());
         if role.is_evicted() || target.common.permits.pools().is_some_and(|pools| pools.is_paused(&target.pool())) {
             role.spare(Spare::Wal).close();
-            return Err(refusal("the database is paused, or needed empty"));
+            // It is no outage, so the reads that run there may finish.
+            return Err(PgError::new(SqlState::OBJECT_IN_USE, "the database is paused, or needed empty"));
         }
         loop {
             let mut connection = access.dedicated((Spare::Wal, None), Urgency::Optional, 3 * INTERVAL).await?;
