@@ -134,7 +134,7 @@ fn with_passwords(config: Config) -> Result<Config, Box<dyn std::error::Error>> 
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let (outputs, errors) = runtime.block_on(password_command::run_all(&config, Messages::Shown));
     errors.into_iter().next().map_or(Ok(()), Err)?;
-    Ok(config.refresh(&outputs)?)
+    Ok(config.refresh(&outputs, &[])?)
 }
 
 /// Writes to standard output. A reader that stops early, as `head` does, is no failure.

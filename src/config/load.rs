@@ -1,5 +1,6 @@
 //! Reading a configuration from where it is kept, reading it again, and changing it from the console.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -82,20 +83,25 @@ pub struct Setting {
 impl Config {
     /// Reads `source` and the files that it names. It blocks.
     pub fn load(source: Source, overrides: Overrides) -> Result<Self, Error> {
-        Self::load_with(source, overrides, Carried::default())
+        Self::load_from(source, overrides, &read_file)
     }
 
-    fn load_with(source: Source, overrides: Overrides, carried: Carried) -> Result<Self, Error> {
-        let text = |path: &Path| read_file(path).map_err(|error| Error::at(path.display(), error));
+    /// The same, with a stand-in for the disk.
+    pub fn load_from(source: Source, overrides: Overrides, files: Files) -> Result<Self, Error> {
+        Self::load_with(source, overrides, files, Carried::default())
+    }
+
+    fn load_with(source: Source, overrides: Overrides, files: Files, carried: Carried) -> Result<Self, Error> {
+        let text = |path: &Path| files(path).map_err(|error| Error::at(path.display(), error));
         let mut document = match &source {
             Source::Toml(path) => Document::toml(&text(path)?, path)?,
-            Source::Ini(path) => Document::ini(&text(path)?, path, &read_file)?,
-            Source::Url(url) => read::bare_url(url, &overrides.environment, &read_file)?,
+            Source::Ini(path) => Document::ini(&text(path)?, path, files)?,
+            Source::Url(url) => read::bare_url(url, &overrides.environment, files)?,
             Source::Overrides => Document::named("the environment"),
             Source::Text => return Err(Error("this configuration has no source to read".into())),
         };
         read::overlay(&mut document, &overrides)?;
-        Ok(Self { source, ..read::assemble(Arc::new(document), overrides, &read_file, carried)? })
+        Ok(Self { source, ..read::assemble(Arc::new(document), overrides, files, carried)? })
     }
 
     /// Reads the text of a pgpin.toml.
@@ -113,21 +119,30 @@ impl Config {
     /// Reads the same source again, with the same overrides. Changes made by [`Config::set`] are lost.
     pub fn reload(&self) -> Result<Self, Error> {
         let carried = Carried { outputs: Some(&self.commands), rules_of: None };
-        self.check_successor(Self::load_with(self.source.clone(), self.overrides.clone(), carried)?)
+        self.check_successor(Self::load_with(self.source.clone(), self.overrides.clone(), &read_file, carried)?)
     }
 
-    /// This configuration with what [`Config::secret_files`] hold now, and with these outputs of its commands. The source
-    /// and the rules are not read again, so changes made by [`Config::set`] stay.
-    pub fn refresh(&self, outputs: &CommandOutputs) -> Result<Self, Error> {
+    /// Those of [`Config::secret_files`] that now hold something else. It blocks.
+    pub fn changed_files(&self) -> Vec<PathBuf> {
+        let has_changed = |path: &Path, text: &Option<Secret>| read_file(path).ok().map(Secret::from) != *text;
+        self.secret_files.iter().filter(|(path, text)| has_changed(path, text)).map(|(path, _)| path.clone()).collect()
+    }
+
+    /// This configuration with what the `changed` files hold now, and with these outputs of its commands. The source, the
+    /// rules and the other secrets are not read again, so changes made by [`Config::set`] stay.
+    pub fn refresh(&self, outputs: &CommandOutputs, changed: &[PathBuf]) -> Result<Self, Error> {
+        let changed: HashSet<_> = changed.iter().map(PathBuf::as_path).collect();
+        let files = |path: &Path| match self.secret_files.get(path).filter(|_| !changed.contains(path)) {
+            Some(known) => known.as_ref().map(|text| text.expose().into()).ok_or(io::ErrorKind::NotFound.into()),
+            None => read_file(path),
+        };
         let carried = Carried { outputs: Some(outputs), rules_of: Some(&self.auth) };
-        self.check_successor(Self { notes: self.notes.clone(), ..self.reassemble(self.document.clone(), carried)? })
+        let config = self.reassemble(self.document.clone(), &files, carried)?;
+        self.check_successor(Self { notes: self.notes.clone(), ..config })
     }
 
-    fn reassemble(&self, document: Arc<Document>, carried: Carried) -> Result<Self, Error> {
-        Ok(Self {
-            source: self.source.clone(),
-            ..read::assemble(document, self.overrides.clone(), &read_file, carried)?
-        })
+    fn reassemble(&self, document: Arc<Document>, files: Files, carried: Carried) -> Result<Self, Error> {
+        Ok(Self { source: self.source.clone(), ..read::assemble(document, self.overrides.clone(), files, carried)? })
     }
 
     fn check_successor(&self, config: Self) -> Result<Self, Error> {
@@ -146,7 +161,7 @@ impl Config {
             return Err(Error::at(key, "with a URL alone, SET cannot name a file or a peer, or change logins"));
         }
         let document = Arc::new(read::with_setting(&self.document, key, value)?);
-        self.reassemble(document, Carried { outputs: Some(&self.commands), rules_of: None })
+        self.reassemble(document, &read_file, Carried { outputs: Some(&self.commands), rules_of: None })
     }
 
     /// Every value that is not a default, sorted by key.

@@ -17,7 +17,7 @@ mod tls;
 mod url;
 mod words;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -53,8 +53,9 @@ pub struct Config {
     pub overrides: Overrides,
     /// The parts of URLs that came from libpq's variables and files, for [`Config::origins`].
     pub supplied: Vec<Origin>,
-    /// The files that [`Config::refresh`] reads again: passwords, URLs and the user list. Some may not exist.
-    pub secret_files: BTreeSet<PathBuf>,
+    /// The files that [`Config::refresh`] reads again: passwords, URLs and the user list. Each has the text that is in
+    /// effect, if it could be read.
+    pub secret_files: BTreeMap<PathBuf, Option<Secret>>,
     /// Every `password_command`, with the output that is in effect.
     pub commands: CommandOutputs,
     /// What was accepted but deserves a word, one sentence each. They are logged at start and printed by `check`.
@@ -124,7 +125,7 @@ impl Default for Config {
             document: Arc::default(),
             overrides: Overrides::default(),
             supplied: Vec::new(),
-            secret_files: BTreeSet::new(),
+            secret_files: BTreeMap::new(),
             commands: CommandOutputs::new(),
             notes: Vec::new(),
             threads: std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).clamp(1, 4)),

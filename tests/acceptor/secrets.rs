@@ -121,6 +121,46 @@ fn a_commands_output_is_kept_until_postgres_refuses_it() {
 }
 
 #[test]
+fn a_bad_file_holds_back_no_other_secret() {
+    for source in ["password_file = 'token'", "password_command = 'cat token'"] {
+        let (role, authority) = (Role::new("first"), Authority::new());
+        let certificate = authority.server();
+        let (cert, key) = (&certificate.cert_path, &certificate.key_path);
+        let lines = format!(
+            "admins = ['app']\n{APP}\nusers.gone.password_file = 'gone'\ndatabases.db.url = '{}'\ndatabases.db.{source}\n\
+             tls = {{ cert = {cert:?}, key = {key:?}, mode = 'prefer' }}",
+            role.url("")
+        );
+        let pgpin = launch(&role.db, &lines).file("token", "first").file("gone", "kept").start();
+        let mut client = pgpin.connect("db");
+        fs::remove_file(pgpin.dir.join("gone")).unwrap();
+        fs::write(key, "").unwrap();
+        pgpin.write("token", "second");
+        role.db.admin().sql(format!("ALTER ROLE {} PASSWORD 'second'", role.name));
+        assert_eq!(user_on_a_new_backend(&pgpin, &mut client), role.name);
+        assert_eq!(current_user(&pgpin.login("db").user("gone").password("kept")), role.name);
+        pgpin.wait_for_log("the old one stays");
+    }
+}
+
+#[test]
+fn a_new_process_whose_command_fails_leaves_the_old_one_serving() {
+    let db = Cluster::shared().database();
+    let lines = "users.app.password_command = 'cat token'";
+    let old = launch(&db, lines).file("token", "secret").start();
+    assert!(!launch(&db, lines).port(old.port).arg("--takeover").spawn().process.wait().success());
+    assert_eq!(current_user(&old.login("db")), "app");
+}
+
+#[test]
+fn a_command_starts_with_no_signal_blocked() {
+    let db = Cluster::shared().database();
+    let command = r#"["sed", "-n", "s/^SigBlk:.//p", "/proc/self/status"]"#;
+    let pgpin = launch(&db, &format!("{APP}\nadmins = ['mask']\nusers.mask.password_command = {command}")).start();
+    pgpin.login("pgpin").user("mask").password("0000000000000000").connect();
+}
+
+#[test]
 fn a_failing_command_is_named_and_tried_again() {
     let role = Role::new("first");
     let lines = format!("{APP}\ndatabases.db.url = '{}'\ndatabases.db.password_command = 'cat token'", role.url(""));

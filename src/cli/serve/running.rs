@@ -19,7 +19,7 @@ use super::log::Logger;
 use super::ports::Ports;
 use super::process::{self, Pidfile, notify};
 use super::renewal::ConfigRenewer;
-use super::secrets::{Refresh, SecretWatcher, Stamps, with_new_passwords};
+use super::secrets::{Refresh, SecretWatcher, Stamps, with_changes, with_new_passwords};
 use super::signals::Signals;
 use super::upgrade::Program;
 use super::{Flags, runtime};
@@ -55,10 +55,15 @@ pub struct Opened {
 }
 
 pub async fn run(mut opened: Opened) -> io::Result<()> {
-    opened.config = with_new_passwords(opened.config).await;
+    // First, or a password_command would inherit the blocked signals.
+    let mut signals = Signals::listen()?;
+    let has_passwords;
+    (opened.config, has_passwords) = with_new_passwords(opened.config).await;
+    if !has_passwords && opened.predecessor.is_some() && (opened.flags.takeover || opened.flags.successor) {
+        return Err(io::Error::other("a password_command has failed, so the old process carries on"));
+    }
     let (refresher, mut refreshes) = mpsc::channel(1);
     let (mut server, mut requests, mut exits) = Server::start(opened, refresher)?;
-    let mut signals = Signals::listen()?;
     let result = loop {
         tokio::select! {
             signal = signals.next() => server.obey_signal(signal).await,
@@ -286,11 +291,19 @@ impl Server {
     }
 
     async fn refresh(&self, Refresh { outputs, done: _done }: Refresh) {
-        let old = self.shared.config();
-        let outputs = old.commands.clone().into_iter().chain(outputs).collect();
-        match read_aside(move || old.refresh(&outputs)).await.and_then(|config| self.apply(config)) {
-            Ok(()) => info!("took up a changed password, user list or certificate"),
-            Err(error) => error!("a password, user list or certificate has changed, but the old one stays: {error}"),
+        let shared = self.shared.clone();
+        let read = move || with_changes(&shared.config(), outputs, |config| check_server_tls(&shared, config));
+        let Ok((config, mut errors)) = tokio::task::spawn_blocking(read).await else { return };
+        let tls = Tls::load(&config.tls).unwrap_or_else(|error| {
+            errors.push(error);
+            self.acceptor.current_tls()
+        });
+        self.acceptor.reload(Arc::new(config), tls);
+        if errors.is_empty() {
+            info!("took up a changed password, user list or certificate");
+        }
+        for error in errors {
+            error!("a password, user list or certificate has changed, but the old one stays: {error}");
         }
     }
 
@@ -319,7 +332,7 @@ impl Server {
     async fn reload_config(&self) -> io::Result<()> {
         let old = self.shared.config();
         let result = match read_aside(move || old.reload()).await {
-            Ok(config) => self.apply(with_new_passwords(config).await),
+            Ok(config) => self.apply(with_new_passwords(config).await.0),
             Err(error) => Err(error),
         };
         match &result {

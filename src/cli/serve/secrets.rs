@@ -1,6 +1,7 @@
 //! Keeps passwords and certificates current: it notices when their files change, and runs each `password_command` again.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -155,17 +156,46 @@ fn pause_after(success: bool) -> Duration {
     if success { RERUN } else { RERUN_AFTER_FAILURE }
 }
 
-/// `config` with a new output of each of its commands. One that fails is logged, and tried again in the background.
-pub async fn with_new_passwords(config: Config) -> Config {
+/// `config` with a new output of each of its commands, and whether all of them succeeded. One that fails is logged, and
+/// tried again in the background.
+pub async fn with_new_passwords(config: Config) -> (Config, bool) {
     if config.commands.is_empty() {
-        return config;
+        return (config, true);
     }
     let (outputs, errors) = password_command::run_all(&config, Messages::Dropped).await;
     errors.iter().for_each(|error| error!("{error}"));
-    config
-        .refresh(&outputs)
-        .inspect_err(|error| error!("the output of password_command cannot be used: {error}"))
-        .unwrap_or(config)
+    match config.refresh(&outputs, &[]) {
+        Ok(config) => (config, errors.is_empty()),
+        Err(error) => {
+            error!("the output of password_command cannot be used: {error}");
+            (config, false)
+        }
+    }
+}
+
+/// `config` with these outputs and with its changed files, and the errors of those that had to be left out: one tenant's
+/// bad file must not let the others' tokens expire. It blocks.
+pub fn with_changes(
+    config: &Config,
+    outputs: CommandOutputs,
+    check: impl Fn(&Config) -> io::Result<()>,
+) -> (Config, Vec<io::Error>) {
+    let attempt = |config: &Config, outputs: &CommandOutputs, files: &[PathBuf]| {
+        let config = config.refresh(outputs, files).map_err(io::Error::other)?;
+        check(&config).map(|()| config)
+    };
+    let (outputs, changed) = (config.commands.clone().into_iter().chain(outputs).collect(), config.changed_files());
+    if let Ok(config) = attempt(config, &outputs, &changed) {
+        return (config, Vec::new());
+    }
+    let (mut config, mut errors) = (config.clone(), Vec::new());
+    for files in std::iter::once(&[][..]).chain(changed.chunks(1)) {
+        match attempt(&config, if files.is_empty() { &outputs } else { &config.commands }, files) {
+            Ok(next) => config = next,
+            Err(error) => errors.push(error),
+        }
+    }
+    (config, errors)
 }
 
 /// What tells one version of each watched file from another. Links are followed, since Kubernetes replaces a secret by
@@ -179,7 +209,7 @@ impl Stamps {
         let tls = &config.tls;
         let certificates = [&tls.cert_file, &tls.key_file, &tls.ca_file, &tls.revocations.file].into_iter().flatten();
         let stamp = |path: &PathBuf| path.metadata().ok().map(|it| (it.ino(), it.size(), it.ctime(), it.ctime_nsec()));
-        Self(config.secret_files.iter().chain(certificates).map(|path| (path.clone(), stamp(path))).collect())
+        Self(config.secret_files.keys().chain(certificates).map(|path| (path.clone(), stamp(path))).collect())
     }
 
     /// The files may be on a network.

@@ -1,7 +1,7 @@
 //! From a [`Document`] to a [`Config`].
 
 use std::cell::RefCell;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -27,10 +27,11 @@ pub fn assemble(
     files: Files,
     carried: Carried,
 ) -> Result<Config, Error> {
-    let secret_files = RefCell::new(BTreeSet::new());
+    let secret_files = RefCell::new(BTreeMap::new());
     let read_and_note = |path: &Path| {
-        secret_files.borrow_mut().insert(path.to_owned());
-        files(path)
+        let text = files(path);
+        secret_files.borrow_mut().insert(path.to_owned(), text.as_deref().ok().map(Into::into));
+        text
     };
     let mut reader = Reader::new(&document, &read_and_note);
     reader.outputs = carried.outputs;
