@@ -47,7 +47,7 @@ impl<'a> Obstacles<'a> {
             return None;
         }
         let config = view.pool.config();
-        if self.shared.is_paused(None) || self.shared.is_paused(Some(&config.database)) {
+        if self.shared.holds_back(&config.database) {
             return Some("the database is paused".to_owned());
         }
         // Only a statement that would pin waits beside a free backend, so that it never takes the last.

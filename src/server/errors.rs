@@ -121,3 +121,9 @@ pub fn state_on_replica() -> PgError {
         .detail("A function that the statement calls was replaced as the statement ran.")
         .hint("Connect again.")
 }
+
+/// What a client is told when an admin ends it on the console.
+pub fn killed() -> PgError {
+    PgError::new(SqlState::ADMIN_SHUTDOWN, "terminating connection due to administrator command")
+        .detail("Its transaction is rolled back and its locks are released.")
+}

@@ -1,24 +1,24 @@
 //! What all threads share: the config, the pools, the switches that the console sets, and the way to each worker.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use arc_swap::ArcSwap;
 use dashmap::DashMap;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tracing::warn;
 
 use super::listen::{Hubs, News, Subscription};
 use super::pools::Founding;
 use super::relay::Commons;
 use super::replicas::{Commits, ReplicaSet};
+use super::switches::Switches;
 use super::tallies::Tallies;
 use super::worker::Message;
-use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot};
+use super::{Arrival, CancelKey, ClientPermit, Command, Engine, Pool, Scope, Snapshot, errors};
 use crate::auth::keys::Credential;
 use crate::config::{Config, PoolConfig, Route};
 use crate::pool::{Cap, Caps, Counted, Counter};
@@ -40,9 +40,7 @@ pub struct Shared {
     commits: Commits,
     commons: Commons,
     clients: Arc<Counter>,
-    /// `None` stands for all databases.
-    paused: RwLock<HashSet<Option<String>>>,
-    disabled: RwLock<HashSet<String>>,
+    switches: watch::Sender<Switches>,
     draining: AtomicBool,
     replaced: AtomicBool,
     handing_over: AtomicBool,
@@ -66,8 +64,7 @@ impl Shared {
             commits: Commits::new(),
             commons: Commons::default(),
             clients: Arc::default(),
-            paused: RwLock::default(),
-            disabled: RwLock::default(),
+            switches: watch::Sender::default(),
             draining: AtomicBool::new(false),
             replaced: AtomicBool::new(false),
             handing_over: AtomicBool::new(false),
@@ -125,13 +122,6 @@ impl Shared {
         };
         if self.is_draining() {
             return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, "shutting down"));
-        }
-        if self.is_disabled(database) {
-            return Err(PgError::new(
-                SqlState::CANNOT_CONNECT_NOW,
-                format_args!("database \"{database}\" is disabled"),
-            )
-            .hint("Run ENABLE on the console."));
         }
         let take = |counter: &Arc<Counter>, cap: Option<usize>, setting: &str| {
             counter.take(cap).ok_or_else(|| {
@@ -193,21 +183,55 @@ impl Shared {
 
     /// While a database is paused, or all are, its clients get no backend and its free backends close.
     pub fn set_paused(&self, database: Option<&str>, paused: bool) {
-        switch(&self.paused, database.map(String::from), paused);
-        self.tell(Command::Refresh);
+        self.switch(|switches| switches.set_paused(database, paused));
     }
 
     /// Whether that very pause is in force: one of all databases does not count as one of each.
     pub fn is_paused(&self, database: Option<&str>) -> bool {
-        self.paused.read().contains(&database.map(String::from))
+        self.switches.borrow().paused.contains(&database.map(String::from))
+    }
+
+    /// Whether any pause applies to a database.
+    pub fn holds_back(&self, database: &str) -> bool {
+        self.switches.borrow().holds_back(database)
+    }
+
+    /// Pauses a database, or all, and disconnects its clients.
+    pub fn kill(&self, database: Option<&str>) {
+        self.switch(|switches| {
+            switches.set_paused(database, true);
+            switches.killed.insert(database.map(String::from));
+        });
+        self.tell(Command::EndDatabase { database: database.map(String::from), error: errors::killed() });
     }
 
     pub fn set_disabled(&self, database: &str, disabled: bool) {
-        switch(&self.disabled, database.into(), disabled);
+        self.switch(|switches| switches.set_disabled(database, disabled));
     }
 
     pub fn is_disabled(&self, database: &str) -> bool {
-        self.disabled.read().contains(database)
+        self.switches.borrow().disabled.contains(database)
+    }
+
+    pub(super) fn switches(&self) -> watch::Receiver<Switches> {
+        self.switches.subscribe()
+    }
+
+    pub(super) fn switch(&self, change: impl FnOnce(&mut Switches)) {
+        self.switches.send_modify(|switches| {
+            change(switches);
+            switches.version = rand::random();
+        });
+        self.tell(Command::Refresh);
+    }
+
+    /// Takes up the switches of the process that has replaced this one.
+    pub(super) fn follow(&self, newer: Switches) {
+        let old = self.switches.send_replace(newer.clone());
+        self.tell(Command::Refresh);
+        for database in newer.killed.difference(&old.killed).cloned() {
+            self.tell(Command::EndDatabase { database, error: errors::killed() });
+        }
     }
 
     /// From now on, each client is disconnected as soon as it holds nothing.
@@ -234,7 +258,7 @@ impl Shared {
         self.handing_over.store(is_handing_over, SeqCst);
     }
 
-    pub(super) fn is_handing_over(&self) -> bool {
+    pub fn is_handing_over(&self) -> bool {
         self.handing_over.load(SeqCst)
     }
 
@@ -255,11 +279,6 @@ impl Shared {
         if self.pools.remove_if(&key, |_, listed| Arc::ptr_eq(listed, pool) && is_stillborn()).is_some() {
             pool.retire();
         }
-    }
-
-    /// Whether any pause applies to a database.
-    pub(super) fn holds_back(&self, database: &str) -> bool {
-        self.paused.read().iter().any(|paused| paused.as_deref().is_none_or(|paused| paused == database))
     }
 
     /// How many more backends a pool's server has room for, once this process's pools there are full.
@@ -403,12 +422,4 @@ impl Shared {
         }
         Ok(())
     }
-}
-
-fn switch<T: Eq + std::hash::Hash>(set: &RwLock<HashSet<T>>, key: T, on: bool) {
-    if on {
-        set.write().insert(key)
-    } else {
-        set.write().remove(&key)
-    };
 }

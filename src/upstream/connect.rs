@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Instant;
 
 use super::connection::Connection;
-use super::errors::{is_full, is_transient, summary, timed_out};
+use super::errors::{is_full, is_refusal, is_transient, summary, timed_out};
 use super::facts::{Facts, OWN_FACTS};
 use super::identity::Identity;
 use super::login::Login;
@@ -159,7 +159,7 @@ impl Attempt {
         let target = &self.target;
         let renewer = target.common.renewer.get().filter(|_| self.purpose != Purpose::PasswordCheck);
         match (login.run().await, renewer) {
-            (Err(error), Some(renewer)) if error.code().0.starts_with(b"28") => {
+            (Err(error), Some(renewer)) if is_refusal(&error) => {
                 match renewer.renew(&target.pool().database, &target.user, &target.url, &self.credential).await {
                     Ok(Some(renewed)) => Login { credential: &renewed, ..login }.run().await,
                     Ok(None) => Err(error),

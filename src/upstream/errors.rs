@@ -32,6 +32,12 @@ pub(super) fn is_outage(error: &PgError) -> bool {
     is_unanswered(error) || error.code().0.starts_with(b"57P")
 }
 
+/// Whether a login was refused for who it was. Only a plain password gets 28P01: PAM, LDAP and SCRAM keys that the server
+/// no longer has all end in 28000.
+pub fn is_refusal(error: &PgError) -> bool {
+    error.code().0.starts_with(b"28")
+}
+
 /// Whether there is no connection slot or file descriptor left.
 pub(super) fn is_full(error: &PgError) -> bool {
     error.code().0.starts_with(b"53")

@@ -26,7 +26,7 @@ use super::role::Role;
 use super::room::{self, Room};
 use super::rows::Rows;
 use super::target::Target;
-use super::verify::settle_replaced_password;
+use super::verify::{settle_replaced_password, try_inherited};
 use super::{Common, interrupt, keeper};
 use crate::auth::keys::Credential;
 use crate::config::{PoolConfig, Url};
@@ -260,6 +260,21 @@ impl Upstream {
             Box::pin(settled).await?;
         }
         Ok(self.role.passwords.issue())
+    }
+
+    /// For a client of an older process, whose pool logs in with `credential`. `None` if Postgres refuses that by now.
+    pub async fn inherited_password(&self, credential: &Credential) -> Result<Option<PasswordId>, PgError> {
+        self.confirm_password().await?;
+        if let Some(known) = self.role.passwords.verdict_on(credential) {
+            return Ok(known);
+        }
+        let (role, credential) = (self.role.clone(), credential.clone());
+        self.common.run(async move { try_inherited(&role, credential).await }).await
+    }
+
+    /// Whether a backend has been terminated or the last has closed, and none has logged in since.
+    pub fn is_interrupted(&self) -> bool {
+        self.role.passwords.is_interrupted()
     }
 
     /// Whether the sessions that logged in with this password must end. The epoch rises with each revocation.

@@ -88,6 +88,7 @@ use self::connect::{Attempt, Purpose};
 pub use self::connection::Connection;
 use self::database::{Database, DatabaseKey};
 pub use self::dial::Dialed;
+pub use self::errors::is_refusal;
 pub use self::facts::ServerId;
 pub use self::greeting::Greeting;
 pub use self::handle::Upstream;

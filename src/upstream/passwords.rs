@@ -62,12 +62,15 @@ struct State {
     replaced: Option<Credential>,
     /// A backend has been terminated or the last has closed, and none has logged in since.
     is_interrupted: bool,
+    /// The last credential from an older process that was tried, and its id if Postgres accepted it.
+    inherited: Option<(Credential, Option<PasswordId>)>,
 }
 
 impl Passwords {
     pub fn new(url: &Url, given: Credential) -> Self {
         let in_url = credential_in(url);
-        let state = State { given, in_url, current: 0, is_issued: false, replaced: None, is_interrupted: true };
+        let (is_issued, replaced, inherited) = Default::default();
+        let state = State { given, in_url, current: 0, is_issued, replaced, is_interrupted: true, inherited };
         let (oldest_good, is_inherited_revoked, turn) = Default::default();
         Self { state: Mutex::new(state), oldest_good, is_inherited_revoked, turn }
     }
@@ -111,6 +114,24 @@ impl Passwords {
     pub fn issue_outdated(&self) -> PasswordId {
         self.is_inherited_revoked.store(false, SeqCst);
         PasswordId::INHERITED
+    }
+
+    /// What is known of the credential of an older process's pool: its id, or that Postgres refuses it.
+    pub fn verdict_on(&self, credential: &Credential) -> Option<Option<PasswordId>> {
+        let mut state = self.state.lock();
+        if state.given == *credential || state.in_url.is_some() {
+            state.is_issued = true;
+            return Some(Some(PasswordId(state.current)));
+        }
+        state.inherited.as_ref().filter(|(known, _)| known == credential).map(|&(_, id)| id)
+    }
+
+    pub fn note_verdict(&self, credential: Credential, id: Option<PasswordId>) {
+        self.state.lock().inherited = Some((credential, id));
+    }
+
+    pub fn is_interrupted(&self) -> bool {
+        self.state.lock().is_interrupted
     }
 
     pub fn replaced(&self) -> Option<Credential> {

@@ -11,7 +11,7 @@ use super::backoff::Backoff;
 use super::connect::{Attempt, Purpose};
 use super::connection::Connection;
 use super::crashes::{Crashes, Reading};
-use super::errors::{is_full, is_outage, is_transient};
+use super::errors::{is_full, is_outage, is_refusal, is_transient};
 use super::facts::{Facts, ServerId};
 use super::identity::Identity;
 use super::kind::Kind;
@@ -25,7 +25,7 @@ use super::target::Target;
 use crate::auth::keys::Credential;
 use crate::config::{TargetSessionAttrs, Url};
 use crate::net::{Address, Stream};
-use crate::wire::{PgError, SqlState};
+use crate::wire::PgError;
 
 /// How long pgpin's own connections outlive the last need for them.
 pub(super) const GRACE: Duration = Duration::from_secs(2);
@@ -142,7 +142,7 @@ impl Role {
             Err(error) if attempt.purpose == Purpose::Bare && !is_transient(error) => {}
             Err(error) if self.note_no_room(attempt, error) => {}
             Err(error) => {
-                if error.code() == SqlState::INVALID_PASSWORD && self.passwords.note_refusal(&attempt.credential) {
+                if is_refusal(error) && self.passwords.note_refusal(&attempt.credential) {
                     self.profiles.raise_epoch();
                 }
                 self.note_failure(error);

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use super::caps::Cap;
 use super::connect::{Attempt, Purpose};
+use super::errors::is_refusal;
+use super::passwords::PasswordId;
 use super::refresh::Place;
 use super::role::Role;
 use super::target::Target;
@@ -43,4 +45,23 @@ pub(super) async fn settle_replaced_password(role: &Role, place: Place) {
     if role.passwords.settle(is_valid) {
         role.profiles.raise_epoch();
     }
+}
+
+/// The id for the clients of an older process whose pool logs in with another credential than this one's, unless Postgres
+/// refuses that. Their password may have been changed while they were there.
+pub(super) async fn try_inherited(role: &Role, credential: Credential) -> Result<Option<PasswordId>, PgError> {
+    let target = role.target();
+    let _permit = target.demand_permit().await?;
+    let _turn = role.passwords.turn.lock().await;
+    if let Some(known) = role.passwords.verdict_on(&credential) {
+        return Ok(known);
+    }
+    let current = role.passwords.issue();
+    let id = match verify(&target, credential.clone(), true).await {
+        Ok(_) => Some(current),
+        Err(error) if is_refusal(&error) => None,
+        Err(error) => return Err(error),
+    };
+    role.passwords.note_verdict(credential, id);
+    Ok(id)
 }

@@ -138,6 +138,69 @@ fn a_session_whose_password_has_changed_moves_and_still_ends_with_the_pools_back
 }
 
 #[test]
+fn a_password_that_changes_while_its_session_is_in_the_old_process_is_outdated_after_the_move() {
+    let cluster = Cluster::start();
+    let db = cluster.database();
+    let mut pgpin = Pgpin::url(&format!("postgres://127.0.0.1:{}/{}", db.port, db.name));
+    let mut holder = pgpin.connect(&db.name);
+    holder.sql("SELECT pg_advisory_lock(1)");
+    let mut old = pgpin.upgrade();
+    db.admin().sql("ALTER ROLE app PASSWORD 'rotated'");
+    let mut current = pgpin.login(&db.name).password("rotated").connect();
+    current.sql("SELECT 1");
+    holder.sql("SELECT pg_advisory_unlock(1)");
+    assert!(old.wait().success());
+    assert_eq!(holder.sql("SELECT 1"), "1");
+    db.admin().sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'app'");
+    assert!(holder.wait_for_close().unwrap().message().contains("no longer valid"));
+    assert_eq!(current.sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_pause_and_a_disabled_database_outlive_upgrades() {
+    let lines = format!("{APP}\nadmins = ['app']");
+    let (mut pgpin, db) = serve(&lines);
+    db.connect().sql("CREATE TABLE t (n int)");
+    let mut client = pgpin.connect("db");
+    pgpin.console().sql("PAUSE db; DISABLE db");
+    client.send(&[query("INSERT INTO t VALUES (1)")]);
+    upgrade(&mut pgpin, &db, &lines);
+    upgrade(&mut pgpin, &db, &lines);
+
+    let mut console = pgpin.console();
+    let mut waiting = || console.query("SHOW ACTIVITY").records().pop().map(|client| client["wait"].clone());
+    eventually_eq("the client's wait", Some("the database is paused".to_owned()), &mut waiting);
+    assert!(pgpin.login("db").refusal().message().contains("disabled"));
+    assert_eq!(db.connect().sql("SELECT count(*) FROM t"), "0");
+    console.sql("RESUME db; ENABLE db");
+    client.reply().ok();
+    assert_eq!(pgpin.connect("db").sql("SELECT count(*) FROM t"), "1");
+}
+
+#[test]
+fn the_newest_console_pauses_and_kills_in_the_older_processes_too() {
+    let lines = format!("{APP}\nadmins = ['app']");
+    let (mut old, db) = serve(&lines);
+    let ([mut holder, mut writer], mut old_console) = ([(); 2].map(|()| old.connect("db")), old.console());
+    holder.sql("SELECT pg_advisory_lock(1)");
+    writer.sql("BEGIN; CREATE TABLE t ()");
+    let mut newest = replace(&old, &db, &lines);
+    upgrade(&mut newest, &db, &lines);
+    eventually("the old console's refusal", || {
+        old_console.query("ENABLE db").error().is_some_and(|error| error.message().contains("has been replaced"))
+    });
+
+    let mut console = newest.console();
+    console.send(&[query("PAUSE")]);
+    assert!(console.until("NZ").notices()[0].message().contains("older process"));
+    assert_eq!(writer.query("COMMIT").commands(), ["COMMIT"]);
+    newest.console().sql("KILL db");
+    assert_eq!(holder.wait_for_close().unwrap().code(), "57P01");
+    console.reply().ok();
+    assert!(old.process.wait().success());
+}
+
+#[test]
 fn an_upgrade_does_not_hide_a_crash_from_a_client_whose_writes_are_lost() {
     let mut cluster = Cluster::start();
     let db = cluster.database();

@@ -1,7 +1,7 @@
 //! Users who are not listed: looked up by an `auth_query`, or left to Postgres to judge.
 
 use crate::rig::{APP, current_user, launch, proxy_header, serve, steps};
-use crate::support::{Cluster, Database, Pgpin, eventually};
+use crate::support::{Cluster, Database, Failure, Pgpin, eventually};
 
 const LOOKUP: &str = "auth.user = 'postgres'\nusers.postgres.password = 'secret'";
 
@@ -31,6 +31,28 @@ fn a_changed_or_revoked_password_soon_stops_working() {
         db.admin().sql(format!("ALTER ROLE {role} VALID UNTIL '2000-01-01'"));
         eventually("the revocation", || new.try_connect().is_err());
         assert_eq!(holder.sql("SELECT 1"), "1");
+    }
+}
+
+#[test]
+fn a_client_whose_own_credential_opens_no_backend_is_disconnected() {
+    for (source, has_backend) in ["lookup", "list", "postgres"].into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let db = Cluster::shared().database();
+        let role = new_role(&db);
+        let listed = format!("users.{role}.password = '{}'", Cluster::shared().verifier(&role));
+        let lines = [("lookup", LOOKUP), ("list", &listed)].into_iter().find(|(name, _)| *name == source);
+        let pgpin = launch(&db, lines.map_or("", |(_, lines)| lines)).start();
+        let [mut holder, mut client] = [(); 2].map(|()| pgpin.login("db").user(&role).connect());
+        holder.sql("BEGIN; SELECT 1");
+        db.admin().sql(format!("ALTER ROLE {role} PASSWORD 'changed'"));
+        if !has_backend {
+            db.admin().sql(format!("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = '{role}'"));
+            holder.wait_for_close();
+        }
+        assert!(matches!(client.try_query("SELECT 1"), Err(Failure::Closed(_))), "{source}, {has_backend}");
+        if has_backend {
+            assert_eq!(holder.query("COMMIT").commands(), ["COMMIT"]);
+        }
     }
 }
 

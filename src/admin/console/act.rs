@@ -5,10 +5,10 @@ use tracing::info;
 
 use super::command::{Action, refusal};
 use super::roster::Member;
-use super::wait::{Goal, Wait, is_in};
+use super::wait::{Goal, Gone, Wait, is_in};
 use crate::admin::{Admin, ProcessCommand, Reply, Shutdown};
 use crate::config::CONSOLE_DATABASES;
-use crate::server::{ClientId, Command, Scope, Shared, costs};
+use crate::server::{ClientId, Command, Scope, Shared, costs, killed};
 use crate::wire::{PgError, SqlState};
 
 /// Begins the action, and returns what is left to wait for.
@@ -19,6 +19,11 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
     let shared = &*admin.shared;
     let target = target(action);
     info!(user = ?member.peer.user, address = %member.peer.address, target, "{} command issued", tag(action));
+    // A script that kept its connection must not believe that it has paused the service.
+    if shared.is_handing_over() && !matches!(action, Action::KillClient(_) | Action::ResetQueries | Action::Shutdown(_))
+    {
+        return Err(refusal("this process has been replaced").hint("Connect again, to reach the new one."));
+    }
     let goal = match action {
         Action::Set { name, value } => {
             let set =
@@ -59,10 +64,12 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
         Action::Kill(database) => {
             // A pause that is stuck on a holder is just when KILL is needed, so an earlier one is no obstacle.
             check_database(shared, database.as_deref())?;
-            shared.set_paused(database.as_deref(), true);
             let clients = shared.snapshot(Scope::Everything).await.clients;
-            shared.tell(Command::EndDatabase { database: database.clone(), error: killed() });
-            Some(Goal::gone(clients.iter().filter(|client| is_in(&client.pool, database))))
+            shared.kill(database.as_deref());
+            Some(Goal::Killed(
+                database.clone(),
+                Gone::of(clients.iter().filter(|client| is_in(&client.pool, database))),
+            ))
         }
         Action::KillClient(id) => kill_client(admin, ClientId(*id)).await?,
         Action::Disable(database) | Action::Enable(database) => {
@@ -95,12 +102,6 @@ pub fn tag(action: &Action) -> &'static str {
         Action::Enable(_) => "ENABLE",
         Action::Shutdown(_) => "SHUTDOWN",
     }
-}
-
-/// What a client is told when an admin ends it.
-pub fn killed() -> PgError {
-    PgError::new(SqlState::ADMIN_SHUTDOWN, "terminating connection due to administrator command")
-        .detail("Its transaction is rolled back and its locks are released.")
 }
 
 /// What the log says that the action was for. The value of a `SET` is left out: it may be a secret.
@@ -154,7 +155,7 @@ async fn kill_client(admin: &Admin, id: ClientId) -> Result<Option<Goal>, PgErro
     let clients = admin.shared.snapshot(Scope::Everything).await.clients;
     let client = clients.iter().find(|client| client.id == id).ok_or_else(|| refusal("client not found"))?;
     admin.shared.tell(Command::EndClient { client: id, error: killed() });
-    Ok(Some(Goal::gone([client])))
+    Ok(Some(Goal::Gone(Gone::of([client]))))
 }
 
 fn check_database(shared: &Shared, database: Option<&str>) -> Result<(), PgError> {

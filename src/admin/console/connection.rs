@@ -22,7 +22,7 @@ use super::{act, show};
 use crate::admin::{Admin, text};
 use crate::net::{Stream, read_frame};
 use crate::server::acceptor::ConsoleLogin;
-use crate::server::{ClientId, Peer, throttle};
+use crate::server::{ClientId, Peer, killed, throttle};
 use crate::wire::backend::{self, Status};
 use crate::wire::frontend::{self, Bind, Format, Parse, Target};
 use crate::wire::{Fields, Malformed, PgError, Severity, SqlState, Tag, put_frame};
@@ -91,7 +91,7 @@ impl Socket {
             Connection { socket: self, admin, membership, statements: HashMap::new(), portals: HashMap::new() };
         tokio::select! {
             ended = connection.run() => ended,
-            () = member.kill.notified() => Err(Stop::Fatal(act::killed())),
+            () = member.kill.notified() => Err(Stop::Fatal(killed())),
         }
     }
 
@@ -333,7 +333,7 @@ impl Connection<'_> {
         let (admin, member) = (self.admin, &self.membership.member);
         let mut cancelled = pin!(member.cancel.notified());
         loop {
-            match wait.progress(&admin.shared).await? {
+            match wait.progress(admin).await? {
                 Progress::Done => return Ok(()),
                 Progress::Pending => {}
                 Progress::News(notice) => {

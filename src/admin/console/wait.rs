@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::command::refusal;
-use crate::admin::text;
+use crate::admin::{Admin, text};
 use crate::server::{BackendId, BackendState, BackendView, ClientId, ClientView, Pool, Scope, Shared, Snapshot};
 use crate::wire::{PgError, SqlState};
 
@@ -19,6 +19,7 @@ pub struct Wait {
     told_at: Instant,
     /// The clients that the last notice was about.
     told: Vec<ClientId>,
+    has_told_of_older_processes: bool,
 }
 
 pub enum Goal {
@@ -26,10 +27,17 @@ pub enum Goal {
     Paused(Option<String>),
     /// It has no outdated backend.
     Replaced(Option<String>),
-    /// These clients are gone, and so is whatever they held on these backends.
-    Gone { clients: HashSet<ClientId>, backends: HashSet<BackendId> },
+    Gone(Gone),
+    /// The same for the clients of the database, or of every one, of which the older processes may have more.
+    Killed(Option<String>, Gone),
     /// The process has exited.
     Exit,
+}
+
+/// These clients are gone, and so is whatever they held on these backends.
+pub struct Gone {
+    clients: HashSet<ClientId>,
+    backends: HashSet<BackendId>,
 }
 
 pub enum Progress {
@@ -38,17 +46,21 @@ pub enum Progress {
     News(PgError),
 }
 
-impl Goal {
-    pub fn gone<'a>(clients: impl IntoIterator<Item = &'a ClientView>) -> Self {
+impl Gone {
+    pub fn of<'a>(clients: impl IntoIterator<Item = &'a ClientView>) -> Self {
         let (clients, backends): (_, Vec<_>) = clients.into_iter().map(|client| (client.id, client.backend)).unzip();
-        Self::Gone { clients, backends: backends.into_iter().flatten().collect() }
+        Self { clients, backends: backends.into_iter().flatten().collect() }
     }
+}
 
+impl Goal {
     fn is_held_up_by(&self, backend: &BackendView) -> bool {
         match self {
             Self::Paused(database) => is_in(&backend.pool, database),
             Self::Replaced(database) => backend.outdated && is_in(&backend.pool, database),
-            Self::Gone { backends, .. } => backend.state == BackendState::Cleaning && backends.contains(&backend.id),
+            Self::Gone(gone) | Self::Killed(_, gone) => {
+                backend.state == BackendState::Cleaning && gone.backends.contains(&backend.id)
+            }
             Self::Exit => false,
         }
     }
@@ -59,7 +71,9 @@ impl Goal {
                 snapshot.pools.iter().any(|view| view.dialling > 0 && is_in(&view.pool, database))
             }
             Self::Replaced(_) => false,
-            Self::Gone { clients, .. } => snapshot.clients.iter().any(|client| clients.contains(&client.id)),
+            Self::Gone(gone) | Self::Killed(_, gone) => {
+                snapshot.clients.iter().any(|client| gone.clients.contains(&client.id))
+            }
             Self::Exit => true,
         };
         !is_pending && !snapshot.backends.iter().any(|backend| self.is_held_up_by(backend))
@@ -69,17 +83,19 @@ impl Goal {
 impl Wait {
     pub fn new(goal: Goal) -> Self {
         let now = Instant::now();
-        Self { goal, began: now, told_at: now, told: Vec::new() }
+        Self { goal, began: now, told_at: now, told: Vec::new(), has_told_of_older_processes: false }
     }
 
-    pub async fn progress(&mut self, shared: &Shared) -> Result<Progress, PgError> {
-        let scope = if matches!(self.goal, Goal::Gone { .. }) { Scope::Everything } else { Scope::Active };
+    pub async fn progress(&mut self, admin: &Admin) -> Result<Progress, PgError> {
+        let shared = &*admin.shared;
+        let scope =
+            if matches!(self.goal, Goal::Gone(_) | Goal::Killed(..)) { Scope::Everything } else { Scope::Active };
         let snapshot = shared.snapshot(scope).await;
         if matches!(&self.goal, Goal::Paused(database) if !shared.is_paused(database.as_deref())) {
             return Err(refusal("the pause was lifted before every backend had closed"));
         }
         if self.goal.is_met(&snapshot) {
-            return Ok(Progress::Done);
+            return Ok(self.progress_of_older_processes(admin));
         }
         let backends = snapshot.backends.iter().filter(|backend| self.goal.is_held_up_by(backend));
         let holders: HashSet<_> = backends.filter_map(|backend| backend.client).collect();
@@ -91,6 +107,19 @@ impl Wait {
         }
         (self.told, self.told_at) = (ids, Instant::now());
         Ok(Progress::News(notice(&clients, snapshot.taken)))
+    }
+
+    fn progress_of_older_processes(&mut self, admin: &Admin) -> Progress {
+        let (Goal::Paused(database) | Goal::Killed(database, _)) = &self.goal else { return Progress::Done };
+        let has_backends = admin.acceptor().is_some_and(|acceptor| acceptor.older_ones_may_use(database.as_deref()));
+        if !has_backends || !admin.shared.is_paused(database.as_deref()) {
+            return Progress::Done;
+        }
+        if self.told_at.elapsed() < QUIET || std::mem::replace(&mut self.has_told_of_older_processes, true) {
+            return Progress::Pending;
+        }
+        let notice = PgError::new(SqlState(*b"00000"), "waiting for the clients of an older process");
+        Progress::News(notice.hint("KILL, from another console, ends them too."))
     }
 
     /// How long to sleep before the next look: little at first, since most waits are short.

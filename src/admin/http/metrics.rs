@@ -151,7 +151,7 @@ fn gather(shared: &Shared, snapshot: &Snapshot, scan: &LockScan, labelled: &mut 
         let (config, now) = (view.pool.config(), uses.get(&PoolKey::of(&view.pool)).copied().unwrap_or_default());
         let figures = pools.entry(labelled.labels(own(&view.pool))).or_default();
         figures.stats.merge(&view.stats);
-        figures.paused |= shared.is_paused(None) || shared.is_paused(Some(&config.database));
+        figures.paused |= shared.holds_back(&config.database);
         figures.clients += view.clients;
         figures.waiting += view.waiting;
         figures.oldest_wait = figures.oldest_wait.max(view.oldest_wait);

@@ -32,9 +32,9 @@ use super::lock_scan::LockScan;
 use super::scanner::Reach;
 use crate::auth::startup::TLS_HANDSHAKE;
 use crate::net::Stream;
-use crate::server::Scope;
 use crate::server::acceptor::Acceptor;
 use crate::server::costs::{self, Grouping};
+use crate::server::{Scope, throttle};
 
 /// Past this many the oldest is closed, so that silent connections cannot keep a probe out.
 const MAX_CONNECTIONS: usize = 256;
@@ -165,8 +165,9 @@ impl Site {
         // The password comes first, so that the time taken does not tell who is an admin.
         let is_admin = self.acceptor.check_password(&user, &password, from, tls).await
             && self.admin.shared.config().admins.contains(&user);
-        if !is_admin {
-            warn!(%from, ?user, "login to the status page refused");
+        const REFUSED: &str = "login to the status page refused";
+        if !is_admin && throttle::admits(REFUSED, None, from.ip()) {
+            warn!(%from, ?user, "{REFUSED}");
         }
         is_admin
     }

@@ -159,6 +159,10 @@ impl Acceptor {
         if self.is_closing() {
             return Err(shutting_down());
         }
+        if self.shared.is_disabled(who.database) {
+            let message = format_args!("database \"{}\" is disabled", who.database);
+            return Err(PgError::new(SqlState::CANNOT_CONNECT_NOW, message).hint("Run ENABLE on the console."));
+        }
         let (credential, is_clients_own) = self.credential(who, proven);
         let mut permit = self.shared.enter(who.database, who.user, credential.clone())?;
         if let Some(mode) = mode {

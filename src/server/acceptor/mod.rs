@@ -22,7 +22,7 @@ mod login;
 mod passwords;
 mod pending;
 mod predecessors;
-mod proxy_header;
+pub mod proxy_header;
 mod replication;
 mod successor;
 mod takeover;
@@ -200,6 +200,12 @@ impl Acceptor {
 
     pub fn predecessors(&self) -> &Predecessors {
         &self.predecessors
+    }
+
+    /// Whether a pause of this database, or of all, must still wait for an older process.
+    pub fn older_ones_may_use(&self, database: Option<&str>) -> bool {
+        let version = self.shared.switches().borrow().version;
+        self.predecessors.may_use(database, version)
     }
 
     fn has_room_for(&self, stream: &Stream) -> bool {

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -18,11 +18,11 @@ use super::{Acceptor, CancelRelay};
 use crate::auth::keys::Credential;
 use crate::auth::startup::CancelRequest;
 use crate::net::Stream;
-use crate::server::handover::{Call, Link, Lobby, MoveId, Note, Outbox, Overhead, Record};
+use crate::server::handover::{Call, Link, Lobby, MoveId, Note, Outbox, Overhead, Record, Usage};
 use crate::server::worker::{Adoption, Handover, Message};
 use crate::server::{ClientId, ClientPermit, Shared};
 use crate::session::Session;
-use crate::upstream::Permit;
+use crate::upstream::{Permit, password_revoked};
 use crate::wire::{Malformed, Params, PgError, SqlState};
 
 const CANCEL_PATIENCE: Duration = Duration::from_secs(10);
@@ -33,6 +33,8 @@ const READ_ASIDE_FROM: usize = 32 << 10;
 pub struct Predecessors {
     cancels: Mutex<Vec<CancelRelay>>,
     standing: watch::Sender<Standing>,
+    /// The last report of each that is connected.
+    usage: Mutex<Vec<Weak<Mutex<Option<Usage>>>>>,
 }
 
 /// What the older processes are told of this one.
@@ -54,6 +56,21 @@ impl Predecessors {
 
     pub fn announce(&self, standing: Standing) {
         self.standing.send_replace(standing);
+    }
+
+    /// Whether one of them has a backend in a database, or in any, or has yet to obey this version of the switches.
+    pub(super) fn may_use(&self, database: Option<&str>, version: u64) -> bool {
+        let is_clear = |usage: &Usage| {
+            usage.version == version && !usage.databases.iter().any(|used| database.is_none_or(|it| it == used))
+        };
+        self.usage.lock().iter().filter_map(Weak::upgrade).any(|usage| !usage.lock().as_ref().is_some_and(is_clear))
+    }
+
+    fn follow_usage(&self) -> Arc<Mutex<Option<Usage>>> {
+        let (mut all, usage) = (self.usage.lock(), Arc::default());
+        all.retain(|usage| usage.strong_count() > 0);
+        all.push(Arc::downgrade(&usage));
+        usage
     }
 
     /// Whether one of them had the client. `None` if there are none.
@@ -82,11 +99,16 @@ async fn answer(acceptor: Arc<Acceptor>, call: Call) -> io::Result<()> {
     acceptor.predecessors.add(CancelRelay::start(call.cancels)?);
     let mut standing = acceptor.predecessors.standing.subscribe();
     standing.mark_changed();
+    let (mut switches, usage) = (acceptor.shared.switches(), acceptor.predecessors.follow_usage());
+    switches.mark_changed();
     let (offers, preparing, places) = Default::default();
-    let mut guest = Guest { acceptor, outbox, offers, preparing, places };
+    let mut guest = Guest { acceptor, outbox, offers, preparing, places, usage };
     guest.say(Note::Welcome);
     loop {
+        // Until then, this process may have yet to inherit the pauses.
+        let leads = guest.usage.lock().is_some() && *guest.acceptor.is_open.borrow();
         tokio::select! {
+            Ok(()) = switches.changed(), if leads => guest.say(Note::Switches(switches.borrow_and_update().clone())),
             note = link.next() => match note {
                 Some(note) => guest.hear(note),
                 None => return Ok(()),
@@ -113,6 +135,7 @@ struct Guest {
     preparing: JoinSet<(MoveId, Result<(), PgError>)>,
     /// The places under this process's caps that its connections take, by database and role.
     places: HashMap<(String, String), Vec<Permit>>,
+    usage: Arc<Mutex<Option<Usage>>>,
 }
 
 struct Offer {
@@ -139,6 +162,8 @@ impl Guest {
             }
             Note::Abort(id) => self.offers.remove(&id).into_iter().for_each(|offer| offer.abort(shared)),
             Note::Overhead(pools) => self.count(pools),
+            Note::Usage(usage) => *self.usage.lock() = Some(usage),
+            Note::Switches(older) => shared.switch(|switches| switches.inherit(older)),
             Note::Released => self.acceptor.open(),
             Note::Dismiss(keys) => {
                 let keys = Arc::new(keys.into_iter().map(|key| (key.pid, key)).collect());
@@ -197,10 +222,16 @@ async fn prepare(acceptor: &Acceptor, record: &[u8], id: ClientId, worker: usize
     let permit = enter(acceptor, &record)?;
     let mut greeting = permit.greet(&Params::default()).await?;
     let upstream = permit.pool().upstream();
-    if record.has_outdated_password {
-        greeting.password = upstream.outdated_password();
-    } else if record.has_own_password {
-        greeting.password = upstream.confirm_password().await?;
+    if record.has_own_password {
+        let current = match record.has_outdated_password {
+            true => None,
+            false => upstream.inherited_password(&record.credential).await?,
+        };
+        greeting.password = match current {
+            Some(password) => password,
+            None if record.is_interrupted => return Err(password_revoked()),
+            None => upstream.outdated_password(),
+        };
     }
     // Only the old process can tell a crash from a reset by hand, once it has run something for the client.
     let resets = upstream.stats_resets();

@@ -12,9 +12,9 @@ use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
 use super::{Acceptor, Successor};
-use crate::server::handover::{Link, LobbyAddress, Note, Outbox, Overhead};
+use crate::server::handover::{Link, LobbyAddress, Note, Outbox, Overhead, Usage};
 use crate::server::worker::{Handover, Message};
-use crate::server::{ClientState, ClientView, Scope, Shared};
+use crate::server::{ClientState, ClientView, Scope, Shared, Snapshot};
 
 /// How long the free backends get to end before the new process is let open its own.
 const RELEASE_WAIT: Duration = Duration::from_secs(1);
@@ -62,6 +62,9 @@ impl Caller {
         let Some(Note::Welcome) = link.next().await else { return Err(io::ErrorKind::ConnectionRefused.into()) };
         std::mem::replace(&mut self.cancels, serve_cancels(&self.acceptor, Successor::new(call.cancels)?)).abort();
         redirect(&shared, Some(&outbox));
+        if self.is_first_call {
+            let _ = outbox.send(Note::Switches(shared.switches().borrow().clone()));
+        }
         let mut reports = std::pin::pin!(report(&shared, outbox, std::mem::take(&mut self.is_first_call)));
         loop {
             let note = tokio::select! {
@@ -70,6 +73,7 @@ impl Caller {
             };
             match note.ok_or(io::ErrorKind::ConnectionAborted)? {
                 Note::Stop => self.stop.notify_one(),
+                Note::Switches(switches) => shared.follow(switches),
                 Note::Replaced => break,
                 _ => {}
             }
@@ -104,10 +108,13 @@ async fn next_news(shared: &Shared, link: &mut Link) -> Option<Note> {
     }
 }
 
-/// Keeps the new process told of the connections here that no client holds, so that it counts them in its caps.
+/// Keeps the new process told of the connections here that no client holds, so that it counts them in its caps,
+/// and of the databases in which a pause must wait for this process.
 async fn report(shared: &Shared, outbox: Outbox, mut is_awaited: bool) {
     let released = async {
-        while !unpinned(shared, Running::Excluded).await.is_empty() || shared.tallies().closing.get() > 0 {
+        while !unpinned(&shared.snapshot(Scope::Active).await, Running::Excluded).is_empty()
+            || shared.tallies().closing.get() > 0
+        {
             sleep(RELEASE_POLL).await;
         }
     };
@@ -115,7 +122,14 @@ async fn report(shared: &Shared, outbox: Outbox, mut is_awaited: bool) {
     shared.pools().iter().filter(|pool| pool.backend_count() == 0).for_each(|pool| pool.upstream().evict());
     let mut pause = REPORT_PAUSES.0;
     loop {
-        let mut counts = unpinned(shared, Running::Included).await;
+        // First, so that the workers have heard of these switches by the time that they answer.
+        let version = shared.switches().borrow().version;
+        let snapshot = shared.snapshot(Scope::Active).await;
+        let in_use = snapshot.pools.iter().filter(|view| view.pool.backend_count() > 0);
+        let databases = in_use.map(|view| view.pool.config().database.clone()).collect();
+        let _ = outbox.send(Note::Usage(Usage { version, databases }));
+
+        let mut counts = unpinned(&snapshot, Running::Included);
         for (pool, count) in shared.tallies().own_connections() {
             *counts.entry(pool).or_default() += count;
         }
@@ -143,8 +157,8 @@ enum Running {
 }
 
 /// The backends on which no client is known to hold anything, by database and role.
-async fn unpinned(shared: &Shared, running: Running) -> BTreeMap<(String, String), usize> {
-    let (snapshot, mut counts) = (shared.snapshot(Scope::Active).await, BTreeMap::new());
+fn unpinned(snapshot: &Snapshot, running: Running) -> BTreeMap<(String, String), usize> {
+    let mut counts = BTreeMap::new();
     let is_left_out = |client: &&ClientView| {
         !client.pins.is_empty() || (running == Running::Excluded && client.state == ClientState::Running)
     };

@@ -15,6 +15,7 @@ use tokio::task::AbortHandle;
 use crate::net::{receive_sockets, send_sockets};
 use crate::pool::Counted;
 use crate::server::CancelKey;
+use crate::server::switches::Switches;
 use crate::wire::backend::put_values;
 use crate::wire::{Fields, HEADER_LEN, Header, Malformed, Tag, put_frame, put_str};
 
@@ -40,6 +41,10 @@ pub enum Note {
     Released,
     /// It is stopping, and relays these clients. Those that hold nothing are to be disconnected.
     Dismiss(Vec<CancelKey>),
+    Usage(Usage),
+
+    /// From the process that has just been replaced, to be inherited. From the new one, to be obeyed.
+    Switches(Switches),
 
     // From the new process.
     Welcome,
@@ -75,6 +80,15 @@ pub struct Overhead {
     pub database: String,
     pub role: String,
     pub count: usize,
+}
+
+/// What a pause has yet to wait for in an old process.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Usage {
+    /// Of the [`Switches`] that it obeys.
+    pub version: u64,
+    /// Those in which it has backends.
+    pub databases: Vec<String>,
 }
 
 /// The way to the other process, from any thread. The link closes when the last one is dropped.
@@ -174,7 +188,7 @@ async fn send(stream: &UnixStream, note: &Note) -> io::Result<()> {
 }
 
 impl Note {
-    fn to_bytes(&self) -> Vec<u8> {
+    pub fn to_bytes(&self) -> Vec<u8> {
         let mut body = Vec::new();
         let mut about = |tag, id: &MoveId, parts: &[&[u8]]| {
             body.put_u64(id.0);
@@ -203,6 +217,20 @@ impl Note {
                 }
                 b'D'
             }
+            Self::Usage(Usage { version, databases }) => {
+                body.put_u64(*version);
+                databases.iter().for_each(|database| put_str(&mut body, database.as_bytes()));
+                b'B'
+            }
+            Self::Switches(Switches { version, paused, killed, disabled }) => {
+                body.put_u64(*version);
+                let paused = paused.iter().map(|it| (if killed.contains(it) { b'k' } else { b'p' }, it.as_deref()));
+                for (kind, database) in paused.chain(disabled.iter().map(|it| (b'd', Some(it.as_str())))) {
+                    body.put_u8(kind);
+                    put_str(&mut body, database.unwrap_or_default().as_bytes());
+                }
+                b'P'
+            }
             Self::Released => b'G',
             Self::Welcome => b'W',
             Self::Replaced => b'R',
@@ -214,7 +242,7 @@ impl Note {
     }
 
     /// `None` for a message of a later version.
-    fn read(tag: Tag, body: &[u8], sockets: &mut VecDeque<Option<Socket>>) -> Result<Option<Self>, Malformed> {
+    pub fn read(tag: Tag, body: &[u8], sockets: &mut VecDeque<Option<Socket>>) -> Result<Option<Self>, Malformed> {
         let fields = &mut Fields(body);
         let id = |fields: &mut Fields<'_>| {
             let id = MoveId(fields.take(8)?.get_u64());
@@ -238,6 +266,18 @@ impl Note {
                 let (pid, len) = (fields.i32()?, fields.u8()?);
                 Ok(CancelKey { pid, secret: fields.take(len.into())?.into() })
             })?),
+            b'B' => Self::Usage(Usage {
+                version: fields.take(8)?.get_u64(),
+                databases: repeated(fields, |fields| fields.str().map(text))?,
+            }),
+            b'P' => {
+                let version = fields.take(8)?.get_u64();
+                let all = repeated(fields, |fields| Ok((fields.u8()?, text(fields.str()?))))?;
+                let names = |kinds: &'static [u8]| all.iter().filter(|it| kinds.contains(&it.0)).map(|it| it.1.clone());
+                let databases = |kinds| names(kinds).map(|name| Some(name).filter(|name| !name.is_empty())).collect();
+                let (paused, killed, disabled) = (databases(b"pk"), databases(b"k"), names(b"d").collect());
+                Self::Switches(Switches { version, paused, killed, disabled })
+            }
             b'G' => Self::Released,
             b'W' => Self::Welcome,
             b'R' => Self::Replaced,
@@ -283,6 +323,14 @@ mod tests {
             let read = |end| Note::read(Tag(sample[0]), &sample[HEADER_LEN..end], &mut [None].into());
             assert_eq!(read(sample.len()).unwrap().unwrap().to_bytes(), sample);
             assert!((HEADER_LEN + 1..sample.len()).all(|end| read(end).is_err()));
+        }
+    }
+
+    #[test]
+    fn the_first_versions_switches_and_usage_are_read() {
+        for sample in [&b"P\0\0\0\x1412345678p\0ka\0db\0"[..], b"B\0\0\0\x1012345678a\0b\0"] {
+            let note = Note::read(Tag(sample[0]), &sample[HEADER_LEN..], &mut VecDeque::new());
+            assert_eq!(note.unwrap().unwrap().to_bytes(), sample);
         }
     }
 

@@ -19,6 +19,6 @@ mod link;
 mod lobby;
 mod record;
 
-pub use self::link::{Commit, Link, MAX_PART_LEN, MoveId, Note, Outbox, Overhead, Parcel};
+pub use self::link::{Commit, Link, MAX_PART_LEN, MoveId, Note, Outbox, Overhead, Parcel, Usage};
 pub use self::lobby::{Call, Lobby, LobbyAddress};
 pub use self::record::Record;

@@ -29,6 +29,8 @@ pub struct Record {
     pub has_own_password: bool,
     /// Its own password has since been changed, so its session ends with the pool's backends.
     pub has_outdated_password: bool,
+    /// Its pool's backends have ended, so its session is over if its password has been changed.
+    pub is_interrupted: bool,
     /// If a crash could lose its writes: the [times](crate::upstream::Upstream::stats_resets) that a crash would change.
     pub stats_resets: Vec<i64>,
     pub is_on_session_route: bool,
@@ -61,6 +63,7 @@ impl Record {
             ("credential", Some(hex::encode(self.credential.to_bytes()))),
             ("own_password", flag(self.has_own_password)),
             ("outdated_password", flag(self.has_outdated_password)),
+            ("interrupted", flag(self.is_interrupted)),
             ("stats_resets", (!resets.is_empty()).then(|| resets.join(" "))),
             ("session_route", flag(self.is_on_session_route)),
             ("marker_channel", self.marker.as_ref().map(|marker| marker.channel.clone())),
@@ -96,6 +99,7 @@ impl Record {
             credential: Credential::read(&values.bytes("credential")?).ok_or(Malformed)?,
             has_own_password: values.text("own_password").is_some(),
             has_outdated_password: values.text("outdated_password").is_some(),
+            is_interrupted: values.text("interrupted").is_some(),
             stats_resets: resets.split_whitespace().map(str::parse).collect::<Result<_, _>>().map_err(|_| Malformed)?,
             is_on_session_route: values.text("session_route").is_some(),
             idle_since,
@@ -134,10 +138,10 @@ mod tests {
     use super::*;
 
     /// As the first version wrote it. Never change these bytes: add to them.
-    const SAMPLE: &str = "address|[::1]:4321|age|900|credential|707077|database|db|idle|20|local|/run/.s.PGSQL.6432|\
-        lock_timeout|5s|marker|7|marker_channel|pgpin_marker_000000000000002a|mode|session|outdated_password||\
-        own_password||pid|5000000|role|app|secret|01020304|session_route||statement_timeout|0|stats_resets|5 6|\
-        tls||user|ann||the session";
+    const SAMPLE: &str = "address|[::1]:4321|age|900|credential|707077|database|db|idle|20|interrupted||\
+        local|/run/.s.PGSQL.6432|lock_timeout|5s|marker|7|marker_channel|pgpin_marker_000000000000002a|mode|session|\
+        outdated_password||own_password||pid|5000000|role|app|secret|01020304|session_route||\
+        statement_timeout|0|stats_resets|5 6|tls||user|ann||the session";
 
     fn read(text: &str, now: Instant) -> Result<Record, Malformed> {
         Record::read(text.replace('|', "\0").as_bytes(), now)

@@ -258,6 +258,7 @@ fn describe(relay: &mut Relay, key: ClientKey) -> io::Result<Vec<u8>> {
         credential: permit.pool().credential(),
         has_own_password: client.info.password != PasswordId::UNRELATED,
         has_outdated_password: upstream.is_outdated(client.info.password),
+        is_interrupted: upstream.is_interrupted(),
         stats_resets: if client.session().has_volatile_writes() { upstream.stats_resets() } else { Vec::new() },
         is_on_session_route: relay.context(client.pool()).source.pool.is_session_route(),
         idle_since: client.since(),

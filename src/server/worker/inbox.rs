@@ -11,11 +11,13 @@ use super::host::{Client, Server, ServerInfo};
 use super::lease::Lease;
 use super::message::{Handover, Message};
 use super::{Engine, arrivals, clients, router, views};
+use crate::auth::configured_credential;
+use crate::auth::keys::Credential;
 use crate::pool::{BackendKey, Cap, ClientKey, Dial, PoolKey, Reach, Stage, Vacancy};
 use crate::server::relay::{Loss, Origin, Peer};
 use crate::server::{BackendId, CancelKey, ClientId, Command, Count, Pool, errors, throttle};
 use crate::session::Backend;
-use crate::upstream::Dialed;
+use crate::upstream::{Dialed, is_refusal};
 use crate::wire::{PgError, SqlState};
 
 /// How long waiters are kept from a dial's error if the server may be back, or another backend free, in a moment.
@@ -254,7 +256,17 @@ impl Engine {
         for client in scheduler.waiters(pool).map(|waiting| waiting.client).collect::<Vec<_>>() {
             self.relay.end_if_objectionable(client);
         }
-        refused.into_iter().for_each(|client| self.relay.refuse(client, error.clone()));
+        // Only a new login can replace a credential that logins supply, and a client that stayed would never make one.
+        let source = &self.relay.context(pool).source;
+        let needs_login = is_refusal(&error)
+            && configured_credential(self.pools.config(), &source.config) == Credential::None
+            && source.pool.credential() != Credential::None;
+        for client in refused {
+            match needs_login {
+                true => self.relay.end_client(client, error.clone()),
+                false => self.relay.refuse(client, error.clone()),
+            }
+        }
     }
 
     fn explain(&mut self, key: ClientKey, backend: BackendKey, warning: Option<PgError>) {
