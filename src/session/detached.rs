@@ -180,10 +180,8 @@ impl Session {
                 read: (runs && is_read).then(|| if intent.has(NEEDS_PRIMARY) { Read::OfServer } else { Read::OfData }),
                 ride: len.map(|len| Ride { len, shape: hints.shape as u32 }),
             };
-            (
-                want,
-                if runs { Need::of(intent, is_in_transaction || intent.may_stay(), lessons) } else { Need::default() },
-            )
+            let stays = (is_in_transaction || intent.may_stay()) && !intent.is_repeatable();
+            (want, if runs { Need::of(intent, stays, lessons) } else { Need::default() })
         })?;
         let (want, need) = found.unwrap_or_default();
         self.set_need(need);

@@ -53,7 +53,7 @@ impl Need {
     /// `stays` says that the client will be unable to leave the backend after this statement.
     #[inline]
     pub fn of(intent: &Intent<'_>, stays: bool, lessons: &Lessons) -> Self {
-        let outlook = if !lessons.has_marks() || intent.is_repeatable() || intent.only_controls() {
+        let outlook = if !lessons.has_marks() || intent.only_controls() {
             Outlook::Nothing
         } else if stays {
             match lessons.opening(intent.hints.shape as u32) {

@@ -41,6 +41,8 @@ pub(super) struct Occupancy {
     pub work: Work,
     /// The transaction has only made settings so far.
     pub is_opening: bool,
+    /// The transaction may have been given an isolation level that keeps its first snapshot.
+    pub sets_isolation: bool,
     /// All that it has run, if it may have to move.
     pub prologue: Option<Prologue>,
     /// The shape of the statement that is about to be sent, if the client cannot move after it.

@@ -5,7 +5,7 @@ use super::begin::EarlyBegin;
 use super::intent::Intent;
 use super::owed::Note;
 use super::writer::{Purpose, Writer};
-use crate::sql::{Effects, Traits};
+use crate::sql::Effects;
 use crate::wire::frontend::Bind;
 
 const MAX_STEPS: usize = 64;
@@ -15,8 +15,6 @@ pub(super) struct Prologue {
     steps: Vec<Step>,
     /// The last step has been bound and not executed.
     is_unfinished: bool,
-    /// The transaction keeps its first snapshot, which a step may have taken.
-    keeps_snapshot: bool,
     has_begin: bool,
 }
 
@@ -29,28 +27,28 @@ pub(super) struct Step {
 }
 
 impl Prologue {
-    /// `keeps_snapshot` says that the session's transactions may be stricter than read committed.
-    pub fn new(keeps_snapshot: bool) -> Self {
-        Self { keeps_snapshot, ..Self::default() }
+    /// Whether a statement can be a step. `keeps_snapshot` tells if the transaction may be stricter than read committed,
+    /// in which case it must stay where it took its first snapshot.
+    #[inline]
+    pub fn can_take(intent: &Intent<'_>, keeps_snapshot: impl FnOnce() -> bool) -> bool {
+        // `BEGIN` and `SET` take no snapshot. A `SELECT` of `set_config` does.
+        let may_select = || intent.text.windows(6).any(|word| word.eq_ignore_ascii_case(b"select"));
+        intent.is_repeatable()
+            && intent.commands().is_empty()
+            && !intent.effects.intersects(Effects::GUARDED | Effects::OPAQUE)
+            && intent.bind.is_none_or(|bind| bind.portal.is_empty())
+            && !(keeps_snapshot() && may_select())
     }
 
     /// A `BEGIN` that pgpin had answered is being sent.
     pub fn with_begin(mut self, begin: EarlyBegin) -> Self {
         self.steps.push(Step { text: begin.text().as_bytes().into(), types: [].into(), arguments: [].into() });
-        Self { has_begin: true, keeps_snapshot: self.keeps_snapshot || begin.keeps_snapshot(), ..self }
+        Self { has_begin: true, ..self }
     }
 
-    /// Adds a statement that is being sent, unless the transaction cannot move after it.
+    /// Adds a statement that it [can take](Self::can_take), unless the transaction cannot move after it all the same.
     pub fn with(mut self, intent: &Intent<'_>, types: &[u8]) -> Option<Self> {
-        self.keeps_snapshot |= intent.has(Traits::SETS_ISOLATION);
-        let is_plain = intent.is_repeatable()
-            && intent.commands().is_empty()
-            && !intent.effects.intersects(Effects::GUARDED | Effects::OPAQUE)
-            && intent.bind.is_none_or(|bind| bind.portal.is_empty());
-        if !is_plain || self.is_unfinished || self.steps.len() == MAX_STEPS {
-            return None;
-        }
-        if self.keeps_snapshot && intent.has(Traits::ONLY_SETS) {
+        if self.is_unfinished || self.steps.len() == MAX_STEPS {
             return None;
         }
         self.is_unfinished = intent.bind.is_some();

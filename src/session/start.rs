@@ -226,6 +226,7 @@ impl Backend {
             Unsent::None => {}
             Unsent::Begun(begin) => {
                 begin.put(writer, why);
+                self.occupancy.sets_isolation = begin.keeps_snapshot();
                 self.occupancy.prologue = self.new_prologue(session, env).map(|it| it.with_begin(begin));
             }
             Unsent::Failed => {
@@ -247,6 +248,7 @@ impl Backend {
             let hints = Analysis::new(&step.text, &step.types, session.settings.dialect(), env.catalog).hints;
             let intent = Intent::new(&hints, &step.text, step.bind());
             self.occupancy.changes.overlay.note(&intent);
+            self.occupancy.sets_isolation |= intent.has(Traits::SETS_ISOLATION);
             if let Some(memory) = intent.memory() {
                 for name in self.note_marks(session, &memory, hints.traits, env) {
                     self.marks.confirm(&name, env.known.lessons());
@@ -265,8 +267,17 @@ impl Backend {
 
     /// A record for a transaction that begins now, if the backend has marks that it may have to move away from.
     fn new_prologue(&self, session: &Session, env: &Env<'_>) -> Option<Prologue> {
-        (self.marks.has_any() && self.marks.has_foreign(session.observer(None, env.catalog)))
-            .then(|| Prologue::new(session.settings.isolation(env.rules).keeps_snapshot()))
+        (self.marks.has_any() && self.marks.has_foreign(session.observer(None, env.catalog))).then(Prologue::default)
+    }
+
+    /// Whether a transaction that can move before this statement still can after it.
+    #[inline]
+    fn extends_prologue(&self, session: &Session, intent: &Intent<'_>, env: &Env<'_>) -> bool {
+        Prologue::can_take(intent, || {
+            (self.occupancy.sets_isolation && !self.pipeline.is_at_boundary())
+                || intent.has(Traits::SETS_ISOLATION)
+                || session.settings.isolation(env.rules).keeps_snapshot()
+        })
     }
 
     /// Stops a statement that must not run here just now. With `goes_on`, its batch does not end behind it.
@@ -344,7 +355,7 @@ impl Backend {
         let can_move = is_opening
             && !session.has_moved()
             && (is_at_boundary || self.occupancy.prologue.as_ref().is_some_and(Prologue::is_complete));
-        let stays = goes_on || !is_at_boundary || intent.may_stay();
+        let stays = (goes_on || !is_at_boundary || intent.may_stay()) && !self.extends_prologue(session, intent, env);
         let need = Need::of(intent, can_move && stays, lessons);
         if let Some(memory) = &need.memory {
             session.check_unwanted(memory).map_err(Halt::Fatal)?;
@@ -369,7 +380,7 @@ impl Backend {
             session.marks().disclaim(&name);
             return Err(Halt::Refuse(unsure_name(&name)));
         }
-        if is_opening && stays && !intent.is_repeatable() && !intent.only_controls() {
+        if is_opening && stays && !intent.only_controls() {
             self.marks.join(lessons);
             self.occupancy.opens_with = Some(intent.hints.shape as u32);
         }
@@ -487,7 +498,10 @@ impl Backend {
     #[inline]
     fn track_opening(&mut self, session: &Session, intent: &Intent<'_>, types: &[u8], env: &Env<'_>) {
         let is_first = self.pipeline.is_at_boundary();
-        self.occupancy.is_opening = (is_first || self.occupancy.is_opening) && intent.is_repeatable();
+        self.occupancy.is_opening =
+            (is_first || self.occupancy.is_opening) && self.extends_prologue(session, intent, env);
+        self.occupancy.sets_isolation =
+            (self.occupancy.sets_isolation && !is_first) || intent.has(Traits::SETS_ISOLATION);
         let prologue = match self.occupancy.prologue.take() {
             _ if !self.occupancy.is_opening => None,
             _ if is_first => self.new_prologue(session, env),

@@ -95,6 +95,40 @@ fn a_begin_that_has_reached_a_marked_backend_moves_with_its_transaction() {
 }
 
 #[test]
+fn a_transaction_finds_it_unset_whatever_its_isolation_level_and_first_settings() {
+    let world = world(1);
+    let openings: [&[&str]; 8] = [
+        &["BEGIN ISOLATION LEVEL SERIALIZABLE"],
+        &["BEGIN ISOLATION LEVEL REPEATABLE READ READ WRITE"],
+        &["BEGIN", "SET TRANSACTION ISOLATION LEVEL SERIALIZABLE"],
+        &["BEGIN ISOLATION LEVEL REPEATABLE READ", "SET LOCAL work_mem = '5MB'"],
+        &["BEGIN ISOLATION LEVEL SERIALIZABLE", "SELECT set_config('work_mem', '5MB', true)"],
+        &["BEGIN ISOLATION LEVEL SERIALIZABLE; SELECT set_config('work_mem', '5MB', true)"],
+        &["SET default_transaction_isolation = serializable", "START TRANSACTION READ WRITE"],
+        &["BEGIN", "SET LOCAL idle_in_transaction_session_timeout = '1h'"],
+    ];
+    let read = "SELECT current_setting('app.tenant', true), current_setting('transaction_isolation'), \
+        current_setting('work_mem')";
+    same_as_direct(&world, |scene| {
+        for opening in openings {
+            scene.visit(&["SET app.tenant = one"]);
+            scene.visit(&[opening, &[read, COUNT]].concat());
+        }
+    });
+}
+
+#[test]
+fn a_transaction_that_has_moved_keeps_the_snapshot_of_its_first_select() {
+    let world = World::builder(1).schema(FOLDERS).schema("CREATE TABLE later (n int)").start();
+    world.connect().sql("SET app.tenant = one");
+    let mut client = world.connect();
+    client.sql("BEGIN ISOLATION LEVEL SERIALIZABLE");
+    client.sql("SELECT set_config('work_mem', '5MB', true)");
+    world.observe("INSERT INTO later VALUES (1)");
+    assert_eq!(client.sql("SELECT count(*) FROM later WHERE current_setting('app.tenant', true) IS NULL"), "0");
+}
+
+#[test]
 fn a_client_that_once_set_it_finds_it_empty_on_every_backend() {
     let setters: [(&[&str], &str); 4] = [
         (&["BEGIN", "SET LOCAL app.tenant = one", "COMMIT"], "t"),
