@@ -109,6 +109,10 @@ impl Member {
         self.permit
     }
 
+    pub(super) fn has_served(&self) -> bool {
+        self.has_served
+    }
+
     pub(super) fn place(&self) -> Place {
         self.permit.place()
     }
@@ -178,6 +182,8 @@ impl Member {
             return Some(CloseReason::Timeout(Timeout::ServerLifetime));
         } else if self.is_in_pool() && quota.pooled() > rules.size + rules.reserve_size {
             "the pool is over its size"
+        } else if self.place() == Place::Allowance && quota.pinned() > quota.allowance() && quota.vacancies() == 0 {
+            "the allowance is over its size"
         } else if rules.is_capped && (self.has_served || !is_wanted) && quota.is_over_cap() {
             "its place under a cap is needed"
         } else {

@@ -9,6 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
 use crate::config::PinnedSize;
 pub use crate::upstream::Cap;
@@ -58,6 +59,8 @@ pub struct Usage {
     own: Arc<Counter>,
     pinned: Arc<Counter>,
     holders: Arc<Counter>,
+    /// The sum of the pools' shares of the allowance.
+    shares: Arc<Counter>,
     /// Places that backends must leave for pgpin's own connections.
     demands: Arc<Counter>,
 }
@@ -144,6 +147,9 @@ pub struct Quota {
     pinned: Arc<Counter>,
     relief: Arc<Counter>,
     holders: Arc<Counter>,
+    /// Its part of the server's allowance: the places that it uses, and those that its holders have been let in on. Other
+    /// pools cannot take these, even while no client queues here and so no backend has moved yet.
+    share: Mutex<Vec<Counted>>,
     /// How many backends the allowances of all pools of the server may have, as this pool last measured it.
     auto_limit: AtomicUsize,
     /// The most connections that Postgres allows the pool's role in its database. Zero if that is not limited.
@@ -163,6 +169,10 @@ impl Quota {
 
     pub fn set_server_limit(&self, limit: Option<usize>) {
         self.server_limit.store(limit.unwrap_or(0), SeqCst);
+    }
+
+    fn server_limit(&self) -> Option<usize> {
+        Some(self.server_limit.load(SeqCst)).filter(|&limit| limit > 0)
     }
 
     pub fn backends(&self) -> usize {
@@ -222,12 +232,34 @@ impl Quota {
     /// Moves a backend to the allowance, if that has room.
     pub fn leave_pool(&self, permit: &mut Permit) -> bool {
         let limits = self.limits.load();
-        let (own, on_server) = match limits.pinned {
-            PinnedSize::Fixed(size) => (Some(size), None),
-            PinnedSize::Auto => (None, Some(self.auto_limit.load(SeqCst))),
-        };
-        let counted = self.pinned.take(own).zip(limits.caps.usage(Cap::Server).pinned.take(on_server));
+        let size = if let PinnedSize::Fixed(size) = limits.pinned { Some(size) } else { None };
+        let own = self.pinned.take(size).filter(|_| self.widen_share(&limits, self.pinned()));
+        let counted = own.zip(limits.caps.usage(Cap::Server).pinned.take(self.server_allowance(&limits)));
         counted.map(|(own, on_server)| permit.place = (Place::Allowance, vec![own, on_server])).is_some()
+    }
+
+    /// Gives back what it no longer needs of the server's allowance.
+    pub fn trim_share(&self) {
+        let mut share = self.share.lock();
+        if !share.is_empty() {
+            share.truncate(self.pinned().max(self.excess_holders(&self.limits.load())));
+        }
+    }
+
+    /// How many holders must be in the allowance for the pool to have a place left.
+    fn excess_holders(&self, limits: &Limits) -> usize {
+        (self.holders() + 1).saturating_sub(limits.size).min(self.allowance())
+    }
+
+    fn widen_share(&self, limits: &Limits, places: usize) -> bool {
+        let (mut share, shares) = (self.share.lock(), &limits.caps.usage(Cap::Server).shares);
+        let missing = places.saturating_sub(share.len());
+        share.extend((0..missing).map_while(|_| shares.take(self.server_allowance(limits))));
+        share.len() >= places
+    }
+
+    fn server_allowance(&self, limits: &Limits) -> Option<usize> {
+        (limits.pinned == PinnedSize::Auto).then(|| self.auto_limit.load(SeqCst))
     }
 
     /// Moves a backend into the pool, if that has room.
@@ -246,8 +278,14 @@ impl Quota {
     pub fn try_hold(&self) -> Option<Holder> {
         let all_but_last = |backends: usize| backends.saturating_sub(1).max(1);
         let limits = self.limits.load();
-        let server_limit = Some(self.server_limit.load(SeqCst)).filter(|&limit| limit > 0).unwrap_or(usize::MAX);
-        let _pool = self.holders.take(Some(all_but_last(server_limit.min(limits.size + self.allowance()))))?;
+        let most = all_but_last(self.server_limit().unwrap_or(usize::MAX).min(limits.size + self.allowance()));
+        let _pool = self.holders.take(Some(most))?;
+        if self.holders() >= limits.size
+            && !self.widen_share(&limits, self.excess_holders(&limits))
+            && self.holders() > 1
+        {
+            return None;
+        }
         let shared = limits.caps.take(|usage, limit| {
             usage.holders.take(limit.map(|limit| all_but_last(limit.saturating_sub(usage.own.get()))))
         });
@@ -264,6 +302,14 @@ impl Quota {
         self.limits.load().caps.0.iter().any(|(usage, limit)| {
             limit.is_some_and(|limit| usage.connections.get() + usage.demands.get() > limit + usage.closing.get())
         })
+    }
+
+    /// Whether a full pool would leave no place under some cap, or under Postgres's own limit.
+    pub fn may_reach_cap(&self) -> bool {
+        let (limits, coming) = (self.limits.load(), self.vacancies());
+        let is_reached = |count: usize, limit: Option<usize>| limit.is_some_and(|limit| count + coming >= limit);
+        is_reached(self.backends(), self.server_limit())
+            || limits.caps.0.iter().any(|(usage, limit)| is_reached(usage.connections.get(), *limit))
     }
 
     /// Whether both pools count in the same cap of this kind.
@@ -318,6 +364,20 @@ mod tests {
         assert_eq!((quota.allowance(), quota.vacancies()), (MAX_AUTO_ALLOWANCE, 1));
         quota.set_room(-3);
         assert_eq!(quota.allowance(), 0);
+    }
+
+    #[test]
+    fn two_pools_are_not_promised_the_same_room() {
+        let ((first, caps), second) = (quota(4, PinnedSize::Auto, None), Quota::default());
+        second.set_limits(Limits { size: 4, reserve: 0, pinned: PinnedSize::Auto, caps });
+        [&first, &second].into_iter().for_each(|quota| quota.set_room(10));
+        let holders: Vec<_> = (0..3 + 8).map(|_| first.try_hold().unwrap()).collect();
+        assert_eq!(holders_let_in(&second), 3 + 2);
+        let mut permits = [(); 3].map(|()| second.permit(false).unwrap());
+        assert_eq!(permits.each_mut().map(|permit| second.leave_pool(permit)), [true, true, false]);
+        drop(holders);
+        first.trim_share();
+        assert!(second.leave_pool(&mut permits[2]));
     }
 
     #[test]

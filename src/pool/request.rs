@@ -3,8 +3,10 @@
 use crate::session::{AwaitedLock, Want};
 use crate::sql::Effects;
 
-/// The effects with which a statement plainly makes its client a holder.
-pub const PINNING: Effects = Effects::WAIT.union(Effects::LOCK).union(Effects::CURSOR).union(Effects::PREPARE);
+/// The effects with which a statement plainly makes its client a holder. `LISTEN` does so only while the listening
+/// connection [may find no place](super::Capacity::may_lack_place_to_listen).
+pub const PINNING: Effects =
+    Effects::WAIT.union(Effects::LOCK).union(Effects::CURSOR).union(Effects::PREPARE).union(Effects::LISTEN);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Request {

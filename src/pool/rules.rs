@@ -42,6 +42,8 @@ pub struct Capacity {
     pub(super) for_allowance: Demands,
     /// How many of the clients that wait are pgpin itself.
     pub(super) own_waiters: Arc<Counter>,
+    /// How many of its clients a listening connection has subscribed for.
+    pub listeners: Arc<Counter>,
 }
 
 impl Capacity {
@@ -53,7 +55,14 @@ impl Capacity {
             for_backends,
             for_allowance,
             own_waiters: Arc::default(),
+            listeners: Arc::default(),
         }
+    }
+
+    /// Whether a listening connection may have to be opened, and a backend closed for it. If every backend were
+    /// listening by then, none could be closed, and all would stay pinned.
+    pub fn may_lack_place_to_listen(&self) -> bool {
+        self.listeners.get() == 0 && self.quota.may_reach_cap()
     }
 
     /// Whether no client is counted as holding or awaiting anything.

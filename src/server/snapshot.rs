@@ -157,6 +157,10 @@ pub struct BackendView {
     pub awaited: bool,
     /// Its client holds a session advisory lock, or may, so the audit has no reason to look at it.
     pub may_hold_locks: bool,
+    /// The same before the statements that it has yet to answer, so its client may believe in the lock.
+    pub may_have_held_locks: bool,
+    /// It counts against `pool_size`.
+    pub is_in_pool: bool,
     /// It will be closed once it is free.
     pub outdated: bool,
     pub prepared_statements: usize,

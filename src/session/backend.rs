@@ -401,6 +401,12 @@ impl Backend {
         self.pipeline.block(Blocked::Handover);
     }
 
+    /// Whether nothing goes on here until the shared connection has subscribed, or has reached a marker.
+    #[inline]
+    pub fn awaits_listening_connection(&self) -> bool {
+        self.pipeline.blocked() == Some(Blocked::Handover)
+    }
+
     /// The shared connection has reached that marker, and `client` has all that came before it.
     pub fn catch_up(&mut self, client: &mut Vec<u8>) {
         self.occupancy.listening.catch_up(client);

@@ -47,8 +47,11 @@ impl Endings {
         self.incomplete.load(SeqCst) == 0
     }
 
+    /// Has no effect until all have run, or new ones could keep a statement waiting for ever.
     pub fn resume(&self) {
-        self.is_suspended.store(false, SeqCst);
+        if self.incomplete.load(SeqCst) == 0 {
+            self.is_suspended.store(false, SeqCst);
+        }
     }
 
     #[inline]
@@ -175,4 +178,21 @@ pub(super) fn may_be_late(settings: &Settings, rules: &Rules) -> bool {
     settings.isolation(rules) != Isolation::Serializable
         && limit("statement_timeout", rules.statement_timeout).is_none_or(|limit| limit >= SAFE_TIMEOUT)
         && limit("transaction_timeout", rules.transaction_timeout).is_none()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn none_is_answered_early_while_a_statement_waits_for_the_others() {
+        let all = Arc::new(Endings::default());
+        let ending = Ending::new(Internal::Commit, &all, Instant::now());
+        assert!(!all.complete());
+        all.resume();
+        assert!(all.is_suspended());
+        drop(ending);
+        all.resume();
+        assert!(!all.is_suspended());
+    }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
+use crate::support::link::Fault;
 use crate::support::message::{extended, query, sync};
 use crate::support::{Client, PgBouncer, World, eventually_eq};
 
@@ -209,6 +210,17 @@ fn with_no_room_for_the_shared_connection_a_listener_keeps_its_backend() {
     world.pgpin().wait_for_log("cannot listen");
     world.observe("NOTIFY c, 'still'");
     assert!(heard_before(&mut listener, "still").is_empty());
+}
+
+#[test]
+fn those_who_wait_for_the_shared_connection_stop_nobody() {
+    let world = World::builder(1).top("pinned_pool_size = 2").timeout("lease", "10min").link().start();
+    let mut listener = shared(&world, "LISTEN c");
+    let hub = format!("SELECT client_port FROM pg_stat_activity WHERE {HUB} AND datname = current_database()");
+    world.link().break_flow(world.observe(&hub).parse().unwrap(), Fault::Forget);
+    listener.send(&[query("NOTIFY c")]);
+    eventually_eq("waiting backends", 1, || world.sessions("query LIKE 'UNLISTEN pgpin_marker%'"));
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
 }
 
 #[test]

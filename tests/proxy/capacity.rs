@@ -123,6 +123,24 @@ fn a_program_that_has_stalled_the_pool_gets_two_more_backends_and_no_other_does(
 }
 
 #[test]
+fn a_stall_is_relieved_beside_long_statements_and_after_relief_backends_were_pinned() {
+    let world = World::builder(3).top("pinned_pool_size = 5").schema("CREATE TABLE t ()").start();
+    let connect = |name| world.login().param("application_name", name).connect();
+    let mut job = holders(&world, 1).remove(0);
+    job.send(&[query("SELECT pg_sleep(60)")]);
+    let _report = started(&world, "SELECT pg_sleep(60)");
+    let mut locker = connect("repack");
+    locker.sql("BEGIN; LOCK t");
+    let _reader = started(&world, "TABLE t");
+    eventually_eq("blocked sessions", 3, || world.sessions("wait_event = 'PgSleep' OR wait_event_type = 'Lock'"));
+
+    let mut others = [(); 3].map(|()| connect("repack"));
+    for (key, other) in (1..).zip(&mut others) {
+        assert_eq!(other.sql(format!("SELECT pg_try_advisory_lock({key})")), "t");
+    }
+}
+
+#[test]
 fn a_pool_that_is_only_full_is_not_stalled() {
     let world = World::new(2);
     let _idle = world.crowd_of(1, "SELECT 1");
@@ -171,6 +189,32 @@ fn under_a_servers_cap_a_busy_pool_takes_an_idle_ones_backends_and_shares_with_a
         others.iter_mut().for_each(|other| drop(other.sql("BEGIN; SELECT 1")));
         assert!(world.sessions("true") <= 5);
     });
+}
+
+#[test]
+fn a_pool_with_no_backend_gets_one_beside_a_long_transaction_of_a_busy_pool() {
+    let world = World::builder(4).database("max_backends = 3").start();
+    let mut other = world.login().user("other").connect();
+    let mut crowd = world.crowd_of(3, "SELECT 1");
+    let _long = crowd.members.remove(0);
+    drop(crowd);
+    let busy = |_, client: &mut Client| drop(client.sql("SELECT pg_sleep(0.01)"));
+    beside(&world, 8, busy, || {
+        world.wait_until_blocked();
+        assert_eq!(other.sql("SELECT user"), "other");
+    });
+}
+
+#[test]
+fn listeners_leave_a_place_for_their_connection_under_a_cap() {
+    let world = World::builder(3).database("max_backends = 3").start();
+    let mut listeners = [(); 6].map(|()| world.connect());
+    // The control connection gives way to them.
+    drop(world.crowd("SELECT 1"));
+    listeners.iter_mut().for_each(|listener| listener.send(&[query("SET work_mem = '7MB'"), query("LISTEN c")]));
+    listeners.iter_mut().for_each(|listener| _ = [listener.reply().ok(), listener.reply().ok()]);
+    assert_eq!(world.connect().sql("NOTIFY c; SELECT 1"), "1");
+    listeners.iter_mut().for_each(|listener| _ = listener.until("A"));
 }
 
 #[test]

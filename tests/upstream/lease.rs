@@ -123,13 +123,22 @@ fn a_slow_reader_is_not_cut() {
 #[test]
 fn a_stall_of_postgres_cuts_only_those_who_hold_something() {
     let cluster = Cluster::start();
-    let world = leased(4).schema(TABLE).start_on(&cluster);
+    let world = leased(7).schema(TABLE).start_on(&cluster);
     let mut gate = world.db.admin();
     gate.sql("BEGIN; LOCK t");
-    let mut bystanders = ["CREATE INDEX ON t (id)", "DO $$BEGIN EXECUTE 'TABLE ' || 't'; END$$"]
-        .map(|sql| blocked(&world, world.connect(), sql));
-    let mut holders =
-        ["SELECT pg_advisory_lock(7)", "BEGIN; SELECT 1"].map(|sql| blocked(&world, after(&world, sql), "TABLE t"));
+    let (index, dynamic) = ("CREATE INDEX ON t (id)", "DO $$BEGIN EXECUTE 'TABLE ' || 't'; END$$");
+    // A temporary table keeps its client on its backend, and makes each of its statements suspect.
+    let suspect =
+        |sql| after(&world, &format!("CREATE TEMP TABLE x (); DO $$BEGIN EXECUTE 'SELECT ' || '{sql}'; END$$"));
+    let bystanders =
+        [(world.connect(), index), (world.connect(), dynamic), (after(&world, "PREPARE p AS SELECT 1"), dynamic)];
+    let mut bystanders = Vec::from(bystanders.map(|(client, sql)| blocked(&world, client, sql)));
+    bystanders.push(blocked(&world, suspect("1"), dynamic));
+    let holders = [after(&world, "SELECT pg_advisory_lock(7)"), after(&world, "BEGIN; SELECT 1")];
+    let mut holders = Vec::from(holders.map(|client| blocked(&world, client, "TABLE t")));
+    holders.push(blocked(&world, suspect("pg_advisory_' || 'lock(8)"), "TABLE t"));
+    // Long enough for the server to be asked about the suspects.
+    sleep(LEASE);
     let backends = world.observe("SELECT string_agg(pid::text, ' ') FROM pg_stat_activity WHERE usename = 'app'");
     let signal = |signal| {
         cluster.process().signal(signal);
@@ -139,11 +148,13 @@ fn a_stall_of_postgres_cuts_only_those_who_hold_something() {
 
     signal(Signal::SIGSTOP);
     sleep(PAST_THE_LEASE);
-    let errors = holders.each_mut().map(|holder| holder.within(LEASE * 4, |holder| holder.try_reply().is_err()));
+    let errors = holders.iter_mut().map(|holder| holder.within(LEASE * 4, |holder| holder.try_reply().is_err()));
+    let errors: Vec<_> = errors.collect();
     signal(Signal::SIGCONT);
-    assert_eq!(errors, [true; 2]);
+    assert_eq!(errors, [true; 3]);
     gate.sql("COMMIT");
-    assert_eq!(bystanders.each_mut().map(|client| client.reply().commands().concat()), ["CREATE INDEX", "DO"]);
+    let commands: Vec<_> = bystanders.iter_mut().map(|client| client.reply().commands().concat()).collect();
+    assert_eq!(commands, ["CREATE INDEX", "DO", "DO", "DO"]);
     assert!(holders.iter_mut().all(Client::is_closed));
 }
 

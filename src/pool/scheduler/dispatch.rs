@@ -96,16 +96,20 @@ impl Scheduler {
             let [pinned, spare] = self.members.get_disjoint_mut([pinned, spare])?;
             pinned.permit().swap_places(spare.permit());
         }
-        self.assignments.set(spare, BackendState::Free);
+        // The pinned one may have had the place of a relief backend.
+        if self.members[spare].is_in_pool() {
+            self.assignments.set(spare, BackendState::Free);
+        }
         None
     }
 
-    /// The position in `holders_inside` of the first backend that waits for a lock or a lock scan, or is known to hold
-    /// something. The more of them can await one scan, the less it costs each.
+    /// The position in `holders_inside` of the first backend that is known to hold something, or waits for a lock, the
+    /// listening connection or a lock scan. The more of them can await one scan, the less it costs each.
     fn first_pinned(&self, pool: PoolKey, sessions: &impl Sessions) -> Option<usize> {
         self.shards[pool].holders_inside.iter().map(|&backend| sessions.backend(backend)).position(|core| {
             core.effects_in_flight().contains(Effects::WAIT)
                 || !(core.pins() - Pins::TRANSACTION).is_empty()
+                || core.awaits_listening_connection()
                 || core.doubts_only_locks()
         })
     }

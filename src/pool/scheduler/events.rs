@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::shard::Shard;
+use super::shard::{PLACE_NEEDED, Shard};
 use super::{Scheduler, is_ample};
 use crate::pool::assignments::{BackendState, ClientState, Occupation};
 use crate::pool::cleanup::Cleanup;
@@ -35,10 +35,10 @@ pub enum Cancellation {
 /// What came of asking for a place under a cap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vacancy {
-    /// This backend closes now.
-    Now(BackendKey),
-    /// This one closes when its client is done with it.
-    Soon(BackendKey),
+    /// A free backend closes now.
+    Now,
+    /// The next one that its client is done with closes.
+    Soon,
     None,
 }
 
@@ -80,32 +80,37 @@ impl Scheduler {
     /// Gives up a place under a cap for another pool: that of a backend which is not needed, or else of a pool that has
     /// more than its fair share.
     pub fn make_room(&mut self, asker: &Quota, cap: Cap) -> Vacancy {
-        let is_rival = |quota: &Quota| !std::ptr::eq(quota, asker) && quota.shares(asker, cap);
         let usable = |quota: &Quota| quota.backends().saturating_sub(quota.holders());
-        let rivals = self.shards.iter().filter(|(_, shard)| is_rival(&shard.capacity.quota));
-        let candidates = rivals.flat_map(|(pool, shard)| {
-            let is_fair = usable(asker) == 0 || usable(&shard.capacity.quota) > usable(asker) + 1;
-            self.assignments.backends(pool).iter().map(move |&backend| (backend, is_fair))
+        let is_rival = |quota: &Quota| !std::ptr::eq(quota, asker) && quota.shares(asker, cap);
+        let is_fair = |quota: &Quota| usable(asker) == 0 || usable(quota) > usable(asker) + 1;
+        let rivals = self.shards.iter().map(|(pool, shard)| (pool, &shard.capacity.quota));
+        let rivals: Vec<_> = rivals.filter(|(_, it)| is_rival(it)).map(|(pool, it)| (pool, is_fair(it))).collect();
+        let now = self.now;
+        let free = rivals.iter().flat_map(|&(pool, is_fair)| {
+            let free = self.assignments.free(pool).iter().chain(self.assignments.spare(pool));
+            let free = free.map(|&backend| (self.members[backend].last_used(), backend));
+            free.filter(move |&(last_used, _)| is_fair || now >= last_used + UNNEEDED_AFTER)
         });
-        let ranked = candidates.filter_map(|(backend, is_fair)| {
-            let (member, is_busy) = (&self.members[backend], self.occupation(backend) != Occupation::Free);
-            let is_unneeded = !is_busy && self.now >= member.last_used() + UNNEEDED_AFTER;
-            // One that is on its way out already is chosen again, so that repeated requests do not empty its pool.
-            let rank = (is_busy, !member.is_retired(), member.last_used(), backend);
-            ((is_fair || is_unneeded) && member.holding_since().is_none()).then_some(rank)
-        });
-        let Some((is_busy, _, _, backend)) = ranked.min() else { return Vacancy::None };
-        self.retire(backend, "another pool needs its place");
-        if is_busy { Vacancy::Soon(backend) } else { Vacancy::Now(backend) }
+        if let Some((_, backend)) = free.min() {
+            self.retire(backend, PLACE_NEEDED);
+            return Vacancy::Now;
+        }
+        // Nothing tells which of the busy backends will be free first.
+        let mut vacancy = Vacancy::None;
+        for (pool, _) in rivals.into_iter().filter(|&(_, is_fair)| is_fair) {
+            if self.assignments.backends(pool).iter().any(|&it| self.members[it].holding_since().is_none()) {
+                (self.shards[pool].owes_place, vacancy) = (true, Vacancy::Soon);
+                self.wake(pool);
+            }
+        }
+        vacancy
     }
 
     /// Another connection of this client's program has stalled the pool, so the client may pass `pool_size`.
     pub fn relieve(&mut self, client: ClientKey) {
         let Some((pool, ClientState::Waiting(waiter))) = self.client(client) else { return };
         let shard = &mut self.shards[pool];
-        if !shard.relieved.contains(&client) {
-            shard.relieved.push(client);
-        }
+        shard.relieved.insert(client);
         if shard.queue.get(waiter).stage == Stage::Ready {
             shard.queue.advance(waiter, Stage::Relief);
             self.wake(pool);
@@ -114,11 +119,10 @@ impl Scheduler {
 
     pub fn end_stall(&mut self, pool: PoolKey) {
         let Shard { relieved, queue, .. } = &mut self.shards[pool];
-        for client in relieved.drain(..) {
-            if let Some((own, ClientState::Waiting(waiter))) = self.assignments.client(client)
-                && own == pool
-                && queue.get(waiter).stage == Stage::Relief
-            {
+        let (relieved, mut next) = (std::mem::take(relieved), queue.first(Stage::Relief));
+        while let Some(waiter) = next {
+            next = queue.behind(waiter);
+            if relieved.contains(&queue.get(waiter).client) {
                 queue.advance(waiter, Stage::Ready);
             }
         }

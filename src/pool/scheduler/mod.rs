@@ -83,7 +83,11 @@ impl Scheduler {
                     lateness = Some(self.now - due);
                     self.timers.set(Timer::Tick, self.now + TICK);
                     self.members.keys().for_each(|backend| self.to_review.push(backend));
-                    self.shards.keys().for_each(|pool| self.to_dispatch.push(pool));
+                    for (pool, shard) in &mut self.shards {
+                        shard.owes_place = false;
+                        shard.capacity.quota.trim_share();
+                        self.to_dispatch.push(pool);
+                    }
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::Scheduler;
-use super::shard::Shard;
+use super::shard::{PLACE_NEEDED, Shard};
 use crate::pool::action::Action;
 use crate::pool::assignments::{BackendState, ClientState, Occupation};
 use crate::pool::cleanup::{self, Cleanup};
@@ -12,7 +12,7 @@ use crate::pool::keys::{BackendKey, ClientKey, PoolKey, WaiterKey};
 use crate::pool::lines::Ticket;
 use crate::pool::member::{Blocked, CloseReason};
 use crate::pool::queue::{Admission, End, Stage, Waiting};
-use crate::pool::quota::Holder;
+use crate::pool::quota::{Holder, Place};
 use crate::pool::request::Mode;
 use crate::pool::sessions::Sessions;
 use crate::pool::tenure::{Pressure, Step, Tenure};
@@ -59,6 +59,10 @@ impl Scheduler {
         if is_returned {
             self.set_holder(backend, None);
             self.shards[pool].last_release = self.now;
+            if self.shards[pool].owes_place && self.members[backend].has_served() {
+                self.shards.values_mut().for_each(|shard| shard.owes_place = false);
+                self.members[backend].retire(PLACE_NEEDED);
+            }
         }
         let (shard, member, core) = (&self.shards[pool], &mut self.members[backend], sessions.backend(backend));
         let (rules, quota) = (&shard.rules, &shard.capacity.quota);
@@ -255,14 +259,18 @@ impl Scheduler {
     #[inline]
     fn count_holder(&mut self, pool: PoolKey, backend: BackendKey, is_contended: bool, sessions: &impl Sessions) {
         let (core, Some(tenure)) = (sessions.backend(backend), self.assignments.tenure(backend)) else { return };
+        let did_hold = self.members[backend].holding_since().is_some();
         let holds = tenure.has_claim(core)
             || core.effects_in_flight().contains(Effects::WAIT)
-            || !(core.likely_pins() - Pins::TRANSACTION).is_empty();
+            || !(core.likely_pins() - Pins::TRANSACTION).is_empty()
+            || core.awaits_listening_connection()
+            // A `LISTEN` that was counted stays so until its channels have been handed over.
+            || (did_hold && core.possible_pins().contains(Pins::LISTEN));
         if tenure.has_spent_ticket(core) {
             let ticket = tenure.take_ticket();
             self.leave_line(pool, ticket);
         }
-        if holds != self.members[backend].holding_since().is_some() {
+        if holds != did_hold {
             self.set_holder(backend, holds.then(|| self.shards[pool].capacity.quota.hold()));
         }
         if holds && is_contended && self.members[backend].is_in_pool() {
@@ -279,7 +287,7 @@ impl Scheduler {
         member.set_holder(holder, self.now);
         let inside = &mut self.shards[pool].holders_inside;
         inside.retain(|&other| other != backend);
-        inside.extend((holds && member.is_in_pool()).then_some(backend));
+        inside.extend((holds && member.place() != Place::Allowance).then_some(backend));
         if !holds {
             self.offer_allowance(pool);
         }

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Instant;
 
+use foldhash::HashSet;
+
 use crate::pool::convoy::Convoys;
 use crate::pool::growth::Growth;
 use crate::pool::keys::{BackendKey, ClientKey, PoolKey};
@@ -11,6 +13,8 @@ use crate::pool::quota::Holder;
 use crate::pool::rules::{Capacity, Rules};
 use crate::pool::scan::LockScan;
 
+pub(super) const PLACE_NEEDED: &str = "another pool needs its place";
+
 pub(super) struct Shard {
     pub capacity: Arc<Capacity>,
     pub rules: Rules,
@@ -18,12 +22,14 @@ pub(super) struct Shard {
     pub growth: Growth,
     pub convoys: Convoys,
     pub scan: LockScan,
-    /// The backends that count against `pool_size` while their clients are holders, the earliest first.
+    /// The backends that are not in the allowance while their clients are holders, the earliest first.
     pub holders_inside: Vec<BackendKey>,
     /// The backends that could be taken back from their clients, if somebody wanted them.
     pub kept: Vec<BackendKey>,
     /// The clients of a program that has stalled the pool.
-    pub relieved: Vec<ClientKey>,
+    pub relieved: HashSet<ClientKey>,
+    /// Since the last tick, another pool has asked for a place under a cap, and has not been given one.
+    pub owes_place: bool,
     /// Since when the first client has waited for the allowance, as the other workers were last told.
     pub published: Option<Instant>,
     pub last_release: Instant,
@@ -42,7 +48,8 @@ impl Shard {
             scan: LockScan::default(),
             holders_inside: Vec::new(),
             kept: Vec::new(),
-            relieved: Vec::new(),
+            relieved: HashSet::default(),
+            owes_place: false,
             published: None,
             last_release: now,
             home: None,
@@ -59,6 +66,7 @@ impl Shard {
     #[inline]
     pub fn is_contended(&self, worker: usize) -> bool {
         self.is_wanted(worker)
+            || self.owes_place
             || self.rules.paused
             || self.rules.closing
             || self.queue.len(Stage::Allowance) > 0

@@ -6,7 +6,7 @@ use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
 use super::host::Socket;
-use crate::pool::ClientKey;
+use crate::pool::{Capacity, ClientKey, Counted};
 use crate::server::listen::Subscription;
 use crate::session::{Channels, Marker};
 use crate::wire::{Fields, HEADER_LEN, frames};
@@ -25,6 +25,7 @@ pub struct Listeners {
 
 struct Listener {
     subscription: Subscription,
+    _count: Counted,
     /// Its notifications come from the shared connection, as of the last marker that that has passed.
     is_served: bool,
     /// The markers that the shared connection has yet to reach.
@@ -69,13 +70,14 @@ impl Listeners {
     }
 
     /// It takes the place of any that the client has, and serves the client from its first marker on.
-    pub fn subscribe(&mut self, client: ClientKey, subscription: Subscription) {
+    pub fn subscribe(&mut self, client: ClientKey, subscription: Subscription, pool: &Capacity) {
+        let _count = pool.listeners.add();
         let (mailbox, mailbox_len) = self.remove(client).unwrap_or_default();
         let channels = &mut self.hubs.entry(subscription.hub()).or_default().channels;
         subscription.channels().iter().for_each(|name| _ = channels.entry(name.into()).or_default().insert(client));
         self.clients.insert(
             client,
-            Listener { subscription, is_served: false, markers: Vec::new(), mailbox, mailbox_len, cut: None },
+            Listener { subscription, _count, is_served: false, markers: Vec::new(), mailbox, mailbox_len, cut: None },
         );
     }
 
@@ -125,8 +127,8 @@ impl Listeners {
 
     /// Serves a client of another process from that process's marker on. One transaction sends the markers of both, so
     /// no notification lies between them.
-    pub fn take_over(&mut self, client: ClientKey, subscription: Subscription, theirs: Marker) {
-        self.subscribe(client, subscription);
+    pub fn take_over(&mut self, client: ClientKey, subscription: Subscription, pool: &Capacity, theirs: Marker) {
+        self.subscribe(client, subscription, pool);
         if let Some(ours) = self.mark(client) {
             self.clients[&client].subscription.notify([ours, theirs]);
         }

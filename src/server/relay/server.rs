@@ -66,6 +66,7 @@ struct Usage {
     lock_wait: Option<LockWait>,
     /// All that it has been seen to hold.
     pins: Pins,
+    may_have_held_locks: bool,
     answer_len: usize,
     needs_session_route: bool,
 }
@@ -134,6 +135,11 @@ impl<H: Host> Server<H> {
     /// Its client's wait for a lock, if that began in pgpin, and so before the server's own timers did.
     pub fn lock_wait(&self) -> Option<LockWait> {
         self.usage.lock_wait
+    }
+
+    /// Whether the statements whose answers its client has had may have left a lock.
+    pub fn may_have_held_locks(&self) -> bool {
+        self.usage.may_have_held_locks
     }
 
     /// Whether its client's request could still run elsewhere unnoticed.
@@ -217,6 +223,19 @@ impl<H: Host> Server<H> {
         self.usage = Usage { since: Some(now), lock_wait, ..Usage::default() };
     }
 
+    #[inline]
+    pub(super) fn prepare_to_submit(&mut self) {
+        if !self.core.is_running() {
+            self.note_locks();
+        }
+    }
+
+    /// Its client may have had the answers to all that has been sent so far.
+    #[inline]
+    fn note_locks(&mut self) {
+        self.usage.may_have_held_locks = self.core.possible_pins().contains(Pins::LOCK);
+    }
+
     /// Some of its client's input has been sent.
     #[inline]
     pub(super) fn note_submit(&mut self, now: Instant) {
@@ -268,6 +287,9 @@ impl<H: Host> Server<H> {
         self.usage.lock_wait = None;
         self.usage.pins |= self.core.pins();
         let next = self.core.is_running().then_some(now);
+        if next.is_some() {
+            self.note_locks();
+        }
         let began =
             (!self.core.is_in_transaction()).then(|| std::mem::replace(&mut self.usage.transaction_since, next))?;
         Some(now - began.unwrap_or(now))

@@ -96,7 +96,9 @@ impl<H: Host> Table<H> {
         let runs = want.filter(|want| want.runs && !client.session().is_in_transaction());
         let (effects, (session, input)) = (runs.unwrap_or_default().effects, client.request());
         // Dynamic SQL is merely suspected of everything, and only Postgres can enforce a limit that a function sets.
-        let holds = effects.intersects(PINNING) && !effects.intersects(Effects::SET_ANY | Effects::LIMITS_WAIT);
+        let holds = effects.intersects(PINNING)
+            && !effects.intersects(Effects::SET_ANY | Effects::LIMITS_WAIT)
+            && (effects & PINNING != Effects::LISTEN || context.source.capacity().may_lack_place_to_listen());
         let claim = if !context.terms.policy.limits_holders {
             Claim::None
         } else if let Some(lock) = AwaitedLock::of(session, input, effects, &context.view().catalog) {

@@ -200,6 +200,7 @@ impl<H: Host> Relay<H> {
             self.note_answer(key, backend);
             return self.scheduler.changed(backend);
         }
+        self.table.servers[backend].prepare_to_submit();
         let (consumed, stop) = if is_replica {
             // Only the one request may go there, as the catalog of that moment judged it.
             let len = self.table.servers[backend].rerun.unsent();
@@ -352,7 +353,13 @@ impl<H: Host> Relay<H> {
                 let rider = self.scheduler.unanswered_rider(backend);
                 rider.inspect(|&rider| self.table.clients[rider].socket.buffer().truncate(answer_start));
             }
-            Occupation::Convoy(rider) if consumed > 0 => self.advance_convoy(backend, rider, heard == Ok(Heard::Ready)),
+            Occupation::Convoy(rider) => {
+                // The answers to a ping and to an ending that went in front are not the rider's.
+                let has_grown = |rider| self.table.clients[rider].socket.buffer().len() > answer_start;
+                if heard == Ok(Heard::Ready) || consumed >= BUFFERED_BELOW || rider.is_some_and(has_grown) {
+                    self.advance_convoy(backend, rider, heard == Ok(Heard::Ready));
+                }
+            }
             Occupation::Serving(client) => {
                 let (server, recipient) = (&mut self.table.servers[backend], self.table.clients[client].recipient());
                 let runs_again = server.review_answer(recipient, answer_start, (consumed, &heard));
@@ -435,8 +442,9 @@ impl<H: Host> Relay<H> {
         }
         let subscription = subscription.filter(|subscription| !subscription.is_lost());
         let channels = subscription.as_ref().map(|subscription| subscription.channels().clone());
+        let capacity = self.table.pools[self.table.servers[backend].pool()].source.capacity();
         match subscription {
-            Some(subscription) => self.listeners.subscribe(client, subscription),
+            Some(subscription) => self.listeners.subscribe(client, subscription, capacity),
             None => self.listeners.unsubscribe(client),
         }
         self.hand_over(client, backend, channels);

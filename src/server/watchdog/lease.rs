@@ -2,20 +2,24 @@
 //!
 //! A client that holds a lock or a transaction must learn of a lost link before the server lets go, so its lease is
 //! renewed only on evidence. Nobody can take anything from a client that holds nothing. Its running statement outlasts
-//! any stall, as on a direct connection, until the server says that the backend is no longer at work.
+//! any stall, as on a direct connection, until the server says that the backend is no longer at work. A client that is
+//! merely suspected of holding a lock cannot be asked about on its own backend meanwhile, so the server is asked beside it.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 
-use super::site::Site;
+use super::site::{Site, scan};
 use crate::server::{BackendId, BackendState, BackendView, ClientState, ClientView, Command, Shared};
 use crate::session::Pins;
-use crate::upstream::Evidence;
+use crate::upstream::{Evidence, Object};
 use crate::wire::{PgError, SqlState};
+
+/// What the lease protects.
+const PROTECTED: Pins = Pins::TRANSACTION.union(Pins::LOCK);
 
 /// One site's leases. At most one check is under way.
 #[derive(Default)]
@@ -23,6 +27,67 @@ pub(super) struct Leases {
     check: Option<JoinHandle<()>>,
     /// When the server last said of a silent backend that it was not at work.
     seen_idle: Arc<Mutex<HashMap<BackendId, Instant>>>,
+    suspects: Suspects,
+}
+
+/// The running statements whose clients may have taken a lock before. At most one scan is under way.
+#[derive(Default)]
+struct Suspects {
+    scan: Option<JoinHandle<()>>,
+    /// By the backend and the statement's start: whether the server has shown an advisory lock on the backend since.
+    findings: Arc<Mutex<HashMap<(BackendId, Instant), bool>>>,
+}
+
+impl Suspects {
+    /// Asks once about each of them that has run for `patience`.
+    fn attend(&mut self, site: &Site, patience: Duration) {
+        let running = site.known().filter_map(|(backend, client)| {
+            let client = client.filter(|it| it.state == ClientState::Running && !it.pins.intersects(PROTECTED))?;
+            (backend.may_have_held_locks && site.now >= client.since + patience).then_some((backend, client.since))
+        });
+        let (mut findings, mut unknown) = (self.findings.lock(), Vec::new());
+        let old = std::mem::take(&mut *findings);
+        for (backend, since) in running {
+            match old.get_key_value(&(backend.id, since)) {
+                Some((&statement, &holds)) => _ = findings.insert(statement, holds),
+                None => unknown.push(((backend.id, since), backend.identity.clone())),
+            }
+        }
+        if unknown.is_empty() || self.scan.as_ref().is_some_and(|scan| !scan.is_finished()) {
+            return;
+        }
+        let (pool, findings) = (site.pool.clone(), self.findings.clone());
+        self.scan = Some(tokio::spawn(async move {
+            let (beside, pids) = (&unknown[0].1, unknown.iter().map(|(_, backend)| backend.pid).collect());
+            let Some(activity) = scan(&pool, beside, pids).await.filter(|it| it.server == beside.server) else {
+                return;
+            };
+            let held =
+                || activity.locks.iter().filter(|lock| lock.granted && matches!(lock.object, Object::Advisory(_)));
+            let holds = |pid| held().any(|lock| lock.pid == pid);
+            findings.lock().extend(unknown.iter().map(|(statement, backend)| (*statement, holds(backend.pid))));
+        }));
+    }
+
+    /// Whether a client may believe that it holds something. What its running statement takes, it has yet to hear of.
+    fn may_hold(&self, backend: &BackendView, client: Option<&ClientView>) -> bool {
+        match client {
+            Some(client) if client.pins.intersects(PROTECTED) => true,
+            Some(client) if client.state == ClientState::Running => {
+                backend.may_have_held_locks && self.findings.lock().get(&(backend.id, client.since)) != Some(&false)
+            }
+            _ => backend.may_hold_locks,
+        }
+    }
+
+    fn stake(&self, backend: &BackendView, client: Option<&ClientView>) -> Stake {
+        match client {
+            _ if backend.state == BackendState::Free => Stake::Heartbeat,
+            Some(client) if client.state == ClientState::Idle => Stake::Heartbeat,
+            _ if self.may_hold(backend, client) => Stake::Holdings,
+            _ => Stake::Statement,
+        }
+    }
 }
 
 /// What the loss of a silent backend would cost.
@@ -35,29 +100,12 @@ enum Stake {
     Holdings,
 }
 
-impl Stake {
-    fn of(backend: &BackendView, client: Option<&ClientView>) -> Self {
-        match client {
-            _ if backend.state == BackendState::Free => Self::Heartbeat,
-            Some(client) if client.state == ClientState::Idle => Self::Heartbeat,
-            _ if may_hold(backend, client) => Self::Holdings,
-            _ => Self::Statement,
-        }
-    }
-}
-
-/// Whether a client may believe that it holds something. What its running statement takes, it has yet to hear of.
-fn may_hold(backend: &BackendView, client: Option<&ClientView>) -> bool {
-    let Some(client) = client else { return backend.may_hold_locks };
-    let is_first_statement = client.state == ClientState::Running && client.attached_at >= Some(client.since);
-    client.pins.intersects(Pins::TRANSACTION | Pins::LOCK) || (backend.may_hold_locks && !is_first_statement)
-}
-
 impl Leases {
     /// Asks about the backends that have owed an answer for as long as the pause between two heartbeats.
     pub fn attend(&mut self, shared: &Arc<Shared>, site: &Site) {
         let upstream = site.pool.upstream().clone();
         let pause = upstream.lease() / 6;
+        self.suspects.attend(site, pause / 5);
         let silent: Vec<_> =
             site.known().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause).collect();
 
@@ -66,7 +114,7 @@ impl Leases {
         *seen_idle = silent.iter().filter_map(|(backend, _)| Some((backend.id, *was_idle(backend)?))).collect();
         let unproven = silent.iter().filter(|&&(backend, client)| {
             site.now - backend.confirmed_at >= 2 * pause
-                && Stake::of(backend, client) == Stake::Statement
+                && self.suspects.stake(backend, client) == Stake::Statement
                 && !seen_idle.contains_key(&backend.id)
         });
         renew(shared, unproven.map(|(backend, _)| backend.id), site.now);
@@ -75,10 +123,10 @@ impl Leases {
             return;
         }
         let may_hold_locks =
-            silent.iter().any(|&(backend, client)| backend.may_hold_locks || may_hold(backend, client));
+            silent.iter().any(|&(backend, client)| backend.may_hold_locks || self.suspects.may_hold(backend, client));
         let (identities, asked): (Vec<_>, Vec<_>) = silent
             .iter()
-            .map(|&(backend, client)| (backend.identity.clone(), (backend.id, Stake::of(backend, client))))
+            .map(|&(backend, client)| (backend.identity.clone(), (backend.id, self.suspects.stake(backend, client))))
             .unzip();
         let (shared, seen_idle) = (shared.clone(), self.seen_idle.clone());
         self.check = Some(tokio::spawn(async move {

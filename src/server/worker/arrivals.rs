@@ -55,7 +55,9 @@ impl Arrivals {
         }
         relay.freeze(client);
         if let Some((subscription, theirs)) = subscription.zip(record.marker) {
-            relay.listeners().take_over(client, subscription, theirs);
+            let pool = relay.client(client).map_or(home, |client| client.pool());
+            let capacity = Arc::clone(&relay.context(pool).source.pool.capacity);
+            relay.listeners().take_over(client, subscription, &capacity, theirs);
         }
         self.0.insert(id, client);
     }

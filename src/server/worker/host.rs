@@ -105,8 +105,6 @@ pub struct ServerInfo {
     pub logged_in_at: Instant,
     /// How often its server had crashed by then.
     pub crashes: u64,
-    /// The worker and the pool that are waiting for its place under a cap.
-    pub heir: Option<(usize, Arc<Pool>)>,
     /// The clients that its statements are about to signal, each with its pid.
     pub addressees: Vec<(i32, ClientId)>,
 }

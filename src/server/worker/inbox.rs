@@ -185,16 +185,14 @@ impl Engine {
     /// Frees a place under a cap for that worker's part of another pool.
     fn make_room(&mut self, worker: usize, pool: &Arc<Pool>, cap: Cap) {
         let vacancy = self.relay.scheduler_mut().make_room(&pool.capacity.quota, cap);
-        if let Vacancy::Now(backend) | Vacancy::Soon(backend) = vacancy
-            && let Some(server) = self.relay.server_mut(backend)
-        {
-            server.info.heir.get_or_insert_with(|| (worker, Arc::clone(pool)));
+        if vacancy != Vacancy::None {
+            self.heirs.add(worker, pool, cap, self.relay.now());
         }
         let key = self.pools.key_of(&mut self.relay, pool);
         let (quota, first) = (&pool.capacity.quota, self.relay.scheduler().waiting_since(key));
         let is_starved =
             quota.backends() <= quota.holders() || first.is_some_and(|it| self.relay.now() >= it + GIVE_WAY_AFTER);
-        if is_starved && worker == self.errands.worker() && !matches!(vacancy, Vacancy::Now(_)) {
+        if is_starved && worker == self.errands.worker() && vacancy != Vacancy::Now {
             self.shared.upstreams().give_way(&pool.config(), cap);
         }
         self.relay.scheduler_mut().wake(key);
@@ -213,7 +211,6 @@ impl Engine {
             lease: Lease::new(now),
             logged_in_at: Instant::now(),
             crashes,
-            heir: None,
             addressees: Vec::new(),
         };
         let server =

@@ -15,7 +15,7 @@
 //! | `message`, `inbox` | what other threads ask |
 //! | `tick`, `timeouts`, `lease` | the limits on time |
 //! | `departures`, `tunnel`, `arrivals` | clients that move to a new process, their TLS, and those from an old one |
-//! | `stall` | a pool that is blocked behind one of its own idle clients |
+//! | `stall`, `heirs` | a pool that is blocked behind one of its own idle clients; those that wait for a place under a cap |
 //! | `reports` | the log of errors and slow statements |
 //! | `views`, `holders` | what others are shown; who is named when the queue times out |
 
@@ -24,6 +24,7 @@ mod clients;
 mod conn;
 mod departures;
 mod errands;
+mod heirs;
 mod holders;
 mod host;
 mod identity;
@@ -56,6 +57,7 @@ use self::arrivals::Arrivals;
 use self::conn::{Read, Ready};
 use self::departures::Departures;
 use self::errands::Errands;
+use self::heirs::Heirs;
 use self::host::Live;
 pub(super) use self::message::{Handover, Message};
 use self::pools::Pools;
@@ -77,6 +79,7 @@ pub struct Engine {
     pools: Pools,
     router: Router,
     errands: Errands,
+    heirs: Heirs,
     departures: Departures,
     arrivals: Arrivals,
     /// The cancel requests for clients that are moving. Only the end of a move tells which process must act.
@@ -100,6 +103,7 @@ impl Engine {
             router: Router::new(Arc::clone(&shared), worker),
             errands: Errands::new(Arc::clone(&shared), worker),
             departures: Departures::new(Arc::clone(&shared)),
+            heirs: Heirs::default(),
             arrivals: Arrivals::default(),
             deferred_cancels: Vec::new(),
             shared,

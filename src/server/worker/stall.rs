@@ -11,6 +11,8 @@ use crate::wire::Params;
 
 /// How long a client must have waited, and a blocker have been idle, for Postgres to be asked.
 const SUSPECT_AFTER: Duration = Duration::from_millis(200);
+/// A statement that has run this long is not expected to free its backend soon.
+const LONG_STATEMENT: Duration = Duration::from_secs(1);
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 /// What the connections of one program have in common.
@@ -67,13 +69,15 @@ pub async fn find_blockers(shared: &Shared, pool: &Pool, known: &[Program]) -> V
         let is_idle = client.state == ClientState::Idle && snapshot.taken >= client.since + SUSPECT_AFTER;
         if known.contains(&program(client)) || (is_idle && waiting.contains(&program(client))) {
             suspects.push((&backend.identity, program(client)));
-        } else if client.state == ClientState::Running {
-            running.push(backend.identity.pid);
+        } else if client.state == ClientState::Running && backend.is_in_pool {
+            running.push((backend.identity.pid, snapshot.taken >= client.since + LONG_STATEMENT));
         }
     }
     let Some((beside, _)) = suspects.first() else { return Vec::new() };
     let Ok(activity) = pool.upstream().waits_beside(beside, Vec::new()).await else { return Vec::new() };
-    let is_stalled = !running.is_empty() && running.iter().all(|&pid| activity.waits().any(|wait| wait.pid == pid));
+    let waits = |pid| activity.waits().any(|wait| wait.pid == pid);
+    let is_stalled =
+        running.iter().any(|&(pid, _)| waits(pid)) && running.iter().all(|&(pid, is_long)| is_long || waits(pid));
     let graph = WaitGraph::new(&activity);
     suspects
         .retain(|(it, program)| (is_stalled || known.contains(program)) && !graph.blocking(it.pid).direct.is_empty());

@@ -122,11 +122,12 @@ impl Engine {
     }
 
     /// Closes a backend that holds nothing.
-    fn close(&self, mut server: Server, reason: &str, mut permit: Permit) {
-        let (pool, heir) = (self.pool(server.pool()), server.info.heir.take());
+    fn close(&mut self, server: Server, reason: &str, mut permit: Permit) {
+        let pool = self.pool(server.pool());
         if let Some(ending) = self.terminate(server, reason) {
             pool.capacity.quota.start_closing(&mut permit);
-            self.errands.vacate(ending, permit, heir.unwrap_or((self.errands.worker(), pool)));
+            let heir = self.heirs.take(&pool).unwrap_or((self.errands.worker(), pool));
+            self.errands.vacate(ending, permit, heir);
         }
     }
 

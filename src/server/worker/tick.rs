@@ -39,6 +39,7 @@ impl Engine {
                 }
             });
         }
+        self.heirs.drop_lapsed(now);
         // No task may be left that names a pool which is about to go.
         self.settle(Reach::Prompt);
         for pool in self.pools.keys() {

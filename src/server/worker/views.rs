@@ -117,6 +117,8 @@ fn backend_view(relay: &Relay, key: BackendKey, server: &Server) -> BackendView 
         confirmed_at: server.info.lease.confirmed_at(),
         awaited: core.owes_an_answer() && !client.is_some_and(|client| client.socket.is_blocked()),
         may_hold_locks: core.possible_pins().contains(Pins::LOCK) || state == BackendState::Cleaning,
+        may_have_held_locks: server.may_have_held_locks(),
+        is_in_pool: member.is_in_pool(),
         outdated: member.is_retired() || server.origin().epoch != pool.upstream().epoch(),
         prepared_statements: core.statement_count(),
     }
