@@ -1,6 +1,7 @@
 //! A replica that fails costs no read, serves nothing wrong, and is used again once it is fit.
 
 use crate::scene::{self, ROWS, SERVER, Scene, blocked_on, configure, count, expect_only_primary, read_until_on};
+use crate::support::message::query;
 use crate::support::{Client, Cluster, Link, PASSWORD, Pgpin, World, eventually, eventually_eq};
 
 /// Reads until pgpin has logged this reason, and then some more. The primary must answer them all.
@@ -37,6 +38,21 @@ fn a_read_outlives_its_replica_which_is_used_again() {
         scene.replicas[0].restart();
         read_until_on("replica", &mut client, ROWS + 1);
     }
+}
+
+#[test]
+fn a_pause_lets_a_read_on_a_replica_finish() {
+    let scene = Scene::new();
+    let mut client = scene.reader();
+    let mut locker = scene.block_on_replica(&mut client);
+    let mut console = scene.world.pgpin().console();
+    console.send(&[query("PAUSE")]);
+    scene.world.pgpin().wait_for_log("the database is paused");
+    assert!(console.until("NZ").notices()[0].message().contains("waiting for 1 client"));
+    locker.sql("COMMIT");
+    scene.world.observe("CREATE TABLE flushed_too ()");
+    assert_eq!(client.reply().value(), "replica");
+    console.reply().ok();
 }
 
 #[test]

@@ -62,10 +62,11 @@ impl History {
         self.stages.iter().rposition(|Stage { target, latest, .. }| {
             // Postgres streams only WAL that is flushed, and what an open transaction or a read has added may stay
             // unflushed for seconds. A standby that has all the rest, and has seen every transaction end, lacks no commit.
-            // It must stand still, as a commit shows in its snapshots just before its caches are invalidated.
+            // It must not be in the middle of a record, as a commit shows in its snapshots just before its caches are
+            // invalidated. So it has replayed all that it has, or else stands still before a record that is incomplete.
             let has_all_commits =
                 [probe.xmin, probe.xmax] == [latest.xmax; 2] && probe.received == Some(latest.flushed);
-            probe.replayed >= *target || (is_still && has_all_commits)
+            probe.replayed >= *target || (has_all_commits && (probe.replayed == latest.flushed || is_still))
         })
     }
 }

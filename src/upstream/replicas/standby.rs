@@ -212,8 +212,12 @@ mod tests {
         }
 
         fn probe(&mut self, xmax: u64, replayed: u64) -> &Standby {
+            self.probe_with(xmax, replayed, replayed)
+        }
+
+        fn probe_with(&mut self, xmax: u64, replayed: u64, received: u64) -> &Standby {
             self.now += 2 * STILL_AFTER;
-            let (asked_at, received) = (self.now, Some(replayed));
+            let (asked_at, received) = (self.now, Some(received));
             self.standby.add(Probe { asked_at, answered_at: asked_at, xmin: xmax, xmax, replayed, received });
             self.standby.settle(&self.primary);
             &self.standby
@@ -236,8 +240,15 @@ mod tests {
         assert!(pair.probe(10, 1000).meets(&read));
 
         let read = pair.look(11, 2000, 2200);
-        assert!(!pair.probe(11, 2000).meets(&read));
         assert!(pair.probe(11, 2000).meets(&read));
+    }
+
+    #[test]
+    fn a_standby_that_may_be_replaying_a_commit_is_awaited_until_it_stands_still() {
+        let mut pair = Pair::new(false);
+        let read = pair.look(11, 2000, 2200);
+        assert!(!pair.probe_with(11, 1900, 2000).meets(&read));
+        assert!(pair.probe_with(11, 1900, 2000).meets(&read));
     }
 
     #[test]
