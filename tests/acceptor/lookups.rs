@@ -1,7 +1,8 @@
 //! Users who are not listed: looked up by an `auth_query`, or left to Postgres to judge.
 
 use crate::rig::{APP, current_user, launch, proxy_header, serve, steps};
-use crate::support::{Cluster, Database, Failure, Pgpin, eventually};
+use crate::support::message::frame;
+use crate::support::{Cluster, Database, Failure, Link, Pgpin, eventually};
 
 const LOOKUP: &str = "auth.user = 'postgres'\nusers.postgres.password = 'secret'";
 
@@ -123,6 +124,26 @@ fn a_url_with_no_user_serves_every_role_and_database() {
     assert_eq!(pgpin.login("nowhere").refusal().code(), "3D000");
     assert_eq!(pgpin.login("nowhere").password("wrong").refusal().code(), "28P01");
     assert_eq!(pgpin.login(&one.name).password("").refusal().code(), "28P01");
+}
+
+#[test]
+fn a_silent_server_holds_up_no_password_check_on_another() {
+    let db = Cluster::shared().database();
+    let link = Link::to(db.port);
+    link.set_stalled(true);
+    let silent = format!("databases.silent.url = 'postgres://127.0.0.1:{}/{}'", link.port, db.name);
+    let pgpin = launch(&db, &format!("{silent}\ntimeouts = {{ connect = '1h', login = '2h', queue = '3h' }}")).start();
+    let begin = |user| {
+        let login = pgpin.login("silent").user(&format!("user{user}"));
+        let mut client = login.try_open().unwrap();
+        client.send(&[login.startup()]);
+        client.until("R");
+        client.send(&[frame(b'p', b"secret\0")]);
+        client
+    };
+    let _waiting: Vec<_> = (0..20).map(begin).collect();
+    eventually("the checks", || link.accepted() >= 8);
+    assert_eq!(current_user(&pgpin.login("db")), "app");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Where passwords come from: the user list, an `auth_query`, an LDAP server, or Postgres's own verdict.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 
@@ -13,14 +14,14 @@ use super::pending::Failure;
 use crate::auth::keys::{Credential, KeyCache};
 use crate::auth::{Account, Accounts, same_password};
 use crate::config::ldap::Ldap;
-use crate::config::{AuthMethod, AuthQuery, CONSOLE_DATABASES, Config, Secret};
+use crate::config::{AuthMethod, AuthQuery, CONSOLE_DATABASES, Config, Endpoint, Secret};
 use crate::server::Shared;
 use crate::upstream::Upstream;
 use crate::wire::{PgError, SqlState};
 
 /// How many databases may have a connection open for their `auth_query`.
 const LOOKUP_CONNECTIONS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
-/// How many cleartext passwords are checked at once. Each check costs a key derivation, and may cost a backend.
+/// How many cleartext passwords are checked at once, here and on each server. Each check costs a key derivation, and may cost a backend.
 const CHECKS: usize = 8;
 
 /// Lasts as long as one configuration, so a reload forgets all that Postgres has said.
@@ -33,6 +34,8 @@ pub struct PasswordSources {
     accepted: AnswerCache<Secret>,
     keys: KeyCache,
     checks: Semaphore,
+    /// By the hosts of a URL, so that a server which is down holds up no login to another.
+    checks_on_servers: Mutex<HashMap<Vec<Endpoint>, Arc<Semaphore>>>,
     ldap: Arc<LdapClient>,
 }
 
@@ -52,6 +55,7 @@ impl PasswordSources {
             accepted: AnswerCache::default(),
             keys: KeyCache::default(),
             checks: Semaphore::new(CHECKS),
+            checks_on_servers: Mutex::default(),
             ldap: LdapClient::new(),
         }
     }
@@ -169,7 +173,9 @@ impl PasswordSources {
         let log_in = async |is_renewal: bool| {
             let mut pool = config.route(database, user).ok_or_else(|| wrong_password(user, "no such database"))?.pool;
             (pool.user, pool.url.user, pool.url.password) = (user.into(), None, None);
-            let _turn = if is_renewal { None } else { Some(self.checks.acquire().await) };
+            let new = || Arc::new(Semaphore::new(CHECKS));
+            let checks = self.checks_on_servers.lock().entry(pool.url.hosts.clone()).or_insert_with(new).clone();
+            let _turn = if is_renewal { None } else { Some(checks.acquire().await) };
             match self.shared.upstreams().verify(&pool.url, &pool, Credential::Password(password.clone())).await {
                 Ok(true) => Ok(password.clone()),
                 Ok(false) => Err(unchecked().into()),
