@@ -51,6 +51,12 @@ pub struct Flags {
     verbose: u8,
 }
 
+impl Flags {
+    fn asks_for_upgrade(&self) -> bool {
+        self.takeover || self.successor
+    }
+}
+
 pub fn run(config: Config, flags: Flags) -> ExitCode {
     match serve(config, flags) {
         Ok(()) => ExitCode::SUCCESS,
@@ -72,7 +78,7 @@ fn serve(config: Config, flags: Flags) -> io::Result<()> {
     let logger = Logger::start(&config.log, &flags)?;
     let tls = Tls::load(&config.tls)?;
     let program = flags.upgrade_on_reload.then(Program::current).transpose()?;
-    let replaces = flags.takeover || flags.successor || Predecessor::is_stopping(&config);
+    let replaces = flags.asks_for_upgrade() || Predecessor::is_stopping(&config);
     let found = if replaces { Predecessor::find(&config) } else { Ok(None) };
     let (predecessor, inherited) = found.map_err(|error| io::Error::other(format!("--takeover: {error}")))?.unzip();
     if flags.successor && predecessor.is_none() {

@@ -59,7 +59,7 @@ pub async fn run(mut opened: Opened) -> io::Result<()> {
     let mut signals = Signals::listen()?;
     let has_passwords;
     (opened.config, has_passwords) = with_new_passwords(opened.config).await;
-    if !has_passwords && opened.predecessor.is_some() && (opened.flags.takeover || opened.flags.successor) {
+    if !has_passwords && opened.predecessor.is_some() && opened.flags.asks_for_upgrade() {
         return Err(io::Error::other("a password_command has failed, so the old process carries on"));
     }
     let (refresher, mut refreshes) = mpsc::channel(1);
@@ -139,6 +139,9 @@ impl Server {
             open_files,
         );
         admin.attend(&acceptor);
+        if flags.asks_for_upgrade() {
+            acceptor.predecessors().note_upgrade();
+        }
         let (refused, refusals) = mpsc::unbounded_channel();
         shared.upstreams().set_renewer(Box::new(ConfigRenewer::new(&shared, &acceptor, refused)));
         tokio::spawn(SecretWatcher::new(shared.clone(), stamps, refresher).run(refusals));

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::convert::Infallible;
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
@@ -33,6 +34,8 @@ const READ_ASIDE_FROM: usize = 32 << 10;
 pub struct Predecessors {
     cancels: Mutex<Vec<CancelRelay>>,
     standing: watch::Sender<Standing>,
+    /// A restart, unlike an upgrade, lifts the pauses.
+    is_upgrade: AtomicBool,
     /// The last report of each that is connected.
     usage: Mutex<Vec<Weak<Mutex<Option<Usage>>>>>,
 }
@@ -52,6 +55,11 @@ impl Predecessors {
         let mut cancels = self.cancels.lock();
         cancels.retain(CancelRelay::is_open);
         cancels.push(relay);
+    }
+
+    /// This process is to inherit the switches of the one that it replaces.
+    pub fn note_upgrade(&self) {
+        self.is_upgrade.store(true, Relaxed);
     }
 
     pub fn announce(&self, standing: Standing) {
@@ -163,13 +171,15 @@ impl Guest {
             Note::Abort(id) => self.offers.remove(&id).into_iter().for_each(|offer| offer.abort(shared)),
             Note::Overhead(pools) => self.count(pools),
             Note::Usage(usage) => *self.usage.lock() = Some(usage),
-            Note::Switches(older) => shared.switch(|switches| switches.inherit(older)),
+            Note::Switches(older) if self.acceptor.predecessors.is_upgrade.load(Relaxed) => {
+                shared.switch(|switches| switches.inherit(older))
+            }
             Note::Released => self.acceptor.open(),
             Note::Dismiss(keys) => {
                 let keys = Arc::new(keys.into_iter().map(|key| (key.pid, key)).collect());
                 shared.post_to_all(|| Message::Handover(Handover::Dismiss(Arc::clone(&keys))));
             }
-            Note::Welcome | Note::Accept(_) | Note::Refuse(..) | Note::Replaced | Note::Stop => {}
+            Note::Switches(_) | Note::Welcome | Note::Accept(_) | Note::Refuse(..) | Note::Replaced | Note::Stop => {}
         }
     }
 

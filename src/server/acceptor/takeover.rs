@@ -84,7 +84,7 @@ impl Rendezvous {
                 }
                 link => link,
             };
-            let offered = async { offer(link?, &sockets).await };
+            let offered = async { offer(link?, &sockets, PATIENCE).await };
             self.is_claimed.store(true, Ordering::Relaxed);
             match offered.await {
                 Ok(link) => return Successor(link),
@@ -96,9 +96,9 @@ impl Rendezvous {
     }
 }
 
-async fn offer(mut link: UnixStream, sockets: &[BorrowedFd<'_>]) -> io::Result<UnixStream> {
+async fn offer(mut link: UnixStream, sockets: &[BorrowedFd<'_>], patience: Duration) -> io::Result<UnixStream> {
     link.async_io(Interest::WRITABLE, || send_sockets(&link, &[HELLO], sockets)).await?;
-    match timeout(PATIENCE, link.read_u8()).await {
+    match timeout(patience, link.read_u8()).await {
         Ok(Ok(_)) => return Ok(link),
         Ok(Err(_)) => return Err(io::Error::other("the new process ended before it was ready")),
         Err(_) => {}
@@ -263,4 +263,17 @@ fn owner(link: &BlockingStream) -> io::Result<u32> {
     return Ok(rustix::net::sockopt::socket_peercred(link)?.uid.as_raw());
     #[cfg(not(target_os = "linux"))]
     return Ok(nix::unistd::getpeereid(link)?.0.as_raw());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_successor_that_confirms_too_late_must_not_serve() {
+        let (old, new) = Socket::pair(socket2::Domain::UNIX, socket2::Type::STREAM, None).unwrap();
+        assert!(offer(register(old).unwrap(), &[], Duration::ZERO).await.is_err());
+        receive_sockets(&new, &mut [0]).unwrap();
+        assert!(Predecessor(new.into()).confirm_takeover().is_err());
+    }
 }
