@@ -124,14 +124,16 @@ fn room_is_four_fifths_of_each_limit_less_every_session() {
 fn a_listener_is_named_and_takes_the_control_connections_place() {
     let (db, dialer) = scene();
     let mut admin = db.admin();
-    admin.sql(format!("ALTER DATABASE {} CONNECTION LIMIT 2", db.name));
+    let names = "SELECT string_agg(application_name, ',') FROM pg_stat_activity \
+        WHERE datname = current_database() AND usename = 'app'";
     dialer.upstream.set_active(true);
     dialer.greet(&[]).unwrap();
+    // The first login also probes the server, on connections that must not count.
+    eventually_eq("pgpin's connections", "pgpin control", || admin.sql(names));
+    admin.sql(format!("ALTER DATABASE {} CONNECTION LIMIT 2", db.name));
     let (listener, _permit) = dialer.run(dialer.upstream.dial_listener(b"LATIN1")).unwrap();
     assert_eq!(to_map(&listener.reported)["client_encoding"], "LATIN1");
     assert_eq!(dialer.refusal().code().to_string(), "53300");
-    let names = "SELECT string_agg(application_name, ',') FROM pg_stat_activity \
-        WHERE datname = current_database() AND usename = 'app'";
     eventually_eq("pgpin's connections", "pgpin listen", || admin.sql(names));
 }
 
