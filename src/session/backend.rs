@@ -8,6 +8,7 @@ use super::channels::Channels;
 use super::check::{self, Answers, Subject};
 use super::cleanup::{self, Cleanup};
 use super::client::Session;
+use super::compiled::FirstCall;
 use super::detached::Want;
 use super::ending::Ending;
 use super::env::Env;
@@ -80,7 +81,7 @@ pub enum Fit {
     Unfit,
     /// The client's settings must be replayed on it.
     Usable,
-    /// It has the client's settings.
+    /// It has the client's settings, or a function as the client first called it.
     Suited,
     /// It has the client's sequence values, and the client is known to read them.
     Own,
@@ -97,7 +98,7 @@ impl Backend {
             pipeline: Pipeline::new(retention),
             settings: ServerSettings::new(scope, reported, rules),
             prepared: Prepared::default(),
-            marks: Marks::new(rules.base.merged(&rules.defaults)),
+            marks: Marks::new(rules),
             plans: Plans::default(),
             sequences: Sequences::default(),
             pooler,
@@ -125,10 +126,14 @@ impl Backend {
             Fit::Unfit
         } else if session.reads_sequences() && self.sequences.is_of(&session.sequences) {
             Fit::Own
-        } else if self.settings.serves(&session.settings) && !self.marks.would_be_spoiled(&need, observer) {
-            Fit::Suited
         } else {
-            Fit::Usable
+            let is_suited = match self.marks.first_call(&need, observer) {
+                FirstCall::Alike => {
+                    self.settings.serves(&session.settings) && !self.marks.would_be_spoiled(&need, observer)
+                }
+                first_call => first_call == FirstCall::Kept,
+            };
+            if is_suited { Fit::Suited } else { Fit::Usable }
         }
     }
 

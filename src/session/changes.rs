@@ -5,6 +5,7 @@ use std::hash::BuildHasher;
 use foldhash::quality::FixedState;
 
 use super::intent::{CHANGES_SETTINGS, Intent};
+use super::path::{PathChanges, SEARCH_PATH};
 use super::rules::Rules;
 use super::settings::{AUTHORIZATION, ROLE, Settings};
 use crate::sql::settings::{UNREPORTED_CONTEXT, is_among};
@@ -52,7 +53,8 @@ pub(super) enum Restore {
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overlay {
     pub role: u64,
-    pub search_path: u64,
+    /// `None` while neither the search path nor the role has been changed.
+    pub path: Option<Box<PathChanges>>,
     /// Of the settings that decide what a literal means.
     pub context: u64,
     pub any: u64,
@@ -150,7 +152,16 @@ impl Overlay {
             self.add(intent);
         } else if self.any != 0 && (!intent.hints.lone || !matches!(intent.hints.first, Verb::Other | Verb::Begin)) {
             self.scramble();
+            match intent.hints.lone && intent.hints.first == Verb::Commit {
+                true => self.path.iter_mut().for_each(|path| path.end_transaction()),
+                false => self.doubt_path(),
+            }
         }
+    }
+
+    /// A statement has failed or rolled back, so this transaction's changes may have been undone.
+    pub fn doubt_path(&mut self) {
+        self.path.iter_mut().for_each(|path| path.doubt());
     }
 
     /// A transaction has ended. Its changes to the session, if it may have made any, have yet to be read back.
@@ -159,6 +170,7 @@ impl Overlay {
             true => self.scramble(),
             false => *self = Self::default(),
         }
+        self.path.iter_mut().for_each(|path| path.end_transaction());
         self.affects_parsing = false;
     }
 
@@ -168,16 +180,14 @@ impl Overlay {
             true => hash(intent.text, intent.bind.map_or(&[], |bind| bind.arguments)),
             false => rand::random(),
         };
+        if !intent.hints.lone && !intent.is_repeatable() {
+            self.doubt_path();
+        }
         let details = intent.hints.details.as_deref();
         let is_unnamed = intent.effects.intersects(Effects::SET_ANY | Effects::SET_COMPUTED | Effects::RESET);
-        for (part, name, changes, value) in [
-            (&mut self.role, ROLE, Traits::SETS_ROLE, details.and_then(|it| it.role.as_ref())),
-            (
-                &mut self.search_path,
-                b"search_path",
-                Traits::SETS_SEARCH_PATH,
-                details.and_then(|it| it.search_path.as_ref()),
-            ),
+        for (name, changes, value) in [
+            (ROLE, Traits::SETS_ROLE, details.and_then(|it| it.role.as_ref())),
+            (SEARCH_PATH, Traits::SETS_SEARCH_PATH, details.and_then(|it| it.search_path.as_ref())),
         ] {
             if is_unnamed || intent.has(changes) {
                 // Other settings in the same statement, such as a request's claims, must not make the role look new.
@@ -187,7 +197,12 @@ impl Overlay {
                     (None, bound) if !intent.hints.traits.contains(changes) => bound,
                     _ => None,
                 };
-                mix(part, value.filter(|_| is_plain).map_or(whole, |value| hash(value, b"")));
+                let value = value.filter(|_| is_plain);
+                if name == ROLE {
+                    mix(&mut self.role, value.map_or(whole, |value| hash(value, b"")));
+                }
+                let is_local = !is_unnamed && !intent.settings().any(|changed| changed.eq_ignore_ascii_case(name));
+                self.path.get_or_insert_default().set(name, value, is_local);
             }
         }
         if is_unnamed || intent.effects.contains(Effects::SET_CONTEXT) {
@@ -199,7 +214,7 @@ impl Overlay {
 
     /// Some of the changes may have been undone.
     fn scramble(&mut self) {
-        for part in [&mut self.role, &mut self.search_path, &mut self.context, &mut self.any] {
+        for part in [&mut self.role, &mut self.context, &mut self.any] {
             if *part != 0 {
                 mix(part, rand::random());
             }

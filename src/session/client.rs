@@ -7,10 +7,10 @@ use super::begin::EarlyBegin;
 use super::changes::Overlay;
 use super::channels::Channels;
 use super::env::{Env, Report};
-use super::marks::{Need, Observer};
+use super::marks::Need;
 use super::message::Message;
 use super::meter::count_answered;
-use super::own_marks::OwnMarks;
+use super::own_marks::{Observer, OwnMarks};
 use super::pooler::has_untracked_settings;
 use super::prologue::Prologue;
 use super::rules::Rules;
@@ -379,10 +379,6 @@ impl Session {
         let Some(rare) = &mut self.rare else { return Ok(()) };
         rare.unwanted.retain(|name| !memory.defines.covers(name) && !rare.marks.has(name));
         rare.unwanted.iter().find(|name| memory.observes.covers(name)).map_or(Ok(()), |name| Err(outdated(name)))
-    }
-
-    pub(super) fn is_unsure_of(&self, name: &[u8]) -> bool {
-        self.rare.as_ref().is_some_and(|rare| rare.marks.is_unsure(name))
     }
 
     /// Whether there are custom settings that it must not be allowed to observe.

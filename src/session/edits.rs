@@ -124,17 +124,39 @@ impl<'a, 'w> Editor<'a, 'w> {
     /// Runs chores behind the statement and in its transaction, if it could not tell.
     pub fn follow_with(&mut self, chores: Vec<(Chore, String)>) {
         let Intent { hints, text, bind, .. } = self.intent;
-        let is_plain = hints.head == Head::Other || (hints.head == Head::Routine && self.writer.pipeline.is_enclosed());
-        if !is_plain || !hints.lone || hints.effects.intersects(Effects::COPY_IN | Effects::PREPARE) || text.is_empty()
+        let may_end = self.intent.has(Traits::ENDS_INSIDE | Traits::RUNS_FOREIGN_CODE);
+        let bears_company = match hints.head {
+            Head::Routine => !may_end || self.writer.pipeline.is_enclosed(),
+            head => matches!(head, Head::Other | Head::Execute),
+        };
+        if !bears_company
+            || !hints.lone
+            || hints.effects.intersects(Effects::COPY_IN | Effects::PREPARE)
+            || text.is_empty()
         {
             return;
         }
-        if bind.is_some() {
-            return self.run.watch().sequel = chores;
+        match bind {
+            Some(_) => self.run.watch().sequel.extend(chores),
+            None => self.follow_statement(0, text.len(), chores),
         }
-        self.edits.push((0, Edit::Defer));
-        // The text may end in a comment.
-        self.insert(text.len(), 1, chores.into_iter().map(|(chore, sql)| (chore, format!("\n;{sql}"))).collect());
+    }
+
+    /// Runs guards behind each statement that may give a setting a computed value.
+    pub fn follow_nullable(&mut self, guards: Vec<(Chore, String)>, session: &Session, env: &Env<'_>) {
+        if !self.is_script() {
+            return self.follow_with(guards);
+        }
+        let (text, mut start) = (self.intent.text, 0);
+        for (index, (end, hints)) in statements(text, session, env).enumerate() {
+            let mut tokens = sql::tokens(&text[std::mem::replace(&mut start, end)..end], session.settings.dialect());
+            // Their bodies have semicolons that end no statement.
+            if hints.head == Head::Definition && tokens.any(|token| token.is("atomic") || token.is("rule")) {
+                return;
+            } else if hints.memory.is_some_and(|memory| !memory.nullable.is_empty()) {
+                self.follow_statement(index, end, guards.clone());
+            }
+        }
     }
 
     /// The statement signals a client of this role.
@@ -265,6 +287,15 @@ impl<'a, 'w> Editor<'a, 'w> {
         }
     }
 
+    /// Puts chores behind the statement of a Query that ends there.
+    fn follow_statement(&mut self, index: usize, end: usize, chores: Vec<(Chore, String)>) {
+        if self.edits.last() != Some(&(index, Edit::Defer)) {
+            self.edits.push((index, Edit::Defer));
+        }
+        // The text may end in a comment.
+        self.insert(end, index + 1, chores.into_iter().map(|(chore, sql)| (chore, format!("\n;{sql}"))).collect());
+    }
+
     /// Puts statements behind a command.
     fn follow(&mut self, command: &Command, statements: Vec<String>) {
         if !statements.is_empty() && self.intent.bind.is_none() {
@@ -284,6 +315,7 @@ impl<'a, 'w> Editor<'a, 'w> {
         if self.edits.is_empty() && self.insertions.is_empty() && self.replacements.is_empty() {
             return (self.run, Splices::default());
         }
+        self.edits.sort_by_key(|(index, _)| *index);
         self.insertions.sort_by_key(|insertion| insertion.behind);
         let mut splices: Vec<_> = self.replacements.into_iter().map(|(span, sql)| (span, vec![sql])).collect();
         let (numbered, mut edits, mut added) = (&mut self.run.watch().edits, self.edits.into_iter().peekable(), 0);

@@ -78,6 +78,15 @@ pub(super) fn unsure_name(name: &[u8]) -> PgError {
         .hint("Retry the transaction.")
 }
 
+pub(super) fn lost_types() -> PgError {
+    PgError::new(SqlState::SERIALIZATION_FAILURE, "a function's types depend on an earlier search_path")
+        .detail(
+            "Postgres keeps the types that a function had at its first call, and that call ran on another backend. \
+             From now on it has those of the present search_path.",
+        )
+        .hint("Retry the transaction. To avoid this, qualify the types that the function declares.")
+}
+
 pub(super) fn early_reset(name: &[u8]) -> PgError {
     let name = name.escape_ascii();
     PgError::new(SqlState::FEATURE_NOT_SUPPORTED, format_args!("cannot reset \"{name}\" inside a function or a block"))

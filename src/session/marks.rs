@@ -5,21 +5,21 @@
 //! connection of its own would have. A statement that could observe another client's mark runs on another backend. One
 //! that could observe a mark of its own that the backend lacks has it made first.
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use foldhash::quality::FixedState;
 
-use super::changes::Overlay;
+use super::compiled::{Compiled, FirstCall};
 use super::intent::Intent;
 use super::lessons::{Lessons, Opening, Sequel};
-use super::own_marks::{MAX_NAMES, OwnMarks, Owner};
+use super::own_marks::{MAX_NAMES, Observer, Owner};
+use super::path::SEARCH_PATH;
 use super::plans::KEEPS_ANYTHING;
 use super::quote::text_sql;
+use super::rules::Rules;
 use super::run::Chore;
-use super::settings::{AUTHORIZATION, ROLE, Settings};
-use crate::sql::{Catalog, Effects, FunctionId, Library, Memory, Traits};
+use super::settings::{AUTHORIZATION, Settings};
+use crate::sql::{Catalog, Effects, Library, Memory, Traits};
 use crate::wire::Params;
 
 const PLPGSQL: &[u8] = b"plpgsql";
@@ -90,26 +90,6 @@ impl Need {
     }
 }
 
-/// A client, as far as marks are concerned.
-#[derive(Clone, Copy)]
-pub(super) struct Observer<'a> {
-    pub own: Option<&'a OwnMarks>,
-    pub settings: &'a Settings,
-    /// `None` if the client has changes of settings that are not known here.
-    pub overlay: Option<&'a Overlay>,
-    pub catalog: &'a Catalog,
-}
-
-impl Observer<'_> {
-    fn is(&self, owner: Owner) -> bool {
-        self.own.is_some_and(|own| own.owner() == owner)
-    }
-
-    fn has_library(&self, prefix: &[u8]) -> bool {
-        self.own.is_some_and(|own| own.libraries().iter().any(|library| *library.prefix == *prefix))
-    }
-}
-
 /// The marks of one backend.
 #[derive(Debug, Default)]
 pub(super) struct Marks {
@@ -120,7 +100,7 @@ pub(super) struct Marks {
     any_name: Option<Owner>,
     /// By the prefix of their settings, with whether each is surely loaded.
     libraries: Vec<(Box<[u8]>, bool)>,
-    types: Vec<Compiled>,
+    types: Compiled,
     /// The catalog's [`compiled_epoch`](Catalog::compiled_epoch) when it first ran PL/pgSQL.
     compiled_at: Option<u64>,
     buffers: Buffers,
@@ -138,13 +118,6 @@ enum Mark {
     Sure,
 }
 
-#[derive(Debug)]
-struct Compiled {
-    function: FunctionId,
-    form: u64,
-    owner: Owner,
-}
-
 #[derive(Debug, Default)]
 enum Buffers {
     #[default]
@@ -157,8 +130,10 @@ enum Buffers {
 }
 
 impl Marks {
-    pub fn new(base: Params) -> Self {
-        Self { base, ..Self::default() }
+    pub fn new(rules: &Rules) -> Self {
+        let base = rules.base.merged(&rules.defaults);
+        let login = [(SEARCH_PATH, &*rules.search_path), (AUTHORIZATION, rules.user.as_bytes())];
+        Self { types: Compiled::new(Params::from_iter(login).merged(&base)), base, ..Self::default() }
     }
 
     /// Whether it has any that a statement in the middle of a transaction could have to move away from.
@@ -174,7 +149,7 @@ impl Marks {
     pub fn has_foreign(&self, observer: Observer<'_>) -> bool {
         self.any_name.is_some_and(|owner| !observer.is(owner))
             || matches!(self.buffers, Buffers::Used(_) | Buffers::UsedAtUnknownSize)
-            || self.types.iter().any(|compiled| !observer.is(compiled.owner))
+            || self.types.has_foreign(observer)
             || self.names.keys().any(|name| self.is_foreign(name, observer))
     }
 
@@ -217,16 +192,21 @@ impl Marks {
 
     /// What the statement could observe here that no chore can guard against, if anything.
     pub fn objection(&self, memory: &Memory, traits: Traits, observer: Observer<'_>) -> Option<&'static str> {
-        let mut compiled = self.types.iter().filter(|it| memory.compiles.contains(&it.function));
         // Clients that all compute the names which they set, and those which they read, must still share backends.
         let computes_names = memory.defines.any || observer.own.is_some_and(|own| own.computes_names());
-        if compiled.any(|it| !observer.is(it.owner) && self.form(it.function, traits, observer) != Some(it.form)) {
+        if self.types.differs(|id| memory.compiles.contains(id), traits, observer) {
             Some("A function was compiled here with the types of another schema")
         } else if memory.observes.any && !computes_names && self.any_name.is_some() {
             Some("Settings were made here under computed names")
         } else {
             None
         }
+    }
+
+    /// The worst of how the statement's calls stand to the client's first ones.
+    pub fn first_call(&self, need: &Need, observer: Observer<'_>) -> FirstCall {
+        let called = need.memory.iter().flat_map(|memory| &memory.compiles);
+        called.map(|&id| self.types.first_call(id, need.traits, observer)).max().unwrap_or(FirstCall::Alike)
     }
 
     /// The statements that must run before one that observes custom settings: they make the client's own marks where
@@ -334,7 +314,7 @@ impl Marks {
         observer: Observer<'_>,
         lessons: &Arc<Lessons>,
     ) -> Vec<Box<[u8]>> {
-        let owner = observer.own.map_or(Owner::Several, |own| own.owner());
+        let owner = observer.owner();
         lessons.note_observed(&memory.observes);
         let is_exposed = memory.observes.any || memory.observes.names.iter().any(|name| !self.is_own(name, observer));
         if let Some((_, sequel)) = &mut self.opening {
@@ -375,15 +355,7 @@ impl Marks {
                     self.compiled_at.or((**prefix == *PLPGSQL).then(|| observer.catalog.compiled_epoch()));
             }
         }
-        for &function in &memory.compiles {
-            let form = self.form(function, traits, observer).unwrap_or_else(rand::random);
-            match self.types.iter_mut().find(|it| it.function == function) {
-                // The function may have been replaced since, and so be compiled again.
-                Some(compiled) if compiled.form != form => compiled.form = rand::random(),
-                Some(_) => {}
-                None => self.types.push(Compiled { function, form, owner }),
-            }
-        }
+        memory.compiles.iter().for_each(|&id| self.types.note(id, traits, observer));
         self.join(lessons);
         news
     }
@@ -461,7 +433,8 @@ impl Marks {
         observer.own.is_some_and(|own| own.has(name)) || observer.settings.value(name, &self.base).is_some()
     }
 
-    fn is_foreign(&self, name: &[u8], observer: Observer<'_>) -> bool {
+    /// Whether a custom setting may exist here, and would not on a connection of the client's own.
+    pub fn is_foreign(&self, name: &[u8], observer: Observer<'_>) -> bool {
         let is_of_others = match self.names.get(name) {
             Some(Mark::Sure) => true,
             Some(&Mark::Possible(owner)) if !observer.is(owner) => true,
@@ -487,25 +460,10 @@ impl Marks {
         let may_be_read =
             |name: &[u8]| need.outlook == Outlook::Anything || is_observed(name, observer.catalog, lessons);
         let has_any_name = self.any_name.is_some_and(|owner| !observer.is(owner));
-        let differs = |it: &Compiled| self.form(it.function, need.traits, observer) != Some(it.form);
         self.names.keys().any(|name| may_be_read(name) && is_at_risk(name))
             || (has_any_name && need.outlook > Outlook::Likely)
             || (has_any_name && observer.catalog.observed_names().names.iter().any(|name| is_at_risk(name)))
-            || self.types.iter().any(|it| !observer.is(it.owner) && differs(it))
-    }
-
-    /// Stands for the types that the client would compile a function with, if those can be told.
-    fn form(&self, function: FunctionId, traits: Traits, observer: Observer<'_>) -> Option<u64> {
-        let overlay = observer.overlay.filter(|_| !traits.contains(Traits::CHANGES_PATH))?;
-        let value = |name: &[u8]| observer.settings.value(name, &self.base);
-        let (path, role) =
-            (value(b"search_path"), value(ROLE).filter(|&role| role != b"none").or(value(AUTHORIZATION)));
-        Some(match (path, role, overlay.search_path | overlay.role) {
-            // Only `$user` needs the name of the role, which is that of the login here.
-            (Some(path), None, 0) if !path.contains(&b'$') => observer.catalog.compiled_form(function, path, b""),
-            (Some(path), Some(role), 0) => observer.catalog.compiled_form(function, path, role),
-            _ => FixedState::default().hash_one((path, role, overlay.search_path, overlay.role)),
-        })
+            || self.types.differs(|_| true, need.traits, observer)
     }
 }
 

@@ -16,6 +16,7 @@
 //! | `settings`, `changes`, `replay`, `timers` | a client's settings, its changes to them, a backend's, and the lease's |
 //! | `statements`, `prepared`, `copies` | a client's prepared statements, and a backend's copies of them |
 //! | `marks`, `own_marks`, `plans`, `sequences` | what a backend keeps of earlier clients, and what is the present one's |
+//! | `compiled`, `path` | the types of compiled functions, and the search path that chose them |
 //! | `prologue`, `lessons` | moving a transaction that has only made settings; what a pool has learnt |
 //! | `waits` | the advisory lock that a request would wait for |
 //! | `listening`, `channels` | moving a listener's channels between its backend and the shared connection |
@@ -33,6 +34,7 @@ mod channels;
 mod check;
 mod cleanup;
 mod client;
+mod compiled;
 mod control;
 mod copies;
 mod detached;
@@ -50,6 +52,7 @@ mod meter;
 mod occupancy;
 mod owed;
 mod own_marks;
+mod path;
 mod pins;
 mod pipeline;
 mod plans;

@@ -191,6 +191,7 @@ impl Occupancy {
     /// The server has reported an error.
     pub fn hear_error(&mut self) {
         (self.prologue, self.is_opening) = (None, false);
+        self.changes.overlay.doubt_path();
         // A `SET` that failed must not be taken for one that was made.
         if self.holdings.doubts().contains(Pins::SETTING) {
             self.changes.widen();

@@ -1,8 +1,11 @@
 //! What a connection of the client's own could not forget. [`marks`](super::marks) compares it with what a backend has.
 
-use crate::sql::{Library, Memory};
+use super::changes::Overlay;
+use super::path::Path;
+use super::settings::Settings;
+use crate::sql::{Catalog, FunctionId, Library, Memory, Traits};
 
-/// Past this many custom settings, a backend counts as having any, and a session remembers no more.
+/// Past this many custom settings, a backend counts as having any. A session remembers no more settings or functions.
 pub(super) const MAX_NAMES: usize = 1024;
 
 /// The marks that a client would have made on a connection of its own.
@@ -16,6 +19,18 @@ pub(super) struct OwnMarks {
     /// It has run something that makes settings under computed names.
     computes_names: bool,
     libraries: Vec<Library>,
+    /// The path under which it first called each function whose types depend on that.
+    first_calls: Vec<(FunctionId, Path)>,
+}
+
+/// A client, as far as marks are concerned.
+#[derive(Clone, Copy)]
+pub(super) struct Observer<'a> {
+    pub own: Option<&'a OwnMarks>,
+    pub settings: &'a Settings,
+    /// `None` if the client has changes of settings that are not known here.
+    pub overlay: Option<&'a Overlay>,
+    pub catalog: &'a Catalog,
 }
 
 /// Tells one client's marks from another's.
@@ -27,24 +42,20 @@ pub(super) enum Owner {
 
 impl Default for OwnMarks {
     fn default() -> Self {
-        let (names, unsure) = Default::default();
-        Self { owner: Owner::Client(rand::random()), names, unsure, computes_names: false, libraries: Vec::new() }
+        let (names, unsure, computes_names, libraries, first_calls) = Default::default();
+        Self { owner: Owner::Client(rand::random()), names, unsure, computes_names, libraries, first_calls }
     }
 }
 
 impl OwnMarks {
     pub fn doubt(&mut self, name: &[u8]) {
-        if !self.is_unsure(name) && self.unsure.len() < MAX_NAMES {
+        if !self.unsure.iter().any(|unsure| **unsure == *name) && self.unsure.len() < MAX_NAMES {
             self.unsure.push(name.into());
         }
     }
 
     pub fn unsure(&self) -> &[Box<[u8]>] {
         &self.unsure
-    }
-
-    pub fn is_unsure(&self, name: &[u8]) -> bool {
-        self.unsure.iter().any(|unsure| **unsure == *name)
     }
 
     /// The client is told that the setting counts as never made.
@@ -69,14 +80,24 @@ impl OwnMarks {
         }
     }
 
-    /// Its names, whether it computes others, and its libraries.
-    pub fn parts(&self) -> (&[Box<[u8]>], bool, &[Library]) {
-        let Self { owner: _, unsure: _, names, computes_names, libraries } = self;
-        (names, *computes_names, libraries)
+    /// It may call this function under this path.
+    pub fn note_call(&mut self, function: FunctionId, path: &Path) {
+        if self.first_call(function).is_none() && self.first_calls.len() < MAX_NAMES {
+            self.first_calls.push((function, path.clone()));
+        }
     }
 
-    pub fn owner(&self) -> Owner {
-        self.owner
+    /// The client is told that these functions count as never called.
+    pub fn forget_calls(&mut self, functions: &[FunctionId]) {
+        self.first_calls.retain(|(function, _)| !functions.contains(function));
+    }
+
+    pub fn first_call(&self, function: FunctionId) -> Option<&Path> {
+        self.first_calls.iter().find(|(called, _)| *called == function).map(|(_, path)| path)
+    }
+
+    pub fn first_calls(&self) -> &[(FunctionId, Path)] {
+        &self.first_calls
     }
 
     pub fn names(&self) -> &[Box<[u8]>] {
@@ -97,6 +118,26 @@ impl OwnMarks {
 
     fn find(&self, name: &[u8]) -> Result<usize, usize> {
         self.names.binary_search_by(|known| (**known).cmp(name))
+    }
+}
+
+impl Observer<'_> {
+    pub fn owner(&self) -> Owner {
+        self.own.map_or(Owner::Several, |own| own.owner)
+    }
+
+    pub fn is(&self, owner: Owner) -> bool {
+        self.own.is_some_and(|own| own.owner == owner)
+    }
+
+    pub fn has_library(&self, prefix: &[u8]) -> bool {
+        self.own.is_some_and(|own| own.libraries.iter().any(|library| *library.prefix == *prefix))
+    }
+
+    /// The path under which a statement with these traits runs, if that can be told.
+    pub fn path(&self, traits: Traits) -> Option<Path> {
+        let overlay = self.overlay.filter(|_| !traits.intersects(Traits::CHANGES_PATH | Traits::SETS_ROLE))?;
+        Path::new(self.settings, overlay.path.as_deref())
     }
 }
 

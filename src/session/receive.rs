@@ -8,7 +8,8 @@ use super::check::{Answers, Subject};
 use super::client::{Session, Skip, Unsent};
 use super::env::{Env, Event, Report};
 use super::errors::{
-    as_timeout, changed_result_type, failed_ending, foreign_mark, lost_session, with_own_name, with_own_position,
+    as_timeout, changed_result_type, early_reset, failed_ending, foreign_mark, lost_session, with_own_name,
+    with_own_position,
 };
 use super::locks::{Hold, read_verdict};
 use super::message::violation;
@@ -413,10 +414,14 @@ impl Backend {
             Note::Run(Run { watch: Some(watch), .. }) if watch.is_swallowing() => watch.chores().next(),
             _ => None,
         };
-        if let (Some(Chore::Guard(name)), SqlState::UNDEFINED_OBJECT) = (guarded, error.code()) {
-            error = foreign_mark(format_args!("The setting \"{}\" was made here", name.escape_ascii()));
-            is_own = true;
-            self.marks.note_refusal();
+        match guarded.filter(|_| error.code() == SqlState::UNDEFINED_OBJECT) {
+            Some(Chore::Guard(name)) => {
+                (error, is_own) =
+                    (foreign_mark(format_args!("The setting \"{}\" was made here", name.escape_ascii())), true);
+                self.marks.note_refusal();
+            }
+            Some(Chore::NotReset(name)) => (error, is_own) = (early_reset(name), true),
+            _ => {}
         }
         // Until it is complete, the error is the ending's, and so another client's.
         if self.ending.take().is_some() && !is_cancel {
@@ -675,9 +680,11 @@ impl Backend {
                 let mut held = answers.held;
                 if doubts.contains(Pins::SETTING) {
                     let (found, is_disarmed) = answers.settings(&self.occupancy.changes, rules);
+                    let Some(session) = peers.client.as_ref().map(|client| &*client.session) else { return };
                     // An empty one may be another client's mark.
-                    let is_unsure = |name: &[u8]| peers.client.as_ref().is_some_and(|it| it.session.is_unsure_of(name));
-                    let found = found.filtered(|name| found.get(name) != Some(b"") || !is_unsure(name));
+                    let observer = session.observer(None, peers.env.catalog);
+                    let found =
+                        found.filtered(|name| found.get(name) != Some(b"") || !self.marks.is_foreign(name, observer));
                     let custom = found.iter().map(|(name, _)| name).filter(|name| name.contains(&b'.'));
                     custom
                         .chain(answers.defined.iter().map(|name| &name[..]))

@@ -5,11 +5,14 @@ use std::time::Duration;
 use super::changes::{Changes, Span};
 use super::marks::Marks;
 use super::owed::Note;
+use super::path::SEARCH_PATH;
 use super::pipeline::Batch;
 use super::quote::{parse_duration, set_sql, text_sql};
 use super::rules::{DEFERRABLE, ISOLATION, IdleKind, Rules};
+use super::run::Chore;
 use super::settings::{AUTHORIZATION, ROLE, Settings};
 use super::writer::{Internal, Purpose, Writer};
+use crate::sql::Memory;
 use crate::sql::settings::is_among;
 use crate::wire::{Params, backend};
 
@@ -136,25 +139,67 @@ impl ServerSettings {
         let values = self.reset_values(session, rules).filtered(|name| IdleKind::named(name).is_none());
         let statements = role_last(&values).filter_map(|(name, value)| {
             Some(format!(
-                "SELECT pg_catalog.set_config(n, {}, {}) IS NULL FROM {} n WHERE coalesce(\
-                 (SELECT s.source OPERATOR(pg_catalog.<>) 'session' FROM pg_catalog.pg_show_all_settings() s \
-                 WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)), \
-                 pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) {})",
+                "SELECT pg_catalog.set_config(n, {}, {}) IS NULL FROM {} n WHERE {}",
                 text_sql(value),
                 changes.lost(name)? == Span::Transaction,
                 text_sql(name),
-                text_sql(rules.reset_value(name))
+                was_reset_sql(name, rules)
             ))
         });
         statements.collect()
     }
 
+    /// The statements that fail behind one that has reset a startup setting, by computing NULL for its value.
+    pub fn null_guards(
+        &self,
+        memory: &Memory,
+        marks: &Marks,
+        session: &Settings,
+        rules: &Rules,
+    ) -> Vec<(Chore, String)> {
+        let values = self.reset_values(session, rules);
+        let at_risk =
+            values.iter().filter(|(name, value)| memory.may_nullify(name) && self.would_miss(name, value, rules));
+        let guards = at_risk.filter_map(|(name, _)| {
+            // Reading `pg_settings` takes long, so the value is looked at first where that can tell.
+            let shown = match name {
+                SEARCH_PATH => Some(&*rules.search_path),
+                _ if name == ROLE || (name.contains(&b'.') && !marks.may_check(name)) => Some(rules.reset_value(name)),
+                _ => self.at_login(name, rules),
+            };
+            let has_default = match shown {
+                Some(shown) if session.current().get(name) == Some(shown) => return None,
+                Some(shown) => {
+                    format!("pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) {}", text_sql(shown))
+                }
+                None => "true".into(),
+            };
+            let sql = format!(
+                "SELECT pg_catalog.current_setting('pgpin refuses a reset inside a statement') FROM {} n \
+                 WHERE CASE WHEN {has_default} THEN {} END",
+                text_sql(name),
+                was_reset_sql(name, rules)
+            );
+            Some((Chore::NotReset(name.into()), sql))
+        });
+        guards.collect()
+    }
+
     /// Whether code could tell that a `RESET` has left a setting without this startup value.
     pub fn would_miss(&self, name: &[u8], value: &[u8], rules: &Rules) -> bool {
-        let at_login = self.first_reported.get(name).filter(|_| rules.base.get(name).is_none());
+        // `ISO` leaves the order of `ISO, MDY` as it is.
+        let is_same = |reset: &[u8]| match is_among(name, &["datestyle"]) && !value.contains(&b',') {
+            true => reset.split(|&byte| byte == b',').any(|part| part.trim_ascii().eq_ignore_ascii_case(value)),
+            false => reset.eq_ignore_ascii_case(value),
+        };
         !is_among(name, &["application_name", "extra_float_digits", "lock_timeout", "statement_timeout"])
             && rules.arming.get(name).is_none()
-            && rules.defaults.get(name).or(at_login).is_none_or(|reset| !reset.eq_ignore_ascii_case(value))
+            && rules.defaults.get(name).or(self.at_login(name, rules)).is_none_or(|reset| !is_same(reset))
+    }
+
+    /// The value that the server reported at login, if a `RESET` returns to it.
+    fn at_login(&self, name: &[u8], rules: &Rules) -> Option<&[u8]> {
+        self.first_reported.get(name).filter(|_| rules.base.get(name).is_none())
     }
 
     /// The statements that a transaction of pgpin's own must begin with. `is_in_doubt` says that the client may have
@@ -317,6 +362,16 @@ impl ServerSettings {
     fn verdict(&self, name: &[u8], value: &[u8]) -> Option<Verdict> {
         self.trials.iter().find(|trial| (&*trial.name, &*trial.value) == (name, value)).map(|trial| trial.verdict)
     }
+}
+
+/// The condition that this setting, whose name is also in the column `n`, has the backend's own value.
+fn was_reset_sql(name: &[u8], rules: &Rules) -> String {
+    format!(
+        "coalesce((SELECT s.source OPERATOR(pg_catalog.<>) 'session' FROM pg_catalog.pg_show_all_settings() s \
+         WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) pg_catalog.lower(n)), \
+         pg_catalog.current_setting(n, true) OPERATOR(pg_catalog.=) {})",
+        text_sql(rules.reset_value(name))
+    )
 }
 
 fn set_config(name: &[u8], value: Option<&[u8]>, writer: &mut Writer<'_>, why: Purpose) {

@@ -25,6 +25,8 @@ pub struct Rules {
     pub user: Box<str>,
     /// That role starts with a `role` setting of its own, so `SET ROLE NONE` is a change.
     pub default_role: bool,
+    /// What it starts with.
+    pub search_path: Box<[u8]>,
     /// Its transactions are deferrable unless the session says otherwise.
     pub deferrable: bool,
     /// Its isolation level and its limits on time, unless the session says otherwise.

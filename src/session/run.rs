@@ -134,6 +134,8 @@ pub(super) enum Chore {
     Guard(Box<[u8]>),
     /// It returns a row if this custom setting has a value, behind a statement of this shape that may have set it.
     Probe(Box<[u8]>, u32),
+    /// It fails if the statement before it has reset this startup setting.
+    NotReset(Box<[u8]>),
 }
 
 /// Ranges of a text, in order, with the statements that replace them. An empty range is an insertion.

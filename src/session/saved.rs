@@ -12,10 +12,11 @@ use bytes::BufMut;
 use super::analysis::Analysis;
 use super::channels::Channels;
 use super::own_marks::OwnMarks;
+use super::path::Path;
 use super::rules::{IdleKind, IdleLimits};
 use super::settings::{Settings, dialect_of};
 use super::statements::{KnownStatements, Shape, Sharing, Statement, Statements};
-use crate::sql::{Catalog, Library, Memory};
+use crate::sql::{Catalog, FunctionId, Library, Memory};
 use crate::wire::backend::put_values;
 use crate::wire::frontend::{PARSE, Parse};
 use crate::wire::{Fields, Malformed, Params, Tag, all_frames, put_frame, put_str};
@@ -37,6 +38,8 @@ const DEFINED_NAMES: Tag = Tag(b'N');
 const UNSURE_NAMES: Tag = Tag(b'M');
 const COMPUTES_NAMES: Tag = Tag(b'C');
 const LIBRARY: Tag = Tag(b'L');
+/// A function's id, and the path of its first call.
+const FIRST_CALL: Tag = Tag(b'F');
 const DDL_NAMES: Tag = Tag(b'D');
 const UNWANTED_NAMES: Tag = Tag(b'U');
 const VOLATILE_WRITES: Tag = Tag(b'W');
@@ -80,14 +83,19 @@ pub(super) fn write(
         put_statement(&mut out, statement, settings);
     }
     if let Some(marks) = marks {
-        let (names, computes_names, libraries) = marks.parts();
-        put_names(&mut out, DEFINED_NAMES, names.iter().map(|name| &**name));
+        put_names(&mut out, DEFINED_NAMES, marks.names().iter().map(|name| &**name));
         put_names(&mut out, UNSURE_NAMES, marks.unsure().iter().map(|name| &**name));
-        put_flag(&mut out, COMPUTES_NAMES, computes_names);
-        for library in libraries {
+        put_flag(&mut out, COMPUTES_NAMES, marks.computes_names());
+        for library in marks.libraries() {
             put_frame(&mut out, LIBRARY, |body| {
                 put_str(body, &library.prefix);
                 body.put_u32(library.function);
+            });
+        }
+        for (function, path) in marks.first_calls() {
+            put_frame(&mut out, FIRST_CALL, |body| {
+                body.put_u64(function.0);
+                path.0.put(body);
             });
         }
     }
@@ -165,6 +173,11 @@ pub(super) fn read(
             LIBRARY if memory.loads.len() < MAX_LIBRARIES => {
                 memory.loads.push(Library { prefix: fields.str()?.into(), function: fields.i32()? as u32 });
             }
+            FIRST_CALL => {
+                let (id, path) = body.split_first_chunk().ok_or(Malformed)?;
+                let path = Path(Params::read(&mut Fields(path))?);
+                marks.get_or_insert_default().note_call(FunctionId(u64::from_be_bytes(*id)), &path);
+            }
             DDL_NAMES => extras.ddl_names = read_names(fields)?.into_iter().map(|name| (name, "")).collect(),
             UNWANTED_NAMES => extras.unwanted = read_names(fields)?,
             VOLATILE_WRITES => extras.has_volatile_writes = true,
@@ -224,7 +237,7 @@ mod tests {
     fn sample() -> Vec<u8> {
         let settings = b"a.b\x001\0\0a.b\x002\0\0jit\0off\0\0DateStyle\0ISO, DMY\0\0\
             \xff\xff\xff\xff\0\0\0\0\0\0\x03\xe8\0\0\0\0";
-        let messages: [(u8, &[u8]); 16] = [
+        let messages: [(u8, &[u8]); 17] = [
             (b'S', settings),
             (b'P', b"\0SELECT 1\0\0\0"),
             (b'O', b"12345678"),
@@ -236,6 +249,7 @@ mod tests {
             (b'N', b"a.b\0a.c\0"),
             (b'C', b""),
             (b'L', b"plpgsql\0\0\0\0\x07"),
+            (b'F', b"12345678search_path\0own\0\0"),
             (b'A', b"UTF8\0jobs\0news\0"),
             (b'D', b"a.d\0"),
             (b'U', b"a.e\0"),

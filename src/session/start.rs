@@ -6,11 +6,12 @@ use super::backend::Backend;
 use super::begin::EarlyBegin;
 use super::changes::{Restore, startup_settings_reset_by};
 use super::client::{Session, Unsent};
+use super::compiled::FirstCall;
 use super::control;
 use super::edits::Editor;
 use super::ending::{self, Ending, Work};
 use super::env::Env;
-use super::errors::{early_reset, foreign_mark, unsure_name};
+use super::errors::{early_reset, foreign_mark, lost_types, unsure_name};
 use super::intent::{CHANGES_SETTINGS, Intent};
 use super::listening::pid_warning;
 use super::locks::excerpt;
@@ -373,12 +374,24 @@ impl Backend {
                 return Err(Halt::Refuse(foreign_mark(what)));
             }
         }
-        if let Some(name) = need.memory.and_then(|memory| self.marks.unsure_name(&memory, observer)) {
+        let first_call = self.marks.first_call(&need, observer);
+        if let Some(name) = need.memory.as_ref().and_then(|memory| self.marks.unsure_name(memory, observer)) {
             if !self.pipeline.owes_nothing() {
                 return Err(Halt::AwaitAnswers);
             }
             session.marks().disclaim(&name);
             return Err(Halt::Refuse(unsure_name(&name)));
+        }
+        if first_call != FirstCall::Alike {
+            // No other backend can be made to have the types that the client has from now on.
+            self.occupancy.holdings.pin(Pins::OPAQUE);
+            if let Some(memory) = need.memory.filter(|_| first_call == FirstCall::Lost) {
+                if !self.pipeline.owes_nothing() {
+                    return Err(Halt::AwaitAnswers);
+                }
+                session.marks().forget_calls(&memory.compiles);
+                return Err(Halt::Refuse(lost_types()));
+            }
         }
         if is_opening && stays && !intent.only_controls() {
             self.marks.join(lessons);
@@ -442,6 +455,12 @@ impl Backend {
             (Some(memory), Some(shape)) if !is_doomed => self.doubt_names(session, memory, shape, intent, env),
             _ => Vec::new(),
         };
+        let null_guards = match &memory {
+            Some(memory) if !memory.nullable.is_empty() && !is_doomed => {
+                self.settings.null_guards(memory, &self.marks, &session.settings, env.rules)
+            }
+            _ => Vec::new(),
+        };
         let defines = memory.map(|memory| self.note_marks(session, &memory, intent.traits, env));
         if let Some(shape) = self.occupancy.opens_with.take() {
             self.marks.open(shape, intent.hints.memory.as_ref().is_some_and(|memory| !memory.defines.is_empty()));
@@ -455,6 +474,9 @@ impl Backend {
         }
         if !probes.is_empty() {
             editor.follow_with(probes);
+        }
+        if !null_guards.is_empty() {
+            editor.follow_nullable(null_guards, session, env);
         }
         // A cursor, or a statement from SQL's `PREPARE`, may have been made to read them.
         self.occupancy.may_read_timers |= intent.has(Traits::READS_TIMERS);
@@ -571,7 +593,12 @@ impl Backend {
         if !memory.defines.is_empty() || !memory.compiles.is_empty() || !memory.loads.is_empty() {
             session.marks().note(memory);
         }
-        let observer = session.observer(Some(&self.occupancy.changes.overlay), env.catalog);
+        let overlay = Some(&self.occupancy.changes.overlay);
+        let path = (!memory.compiles.is_empty()).then(|| session.observer(overlay, env.catalog).path(traits));
+        if let Some(path) = path.flatten() {
+            memory.compiles.iter().for_each(|&function| session.marks().note_call(function, &path));
+        }
+        let observer = session.observer(overlay, env.catalog);
         let defines = self.marks.note(memory, traits, observer, env.known.lessons());
         if self.marks.unconfirmed().iter().any(|name| memory.defines.covers(name) && !defines.contains(name)) {
             self.occupancy.holdings.suspect(Effects::SET);

@@ -276,6 +276,8 @@ bitflags! {
         const SEES_LOCKS = 1 << 31;
         /// Selects from a name that is no relation of the snapshot's. Mostly the text defines it, but it may be a new view.
         const UNKNOWN_SOURCE = 1 << 32;
+        /// Runs a procedure or a block that commits or rolls back, which it cannot do beside other statements.
+        const ENDS_INSIDE = 1 << 33;
     }
 }
 

@@ -37,6 +37,9 @@ pub struct Memory {
     pub compiles: Vec<FunctionId>,
     /// The libraries that it may load, but for those that are known to have no settings.
     pub loads: Vec<Library>,
+    /// The settings that it gives a computed value, which resets them if it is NULL. What a reset gives is decided at the
+    /// backend's login. The empty name stands for a computed one.
+    pub nullable: Vec<Box<[u8]>>,
 }
 
 /// Names of settings that have a dot.
@@ -88,12 +91,22 @@ impl Memory {
         Cow::Owned(Arc::new(rest))
     }
 
+    pub fn may_nullify(&self, name: &[u8]) -> bool {
+        self.nullable.iter().any(|nullable| nullable.is_empty() || nullable.eq_ignore_ascii_case(name))
+    }
+
+    pub(super) fn add_nullable(&mut self, name: &[u8]) {
+        let name = if self.nullable.len() < MAX_NAMES { name } else { b"" };
+        insert(&mut self.nullable, &name.into());
+    }
+
     pub(super) fn includes(&self, other: &Self) -> bool {
         self.observes.includes(&other.observes)
             && self.defines.includes(&other.defines)
             && self.surely_defines.includes(&other.surely_defines)
             && includes(&self.compiles, &other.compiles)
             && includes(&self.loads, &other.loads)
+            && includes(&self.nullable, &other.nullable)
     }
 
     fn extend(&mut self, other: &Self) {
@@ -103,6 +116,7 @@ impl Memory {
         self.surely_defines.any = false;
         extend(&mut self.compiles, &other.compiles);
         extend(&mut self.loads, &other.loads);
+        extend(&mut self.nullable, &other.nullable);
     }
 }
 

@@ -91,6 +91,7 @@ impl Probe {
             default_role: defaults.starting("role") != Some(b"none"),
             deferrable: setup.shown.get(DEFERRABLE).is_some() || defaults.starting(DEFERRABLE) == Some(b"on"),
             isolation: starting(ISOLATION).map(Isolation::named).unwrap_or_default(),
+            search_path: defaults.starting("search_path").unwrap_or_default().into(),
             async_commit: starting("synchronous_commit") == Some(b"off"),
             arming: arming.shown.clone(),
             base: if kind.armed_by() == ArmedBy::Statements { made.merged(&arming.shown) } else { made.clone() },

@@ -22,6 +22,7 @@ pub struct Profile {
     /// It may start with `default_transaction_deferrable` on.
     pub deferrable: bool,
     pub isolation: Isolation,
+    pub search_path: Box<[u8]>,
     /// It starts with `synchronous_commit` off, so a crash can lose its last commits.
     pub async_commit: bool,
     /// The settings that arm the lease, as `SHOW` prints them. Empty behind a transaction pooler.

@@ -46,6 +46,24 @@ fn a_client_with_no_tenant_sees_no_rows_however_the_last_one_set_its_own() {
 }
 
 #[test]
+fn code_that_might_have_set_it_does_not_make_another_clients_name_its_own() {
+    let functions = [
+        function("stay()", "void", "", "SET app.tenant = one"),
+        function("dynamic(name text)", "void", "", "EXECUTE format('ANALYZE %I', name)"),
+        function("seldom()", "void", "", "IF false THEN SET app.tenant = one; END IF"),
+    ];
+    same_as_direct(&World::builder(1).schema(FOLDERS).schema(&functions.concat()).start(), |scene| {
+        for sql in ["SELECT dynamic('folders')", "SELECT seldom()", "DO $$BEGIN PERFORM dynamic('folders'); END$$"] {
+            scene.visit(&["SELECT stay()"]);
+            let mut client = scene.connect();
+            scene.run(&mut client, &[sql]);
+            scene.visit(&["SELECT stay()"]);
+            scene.run(&mut client, &[COUNT]);
+        }
+    });
+}
+
+#[test]
 fn every_way_to_read_it_finds_it_unset() {
     let world = world(1);
     let readers: [&[&str]; 8] = [

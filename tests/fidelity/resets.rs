@@ -113,3 +113,46 @@ fn a_null_parameter_resets_a_local_setting_to_its_startup_value() {
         }
     });
 }
+
+#[test]
+fn a_computed_null_never_gives_a_startup_setting_the_servers_value() {
+    let settings = [
+        ("search_path", "own, public", "public"),
+        ("TimeZone", "Asia/Tokyo", "Africa/Cairo"),
+        ("work_mem", "5MB", "6MB"),
+        ("role", "tenant", "app"),
+        ("app.tenant", "7", "8"),
+    ];
+    let cases = || settings.into_iter().flat_map(|it| [(it, true), (it, false)]).enumerate();
+    let body = |name: &str, is_local: bool| {
+        format!("PERFORM set_config('{name}', v, {is_local}); INSERT INTO log SELECT current_setting('{name}')")
+    };
+    let functions: String = cases()
+        .map(|(n, ((name, ..), is_local))| function(&format!("f{n}(v text)"), "void", "", &body(name, is_local)))
+        .collect();
+    let world = World::builder(1)
+        .schema("CREATE TABLE log (value text); GRANT ALL ON log TO tenant")
+        .schema(&functions)
+        .start();
+    for (n, ((name, startup, other), is_local)) in cases() {
+        let body = body(name, is_local);
+        let requests = |value: &str| {
+            let call = format!("SELECT f{n}({value})");
+            [
+                vec![query(format!("{call} -- alone"))],
+                vec![query(format!("SELECT 1; {call}; SELECT 2"))],
+                vec![query(format!("DO $$DECLARE v text = {value}; BEGIN {body}; END$$"))],
+                vec![extended(&call, &[]), sync()],
+            ]
+        };
+        for (null, value) in requests("NULL").iter().zip(&requests(&format!("'{other}'"))) {
+            let mut client = world.login().param(name, startup).connect();
+            assert_eq!(client.refusal(null).code(), "0A000", "{name}");
+            assert_eq!(client.sql(format!("SHOW {name}")), startup);
+            client.ask(value).ok();
+            assert_eq!(client.sql("DELETE FROM log RETURNING value"), other);
+        }
+        // The server's value is the right one for a client that brought none.
+        world.connect().sql(format!("SELECT f{n}(NULL); DELETE FROM log"));
+    }
+}

@@ -37,6 +37,55 @@ fn a_functions_types_follow_each_clients_search_path() {
 }
 
 #[test]
+fn a_client_that_changes_its_path_keeps_the_types_of_its_first_call() {
+    const CALL: &str = "SELECT public.by_type()";
+    let changes: [&[&str]; 3] = [
+        &["SET search_path = cents", CALL, CALL],
+        &["SET search_path = cents", "BEGIN", "SELECT 1", CALL, "ROLLBACK", CALL],
+        &["BEGIN", "SELECT set_config('search_path', 'cents', true)", CALL, "COMMIT", CALL],
+    ];
+    same_as_direct(&pricing(), |scene| {
+        for change in changes {
+            let mut client = scene.connect_with("search_path", "whole");
+            scene.run(&mut client, &[CALL]);
+            scene.visit(&["SELECT 1"]);
+            scene.run(&mut client, change);
+        }
+    });
+
+    // Where the backend of that call is gone, the client hears so once.
+    for change in changes {
+        let world = pricing();
+        let mut client = world.login().param("search_path", "whole").connect();
+        assert_eq!(client.sql(CALL), "20");
+        assert_eq!(world.login().param("search_path", "cents").connect().sql(CALL), "19.99");
+        let mut call = || {
+            let statements = change.iter().take_while(|sql| **sql != CALL);
+            statements.for_each(|sql| drop(client.sql(sql)));
+            let outcome = client.query(CALL).outcome();
+            client.sql("ROLLBACK");
+            outcome
+        };
+        assert_eq!([call(), call(), call()], ["40001", "19.99", "19.99"], "{change:?}");
+    }
+}
+
+#[test]
+fn a_client_that_moves_between_alike_schemas_and_roles_still_shares() {
+    let world = pricing();
+    let mut client = world.connect();
+    for (path, price) in [("cents", "19.99"), ("twin", "5.25"), ("cents", "19.99")] {
+        for sql in ["BEGIN", "SET LOCAL ROLE app", &format!("SET LOCAL search_path = {path}")] {
+            client.sql(sql);
+        }
+        assert_eq!(client.sql("SELECT public.by_type()"), price);
+        client.sql("COMMIT");
+        let mut other = world.login().param("search_path", "whole").connect();
+        assert_eq!(other.sql("SELECT public.by_type()"), "20");
+    }
+}
+
+#[test]
 fn tenants_with_alike_schemas_share_a_backend() {
     let world = pricing();
     let call = |path| {

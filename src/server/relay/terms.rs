@@ -87,6 +87,7 @@ impl Terms {
             };
             rules.inherited_idle = IdleLimits::new(profile.inherited.idle_session, in_transaction);
             rules.default_role = profile.default_role;
+            rules.search_path = profile.search_path.clone();
             rules.deferrable = profile.deferrable;
             let limit = |timeout, inherited| pool.timeouts.get(timeout).map(|limit| limit.value).or(inherited);
             rules.isolation = profile.isolation;

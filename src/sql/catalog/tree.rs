@@ -30,7 +30,7 @@ pub(super) fn read(found: &mut Findings<'_>, tree: &[u8]) -> Vec<Oid> {
     let mut relation = 0;
     for (field, value, rest) in numeric_fields(tree) {
         match (field, value) {
-            (b"funcid", SET_CONFIG) => scan::set_config(found, set_config(rest), false),
+            (b"funcid", SET_CONFIG) => scan::set_config(found, set_config(rest), scan::Caller::Code),
             (b"funcid", CURRENT_SETTING | CURRENT_SETTING_IF_ANY) => {
                 current_setting(found, tree, tree.len() - rest.len())
             }

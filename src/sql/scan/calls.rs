@@ -7,6 +7,7 @@ use crate::sql::lexer::{Token, Tokens};
 use crate::sql::scan::context::Context;
 use crate::sql::scan::dynamic::{Dynamic, Fragments};
 use crate::sql::scan::findings::Findings;
+use crate::sql::scan::setting::Caller;
 use crate::sql::scan::{lone, reading, reset, setting};
 use crate::sql::vocabulary::{QUERIES, Special};
 
@@ -33,8 +34,9 @@ pub(super) struct Calls {
     has_reset: bool,
     /// Where a call of `current_setting` starts that cannot tell a missing setting from an empty one.
     blind_read: Option<usize>,
-    /// Where the last statement with a call of `set_config` starts, and whether it is nothing but constant ones.
-    setter: Option<(usize, bool)>,
+    /// Where the last statement with a call of `set_config` starts, and if it is nothing but such calls, whether all are
+    /// constant.
+    setter: Option<(usize, Option<bool>)>,
 }
 
 impl Calls {
@@ -79,7 +81,7 @@ impl Calls {
     /// Whether the statement that starts there is a `SELECT` of calls of `set_config` with constant arguments.
     #[inline]
     pub fn only_sets(&self, start: usize) -> bool {
-        self.setter == Some((start, true))
+        self.setter == Some((start, Some(true)))
     }
 
     /// A statement of the client's has ended, after a setting was reset inside it or inside an earlier one.
@@ -120,12 +122,17 @@ impl Calls {
 
     fn set_config(&mut self, found: &mut Findings<'_>, site: &Site<'_, '_>) {
         let (start, had_reset) = (site.statement.at, found.traits().contains(Traits::RESETS_INSIDE));
-        setting::set_config_call(found, site.context, site.arguments(), site.is_own);
         if self.setter.is_none_or(|(last, _)| last != start) {
             let is_sure = site.context.is_outermost && site.entry.is_some_and(|entry| !entry.is_user_function);
             let list = is_sure.then(|| setting::set_config_list(found, site.context, site.statement.clone()));
-            self.setter = Some((start, list.flatten() == Some(true)));
+            self.setter = Some((start, list.flatten()));
         }
+        let caller = match self.setter {
+            _ if !site.context.is_clients() => Caller::Code,
+            Some((_, Some(_))) => Caller::ClientAlone,
+            _ => Caller::Client,
+        };
+        setting::set_config_call(found, site.context, site.arguments(), site.is_own, caller);
         if !had_reset && found.traits().contains(Traits::RESETS_INSIDE) {
             self.has_reset = true;
             if !site.context.is_clients() && !self.only_sets(start) {
@@ -162,7 +169,7 @@ pub(super) fn field_call(found: &mut Findings<'_>, key: Key, entry: Option<&Entr
 fn call_of_hole(found: &mut Findings<'_>, site: &Site<'_, '_>) {
     found.touch(Key::ANY, Use::Call);
     if found.fuel.arguments(&mut site.arguments()).is_some_and(|arguments| arguments.count == 3) {
-        setting::set_config_call(found, site.context, site.arguments(), false);
+        setting::set_config_call(found, site.context, site.arguments(), false, Caller::Code);
     }
 }
 

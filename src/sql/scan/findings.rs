@@ -379,6 +379,11 @@ impl<'c> Findings<'c> {
         self.statement.sets.add(Some(name));
     }
 
+    /// Code gives a setting a computed value. The empty name is a computed one.
+    pub(super) fn may_nullify(&mut self, name: &[u8]) {
+        self.memory().add_nullable(name);
+    }
+
     fn memory(&mut self) -> &mut Memory {
         Arc::make_mut(self.hints.memory.get_or_insert_default())
     }

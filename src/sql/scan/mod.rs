@@ -26,7 +26,7 @@ pub(super) use findings::{Code, Findings};
 pub(super) use lone::wrapped_action;
 pub(super) use reading::read_setting;
 pub use reset::reset_tags;
-pub(super) use setting::{SetConfig, partial_name, set, set_config, set_for_call};
+pub(super) use setting::{Caller, SetConfig, partial_name, set, set_config, set_for_call};
 
 use crate::sql::catalog::{Catalog, Names};
 use crate::sql::dialect::Dialect;

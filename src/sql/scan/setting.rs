@@ -73,8 +73,18 @@ impl Traits {
     }
 }
 
-/// `is_own` if the call is in the client's own text.
-pub(in crate::sql) fn set_config(found: &mut Findings<'_>, call: SetConfig, is_own: bool) {
+/// Where a call of `set_config` stands.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::sql) enum Caller {
+    Code,
+    /// The client's own text.
+    Client,
+    /// The same, in a statement that does nothing but call it.
+    ClientAlone,
+}
+
+pub(in crate::sql) fn set_config(found: &mut Findings<'_>, call: SetConfig, caller: Caller) {
+    let is_own = caller != Caller::Code;
     found.raise(Effects::IMPURE);
     found.define(call.name.as_ref().map(Operand::as_deref));
     let value = call.value;
@@ -86,6 +96,15 @@ pub(in crate::sql) fn set_config(found: &mut Findings<'_>, call: SetConfig, is_o
         }
         name => name,
     };
+    // A reset for the session is repaired behind its statement, which is soon enough if that does nothing else.
+    let is_repaired =
+        |name| caller == Caller::ClientAlone && call.local != Some(Operand::Value(true)) && value.may_reset(name);
+    match &name {
+        _ if value != NewValue::Computed => {}
+        Some(Operand::Value(name)) if is_repaired(name) || is_among(name, &TRANSACTIONAL) => {}
+        Some(Operand::Value(name)) => found.may_nullify(&canonical(name)),
+        _ => found.may_nullify(b""),
+    }
     match (name, call.local.unwrap_or(Operand::Value(false))) {
         (Some(Operand::Value(name)), Operand::Value(true)) => {
             change(found, &name, Change::Local, is_own);
@@ -271,7 +290,13 @@ pub(super) fn reset_statement(found: &mut Findings<'_>, context: Context, mut re
 }
 
 /// `rest` starts after the parenthesis. If the call `is_bindable`, its parameters are those of the client's Bind.
-pub(super) fn set_config_call(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>, is_bindable: bool) {
+pub(super) fn set_config_call(
+    found: &mut Findings<'_>,
+    context: Context,
+    mut rest: Tokens<'_>,
+    is_bindable: bool,
+    caller: Caller,
+) {
     let Some(arguments) = found.fuel.arguments(&mut rest).filter(|arguments| arguments.count == 3) else {
         // Postgres will refuse it, unless a hole stands for several arguments.
         return if context.has_holes { found.arbitrary() } else { found.raise(Effects::IMPURE) };
@@ -293,7 +318,7 @@ pub(super) fn set_config_call(found: &mut Findings<'_>, context: Context, mut re
         _ if matches!(value.token.kind, TokenKind::String(_)) => NewValue::Text,
         _ => NewValue::Computed,
     });
-    set_config(found, SetConfig { name, value, local }, context.is_clients());
+    set_config(found, SetConfig { name, value, local }, caller);
 }
 
 /// Notes the names that a statement surely sets, if it is nothing but a `SELECT` of calls of `set_config`. Returns

@@ -1,0 +1,87 @@
+//! The types that a backend's PL/pgSQL functions were compiled with.
+//!
+//! Postgres looks them up at a session's first call, and keeps them under any later search path. So a client must find
+//! a function as its own first call would have left it, or not compiled at all if its path still gives the same types.
+
+use super::own_marks::{Observer, Owner};
+use crate::sql::{FunctionId, Traits};
+use crate::wire::Params;
+
+#[derive(Debug, Default)]
+pub(super) struct Compiled {
+    /// The search path and the role of a session that has set neither.
+    base: Params,
+    functions: Vec<Function>,
+}
+
+#[derive(Debug)]
+struct Function {
+    id: FunctionId,
+    form: u64,
+    owner: Owner,
+}
+
+/// How a call stands to the client's first call of the same function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum FirstCall {
+    /// There was none, or it found the types that this one would.
+    Alike,
+    /// It found others, and this backend has those.
+    Kept,
+    /// It found others, and this backend would look them up afresh.
+    Lost,
+}
+
+impl Compiled {
+    pub fn new(base: Params) -> Self {
+        Self { base, functions: Vec::new() }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.functions.is_empty()
+    }
+
+    pub fn has_foreign(&self, observer: Observer<'_>) -> bool {
+        self.functions.iter().any(|function| !observer.is(function.owner))
+    }
+
+    /// Whether another client has left one of the `called` functions with types that this client would not have.
+    pub fn differs(&self, called: impl Fn(&FunctionId) -> bool, traits: Traits, observer: Observer<'_>) -> bool {
+        let mut foreign = self.functions.iter().filter(|it| called(&it.id) && !observer.is(it.owner));
+        foreign
+            .any(|it| self.first_form(it.id, observer).or_else(|| self.form(it.id, traits, observer)) != Some(it.form))
+    }
+
+    pub fn first_call(&self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> FirstCall {
+        match self.first_form(id, observer) {
+            Some(first) if self.form(id, traits, observer).is_some_and(|form| form != first) => {
+                let is_kept = self.functions.iter().any(|it| it.id == id && it.form == first);
+                if is_kept { FirstCall::Kept } else { FirstCall::Lost }
+            }
+            _ => FirstCall::Alike,
+        }
+    }
+
+    /// A statement that may call the function is being sent.
+    pub fn note(&mut self, id: FunctionId, traits: Traits, observer: Observer<'_>) {
+        if self.first_call(id, traits, observer) == FirstCall::Kept {
+            return;
+        }
+        let (form, owner) = (self.form(id, traits, observer).unwrap_or_else(rand::random), observer.owner());
+        match self.functions.iter_mut().find(|it| it.id == id) {
+            // The function may have been replaced since, and so be compiled again.
+            Some(function) if function.form != form => *function = Function { id, form: rand::random(), owner },
+            Some(_) => {}
+            None => self.functions.push(Function { id, form, owner }),
+        }
+    }
+
+    fn first_form(&self, id: FunctionId, observer: Observer<'_>) -> Option<u64> {
+        Some(observer.own?.first_call(id)?.form(id, &self.base, observer.catalog))
+    }
+
+    /// Under the client's present path, if that can be told.
+    fn form(&self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> Option<u64> {
+        Some(observer.path(traits)?.form(id, &self.base, observer.catalog))
+    }
+}
