@@ -146,6 +146,7 @@ impl Marks {
     }
 
     /// Whether any of those is not the client's own.
+    #[inline]
     pub fn has_foreign(&self, observer: Observer<'_>) -> bool {
         self.any_name.is_some_and(|owner| !observer.is(owner))
             || matches!(self.buffers, Buffers::Used(_) | Buffers::UsedAtUnknownSize)

@@ -8,7 +8,9 @@
 //! | `client`, `detached` | a session; what pgpin answers for a client with no backend, and what needs one |
 //! | `control`, `begin`, `ending` | the `BEGIN`, `COMMIT` and `ROLLBACK` that are answered before they are sent |
 //! | `backend`, `occupancy` | a backend, and what lasts on it while one client has it |
-//! | `submit`, `start`, `receive` | a client's messages; what pgpin does around a statement; the server's replies |
+//! | `submit`, `gate`, `start` | a client's messages; whether a statement may run here; what it may do |
+//! | `receive`, `failure`, `peers` | the server's replies, its errors, and where both go |
+//! | `preamble`, `repairs`, `attempts` | pgpin's own statements before a client's and after them, and their retries |
 //! | `pipeline`, `owed`, `writer` | the replies that a backend still owes; pgpin's own messages |
 //! | `message`, `analysis`, `intent` | what a client has sent, and what it may do |
 //! | `edits`, `run`, `errors` | changes to a statement's text, and to its replies |
@@ -17,7 +19,7 @@
 //! | `statements`, `prepared`, `copies` | a client's prepared statements, and a backend's copies of them |
 //! | `marks`, `own_marks`, `plans`, `sequences` | what a backend keeps of earlier clients, and what is the present one's |
 //! | `compiled`, `path` | the types of compiled functions, and the search path that chose them |
-//! | `prologue`, `lessons` | moving a transaction that has only made settings; what a pool has learnt |
+//! | `mobility`, `prologue`, `lessons` | moving a transaction that has only made settings; what a pool has learnt |
 //! | `waits` | the advisory lock that a request would wait for |
 //! | `listening`, `channels` | moving a listener's channels between its backend and the shared connection |
 //! | `signal` | `pg_cancel_backend` and `pg_terminate_backend` of a client's pid |
@@ -27,6 +29,7 @@
 //! | `cleanup` | what happens when a client vanishes |
 
 mod analysis;
+mod attempts;
 mod backend;
 mod begin;
 mod changes;
@@ -42,6 +45,8 @@ mod edits;
 mod ending;
 mod env;
 mod errors;
+mod failure;
+mod gate;
 mod intent;
 mod lessons;
 mod listening;
@@ -49,19 +54,23 @@ mod locks;
 mod marks;
 mod message;
 mod meter;
+mod mobility;
 mod occupancy;
 mod owed;
 mod own_marks;
 mod path;
+mod peers;
 mod pins;
 mod pipeline;
 mod plans;
 mod pooler;
+mod preamble;
 mod prepared;
 mod prologue;
 mod queries;
 mod quote;
 mod receive;
+mod repairs;
 mod replay;
 mod rules;
 mod run;
@@ -85,16 +94,17 @@ pub use client::Session;
 pub use detached::{Offer, Read, Ride, Served, Want};
 pub use ending::Endings;
 pub use env::{Env, Event, Log, Report};
+pub use gate::Stop;
 pub use listening::Marker;
 pub use locks::{Hold, KeySource, LockKey};
 pub use message::{has_terminate, ride_len};
+pub use peers::Recipient;
 pub use pins::{Pins, STATEFUL};
 pub use queries::{Entry, Label, Queries};
 pub use quote::show_duration;
-pub use receive::{Heard, Recipient};
+pub use receive::Heard;
 pub use rules::{DEFERRABLE, ISOLATION, IdleKind, IdleLimits, PoolName, Rules};
 pub use signal::Signal;
-pub use start::Stop;
 pub use statements::KnownStatements;
 pub use tally::{Outcome, Tally};
 pub use waits::{AwaitedLock, WAIT_LIMITS};

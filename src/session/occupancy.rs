@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::attempts::Attempts;
 use super::changes::{Changes, Restore};
 use super::client::Session;
 use super::ending::Work;
@@ -9,8 +10,8 @@ use super::env::Env;
 use super::intent::Intent;
 use super::listening::Listening;
 use super::locks::{KeySource, LockWatch, has_null, lock_key};
+use super::mobility::Mobility;
 use super::pins::{ANYTHING, Holdings, Pins};
-use super::prologue::Prologue;
 use super::rules::Rules;
 use super::run::Portals;
 use super::settings::Settings;
@@ -21,9 +22,6 @@ use crate::wire::PgError;
 
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
 const BIND_WAIT: Duration = Duration::from_millis(5);
-
-/// A cancel, or a client's own short `statement_timeout`, can hit pgpin's statements, so they get a few tries.
-const MAX_TRIES: u8 = 3;
 
 #[derive(Default)]
 pub(super) struct Occupancy {
@@ -39,16 +37,8 @@ pub(super) struct Occupancy {
     /// DDL that this transaction has run, and that the catalog cannot have seen.
     pub ddl: Option<Change>,
     pub work: Work,
-    /// The transaction has only made settings so far.
-    pub is_opening: bool,
-    /// The transaction may have been given an isolation level that keeps its first snapshot.
-    pub sets_isolation: bool,
-    /// All that it has run, if it may have to move.
-    pub prologue: Option<Prologue>,
-    /// The shape of the statement that is about to be sent, if the client cannot move after it.
-    pub opens_with: Option<u32>,
-    /// What pgpin's own statements that are under way are for.
-    pub repair: Repair,
+    pub mobility: Mobility,
+    pub attempts: Attempts,
     pub ran_foreign_code: bool,
     pub admission: Admission,
     /// What the client is told if its statement is cancelled.
@@ -58,8 +48,6 @@ pub(super) struct Occupancy {
     /// Whom the signal in the next statement is for, once that has been looked up: the role of a client, if it is one.
     pub addressee: Option<Option<Box<str>>>,
     affinity: Option<Affinity>,
-    /// How many times in a row pgpin's own statements have failed.
-    failures: u8,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -74,16 +62,6 @@ pub(super) enum Stage {
     Convoy,
     /// The client's next statement is to run on another backend.
     Leaving,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Repair {
-    #[default]
-    Other,
-    Preamble {
-        begins: bool,
-    },
-    Timers,
 }
 
 /// What happens to the client's next statement.
@@ -122,6 +100,10 @@ pub(super) struct Suspicion {
 }
 
 impl Admission {
+    pub fn is_refused(&self) -> bool {
+        matches!(self, Self::Refused(_))
+    }
+
     pub fn take_refusal(&mut self) -> Option<PgError> {
         match std::mem::take(self) {
             Self::Refused(error) => return Some(*error),
@@ -139,16 +121,6 @@ impl Occupancy {
     /// Whether the answer to a batch may have to be followed by statements of pgpin's.
     pub fn may_need_repairs(&self) -> bool {
         self.timers.are_touched() || self.changes.restore() != Restore::Never
-    }
-
-    /// pgpin's own statements have failed. Returns whether they may be tried again.
-    pub fn may_retry(&mut self) -> bool {
-        self.failures += 1;
-        self.failures < MAX_TRIES
-    }
-
-    pub fn note_success(&mut self) {
-        self.failures = 0;
     }
 
     pub fn affinity(&self) -> Option<(Reason, Instant)> {
@@ -190,7 +162,7 @@ impl Occupancy {
 
     /// The server has reported an error.
     pub fn hear_error(&mut self) {
-        (self.prologue, self.is_opening) = (None, false);
+        self.mobility.end();
         self.changes.overlay.doubt_path();
         // A `SET` that failed must not be taken for one that was made.
         if self.holdings.doubts().contains(Pins::SETTING) {

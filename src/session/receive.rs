@@ -5,35 +5,25 @@ use std::sync::Arc;
 use super::backend::Backend;
 use super::channels::Channels;
 use super::check::{Answers, Subject};
-use super::client::{Session, Skip, Unsent};
+use super::client::Session;
 use super::env::{Env, Event, Report};
-use super::errors::{
-    as_timeout, changed_result_type, early_reset, failed_ending, foreign_mark, lost_session, with_own_name,
-    with_own_position,
-};
+use super::errors::{changed_result_type, with_own_position};
+use super::failure::Failure;
 use super::locks::{Hold, read_verdict};
 use super::message::violation;
-use super::occupancy::{Reason, Repair, Stage};
+use super::occupancy::{Reason, Stage};
 use super::owed::{Audience, Mismatch, Note, Owed};
+use super::peers::{Peers, Recipient};
 use super::pins::Pins;
 use super::pipeline::Blocked;
-use super::pooler::Pooler;
+use super::repairs;
 use super::replay::Verdict as Trial;
-use super::run::{Chore, Edit, Run, Watch};
-use super::signal::{Signal, put_success};
+use super::run::{Chore, Edit, Run};
+use super::signal::put_success;
 use super::statements::{Shape, Statement, hash_columns};
-use super::writer::Writer;
-use crate::config::Timeouts;
 use crate::sql::{Effects, LockAction};
 use crate::wire::backend::{self, Status};
-use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, Sink, SqlState, Tag, frontend, put_frame};
-
-/// The client that replies are for. There is none once it has left, or when its answer is no longer wanted.
-pub struct Recipient<'a> {
-    pub session: &'a mut Session,
-    pub sink: &'a mut dyn Sink,
-    pub timeouts: &'a Timeouts,
-}
+use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, SqlState, Tag, frontend, put_frame};
 
 /// Why [`Backend::receive`] returned.
 #[derive(Debug, PartialEq, Eq)]
@@ -51,31 +41,6 @@ enum Verdict {
     Forward,
     Swallow,
     Stop(Heard),
-}
-
-/// Both peers, for the length of one call.
-struct Peers<'a, 'b> {
-    client: Option<Recipient<'a>>,
-    server: &'a mut Vec<u8>,
-    env: &'a mut Env<'b>,
-}
-
-impl Peers<'_, '_> {
-    fn session(&mut self) -> Option<&mut Session> {
-        self.client.as_mut().map(|client| &mut *client.session)
-    }
-
-    fn tell(&mut self, write: impl FnOnce(&mut Vec<u8>)) {
-        if let Some(client) = &mut self.client {
-            write(client.sink.buffer());
-        }
-    }
-
-    fn relay(&mut self, bytes: &[u8]) {
-        if let Some(client) = self.client.as_mut().filter(|_| !bytes.is_empty()) {
-            client.sink.relay(bytes);
-        }
-    }
 }
 
 impl Backend {
@@ -146,7 +111,10 @@ impl Backend {
                 return Ok(Verdict::Swallow);
             }
             backend::NOTICE if self.pipeline.owes_nothing() => return Ok(Verdict::Forward),
-            backend::ERROR => return self.hear_error(PgError::read(body), peers),
+            backend::ERROR => {
+                let fatal = Failure::hear(self, PgError::read(body), peers)?;
+                return Ok(fatal.map_or(Verdict::Swallow, |error| Verdict::Stop(Heard::Fatal(error))));
+            }
             _ => {}
         }
         let Some(mut owed) = self.pipeline.take_next() else { return Err(unexpected(tag)) };
@@ -397,191 +365,6 @@ impl Backend {
         }
     }
 
-    // Errors.
-
-    fn hear_error(&mut self, mut error: PgError, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
-        let Some(mut owed) = (!error.is_fatal()).then(|| self.pipeline.take_next()).flatten() else {
-            self.is_spoiled = true;
-            return Ok(Verdict::Stop(Heard::Fatal(error)));
-        };
-        self.pipeline.set_copying(false);
-        self.pooler.iter_mut().for_each(Pooler::hear_error);
-        self.occupancy.hear_error();
-        let (is_cancel, mut is_told) = (error.code() == SqlState::QUERY_CANCELED, owed.audience != Audience::Private);
-        let mut is_own = false;
-        let guarded = match &owed.note {
-            Note::Chore(chore) => Some(chore),
-            Note::Run(Run { watch: Some(watch), .. }) if watch.is_swallowing() => watch.chores().next(),
-            _ => None,
-        };
-        match guarded.filter(|_| error.code() == SqlState::UNDEFINED_OBJECT) {
-            Some(Chore::Guard(name)) => {
-                (error, is_own) =
-                    (foreign_mark(format_args!("The setting \"{}\" was made here", name.escape_ascii())), true);
-                self.marks.note_refusal();
-            }
-            Some(Chore::NotReset(name)) => (error, is_own) = (early_reset(name), true),
-            _ => {}
-        }
-        // Until it is complete, the error is the ending's, and so another client's.
-        if self.ending.take().is_some() && !is_cancel {
-            return Err(failed_ending(error.code()));
-        }
-        match &mut owed.note {
-            Note::Preamble | Note::Vital | Note::Timer(_) => {
-                let is_awaited = is_told || self.pipeline.blocked() == Some(Blocked::Repairs);
-                let session = peers.session().filter(|_| is_cancel && is_awaited && self.occupancy.may_retry());
-                is_told |= self.interrupt(session.ok_or_else(|| lost_session(&error))?);
-            }
-            Note::Check(answers) => answers.failed = true,
-            Note::Trial(name, value) if !is_cancel => self.settings.hear_trial(name, value, Trial::Refused),
-            Note::Trial(..) if !self.occupancy.may_retry() => return Err(lost_session(&error)),
-            Note::Failure(own) if error.code() == SqlState::INVALID_CURSOR_NAME => error = PgError::clone(own),
-            Note::Bound(statement) => error = with_own_name(error, statement),
-            Note::Run(Run { watch: Some(watch), .. }) if watch.signal.is_some() => {
-                error =
-                    watch.signal.filter(|_| error.code() == SqlState::UNDEFINED_OBJECT).map_or(error, Signal::denied);
-            }
-            // A cancel can arrive between a lock's grant and its row.
-            Note::Run(Run { watch: Some(watch), .. }) if watch.inspects_rows() => {
-                self.occupancy.holdings.suspect(Effects::LOCK | Effects::UNLOCK);
-            }
-            _ => {}
-        }
-        if let Some(reason) = self.occupancy.cancel_reason.take().filter(|_| is_cancel) {
-            (error, is_own) = (*reason, true);
-        }
-        if let Some(watch) = owed.watch() {
-            error = with_own_position(error, &watch.shifts);
-        }
-        if let Some(client) = peers.client.as_mut().filter(|_| is_told) {
-            if let Some((timeout, explained)) = as_timeout(&error, &client.session.settings, client.timeouts) {
-                peers.env.log.events.push(Event::TimedOut(timeout));
-                (error, is_own) = (explained, true);
-            }
-            error.put_as_is(client.sink.buffer());
-            if is_own {
-                peers.env.log.reports.push(Report::Error(error, self.meter.current().cloned()));
-            }
-        }
-        if owed.ends_with_ready() {
-            match owed.message {
-                frontend::SYNC => self.meter.fail_commit(),
-                _ if owed.is_call() => self.meter.fail(),
-                _ => {}
-            }
-            if let Some(watch) = owed.watch() {
-                self.undo_run(watch);
-            }
-            self.pipeline.put_back(owed);
-        } else {
-            self.skip_to_sync(owed, peers);
-        }
-        Ok(Verdict::Swallow)
-    }
-
-    /// A cancel that was meant for the client's statement has hit one of pgpin's, which must be made again. Returns
-    /// whether it has also failed the client's transaction.
-    fn interrupt(&mut self, session: &mut Session) -> bool {
-        match self.occupancy.repair {
-            Repair::Preamble { begins } => {
-                self.settings.interrupt();
-                self.sequences.forget();
-                self.occupancy.stage = Stage::Interrupted;
-                session.transaction = if begins { Unsent::Failed } else { Unsent::None };
-                return false;
-            }
-            Repair::Timers => self.occupancy.timers.disarm(),
-            Repair::Other => {}
-        }
-        self.is_in_transaction() && self.occupancy.stage != Stage::Interrupted
-    }
-
-    /// After an error in an extended query, Postgres answers nothing up to the next Sync.
-    fn skip_to_sync(&mut self, failed: Owed, peers: &mut Peers<'_, '_>) {
-        let skipped = self.pipeline.skip_to_sync();
-        let calls = skipped.iter().chain([&failed]).filter(|owed| owed.is_call()).count();
-        self.meter.skip(calls);
-        if let (0, Some(statement), Some(client)) = (calls, failed.statement(), &peers.client) {
-            self.meter.fail_unsent(statement.kind(), &client.session.settings, peers.env);
-        }
-        let lost_ready = skipped.iter().any(|owed| owed.ends_with_ready() && owed.audience == Audience::Client);
-        if let (Note::Parsed(statement), Some(session)) = (&failed.note, peers.session()) {
-            // Postgres drops the old unnamed statement before it parses the new one.
-            session.statements.remove(&statement.name);
-        }
-        for owed in skipped.into_iter().rev().chain([failed]) {
-            if let (frontend::QUERY, Audience::Client, Some(session)) = (owed.message, owed.audience, peers.session()) {
-                // To the client, it is the Query that has failed.
-                session.statements.remove(b"");
-            }
-            if matches!(owed.message, frontend::PARSE | frontend::QUERY | frontend::CLOSE) {
-                self.pipeline.unnamed.on_server = None;
-            }
-            if owed.message == frontend::PARSE && matches!(owed.note, Note::None | Note::Preamble | Note::Vital) {
-                self.pipeline.forget_own_statements();
-            }
-            self.undo(owed.note, peers);
-        }
-        self.occupancy.admission.take_refusal();
-        match self.pipeline.take_next() {
-            Some(sync) => {
-                self.pipeline.put_back(if lost_ready { Owed { audience: Audience::Client, ..sync } } else { sync })
-            }
-            None if lost_ready => Writer::new(&mut self.pipeline, peers.server).sync(Audience::Client),
-            None => {
-                self.pipeline.fail_batch();
-                if let Some(session) = peers.session().filter(|session| !session.is_skipping()) {
-                    session.set_skip(Skip::AfterError);
-                }
-            }
-        }
-    }
-
-    /// A message has failed or been skipped, so what was assumed when it was sent does not hold.
-    fn undo(&mut self, note: Note, peers: &mut Peers<'_, '_>) {
-        match (note, peers.session()) {
-            (Note::Parsed(statement), session) if !statement.name.is_empty() => {
-                self.prepared.remove_copy(&statement);
-                self.prepared.forget_alias(&statement.name);
-                session.map(|session| session.statements.remove(&statement.name));
-            }
-            (Note::Copied(statement), _) => self.prepared.remove_copy(&statement),
-            (Note::Shape { statement, mismatch, .. }, _) if mismatch != Mismatch::Ignore => {
-                self.prepared.remove_copy(&statement)
-            }
-            (Note::Closed(statement), session) => {
-                if !statement.name.is_empty() && self.pooler.is_none() {
-                    self.prepared.add_alias(&statement.name);
-                }
-                if let Some(session) = session {
-                    session.statements.insert(statement);
-                }
-            }
-            (Note::Chore(chore), _) => self.undo_chore(&chore),
-            (Note::Run(Run { watch: Some(mut watch), .. }), _) => self.undo_run(&mut watch),
-            _ => {}
-        }
-    }
-
-    fn undo_run(&mut self, watch: &mut Watch) {
-        watch.chores().for_each(|chore| self.undo_chore(chore));
-        // It may have made them before it failed.
-        if !std::mem::take(&mut watch.defines).is_empty() && !self.marks.unconfirmed().is_empty() {
-            self.occupancy.holdings.suspect(Effects::SET);
-        }
-    }
-
-    fn undo_chore(&mut self, chore: &Chore) {
-        match chore {
-            Chore::DiscardPlans => self.plans.forget(),
-            Chore::DiscardSequences => self.sequences.forget(),
-            _ => {}
-        }
-    }
-
-    // The end of an answer.
-
     fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
         let is_last = self.pipeline.hear_ready(status, owed.audience);
         if owed.is_call() {
@@ -609,12 +392,12 @@ impl Backend {
         if owed.message == frontend::QUERY && !is_repaired {
             session.statements.remove(b"");
         }
-        if is_last && self.put_repairs(session, peers.server, peers.env)? {
+        if is_last && repairs::put(self, session, peers.server, peers.env)? {
             return Ok(Verdict::Swallow);
         }
         if is_last {
             self.occupancy.timers.settle();
-            self.occupancy.note_success();
+            self.occupancy.attempts.note_success();
         }
         if let Some(key) = self.occupancy.refused_unlock.take() {
             peers.env.log.events.push(Event::UnlockRefused(key));
@@ -643,8 +426,8 @@ impl Backend {
         if !is_last {
             return;
         }
-        (occupancy.ddl, occupancy.prologue, occupancy.is_opening) = (None, None, false);
-        (occupancy.portals, occupancy.work) = Default::default();
+        occupancy.mobility.end();
+        (occupancy.ddl, occupancy.portals, occupancy.work) = Default::default();
         self.meter.end_transaction();
         occupancy.changes.overlay.end_transaction(occupancy.holdings.doubts().contains(Pins::SETTING));
         self.prepared.drop_aliases();
@@ -671,7 +454,7 @@ impl Backend {
             }
             _ if peers.client.is_none() => {}
             _ if answers.failed => {
-                if !self.occupancy.may_retry() {
+                if !self.occupancy.attempts.may_retry() {
                     self.occupancy.holdings.settle(doubts);
                     self.occupancy.holdings.pin(doubts & Pins::SETTING);
                 }
@@ -702,9 +485,9 @@ impl Backend {
                 if doubts.contains(Pins::LISTEN) {
                     self.hear_channels(answers.channels, peers.env);
                 }
-                self.occupancy.note_success();
+                self.occupancy.attempts.note_success();
                 if let Some(client) = peers.client.as_ref().filter(|_| self.occupancy.timers.are_touched()) {
-                    self.put_timer_check(client.session, peers.server, rules);
+                    repairs::put_timer_check(self, client.session, peers.server, rules);
                 }
             }
         }

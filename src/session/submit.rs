@@ -6,6 +6,7 @@ use super::backend::Backend;
 use super::client::{Session, Skip};
 use super::env::Env;
 use super::errors::no_such_statement;
+use super::gate::{Gate, Halt, Stop};
 use super::intent::{CHANGES_SETTINGS, Intent};
 use super::message::{Message, ends_with_this_statement};
 use super::occupancy::Stage;
@@ -14,7 +15,6 @@ use super::pins::Pins;
 use super::pipeline::{Batch, Unsettled};
 use super::prepared::describe;
 use super::run::Run;
-use super::start::{Halt, Stop};
 use super::statements::{Sharing, Statement, executed_name};
 use super::timers::Since;
 use super::writer::{Internal, Purpose, Writer};
@@ -134,8 +134,11 @@ impl Backend {
         let is_unsettled = (intent.names_statements() && self.pipeline.is_unsettled(Unsettled::NAMES))
             || (intent.names_statements() && may_alias && self.is_running())
             || (self.may_misread(&intent) && !self.pipeline.owes_nothing());
-        let admitted =
-            if is_unsettled { Err(Halt::AwaitAnswers) } else { self.admit(session, &intent, false, out, env) };
+        let admitted = if is_unsettled {
+            Err(Halt::AwaitAnswers)
+        } else {
+            Gate::new(self, session, &intent, out, env).admit(false)
+        };
         if let Err(halt) = admitted {
             session.keep_analysis(analysis);
             return Err(halt);
@@ -171,7 +174,7 @@ impl Backend {
         let intent = Intent::new(&hints, b"", None);
         // A fast-path call is not judged until it has a backend, so nothing is kept for it in the pool.
         self.clear();
-        self.admit(session, &intent, false, out, env)?;
+        Gate::new(self, session, &intent, out, env).admit(false)?;
         let (run, _) = self.start(session, &intent, &[], out, env);
         self.meter.send_function_call(&session.settings, env);
         out.relay(message.frame);
@@ -256,7 +259,7 @@ impl Backend {
             return Err(Halt::AwaitAnswers);
         }
         let ends_batch = ends_with_this_statement(following);
-        self.admit(session, &intent, !ends_batch, out, env)?;
+        Gate::new(self, session, &intent, out, env).admit(!ends_batch)?;
         let on_mismatch = |is_alone| match is_alone && intent.effects.is_empty() && ends_batch {
             true => Mismatch::DropAnswer,
             false => Mismatch::FailNext,
@@ -316,7 +319,7 @@ impl Backend {
                 .for_each(|sql| writer.once(sql, Purpose::Prefix));
             writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
         }
-        self.occupancy.prologue = self.occupancy.prologue.take().and_then(|prologue| prologue.executed(message.body()));
+        self.occupancy.mobility.note_execute(message.body());
         out.buffer().extend_from_slice(message.frame);
         self.pipeline.owe(frontend::EXECUTE, Audience::Client, Note::Run(run));
         self.pipeline.extend_batch(Batch::Open);
