@@ -8,11 +8,16 @@
 pub mod support;
 
 mod sim;
+#[path = "../../fuzz/targets/mod.rs"]
+mod targets;
 
+use std::fs;
 use std::ops::Range;
 use std::panic::catch_unwind;
 
-use self::sim::{Coverage, Dice, Program, SCHEMA, simulate, summarize};
+use pgpin::config::Convoys;
+
+use self::sim::{Coverage, Dice, Program, SCHEMA, convoys_form, simulate, summarize};
 use self::support::Cluster;
 
 fn seeds(default: Range<u64>) -> Range<u64> {
@@ -37,6 +42,12 @@ fn clients_see_what_a_connection_of_their_own_would_show() {
         let wanted = ["allowance", "cancel", "convoy", "line", "lock scan", "outside", "rerun", "transfer"];
         assert_eq!(Vec::from_iter(coverage), wanted, "what the runs came to");
     }
+}
+
+#[test]
+fn convoys_form_only_under_pressure_and_can_be_turned_off() {
+    let cases = [(Convoys::On, 12), (Convoys::On, 1), (Convoys::Off, 12)];
+    assert_eq!(cases.map(|(convoys, clients)| convoys_form(convoys, clients)), [true, false, false]);
 }
 
 #[test]
@@ -67,5 +78,20 @@ fn the_model_answers_as_postgres_does() {
             |bytes: &[u8]| summarize(bytes).into_iter().filter(|line| !line.starts_with(['N', 'S'])).collect();
         let (real, modelled): (Vec<_>, Vec<_>) = (essence(&real), essence(&program.replies));
         assert_eq!(modelled, real, "seed {seed}: {program}");
+    }
+}
+
+/// Keeps the fuzz targets working between runs of the fuzzer. An input that it has found a fault with becomes a seed.
+#[test]
+fn each_fuzz_target_takes_its_seeds_whole_and_cut() {
+    let seeds = concat!(env!("CARGO_MANIFEST_DIR"), "/fuzz/seeds");
+    assert_eq!(fs::read_dir(seeds).unwrap().count(), targets::TARGETS.len());
+    for (name, target) in targets::TARGETS {
+        for path in fs::read_dir(format!("{seeds}/{name}")).unwrap().map(|entry| entry.unwrap().path()) {
+            let bytes = fs::read(&path).unwrap();
+            for len in (0..=bytes.len()).rev().step_by(bytes.len() / 16 + 1) {
+                assert!(catch_unwind(|| target(&bytes[..len])).is_ok(), "{len} bytes of {}", path.display());
+            }
+        }
     }
 }

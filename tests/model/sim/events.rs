@@ -45,7 +45,23 @@ pub fn simulate(choices: &[u8]) -> Coverage {
     coverage
 }
 
-fn new_world(dice: &mut Dice<'_>) -> World {
+/// Whether fast reads from so many clients come to share one backend in convoys.
+pub fn convoys_form(convoys: Convoys, clients: usize) -> bool {
+    let (mut world, mut coverage) = (new_world(&mut Dice(&[])), Coverage::new());
+    let (relay, pool) = &mut world.workers[0];
+    relay.scheduler_mut().configure(*pool, pool::Rules { size: 1, convoys, ..pool::Rules::default() });
+    (0..clients).for_each(|_| world.connect(Program::of_queries(["SELECT 1"; 50].into_iter()), 0));
+    for _ in 0..50 * clients {
+        world.exchange();
+        world.settle(Reach::All);
+        world.check(true, &mut coverage);
+    }
+    world.finish(&mut coverage);
+    world.check_outcome();
+    coverage.contains("convoy")
+}
+
+pub fn new_world(dice: &mut Dice<'_>) -> World {
     let rules = Rules {
         user: "app".into(),
         ask_always: dice.one_in(12),
@@ -133,16 +149,7 @@ impl World {
     fn finish(&mut self, coverage: &mut Coverage) {
         self.is_lock_taken = false;
         for _ in 0..1000 {
-            (0..self.clients.len()).for_each(|client| self.send(client, usize::MAX));
-            self.settle(Reach::All);
-            for process in 0..self.processes.len() {
-                self.run_server(process, usize::MAX);
-                self.hear(process, usize::MAX);
-                self.settle(Reach::All);
-            }
-            while !self.pending.is_empty() {
-                self.complete(0, usize::from(u8::MAX));
-            }
+            self.exchange();
             self.pool.refreshes.update(|count| count + 1);
             self.pass_time(10);
             self.settle(Reach::All);
@@ -153,6 +160,20 @@ impl World {
         }
         let states = self.clients.iter().map(|it| self.workers[it.worker].0.scheduler().client(it.key?));
         panic!("stuck: {:?}", states.collect::<Vec<_>>());
+    }
+
+    /// Every client sends what it can, every server answers, and all that is pending ends. It takes no time.
+    fn exchange(&mut self) {
+        (0..self.clients.len()).for_each(|client| self.send(client, usize::MAX));
+        self.settle(Reach::All);
+        for process in 0..self.processes.len() {
+            self.run_server(process, usize::MAX);
+            self.hear(process, usize::MAX);
+            self.settle(Reach::All);
+        }
+        while !self.pending.is_empty() {
+            self.complete(0, usize::from(u8::MAX));
+        }
     }
 
     fn pass_time(&mut self, millis: u64) {

@@ -4,6 +4,7 @@
 //! scheduler and session core, with bytes and tasks cut and delayed anywhere, and each client must hear the same. A client that is refused or cancelled hears
 //! the same up to that point, and must still come to its end.
 
+mod any_bytes;
 mod events;
 mod host;
 mod invariants;
@@ -15,7 +16,8 @@ mod world;
 use pgpin::wire::backend::{self, read_row};
 use pgpin::wire::{Fields, PgError, frames};
 
-pub use self::events::simulate;
+pub use self::any_bytes::serve_any_bytes;
+pub use self::events::{convoys_form, simulate};
 pub use self::invariants::Coverage;
 pub use self::program::Program;
 pub use self::sql::SCHEMA;

@@ -1,13 +1,10 @@
 //! Frame boundaries, and every message that pgpin reads fields from. What is read is written back unchanged.
 
-#![no_main]
-
-use libfuzzer_sys::fuzz_target;
 use pgpin::wire::backend::{self, Status};
 use pgpin::wire::frontend::{self, Bind, Parse, Target};
 use pgpin::wire::{HEADER_LEN, Header, PgError, Severity, frames};
 
-fuzz_target!(|data: &[u8]| {
+pub fn run(data: &[u8]) {
     let mut used = 0;
     for (tag, body) in frames(data) {
         let header = Header::peek(&data[used..]).unwrap().unwrap();
@@ -17,7 +14,7 @@ fuzz_target!(|data: &[u8]| {
     }
     assert!(!matches!(Header::peek(&data[used..]), Ok(Some(header)) if header.frame_len() <= data.len() - used));
     read(data);
-});
+}
 
 fn read(body: &[u8]) {
     let assert_rewrites = |put: &dyn Fn(&mut Vec<u8>)| {

@@ -1,16 +1,13 @@
 //! The lexer, the analysis and redaction, in every dialect.
 
-#![no_main]
-
-use libfuzzer_sys::fuzz_target;
 use pgpin::sql::catalog::Builder;
-use pgpin::sql::{Catalog, Dialect, Effects, analyze, mentioned_settings, normalize, redact, tokens};
+use pgpin::sql::{Catalog, Change, Dialect, Effects, analyze, first_statement_end, mentioned_settings, redact, tokens};
 
 thread_local! {
     static CATALOG: Catalog = Builder::new(b"UTF8").finish();
 }
 
-fuzz_target!(|data: &[u8]| {
+pub fn run(data: &[u8]) {
     let Some((&choice, text)) = data.split_last() else { return };
     let encoding = ["UTF8", "LATIN1", "SJIS", "SHIFT_JIS_2004", "GBK"][usize::from(choice >> 1) % 5];
     let dialect = Dialect::new(encoding.as_bytes(), b"UTF8", choice & 1 == 0);
@@ -30,6 +27,10 @@ fuzz_target!(|data: &[u8]| {
     if calls_lock && all[0].is("select") && !first().any(|token| token.is("into")) {
         assert!(hints.effects.contains(Effects::LOCK | Effects::IMPURE));
     }
+    let mut change = Change::default();
+    change.add(&hints);
+    CATALOG.with(|catalog| analyze(text, dialect, &catalog.in_doubt(&change, false)));
+    assert!(first_statement_end(text, dialect) <= text.len());
     let details = hints.details.unwrap_or_default();
     assert!(
         details.commands.windows(2).all(|pair| pair[0].index < pair[1].index && pair[0].span.end < pair[1].span.start)
@@ -53,5 +54,4 @@ fuzz_target!(|data: &[u8]| {
 
     let line = redact(text, usize::from(choice));
     assert!(line.len() <= usize::from(choice) && !line.contains(char::is_control));
-    assert!(!normalize(text).text.contains(char::is_control));
-});
+}

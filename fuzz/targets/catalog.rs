@@ -1,12 +1,9 @@
 //! Function bodies in every language, and stored expressions.
 
-#![no_main]
-
-use libfuzzer_sys::fuzz_target;
 use pgpin::sql::catalog::{Builder, FIRST_USER_OID, Function, Language, Volatility};
 use pgpin::sql::{Dialect, Effects, analyze};
 
-fuzz_target!(|data: &[u8]| {
+pub fn run(data: &[u8]) {
     let mut builder = Builder::new(b"UTF8");
     for (oid, language) in (FIRST_USER_OID..).zip([Language::Sql, Language::Plpgsql, Language::Other]) {
         let function = Function {
@@ -39,4 +36,4 @@ fuzz_target!(|data: &[u8]| {
         }
     }
     assert!(!catalog.has_suspects_beyond(&catalog));
-});
+}

@@ -1,11 +1,8 @@
 //! All that a client can send before it has logged in.
 
-#![no_main]
-
 use std::num::NonZeroU32;
 use std::sync::LazyLock;
 
-use libfuzzer_sys::fuzz_target;
 use pgpin::auth::Scram;
 use pgpin::auth::keys::Verifier;
 use pgpin::auth::startup::{MAX_PACKET_LEN, Opening};
@@ -13,7 +10,7 @@ use pgpin::wire::Fields;
 
 static VERIFIER: LazyLock<Verifier> = LazyLock::new(|| Verifier::derive(b"secret", b"salt", NonZeroU32::MIN));
 
-fuzz_target!(|data: &[u8]| {
+pub fn run(data: &[u8]) {
     open(data);
     // The same bytes as the body of a packet of protocol 3.0.
     open(&[&(data.len() as u32 + 8).to_be_bytes()[..], &[0, 3, 0, 0], data].concat());
@@ -26,7 +23,7 @@ fuzz_target!(|data: &[u8]| {
         assert_ne!(challenge.verify(messages.0, &mut Vec::new()), Ok(true));
         assert!(challenge.recover_keys(messages.0, &VERIFIER).is_none());
     }
-});
+}
 
 fn open(bytes: &[u8]) {
     let Ok(Some((opening, len))) = Opening::read(bytes) else { return };
