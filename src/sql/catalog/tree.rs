@@ -17,6 +17,8 @@ const CURRENT_SETTING: Oid = 2077;
 const CURRENT_SETTING_IF_ANY: Oid = 3294;
 const NEXTVAL: Oid = 1574;
 const TEXT_CONCATENATION: &[u8] = b"{OPEXPR :opno 654 ";
+/// The last is the name in Postgres 14 of the one before.
+const FALLBACKS: [&[u8]; 3] = [b"{NULLIFEXPR ", b"{COALESCEEXPR ", b"{COALESCE "];
 /// A chain of `||` is followed to its start if it is no longer than this.
 const MAX_OPERANDS: usize = 8;
 const ROW_SHARE_LOCK: u32 = 2;
@@ -127,7 +129,7 @@ fn current_setting(found: &mut Findings<'_>, tree: &[u8], end: usize) {
     let falls_back_to_empty = openings.next().zip(openings.next()).is_some_and(|(call, outer)| {
         // Only of a first argument is the node that opens just before it the one around it.
         let outer = &tree[outer..call];
-        let is_fallback = outer.starts_with(b"{NULLIFEXPR ") || outer.starts_with(b"{COALESCEEXPR ");
+        let is_fallback = FALLBACKS.iter().any(|node| outer.starts_with(node));
         let mut others = nodes(&tree[call..]).skip(1);
         is_fallback && others.next().and_then(text).is_some_and(|text| text.is_empty()) && others.next().is_none()
     });
