@@ -6,8 +6,8 @@ source scripts/packages.sh
 
 # Each need, in the order of installation, and a pattern for the tests that have it, by BINARY/MODULE::NAME.
 NEEDS=(
-    postgres '^(admin|config|acceptor|drivers|fidelity|listeners|packaging|proof|proxy|sql|upstream)/'
-    languages '^fidelity/'
+    postgres '^(admin|config|acceptor|drivers|fidelity|listeners|model|packaging|proof|proxy|replicas|sql|upstream)/'
+    languages '^(fidelity|sql)/'
     pgbouncer '^(admin|fidelity|listeners|proof|proxy|upstream)/'
     openssl '^(config|acceptor|upstream)/'
     namespaces '^(admin|upstream)/'
@@ -40,7 +40,8 @@ provide_postgres() {
     [[ -d /usr/share/zoneinfo/Asia ]] || install_packages tzdata
 }
 
-# PL/Perl and PL/Python. Debian's server comes with contrib. A server from elsewhere must bring all three.
+# PL/Perl and PL/Python. Debian's server comes with contrib. A server from elsewhere must bring all three, though
+# `--skip plperl` leaves out the tests that need PL/Perl.
 provide_languages() {
     [[ $PG_BIN =~ ^(.*)/usr/lib/postgresql/([0-9]+)/bin/?$ ]] || return 0
     local version=${BASH_REMATCH[2]}

@@ -14,10 +14,13 @@ jobs:
     name: Postgres (${{ matrix.postgres }})
     runs-on: ubuntu-24.04
     timeout-minutes: 60
+    env:
+      # Ubuntu's Chromium is a snap, which cannot read the tests' files.
+      CHROMIUM_BIN: google-chrome
     strategy:
       fail-fast: false
       matrix:
-        postgres: [system, newest]
+        postgres: [system, '14', '18']
     steps:
       - uses: actions/checkout@v5
         with:
@@ -28,11 +31,8 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - if: matrix.postgres == 'system'
         run: scripts/test
-        env:
-          # Ubuntu's Chromium is a snap, which cannot read the tests' files.
-          CHROMIUM_BIN: google-chrome
-      # This build has neither PL/Perl nor PL/Python, so it runs only the tests of the protocol and of logins.
-      - if: matrix.postgres == 'newest'
+      # These builds have no PL/Perl.
+      - if: matrix.postgres != 'system'
         run: |
-          micromamba create --yes --prefix "$RUNNER_TEMP/postgres" --channel conda-forge postgresql=18
-          PG_BIN=$RUNNER_TEMP/postgres/bin scripts/test --test proxy --test upstream --test acceptor
+          micromamba create --yes --prefix "$RUNNER_TEMP/postgres" --channel conda-forge postgresql-plpython=${{ matrix.postgres }}
+          PG_BIN=$RUNNER_TEMP/postgres/bin scripts/test -- --skip plperl

@@ -41,7 +41,7 @@ fn libpq_verifies_the_certificate_and_binds_the_channel() {
     let (pgpin, _db) = serve(&lines(&certificate, "require"));
     let (port, root) = (pgpin.port, authority.cert_path.display());
     let url = format!(
-        "postgres://app:secret@127.0.0.1:{port}/db?sslmode=verify-full&sslrootcert={root}&channel_binding=require"
+        "postgres://app:secret@localhost:{port}/db?hostaddr=127.0.0.1&sslmode=verify-full&sslrootcert={root}&channel_binding=require"
     );
     assert_eq!(output_of(Command::new(program("psql")).args([&url, "-XAtc", "SELECT 1"])).trim(), "1");
     assert_eq!(pgpin.login("db").refusal().message(), "pgpin: SSL required");

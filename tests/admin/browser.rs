@@ -24,6 +24,7 @@ pub struct Browser {
 }
 
 impl Browser {
+    /// This can take a minute on a busy machine, so it comes before a scene that a timeout would end.
     pub fn start() -> Self {
         let profile = Scratch::new();
         // Chromium reads commands from descriptor 3, and answers on descriptor 4.

@@ -75,6 +75,7 @@ fn database_at(name: &str, port: u16, database: &str) -> String {
 
 #[test]
 fn it_shows_pools_locks_and_the_tree_of_blockers() {
+    let mut browser = Browser::start();
     let long = "o".repeat(60);
     let world = World::builder(5).schema(&format!("CREATE TABLE {long} ()")).timeout("idle_blocker", "off").start();
     let (mut idler, reader) = (named(&world, "idler"), named(&world, &"reader".repeat(10)));
@@ -89,7 +90,6 @@ fn it_shows_pools_locks_and_the_tree_of_blockers() {
     eventually_eq("blocked sessions", 2, blocked);
     eventually("a step of history", || world.pgpin().http_get("/").1.contains("V60.0h"));
 
-    let mut browser = Browser::start();
     expect(&mut browser, world.pgpin(), "#locks", &["7001", "<script>alert(1)"]);
     let document = browser.eval("document.documentElement.outerHTML").to_string();
     assert!(
@@ -110,6 +110,7 @@ fn it_shows_pools_locks_and_the_tree_of_blockers() {
 
 #[test]
 fn the_costliest_statements_come_first_with_their_application() {
+    let mut browser = Browser::start();
     let (world, column) = (World::new(3), "c".repeat(60));
     let (mut web, mut report) = (named(&world, "web"), named(&world, &"<b>report".repeat(7)));
     web.sql("SELECT pg_advisory_lock(1)");
@@ -119,7 +120,6 @@ fn the_costliest_statements_come_first_with_their_application() {
     let spent = world.counter("query_micros") as f64 / 1e6;
     report.sql(format!("SELECT pg_sleep({spent} + 0.2), {} 'hunter3' AS last", format!("1 AS {column}, ").repeat(8)));
 
-    let mut browser = Browser::start();
     expect(&mut browser, world.pgpin(), "#statements", &["1 to 5 of 9"]);
     let pool = format!("<b>report in {} / app", world.db.name);
     assert_contains(
@@ -200,6 +200,7 @@ fn a_full_pool_shows_who_holds_each_backend_and_which_cap_is_reached() {
 
 #[test]
 fn many_pools_and_locks_are_paged_and_filtered_with_trouble_first() {
+    let mut browser = Browser::start();
     let cluster = Cluster::start();
     let db = cluster.database();
     let aliases: Vec<_> = (0..60).map(|n| database_at(&format!("tenant_{n:02}"), db.port, &db.name)).collect();
@@ -214,7 +215,6 @@ fn many_pools_and_locks_are_paged_and_filtered_with_trouble_first() {
     holder.sql("SELECT count(pg_advisory_lock(key)) FROM generate_series(1001, 1500) AS key");
     let _waiters: Vec<_> = (0..60).map(|_| sending(db.connect(), "SELECT pg_advisory_lock(1499)")).collect();
 
-    let mut browser = Browser::start();
     expect(&mut browser, &pgpin, "main", &["57 more", "1 to 50 of 504", "1 to 24 of 60", "1 waiting"]);
     assert_contains(&browser.texts("#pools h3")[0], &["tenant_59"]);
     assert_eq!(browser.texts("#locks .key")[3..7], ["1499", "1499", "1001", "1002"]);
@@ -258,6 +258,7 @@ fn a_busy_lock_is_never_put_down_to_a_session_outside_pgpin() {
 #[test]
 fn waiters_on_a_computed_key_show_under_their_holder_with_the_key() {
     const LOCK: &str = "SELECT pg_advisory_lock(hashtext('x'))";
+    let mut browser = Browser::start();
     let world = World::builder(5).top("threads = 2").start();
     let mut holder = named(&world, "leader");
     holder.sql(LOCK);
@@ -276,7 +277,7 @@ fn waiters_on_a_computed_key_show_under_their_holder_with_the_key() {
         None
     };
     let _standbys = (0..20).find_map(line_up).expect("waiters in pgpin whose key is known");
-    let (mut browser, key) = (Browser::start(), world.observe("SELECT hashtext('x')"));
+    let key = world.observe("SELECT hashtext('x')");
     expect(&mut browser, world.pgpin(), "#blocker-list > ul > li > .session", &["blocks 6", "leader"]);
     assert_eq!(browser.texts("#blockers .waits"), vec![format!("waits for advisory lock ({key})"); 6]);
     assert!(browser.texts("#locks .key").iter().all(|shown| *shown == key));
@@ -312,6 +313,7 @@ fn a_frozen_server_is_unknown_and_is_asked_once() {
 
 #[test]
 fn a_table_of_another_database_and_a_prepared_transaction_are_named() {
+    let mut browser = Browser::start();
     let other = Cluster::shared().database();
     let world = World::builder(2).tables(&database_at("second", other.port, &other.name)).start();
     let mut outsider = other.connect();
@@ -322,7 +324,6 @@ fn a_table_of_another_database_and_a_prepared_transaction_are_named() {
         gid
     });
     let _first = world.login().user("postgres").connect().sql("SELECT 1");
-    let mut browser = Browser::start();
     let awaited = format!("waits for relation public.invoices in {}", other.name);
     let blocker = format!("blocks 1 gid '{}' app", gids[0]);
 
@@ -339,10 +340,10 @@ fn a_table_of_another_database_and_a_prepared_transaction_are_named() {
 
 #[test]
 fn a_refresh_keeps_the_selection_and_the_scroll_position() {
+    let mut browser = Browser::start();
     let mut world = World::new(3);
     let mut holder = named(&world, "cron");
     holder.sql("SELECT pg_advisory_lock(7001)");
-    let mut browser = Browser::start();
     browser.emulate(PHONE, "light");
     expect(&mut browser, world.pgpin(), "#locks", &["7001"]);
     browser.open(world.pgpin(), "/");

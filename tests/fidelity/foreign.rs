@@ -4,17 +4,27 @@ use crate::oracle::{function, same_as_direct};
 use crate::support::message::{extended, sync};
 use crate::support::{PASSWORD, World, eventually_eq};
 
-const COUNTERS: &str = "CREATE EXTENSION plpython3u; CREATE EXTENSION plperl;
+const COUNTERS: &str = "CREATE EXTENSION plpython3u;
     CREATE FUNCTION by_gd() RETURNS int LANGUAGE plpython3u AS $$GD['n'] = GD.get('n', 0) + 1; return GD['n']$$;
     CREATE FUNCTION by_sd() RETURNS int LANGUAGE plpython3u AS $$SD['n'] = SD.get('n', 0) + 1; return SD['n']$$;
-    CREATE FUNCTION by_shared() RETURNS int LANGUAGE plperl AS $$return ++$_SHARED{n}$$;
     CREATE FUNCTION by_module() RETURNS int LANGUAGE plpython3u
         AS $$import sys; sys.n = getattr(sys, 'n', 0) + 1; return sys.n$$";
 
 #[test]
-fn an_interpreters_globals_stay_with_their_client() {
-    same_as_direct(&World::builder(2).superuser_schema(COUNTERS).start(), |scene| {
-        for call in ["SELECT by_gd()", "SELECT by_sd()", "SELECT by_shared()"] {
+fn the_globals_of_plpython_stay_with_their_client() {
+    assert_counts_apart(COUNTERS, &["SELECT by_gd()", "SELECT by_sd()"]);
+}
+
+#[test]
+fn the_globals_of_plperl_stay_with_their_client() {
+    let schema = "CREATE EXTENSION plperl;
+        CREATE FUNCTION by_shared() RETURNS int LANGUAGE plperl AS $$return ++$_SHARED{n}$$";
+    assert_counts_apart(schema, &["SELECT by_shared()"]);
+}
+
+fn assert_counts_apart(schema: &str, calls: &[&str]) {
+    same_as_direct(&World::builder(2).superuser_schema(schema).start(), |scene| {
+        for &call in calls {
             let (mut first, mut second) = (scene.connect(), scene.connect());
             for _ in 0..2 {
                 scene.run(&mut first, &[call, call]);

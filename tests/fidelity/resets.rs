@@ -4,7 +4,7 @@ use std::thread;
 
 use crate::oracle::{function, same_as_direct};
 use crate::support::message::{bind_formats, execute, extended, parse, query, sync};
-use crate::support::{Cluster, World, eventually};
+use crate::support::{Cluster, PATIENCE, World, holds_within};
 
 #[test]
 fn a_reset_at_the_end_of_a_block_returns_to_the_startup_role() {
@@ -75,7 +75,8 @@ fn a_cancel_that_hits_pgpins_own_statements_disconnects_nobody() {
     let mut cancelled = 0;
     let storm =
         format!("DO $$BEGIN FOR i IN 1..500 LOOP PERFORM pg_cancel_backend({pid}), pg_sleep(0.001); END LOOP; END$$");
-    eventually("some cancels to hit", || {
+    // On a busy machine the backend is seldom at work while the canceller is.
+    let have_hit = holds_within(PATIENCE * 6, || {
         thread::scope(|scope| {
             let canceller = scope.spawn(|| world.observe(&storm));
             while !canceller.is_finished() {
@@ -94,6 +95,7 @@ fn a_cancel_that_hits_pgpins_own_statements_disconnects_nobody() {
         });
         cancelled >= 10
     });
+    assert!(have_hit, "only {cancelled} cancels hit");
 }
 
 #[test]

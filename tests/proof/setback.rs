@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::support::message::{extended, query, sync};
-use crate::support::{Client, Failure, Reply, SqlError};
+use crate::support::{Client, Failure, PATIENCE, Reply, SqlError};
 
 pub enum Setback {
     /// An error after which the connection goes on.
@@ -15,7 +15,8 @@ pub enum Setback {
 /// The statement's value, by either protocol.
 pub fn attempt(client: &mut Client, sql: &str, simple: bool) -> Result<String, Setback> {
     let request = if simple { query(sql) } else { [extended(sql, &[]), sync()].concat() };
-    Ok(Setback::check(client.try_ask(&[request]))?.value())
+    // pgpin needs a new login to learn that a link is lost, and under a short lease a busy machine lets many time out.
+    Ok(Setback::check(client.within(PATIENCE * 3, |client| client.try_ask(&[request])))?.value())
 }
 
 impl Setback {

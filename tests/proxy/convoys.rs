@@ -266,20 +266,16 @@ fn what_a_rider_has_pipelined_runs_in_order_after_its_ride() {
     assert!(world.counter("riders") > 0);
 }
 
+/// Whether they do form under pressure depends on the server's speed, so tests/model checks that on a virtual clock.
 #[test]
-fn convoys_form_only_under_pressure_and_can_be_turned_off() {
-    let press = |world: &World| in_parallel(world, 12, |n, client| (0..50).for_each(|_| drop(client.sql(lookup(n)))));
+fn convoys_do_not_form_without_pressure_and_can_be_turned_off() {
     let world = World::builder(1).schema(SCHEMA).top("convoys = \"on\"").start();
     let mut alone = world.connect();
     (0..100).for_each(|n| drop(alone.sql(lookup(n))));
     assert_eq!(world.counter("riders"), 0);
-    eventually("a convoy", || {
-        press(&world);
-        world.counter("riders") > 0
-    });
 
     let world = World::builder(1).schema(SCHEMA).top("convoys = \"off\"").start();
-    press(&world);
+    in_parallel(&world, 12, |n, client| (0..50).for_each(|_| drop(client.sql(lookup(n)))));
     assert_eq!(world.counter("riders"), 0);
 }
 

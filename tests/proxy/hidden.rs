@@ -1,7 +1,7 @@
 //! State that a statement reaches without naming it: through functions, triggers, views and the like.
 
 use crate::locks::expect_takes_lock;
-use crate::roads::{ROADS, THROUGH_FUNCTIONS, THROUGH_RELATIONS, THROUGH_UTILITIES};
+use crate::roads::{ROADS, THROUGH_FUNCTIONS, THROUGH_UTILITIES, through_relations};
 use crate::script::{pin, q, raw, undisturbed, x};
 use crate::stage::Stage;
 use crate::support::message::*;
@@ -34,7 +34,7 @@ fn a_lock_is_found_behind_functions_operators_and_types() {
 
 #[test]
 fn a_lock_is_found_behind_relations() {
-    expect_pins(LOCK, THROUGH_RELATIONS, "SELECT pg_advisory_unlock(7)", "t");
+    expect_pins(LOCK, &through_relations(), "SELECT pg_advisory_unlock(7)", "t");
 }
 
 #[test]
@@ -113,7 +113,7 @@ fn a_setting_is_found_on_any_road() {
         stage_for("PERFORM set_config('app.tenant', '42', false); PERFORM set_config('work_mem', '9MB', false)");
     let read = "SELECT current_setting('app.tenant') || current_setting('work_mem')";
     // Dynamic SQL may pin, as it could set a name that cannot be listed.
-    for road in THROUGH_FUNCTIONS.iter().chain(THROUGH_RELATIONS).filter(|road| !road.contains("dynamic")) {
+    for road in THROUGH_FUNCTIONS.iter().chain(&through_relations()).filter(|road| !road.contains("dynamic")) {
         stage.play_hopping(script![*road, q(read).gives("429MB")]);
     }
 }

@@ -1,5 +1,7 @@
 //! Statements that each call `effect()` once without naming it, and the schema that they need.
 
+use crate::support::Cluster;
+
 pub const ROADS: &str = r#"
     CREATE FUNCTION one() RETURNS boolean LANGUAGE sql AS 'SELECT effect()';
     CREATE FUNCTION two() RETURNS boolean LANGUAGE plpgsql AS $$DECLARE r boolean := one(); BEGIN RETURN r; END$$;
@@ -129,7 +131,13 @@ pub const THROUGH_FUNCTIONS: &[&str] = &[
     r#"SELECT "Café"()"#,
 ];
 
-pub const THROUGH_RELATIONS: &[&str] = &[
+/// All that the server's version has: `MERGE` came with Postgres 15.
+pub fn through_relations() -> Vec<&'static str> {
+    let has_merge = Cluster::shared().version() >= 150_000;
+    THROUGH_RELATIONS.iter().copied().filter(|road| has_merge || !road.starts_with("MERGE")).collect()
+}
+
+const THROUGH_RELATIONS: &[&str] = &[
     "INSERT INTO row_trigger VALUES (1)",
     "WITH w AS (INSERT INTO row_trigger VALUES (1) RETURNING i) SELECT * FROM w",
     "MERGE INTO row_trigger USING (SELECT 1) s ON false WHEN NOT MATCHED THEN INSERT VALUES (1)",

@@ -62,9 +62,6 @@ fn functions() {
 
 #[test]
 fn standard_bodies_and_newer_syntax() {
-    if Cluster::shared().version() < 150_000 {
-        return eprintln!("MERGE needs Postgres 15, and SQL-standard bodies 14: not tested on this server");
-    }
     let rig = rig("
         CREATE TABLE t (id int PRIMARY KEY);
         INSERT INTO t VALUES (1);
@@ -78,8 +75,13 @@ fn standard_bodies_and_newer_syntax() {
         CREATE TABLE measured AS SELECT 1 AS id;
         ALTER TABLE measured OWNER TO app;
         CREATE STATISTICS s ON (grab(id)) FROM measured;");
+    rig.assert_leave(Effects::LOCK, &["SELECT returning_()", "CALL updating()", "CALL upserting()", "ANALYZE"]);
     let merge = "MERGE INTO t USING (SELECT 1) s ON true WHEN MATCHED THEN UPDATE SET id = 1";
-    rig.assert_leave(Effects::LOCK, &["SELECT returning_()", "CALL updating()", "CALL upserting()", merge, "ANALYZE"]);
+    if Cluster::shared().version() >= 150_000 {
+        rig.assert_leave(Effects::LOCK, &[merge]);
+    } else {
+        assert_eq!(rig.database.connect().query(merge).outcome(), "42601");
+    }
     rig.assert_leave(Effects::SET, &["SELECT setting('1')"]);
     rig.assert_ordinary(&["CALL inserting()", "SELECT setting_locally('app.x')"]);
 }

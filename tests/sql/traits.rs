@@ -438,25 +438,38 @@ fn foreign_code_and_its_state() {
     );
 }
 
-#[test]
-fn an_interpreters_globals_are_distrusted() {
-    let rig = Rig::new(
-        "CREATE EXTENSION plperl; CREATE EXTENSION plpython3u;
-        CREATE FUNCTION perl_count() RETURNS int LANGUAGE plperl AS 'return ++$_SHARED{n};';
-        CREATE FUNCTION perl_one() RETURNS int LANGUAGE plperl AS 'my $n; return ++$n;';
-        CREATE FUNCTION python_count() RETURNS int LANGUAGE plpython3u AS $$SD['n'] = SD.get('n', 0) + 1; return SD['n']$$;
-        CREATE FUNCTION python_reads() RETURNS int LANGUAGE plpython3u
-            AS $$return len(plpy.execute(\"SELECT current_setting('app.x', true)\"))$$;",
-    );
-    for name in ["perl_count", "perl_one", "python_count", "python_reads"] {
+/// Checks that exactly those functions are distrusted whose answer changes from call to call.
+fn assert_globals_are_distrusted(rig: &Rig, functions: [&str; 2]) {
+    for name in functions {
         let (text, mut client) = (format!("SELECT {name}()"), rig.database.connect());
         let (hints, keeps_state) = (rig.hints(&text), client.sql(&text) != client.sql(&text));
         assert_eq!(hints.effects.contains(Effects::OPAQUE), keeps_state, "{name}");
         assert!(hints.traits.contains(Traits::RUNS_FOREIGN_CODE), "{name}");
     }
-    assert_eq!(rig.hints("SELECT python_reads()").memory.unwrap().observes.names, [b"app.x"[..].into()]);
-    assert_eq!(*rig.hints("DO LANGUAGE plperl ''").memory.unwrap().loads[0].prefix, *b"plperl");
     assert!(rig.catalog().unknown_libraries().is_empty());
+}
+
+#[test]
+fn the_globals_of_plperl_are_distrusted() {
+    let rig = Rig::new(
+        "CREATE EXTENSION plperl;
+        CREATE FUNCTION perl_count() RETURNS int LANGUAGE plperl AS 'return ++$_SHARED{n};';
+        CREATE FUNCTION perl_one() RETURNS int LANGUAGE plperl AS 'my $n; return ++$n;';",
+    );
+    assert_globals_are_distrusted(&rig, ["perl_count", "perl_one"]);
+    assert_eq!(*rig.hints("DO LANGUAGE plperl ''").memory.unwrap().loads[0].prefix, *b"plperl");
+}
+
+#[test]
+fn the_globals_of_plpython_are_distrusted() {
+    let rig = Rig::new(
+        "CREATE EXTENSION plpython3u;
+        CREATE FUNCTION python_count() RETURNS int LANGUAGE plpython3u AS $$SD['n'] = SD.get('n', 0) + 1; return SD['n']$$;
+        CREATE FUNCTION python_reads() RETURNS int LANGUAGE plpython3u
+            AS $$return len(plpy.execute(\"SELECT current_setting('app.x', true)\"))$$;",
+    );
+    assert_globals_are_distrusted(&rig, ["python_count", "python_reads"]);
+    assert_eq!(rig.hints("SELECT python_reads()").memory.unwrap().observes.names, [b"app.x"[..].into()]);
 }
 
 #[test]

@@ -191,8 +191,11 @@ fn host_names_match_as_in_libpq() {
         ("127.0.0.1", "IP:10.0.0.1, DNS:local*", [false, false]),
     ] {
         let cluster = office.serve_as(name, &format!("subjectAltName = {alternatives}"), &["root"], "");
-        let verdicts = ["localhost", "127.0.0.1"].map(|host| office.admits(&cluster, host, "verify-full"));
-        assert_eq!(verdicts, expected, "{name} with {alternatives}");
+        let verdicts = ["localhost", "127.0.0.1"].map(|host| office.verdicts(&["root"], &cluster, host, "verify-full"));
+        assert_eq!(verdicts.map(|(pgpin, _)| pgpin), expected, "{name} with {alternatives}");
+        // Before version 15, libpq ignores addresses among the alternative names.
+        let of_libpq = [expected[0], expected[1] && (cluster.version() >= 150_000 || !alternatives.starts_with("IP:"))];
+        assert_eq!(verdicts.map(|(_, libpq)| libpq), of_libpq, "libpq, for {name} with {alternatives}");
     }
 }
 
