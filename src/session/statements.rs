@@ -152,37 +152,63 @@ fn short(name: &[u8]) -> &[u8] {
 #[derive(Debug, Default)]
 pub(super) struct Statements {
     unnamed: Option<Arc<Statement>>,
-    #[expect(clippy::type_complexity, reason = "an alias would only hide the box")]
-    named: Option<Box<HashMap<Box<[u8]>, Arc<Statement>>>>,
+    named: Option<Box<Named>>,
+}
+
+#[derive(Debug, Default)]
+struct Named {
+    /// Each with its place in the order in which the client prepared them.
+    by_name: HashMap<Box<[u8]>, (u64, Arc<Statement>)>,
+    last_place: u64,
+}
+
+impl Named {
+    /// A statement that replaces another takes its place.
+    fn insert(&mut self, statement: Arc<Statement>) {
+        self.last_place += 1;
+        let place = self.by_name.get(&statement.name).map_or(self.last_place, |(place, _)| *place);
+        self.by_name.insert(statement.name.clone(), (place, statement));
+    }
 }
 
 impl Statements {
     /// How many have a name.
     pub fn len(&self) -> usize {
-        self.named.as_ref().map_or(0, |named| named.len())
+        self.named.as_ref().map_or(0, |named| named.by_name.len())
     }
 
     pub fn get(&self, name: &[u8]) -> Option<&Arc<Statement>> {
-        if name.is_empty() { self.unnamed.as_ref() } else { self.named.as_ref()?.get(short(name)) }
+        if name.is_empty() {
+            self.unnamed.as_ref()
+        } else {
+            self.named.as_ref()?.by_name.get(short(name)).map(|(_, it)| it)
+        }
     }
 
     pub fn insert(&mut self, statement: Arc<Statement>) {
         match statement.name.is_empty() {
             true => self.unnamed = Some(statement),
-            false => drop(self.named.get_or_insert_default().insert(statement.name.clone(), statement)),
+            false => self.named.get_or_insert_default().insert(statement),
         }
     }
 
     pub fn remove(&mut self, name: &[u8]) -> Option<Arc<Statement>> {
-        if name.is_empty() { self.unnamed.take() } else { self.named.as_mut()?.remove(short(name)) }
+        if name.is_empty() {
+            self.unnamed.take()
+        } else {
+            self.named.as_mut()?.by_name.remove(short(name)).map(|(_, it)| it)
+        }
     }
 
     pub fn clear_named(&mut self) {
         self.named = None;
     }
 
+    /// In the order in which they were prepared.
     pub fn named(&self) -> impl Iterator<Item = &Arc<Statement>> {
-        self.named.iter().flat_map(|named| named.values())
+        let mut named: Vec<_> = self.named.iter().flat_map(|named| named.by_name.values()).collect();
+        named.sort_unstable_by_key(|(place, _)| place);
+        named.into_iter().map(|(_, statement)| statement)
     }
 
     /// The statement of that name, with hints from the present catalog.

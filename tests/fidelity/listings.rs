@@ -24,6 +24,22 @@ fn a_client_finds_its_own_prepared_statements_and_no_others() {
 }
 
 #[test]
+fn their_times_are_in_the_order_in_which_they_were_prepared() {
+    let world = World::new(1);
+    let mut client = world.connect();
+    let names = ["m", "c", "x", "a", "q", "f", "z", "b"];
+    for name in names {
+        client.ask(&[parse(name, "SELECT 1"), sync()]).ok();
+    }
+    client.sql("CREATE TABLE outdates_the_catalog ()");
+    client.ask(&[run("c", &[]), sync()]).ok();
+    // Two of them can be parsed in one microsecond, so the names break a tie in the expected way.
+    let list =
+        "SELECT string_agg(name, '' ORDER BY prepare_time, strpos('mcxaqfzb', name)) FROM pg_prepared_statements";
+    assert_eq!(client.sql(list), names.concat());
+}
+
+#[test]
 fn a_batch_may_list_them_after_it_has_ended_a_failed_transaction() {
     same_as_direct(&World::new(1), |scene| {
         let mut client = scene.connect();
