@@ -159,11 +159,15 @@ impl<'a, 'w> Editor<'a, 'w> {
         }
     }
 
-    /// The statement signals a client of this role.
-    pub fn redirect_signal(&mut self, role: &str) {
-        if let Some(text) = signal::rewrite(self.intent, role) {
-            self.replacements.push((0..self.intent.text.len(), text));
-            self.run.watch().signal = Signal::of(self.intent);
+    /// Redirects a signal for a login pid: the session's own, or that of a client whose role is `addressee`.
+    pub fn redirect_signal(&mut self, session: &Session, addressee: Option<&str>) {
+        let Some(signal) = Signal::of(self.intent) else { return };
+        let whole = 0..self.intent.text.len();
+        if signal.pid == session.pid() {
+            self.replacements.extend(signal::rewrite_own(self.intent).map(|text| (whole, text)));
+        } else if let Some(text) = addressee.and_then(|role| signal::rewrite(self.intent, role)) {
+            self.replacements.push((whole, text));
+            self.run.watch().signal = Some(signal);
         }
     }
 

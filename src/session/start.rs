@@ -200,9 +200,7 @@ impl Backend {
         let (mut expected, mut lock) = (intent.effects, None);
         if intent.hints.details.is_some() {
             lock = self.occupancy.watch_lock(intent, env);
-            if let Some(role) = self.occupancy.addressee.take().flatten() {
-                editor.redirect_signal(&role);
-            }
+            editor.redirect_signal(session, self.occupancy.addressee.take().flatten().as_deref());
             expected = editor.plan_commands(session, &mut self.occupancy, &mut self.prepared, &self.settings, env);
         }
         let (mut run, splices) = editor.finish(session, &mut self.prepared);
@@ -321,9 +319,12 @@ impl Backend {
         self.occupancy.note_ddl(session, intent, true, env.rules);
         if let Some(expected) = expected.filter(|_| self.pooler.is_none()) {
             let suspicion = self.occupancy.suspect(intent, expected, is_misread, &session.settings, env);
+            // A `BEGIN` or a `SET` runs no code that could advance a sequence.
+            let only_sets = intent.is_repeatable() && !suspicion.effects.contains(Effects::NEXTVAL);
+            let effects_on_sequences = if only_sets { Effects::empty() } else { suspicion.effects };
             if !suspicion.effects.is_empty() {
                 let (shape, lessons) = (intent.hints.shape as u32, env.known.lessons());
-                self.sequences.note(&mut session.sequences, suspicion.effects, suspicion.expected, shape, lessons);
+                self.sequences.note(&mut session.sequences, effects_on_sequences, suspicion.expected, shape, lessons);
                 self.marks.note_buffers(suspicion.expected, &session.settings, lessons);
             }
             if suspicion.expected.contains(Effects::LASTVAL) && self.lingers_for_sequences() {

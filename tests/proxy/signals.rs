@@ -42,6 +42,25 @@ fn a_terminated_client_hears_why_and_its_locks_and_queued_work_are_gone() {
 }
 
 #[test]
+fn a_client_that_signals_itself_has_that_statement_interrupted() {
+    let world = World::new(1);
+    let literal = |function: &str, pid: &str| query(format!("SELECT {function}({pid})"));
+    let bound = |function: &str, pid: &str| [extended(format!("SELECT {function}($1)"), &[pid]), sync()].concat();
+    for login in [world.db.login(), world.login()] {
+        for request in [literal, bound] {
+            let mut client = login.clone().connect();
+            let pid = client.key_pid().to_string();
+            assert_eq!(client.ask(&[request("pg_cancel_backend", &pid)]).outcome(), "57014");
+            client.sql("SELECT pg_advisory_lock(7)");
+            client.send(&[request("pg_terminate_backend", &pid)]);
+            assert_eq!(client.wait_for_close().expect("a reason").code(), "57P01");
+            world.expect_no_locks();
+        }
+    }
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}
+
+#[test]
 fn who_may_signal_whom_is_as_on_direct_connections() {
     let cluster = Cluster::start();
     let world = World::builder(3).start_on(&cluster);
