@@ -326,6 +326,9 @@ impl Backend {
                 needs_scan,
             );
             self.marks.unconfirmed().iter().for_each(|name| check::defined_sql(&mut sql, name));
+            let observer = session.observer(None, env.catalog);
+            let foreign = changes.names().iter().filter(|name| self.marks.is_surely_foreign(name, observer));
+            foreign.for_each(|name| check::configured_sql(&mut sql, name));
         }
         self.put_check(&sql, if needs_scan { Subject::ClientInFull } else { Subject::Client }, out, env.rules);
     }

@@ -153,7 +153,7 @@ impl Overlay {
         } else if self.any != 0 && (!intent.hints.lone || !matches!(intent.hints.first, Verb::Other | Verb::Begin)) {
             self.scramble();
             match intent.hints.lone && intent.hints.first == Verb::Commit {
-                true => self.path.iter_mut().for_each(|path| path.end_transaction()),
+                true => self.path.iter_mut().for_each(|path| path.commit()),
                 false => self.doubt_path(),
             }
         }

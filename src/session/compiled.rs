@@ -28,7 +28,7 @@ pub(super) enum FirstCall {
     Alike,
     /// It found others, and this backend has those.
     Kept,
-    /// It found others, and this backend would look them up afresh.
+    /// It found others, and this backend may not have those.
     Lost,
 }
 
@@ -48,18 +48,18 @@ impl Compiled {
     /// Whether another client has left one of the `called` functions with types that this client would not have.
     pub fn differs(&self, called: impl Fn(&FunctionId) -> bool, traits: Traits, observer: Observer<'_>) -> bool {
         let mut foreign = self.functions.iter().filter(|it| called(&it.id) && !observer.is(it.owner));
-        foreign
-            .any(|it| self.first_form(it.id, observer).or_else(|| self.form(it.id, traits, observer)) != Some(it.form))
+        foreign.any(|it| self.form(it.id, traits, observer) != Some(it.form))
     }
 
     pub fn first_call(&self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> FirstCall {
-        match self.first_form(id, observer) {
-            Some(first) if self.form(id, traits, observer).is_some_and(|form| form != first) => {
-                let is_kept = self.functions.iter().any(|it| it.id == id && it.form == first);
-                if is_kept { FirstCall::Kept } else { FirstCall::Lost }
-            }
-            _ => FirstCall::Alike,
+        let (base, catalog) = (&self.base, observer.catalog);
+        let Some(first) = observer.own.and_then(|own| own.first_call(id)) else { return FirstCall::Alike };
+        if !observer.path(traits).is_some_and(|path| path.surely_differs(first, id, base, catalog)) {
+            return FirstCall::Alike;
         }
+        // The first call may never have run. If others have had the function here, they may have compiled it.
+        let is_kept = |it: &Function| it.id == id && observer.is(it.owner) && it.form == first.form(id, base, catalog);
+        if self.functions.iter().any(is_kept) { FirstCall::Kept } else { FirstCall::Lost }
     }
 
     /// A statement that may call the function is being sent.
@@ -71,13 +71,9 @@ impl Compiled {
         match self.functions.iter_mut().find(|it| it.id == id) {
             // The function may have been replaced since, and so be compiled again.
             Some(function) if function.form != form => *function = Function { id, form: rand::random(), owner },
-            Some(_) => {}
+            Some(function) => function.owner = function.owner.and(owner),
             None => self.functions.push(Function { id, form, owner }),
         }
-    }
-
-    fn first_form(&self, id: FunctionId, observer: Observer<'_>) -> Option<u64> {
-        Some(observer.own?.first_call(id)?.form(id, &self.base, observer.catalog))
     }
 
     /// Under the client's present path, if that can be told.

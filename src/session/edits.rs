@@ -124,7 +124,7 @@ impl<'a, 'w> Editor<'a, 'w> {
     /// Runs chores behind the statement and in its transaction, if it could not tell.
     pub fn follow_with(&mut self, chores: Vec<(Chore, String)>) {
         let Intent { hints, text, bind, .. } = self.intent;
-        let may_end = self.intent.has(Traits::ENDS_INSIDE | Traits::RUNS_FOREIGN_CODE);
+        let may_end = self.intent.has(Traits::ENDS_INSIDE | Traits::RUNS_FOREIGN_CODE | Traits::AWAITS_CATALOG);
         let bears_company = match hints.head {
             Head::Routine => !may_end || self.writer.pipeline.is_enclosed(),
             head => matches!(head, Head::Other | Head::Execute),
@@ -153,7 +153,9 @@ impl<'a, 'w> Editor<'a, 'w> {
             // Their bodies have semicolons that end no statement.
             if hints.head == Head::Definition && tokens.any(|token| token.is("atomic") || token.is("rule")) {
                 return;
-            } else if hints.memory.is_some_and(|memory| !memory.nullable.is_empty()) {
+            }
+            let resets = hints.details.is_some_and(|details| !details.resets.is_empty());
+            if resets || hints.memory.is_some_and(|memory| !memory.nullable.is_empty()) {
                 self.follow_statement(index, end, guards.clone());
             }
         }

@@ -444,6 +444,11 @@ impl Marks {
         is_of_others && !self.is_own(name, observer)
     }
 
+    /// The same for one that is known to exist here, and that no library checks.
+    pub fn is_surely_foreign(&self, name: &[u8], observer: Observer<'_>) -> bool {
+        self.names.get(name) == Some(&Mark::Sure) && !self.may_check(name) && self.is_foreign(name, observer)
+    }
+
     fn foreign_names<'a>(&'a self, memory: &'a Memory, observer: Observer<'_>) -> Vec<&'a [u8]> {
         let others = memory.observes.any.then(|| self.names.keys()).into_iter().flatten();
         let names = memory.observes.names.iter().chain(others);

@@ -32,9 +32,18 @@ impl Path {
 
     /// Stands for the types that a function is compiled with under it. `base` has the backend's own values.
     pub fn form(&self, function: FunctionId, base: &Params, catalog: &Catalog) -> u64 {
+        let (search_path, role) = self.values(base);
+        catalog.compiled_form(function, search_path, role)
+    }
+
+    pub fn surely_differs(&self, other: &Self, function: FunctionId, base: &Params, catalog: &Catalog) -> bool {
+        self != other && catalog.compiles_otherwise(function, [self.values(base), other.values(base)])
+    }
+
+    fn values<'a>(&'a self, base: &'a Params) -> (&'a [u8], &'a [u8]) {
         let value = |name: &[u8]| self.0.get(name).or(base.get(name));
         let role = value(ROLE).filter(|&role| role != b"none").or(value(AUTHORIZATION));
-        catalog.compiled_form(function, value(SEARCH_PATH).unwrap_or_default(), role.unwrap_or_default())
+        (value(SEARCH_PATH).unwrap_or_default(), role.unwrap_or_default())
     }
 }
 
@@ -60,6 +69,11 @@ impl PathChanges {
         for layer in [&mut self.now, &mut self.after] {
             layer.take_if(|values| Some(&*values) != self.before.as_ref());
         }
+    }
+
+    /// A `COMMIT` is being sent, which may yet fail.
+    pub fn commit(&mut self) {
+        self.now = self.after.clone();
     }
 
     pub fn end_transaction(&mut self) {

@@ -463,15 +463,14 @@ impl Backend {
                 let mut held = answers.held;
                 if doubts.contains(Pins::SETTING) {
                     let (found, is_disarmed) = answers.settings(&self.occupancy.changes, rules);
+                    answers.defined.iter().for_each(|name| self.define(name, peers));
                     let Some(session) = peers.client.as_ref().map(|client| &*client.session) else { return };
                     // An empty one may be another client's mark.
                     let observer = session.observer(None, peers.env.catalog);
                     let found =
                         found.filtered(|name| found.get(name) != Some(b"") || !self.marks.is_foreign(name, observer));
                     let custom = found.iter().map(|(name, _)| name).filter(|name| name.contains(&b'.'));
-                    custom
-                        .chain(answers.defined.iter().map(|name| &name[..]))
-                        .for_each(|name| self.define(name, peers));
+                    custom.for_each(|name| self.define(name, peers));
                     self.marks.deny_unconfirmed();
                     let Some(session) = peers.session() else { return };
                     self.settings.adopt(&found, answers.subject == Subject::ClientInFull, &mut session.settings, rules);

@@ -5,8 +5,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::oracle::{function, same_as_direct};
-use crate::support::World;
 use crate::support::message::{bind, execute, extended, parse, sync};
+use crate::support::{Cluster, Pgpin, World, eventually_eq};
 
 const FOLDERS: &str = "CREATE TABLE folders (path text); INSERT INTO folders VALUES ('one/a'), ('two/b');
     ALTER TABLE folders ENABLE ROW LEVEL SECURITY, FORCE ROW LEVEL SECURITY;
@@ -59,6 +59,36 @@ fn code_that_might_have_set_it_does_not_make_another_clients_name_its_own() {
             scene.run(&mut client, &[sql]);
             scene.visit(&["SELECT stay()"]);
             scene.run(&mut client, &[COUNT]);
+        }
+    });
+}
+
+#[test]
+fn a_setting_from_the_servers_configuration_is_empty_only_for_the_client_that_emptied_it() {
+    let cluster = Cluster::start();
+    let db = cluster.database();
+    let read = "SELECT coalesce(current_setting('app.mode', true), '')";
+    let mut admin = db.admin();
+    for sql in ["SET app.mode = strict", "ALTER SYSTEM SET app.mode = strict", "SELECT pg_reload_conf()"] {
+        admin.sql(sql);
+    }
+    eventually_eq("the setting", "strict", || db.login().connect().sql(read));
+    admin.sql(function("empty(flag bool)", "void", "", "IF flag THEN SET app.mode = ''; END IF"));
+    let pgpin = Pgpin::toml(&World::builder(1).config(&db.name, cluster.port));
+    pgpin.connect(&db.name).sql("SET app.mode = other");
+    let mut client = pgpin.connect(&db.name);
+    client.sql("SELECT empty(true)");
+    assert_eq!([pgpin.connect(&db.name).sql(read), client.sql(read)], ["strict", ""]);
+}
+
+#[test]
+fn a_routine_that_sets_it_may_commit() {
+    let body = "$$BEGIN PERFORM set_config('app.tenant', lower('ONE'), false); COMMIT; END$$";
+    let procedure = format!("CREATE PROCEDURE enter() LANGUAGE plpgsql AS {body}");
+    same_as_direct(&World::builder(1).schema(FOLDERS).schema(&procedure).start(), |scene| {
+        for sql in ["CALL enter()", &format!("DO {body}")] {
+            scene.visit(&[sql, COUNT]);
+            scene.run(&mut scene.connect_with("app.tenant", "two"), &[sql, COUNT]);
         }
     });
 }

@@ -145,6 +145,9 @@ fn a_computed_null_never_gives_a_startup_setting_the_servers_value() {
                 vec![query(format!("SELECT 1; {call}; SELECT 2"))],
                 vec![query(format!("DO $$DECLARE v text = {value}; BEGIN {body}; END$$"))],
                 vec![extended(&call, &[]), sync()],
+                vec![query(format!(
+                    "SELECT set_config('{name}', ltrim({value}), {is_local}); INSERT INTO log SELECT current_setting('{name}')"
+                ))],
             ]
         };
         for (null, value) in requests("NULL").iter().zip(&requests(&format!("'{other}'"))) {

@@ -71,6 +71,47 @@ fn a_client_that_changes_its_path_keeps_the_types_of_its_first_call() {
 }
 
 #[test]
+fn a_call_that_never_ran_gives_nobody_another_clients_types() {
+    let world = pricing();
+    let whole = || world.login().param("search_path", "whole").connect();
+    whole().sql("SELECT public.by_type()");
+    let mut client = whole();
+    client.sql("SELECT public.by_type() WHERE false");
+    client.sql("SET search_path = cents");
+    assert_eq!([(); 2].map(|()| client.query("SELECT public.by_type()").outcome()), ["40001", "19.99"]);
+}
+
+#[test]
+fn a_path_whose_commit_failed_is_not_the_one_that_a_function_was_compiled_under() {
+    let world = pricing();
+    world.connect().sql("CREATE TABLE public.once (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)");
+    same_as_direct(&world, |scene| {
+        let fails = ["BEGIN", "SET search_path = cents", "INSERT INTO public.once VALUES (1), (1)", "COMMIT"];
+        let mut client = scene.connect_with("search_path", "whole");
+        scene.run(&mut client, &fails);
+        scene.run(&mut client, &["SELECT public.by_type()"]);
+        scene.run(&mut scene.connect_with("search_path", "cents"), &["SELECT public.by_type()"]);
+    });
+}
+
+#[test]
+fn a_client_may_go_between_tenants_that_each_have_the_function() {
+    let tenant = |name: &str| {
+        format!(
+            "CREATE SCHEMA {name}; SET search_path = {name}; CREATE TYPE status AS ENUM ('{name}'); CREATE FUNCTION f()
+             RETURNS text LANGUAGE plpgsql AS $$DECLARE s status = '{name}'; BEGIN RETURN s; END$$;"
+        )
+    };
+    same_as_direct(&World::builder(1).schema(&["a", "b"].map(tenant).concat()).start(), |scene| {
+        let mut client = scene.connect();
+        for set in ["SET search_path = a", "SET search_path = b", "SET search_path = a"] {
+            scene.run(&mut client, &[set, "SELECT f()"]);
+            scene.visit(&["SET search_path = b", "SELECT f()"]);
+        }
+    });
+}
+
+#[test]
 fn a_client_that_moves_between_alike_schemas_and_roles_still_shares() {
     let world = pricing();
     let mut client = world.connect();

@@ -30,6 +30,8 @@ pub(super) struct Forms {
     /// The declarations whose forms differ between schemas, and for each the forms by the key of the schema's name.
     candidates: HashMap<Declared, HashMap<Key, Candidate>>,
     ambiguous: HashMap<FunctionId, Vec<Declared>>,
+    /// Those of them whose name several functions have, as when each tenant's schema has its own.
+    namesakes: HashSet<FunctionId>,
     /// For each declaration, a hash that changes when a backend's compiled form of it can no longer be trusted.
     states: HashMap<Declared, u64>,
 }
@@ -104,7 +106,7 @@ impl Forms {
     /// Returns the functions that some two search paths would compile differently.
     pub fn compare(&mut self, objects: &Objects) -> Vec<(Oid, FunctionId)> {
         let declarations: HashSet<Declared> = self.declarations().collect();
-        (self.candidates, self.states) = Default::default();
+        (self.candidates, self.states, self.namesakes) = Default::default();
         for declared in declarations {
             let candidates = self.candidates_of(declared, objects);
             let mut forms = Vec::new();
@@ -115,12 +117,14 @@ impl Forms {
                 self.candidates.insert(declared, candidates);
             }
         }
-        let mut found = Vec::new();
+        let (mut found, mut counts) = (Vec::new(), HashMap::<Key, usize>::default());
+        self.functions.values().for_each(|(name, _)| *counts.entry(*name).or_default() += 1);
         for (&oid, (name, declared)) in &self.functions {
             let declared: Vec<_> = declared.iter().copied().filter(|it| self.candidates.contains_key(it)).collect();
             if !declared.is_empty() {
                 let id = FunctionId(hash((name, &declared)));
                 self.ambiguous.insert(id, declared);
+                self.namesakes.extend((counts[name] > 1).then_some(id));
                 found.push((oid, id));
             }
         }
@@ -134,16 +138,13 @@ impl Forms {
 
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
         let Some(declarations) = self.ambiguous.get(&id) else { return hash((search_path, role)) };
-        let is_explicit = schemas_in(search_path, role).any(|schema| schema == Key::of(PG_CATALOG));
-        let first = (!is_explicit).then(|| Key::of(PG_CATALOG));
         let mut form = 0;
         for candidates in declarations.iter().filter_map(|declared| self.candidates.get(declared)) {
-            let on_path = first.into_iter().chain(schemas_in(search_path, role));
             let mut found = None;
-            for candidate in on_path.filter_map(|schema| candidates.get(&schema)) {
+            for candidate in on_path(candidates, search_path, role) {
                 if *found.get_or_insert(candidate.form) != candidate.form {
                     // Which of them it gets depends on the schemas that the role may use.
-                    found = Some(hash((search_path, role)));
+                    found = Some(hash((schemas_in(search_path, role).collect::<Vec<_>>(), role)));
                     break;
                 } else if candidate.is_open {
                     break;
@@ -153,6 +154,16 @@ impl Forms {
         }
         // A name outside ASCII has other bytes in a session with another encoding.
         if search_path.is_ascii() && role.is_ascii() { form } else { hash((search_path, role)) }
+    }
+
+    /// Each is a search path and a role, which is taken to be allowed to use the schemas on it.
+    pub fn compiles_otherwise(&self, id: FunctionId, paths: [(&[u8], &[u8]); 2]) -> bool {
+        let declarations = self.ambiguous.get(&id).filter(|_| !self.namesakes.contains(&id));
+        declarations.into_iter().flatten().filter_map(|declared| self.candidates.get(declared)).any(|candidates| {
+            // A path that finds no such type compiles nothing.
+            let [one, other] = paths.map(|(search_path, role)| on_path(candidates, search_path, role).next());
+            one.zip(other).is_some_and(|(one, other)| one.form != other.form)
+        })
     }
 
     fn declarations(&self) -> impl Iterator<Item = Declared> {
@@ -200,6 +211,17 @@ impl Forms {
         }
         hash((form, data_type))
     }
+}
+
+/// The types of one name, in the order in which a search path finds them.
+fn on_path<'a>(
+    candidates: &'a HashMap<Key, Candidate>,
+    search_path: &'a [u8],
+    role: &'a [u8],
+) -> impl Iterator<Item = &'a Candidate> {
+    let is_explicit = schemas_in(search_path, role).any(|schema| schema == Key::of(PG_CATALOG));
+    let first = (!is_explicit).then(|| Key::of(PG_CATALOG));
+    first.into_iter().chain(schemas_in(search_path, role)).filter_map(|schema| candidates.get(&schema))
 }
 
 /// The keys of the schemas in a value of `search_path`, which Postgres splits in `SplitIdentifierString`.

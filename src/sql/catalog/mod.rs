@@ -122,6 +122,11 @@ impl Catalog {
         self.snapshot.forms().compiled_form(id, search_path, role)
     }
 
+    /// Whether one and the same function gets other types under the second path and role than under the first.
+    pub fn compiles_otherwise(&self, id: FunctionId, paths: [(&[u8], &[u8]); 2]) -> bool {
+        self.snapshot.forms().compiles_otherwise(id, paths)
+    }
+
     /// Rises when DDL changes a type that PL/pgSQL has copied with `%TYPE`, or whether a declared name stands for
     /// different types. A backend that ran PL/pgSQL under a lower value may hold types that a new session would not get.
     pub fn compiled_epoch(&self) -> u64 {

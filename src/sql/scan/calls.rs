@@ -37,6 +37,8 @@ pub(super) struct Calls {
     /// Where the last statement with a call of `set_config` starts, and if it is nothing but such calls, whether all are
     /// constant.
     setter: Option<(usize, Option<bool>)>,
+    /// That statement computes an argument, and no other follows it.
+    is_last_setter: bool,
 }
 
 impl Calls {
@@ -126,11 +128,13 @@ impl Calls {
             let is_sure = site.context.is_outermost && site.entry.is_some_and(|entry| !entry.is_user_function);
             let list = is_sure.then(|| setting::set_config_list(found, site.context, site.statement.clone()));
             self.setter = Some((start, list.flatten()));
+            let mut later = site.statement.clone().skip_while(|token| !token.is_punct(b';'));
+            self.is_last_setter = list.flatten() == Some(false) && later.all(|token| token.is_punct(b';'));
         }
-        let caller = match self.setter {
-            _ if !site.context.is_clients() => Caller::Code,
-            Some((_, Some(_))) => Caller::ClientAlone,
-            _ => Caller::Client,
+        let caller = match site.context.is_clients() {
+            true if self.is_last_setter => Caller::ClientAlone,
+            true => Caller::Client,
+            false => Caller::Code,
         };
         setting::set_config_call(found, site.context, site.arguments(), site.is_own, caller);
         if !had_reset && found.traits().contains(Traits::RESETS_INSIDE) {

@@ -79,7 +79,7 @@ pub(in crate::sql) enum Caller {
     Code,
     /// The client's own text.
     Client,
-    /// The same, in a statement that does nothing but call it.
+    /// The same, in its last statement, which does nothing but call it.
     ClientAlone,
 }
 

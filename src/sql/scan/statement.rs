@@ -197,8 +197,6 @@ impl<'t> Reader<'_, '_> {
                 None => {}
             }
             self.found.raise(if commits { Effects::COMMITS } else { Effects::empty() });
-        } else if matches!(word, b"commit" | b"rollback") {
-            self.found.note(Traits::ENDS_INSIDE);
         }
         self.opening.verb = Some(if is_chained { Verb::OtherTransaction } else { verb });
     }

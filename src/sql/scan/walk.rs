@@ -418,6 +418,9 @@ impl<'t> Walk<'_, '_, 't> {
             return;
         }
         self.past.has_branched |= token.is("exit");
+        if token.is("commit") || token.is("rollback") {
+            self.found.note(Traits::ENDS_INSIDE);
+        }
         if token.is("exception") && next.is("when") && self.context.is_outermost {
             self.found.unsettle();
         }
