@@ -139,7 +139,11 @@ impl Leases {
                     renew(&shared, cleared.map(|((id, _), _)| id), at);
                 }
                 Evidence::Unable { at } => {
-                    let running = asked.into_iter().filter(|&(_, stake)| stake != Stake::Heartbeat);
+                    // The server's timer runs for one that it has reported idle, whether or not it can be asked again.
+                    let seen_idle = seen_idle.lock();
+                    let running = asked
+                        .into_iter()
+                        .filter(|(id, stake)| *stake != Stake::Heartbeat && !seen_idle.contains_key(id));
                     renew(&shared, running.map(|(id, _)| id), at);
                 }
                 Evidence::Silence => {}
