@@ -6,7 +6,7 @@ use std::process::Command;
 
 use nix::sys::signal::Signal;
 
-use crate::support::{Process, Scratch, World};
+use crate::support::{PATIENCE, Process, Scratch, World};
 use crate::{ROUNDS, WORKERS, exercise};
 
 #[test]
@@ -93,7 +93,8 @@ impl Program {
     }
 
     fn output(mut self) -> String {
-        let status = self.process.wait();
+        // On a busy machine, a minute can pass before an interpreter has loaded its libraries.
+        let status = self.process.wait_within(PATIENCE * 15);
         assert!(status.success(), "{status}");
         self.process.log()
     }

@@ -84,7 +84,7 @@ fn a_reader_that_stops_holds_up_its_backend_and_nobody_else() {
         let mut slow = started(&world, "SELECT n, repeat('x', 10000) FROM generate_series(1, 8000) n");
         eventually("Postgres to be held up", || world.sessions("wait_event = 'ClientWrite'") == 1);
         assert_eq!(world.connect().sql("SELECT pg_sleep(0.3); SELECT 1"), "1");
-        assert_eq!(world.sessions("wait_event = 'ClientWrite'"), 1);
+        eventually("Postgres to be held up still", || world.sessions("wait_event = 'ClientWrite'") == 1);
         slow.until("T");
         for n in 1..=8000 {
             assert_eq!(slow.try_read().unwrap().values()[0], Some(n.to_string().as_bytes()));

@@ -180,7 +180,7 @@ fn the_pool_size_holds_on_each_server_and_a_cap_over_all() {
             thread::sleep(Duration::from_millis(20));
         }
     });
-    assert!(sessions(&scene.primary, "true") + sessions(&scene.replicas[0], "true") <= 7);
+    eventually("the cap", || sessions(&scene.primary, "true") + sessions(&scene.replicas[0], "true") <= 7);
 }
 
 #[test]

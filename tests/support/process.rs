@@ -59,7 +59,12 @@ impl Process {
     /// Waits for it to end by itself.
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
-        assert!(holds_within(PATIENCE * 3, || self.status().is_some()), "{} did not exit", self.name);
+        self.wait_within(PATIENCE * 3)
+    }
+
+    #[track_caller]
+    pub fn wait_within(&mut self, limit: Duration) -> ExitStatus {
+        assert!(holds_within(limit, || self.status().is_some()), "{} did not exit", self.name);
         self.status().unwrap()
     }
 
