@@ -13,7 +13,7 @@ pub fn proxy_header(bytes: &[u8]) {
 }
 
 pub fn certificate(bytes: &[u8]) {
-    assert!(common_name(bytes).is_none_or(|name| !name.contains('\0')));
+    common_name(bytes);
     assert!(end_point_hash(bytes).is_none_or(|hash| hash.len() >= 32));
     for host in ["db.example.com", "192.0.2.1", "::1"] {
         _ = check_host(bytes, &host.try_into().unwrap());

@@ -193,8 +193,9 @@ fn host_names_match_as_in_libpq() {
         let cluster = office.serve_as(name, &format!("subjectAltName = {alternatives}"), &["root"], "");
         let verdicts = ["localhost", "127.0.0.1"].map(|host| office.verdicts(&["root"], &cluster, host, "verify-full"));
         assert_eq!(verdicts.map(|(pgpin, _)| pgpin), expected, "{name} with {alternatives}");
-        // Before version 15, libpq ignores addresses among the alternative names.
-        let of_libpq = [expected[0], expected[1] && (cluster.version() >= 150_000 || !alternatives.starts_with("IP:"))];
+        // Before version 15, libpq takes an address for a host name like any other.
+        let knows_address = cluster.version() >= 150_000 || alternatives.contains("DNS:127.0.0.1");
+        let of_libpq = [expected[0], expected[1] && knows_address];
         assert_eq!(verdicts.map(|(_, libpq)| libpq), of_libpq, "libpq, for {name} with {alternatives}");
     }
 }
