@@ -1,6 +1,7 @@
 //! PEM files, and the facts that logins need from a certificate.
 
 use std::net::IpAddr;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, io};
@@ -20,6 +21,17 @@ use x509_cert::ext::pkix::name::GeneralName;
 use x509_cert::spki::AlgorithmIdentifierOwned;
 
 use crate::config::Secret;
+
+/// What tells one version of a file from another, even if its time of modification was kept.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Stamp(Option<(u64, u64, i64, i64)>);
+
+impl Stamp {
+    /// Links are followed, since Kubernetes replaces a secret by turning one.
+    pub fn of(path: &Path) -> Self {
+        Self(path.metadata().ok().map(|it| (it.ino(), it.size(), it.ctime(), it.ctime_nsec())))
+    }
+}
 
 /// At least one. The error names the file.
 pub fn load_certificates(path: &Path) -> io::Result<Vec<CertificateDer<'static>>> {

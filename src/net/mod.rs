@@ -13,7 +13,9 @@ mod tls;
 mod trust;
 
 pub use address::{Address, resolve};
-pub use certificate::{KeyMismatch, check_host, common_name, decode, end_point_hash, load_certificates, load_identity};
+pub use certificate::{
+    KeyMismatch, Stamp, check_host, common_name, decode, end_point_hash, load_certificates, load_identity,
+};
 pub use crypto::crypto;
 pub use descriptors::{receive_sockets, send_sockets};
 pub use frame::read_frame;

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::io;
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 use rustls::client::Resumption;
@@ -12,15 +11,22 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 
 use crate::config::{Revocations, RootCert, ServerTls, SslMode};
-use crate::net::{self, Side, Signatures, Trust};
+use crate::net::{self, Side, Signatures, Stamp, Trust};
 
 pub(super) const ALPN: &[u8] = b"postgresql";
 
 /// One config for each set of settings. It is built again when one of its files changes.
 #[derive(Default)]
-pub(super) struct TlsConfigs(Mutex<HashMap<ServerTls, (Modified, Arc<ClientConfig>)>>);
+pub(super) struct TlsConfigs(Mutex<HashMap<ServerTls, Built>>);
 
-type Modified = [Option<SystemTime>; 5];
+struct Built {
+    config: Arc<ClientConfig>,
+    from: Stamps,
+    /// The files that last failed to load. They are tried again for each connection, and logged once.
+    failed: Option<Stamps>,
+}
+
+type Stamps = [Option<Stamp>; 5];
 
 impl TlsConfigs {
     pub fn get(&self, settings: &ServerTls) -> io::Result<Arc<ClientConfig>> {
@@ -30,18 +36,25 @@ impl TlsConfigs {
         });
         let Revocations { file: list, dir: lists } = &settings.revocations;
         let files = [root, settings.cert_file.as_ref(), settings.key_file.as_ref(), list.as_ref(), lists.as_ref()];
-        let modified = files.map(|path| path?.metadata().ok()?.modified().ok());
+        let stamps = files.map(|path| path.map(|path| Stamp::of(path)));
         let mut configs = self.0.lock();
-        let config = match configs.get(settings) {
-            Some((known, config)) if *known == modified => return Ok(config.clone()),
-            Some((_, old)) => build(settings).unwrap_or_else(|error| {
-                tracing::warn!(%error, "keeping the old certificates for connections to the server");
-                old.clone()
-            }),
-            None => build(settings)?,
-        };
-        configs.insert(settings.clone(), (modified, config.clone()));
-        Ok(config)
+        let known = configs.get_mut(settings);
+        if let Some(known) = known.as_ref().filter(|known| known.from == stamps) {
+            return Ok(known.config.clone());
+        }
+        match (build(settings), known) {
+            (Ok(config), _) => {
+                configs.insert(settings.clone(), Built { config: config.clone(), from: stamps, failed: None });
+                Ok(config)
+            }
+            (Err(error), Some(old)) => {
+                if old.failed.replace(stamps) != Some(stamps) {
+                    tracing::warn!(%error, "keeping the old certificates for connections to the server");
+                }
+                Ok(old.config.clone())
+            }
+            (Err(error), None) => Err(error),
+        }
     }
 }
 

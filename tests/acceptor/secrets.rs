@@ -100,6 +100,62 @@ fn a_certificate_takes_effect_by_itself() {
 }
 
 #[test]
+fn a_bad_key_does_not_keep_a_withdrawn_authority_trusted() {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let (served, own) = (authority.server(), authority.issue("app", &[]));
+    let tls = format!(
+        "tls = {{ cert = {:?}, key = {:?}, ca = 'ca', mode = 'verify-ca' }}",
+        served.cert_path, served.key_path
+    );
+    let db = Cluster::shared().database();
+    let pgpin =
+        launch(&db, &format!("{APP}\n{tls}")).file("ca", &fs::read_to_string(&authority.cert_path).unwrap()).start();
+    let gets_in = |certificate| pgpin.login("db").tls(authority.client_config(Some(certificate))).try_connect().is_ok();
+    assert!(gets_in(&own));
+    fs::write(&served.key_path, "").unwrap();
+    fs::copy(&other.cert_path, pgpin.dir.join("ca")).unwrap();
+    let next = other.issue("app", &[]);
+    eventually("the new authority", || gets_in(&next));
+    assert!(!gets_in(&own));
+}
+
+#[test]
+fn a_servers_new_authority_is_read_whatever_its_time_of_modification() {
+    let (authority, other) = (Authority::new(), Authority::new());
+    let cluster = Cluster::builder().tls(&authority, &authority.server()).start();
+    let db = cluster.database();
+    let url = format!("postgres://127.0.0.1:{}/{}?sslmode=verify-ca&sslrootcert=root", db.port, db.name);
+    let pgpin = launch(&db, &format!("admins = ['app']\n{APP}\ndatabases.db.url = '{url}'"));
+    let pgpin = pgpin.file("root", &fs::read_to_string(&authority.cert_path).unwrap()).start();
+    let (mut client, root) = (pgpin.connect("db"), pgpin.dir.join("root"));
+    let modified = root.metadata().unwrap().modified().unwrap();
+    let install = |text: &str| {
+        let next = pgpin.write("next", text);
+        fs::File::open(&next).unwrap().set_modified(modified).unwrap();
+        fs::rename(next, &root).unwrap();
+    };
+    install("not a certificate");
+    assert_eq!(user_on_a_new_backend(&pgpin, &mut client), "app");
+    install(&fs::read_to_string(&other.cert_path).unwrap());
+    eventually("a refusal of the server", || {
+        pgpin.console().sql("RECONNECT");
+        client.query("SELECT 1").error().is_some_and(|error| error.message().contains("TLS"))
+    });
+}
+
+#[test]
+fn a_file_that_could_not_be_used_is_read_again_after_a_refusal() {
+    let (role, authority) = (Role::new("first"), Authority::new());
+    let toml = format!("listen = '{{port}}'\n{APP}\ndatabases.db.url_file = 'url'");
+    let pgpin = Pgpin::launch().file("pgpin.toml", &toml).file("url", &role.url(":first")).arg("pgpin.toml").start();
+    role.rotate("second");
+    pgpin.write("url", &format!("{}?sslrootcert=root", role.url(":second")));
+    pgpin.wait_for_log("the old one stays");
+    fs::copy(&authority.cert_path, pgpin.dir.join("root")).unwrap();
+    eventually("a login", || pgpin.login("db").try_connect().is_ok());
+}
+
+#[test]
 fn a_commands_output_is_kept_until_postgres_refuses_it() {
     let token = |number: u8| format!("hunter2-{number}-{}", "x".repeat(900));
     let role = Role::new(&token(1));

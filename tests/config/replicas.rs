@@ -28,6 +28,17 @@ fn what_a_replica_leaves_out_comes_from_the_url() {
 }
 
 #[test]
+fn a_replica_guards_the_password_as_the_url_does_whatever_its_sslmode() {
+    let url = "postgres://db?sslmode=verify-full&channel_binding=require&require_auth=scram-sha-256";
+    let lines = "replicas = ['host=a sslmode=require', 'host=b channel_binding=prefer require_auth=md5']";
+    let primary = with(url, "").unwrap().route("app", "app").unwrap().pool.url;
+    let is_alike = |it: &PoolConfig| {
+        [it.url.channel_binding == primary.channel_binding, it.url.require_auth == primary.require_auth]
+    };
+    assert_eq!(replicas(url, lines).iter().map(is_alike).collect::<Vec<_>>(), [[true; 2], [false; 2]]);
+}
+
+#[test]
 fn replicas_can_be_one_string_as_in_a_variable() {
     let replicas = replicas("postgres://db", "replicas = 'postgres://a, postgres://:5433'");
     let shown: Vec<_> = replicas.iter().map(|replica| replica.url.to_string()).collect();

@@ -15,6 +15,7 @@ use crate::server::acceptor::{AcceptLoop, Acceptor, Listeners, Lobby, LobbyAddre
 
 /// How long a stop waits for a takeover that is under way.
 const CLAIM_WAIT: Duration = Duration::from_secs(2);
+const CLAIM_POLL: Duration = Duration::from_millis(20);
 
 pub struct Ports {
     accept_loops: Vec<AcceptLoop>,
@@ -62,8 +63,17 @@ impl Ports {
 
     /// A process that has the sockets already. To close them now would remove the files that it listens on.
     pub async fn claimant(&mut self) -> Option<(Successor, LobbyAddress)> {
-        let is_claimed = self.rendezvous.upgrade().is_none_or(|rendezvous| rendezvous.is_claimed());
-        if is_claimed { timeout(CLAIM_WAIT, self.successor()).await.ok()? } else { None }
+        timeout(CLAIM_WAIT, self.outcome_of_claim()).await.ok()?
+    }
+
+    /// Waits until the process that has the sockets is ready, or has failed. Cancel-safe.
+    pub async fn outcome_of_claim(&mut self) -> Option<(Successor, LobbyAddress)> {
+        while self.rendezvous.upgrade().is_none_or(|rendezvous| rendezvous.is_claimed()) {
+            if let Ok(successor) = timeout(CLAIM_POLL, self.successor()).await {
+                return successor;
+            }
+        }
+        None
     }
 
     /// Leaves every socket to the successor.

@@ -293,15 +293,16 @@ impl Server {
         }
     }
 
-    async fn refresh(&self, Refresh { outputs, done: _done }: Refresh) {
+    async fn refresh(&self, Refresh { outputs, done }: Refresh) {
         let shared = self.shared.clone();
         let read = move || with_changes(&shared.config(), outputs, |config| check_server_tls(&shared, config));
         let Ok((config, mut errors)) = tokio::task::spawn_blocking(read).await else { return };
-        let tls = Tls::load(&config.tls).unwrap_or_else(|error| {
+        let tls = Tls::load_over(&config.tls, self.acceptor.current_tls(), &mut errors).unwrap_or_else(|error| {
             errors.push(error);
             self.acceptor.current_tls()
         });
         self.acceptor.reload(Arc::new(config), tls);
+        let _ = done.send(errors.is_empty());
         if errors.is_empty() {
             info!("took up a changed password, user list or certificate");
         }
@@ -321,8 +322,9 @@ impl Server {
             Some(program) => {
                 info!("the program has changed: starting it to take over");
                 let started = program.start_successor().await;
-                self.has_heir |= started.is_ok();
-                started.inspect_err(|error| error!("the new program did not start, so this one carries on: {error}"))
+                self.await_heir(started)
+                    .await
+                    .inspect_err(|error| error!("the new program did not start, so this one carries on: {error}"))
             }
             None => self.reload_config().await,
         };
@@ -330,6 +332,16 @@ impl Server {
             notify(&[NotifyState::Ready]);
         }
         result.map_err(|error| error.to_string())
+    }
+
+    /// A successor goes into the background once it has the sockets, and may still fail after that.
+    async fn await_heir(&mut self, started: io::Result<()>) -> io::Result<()> {
+        started?;
+        let heir =
+            self.ports.outcome_of_claim().await.ok_or_else(|| io::Error::other("it ended before it was ready"))?;
+        self.has_heir = true;
+        self.hand_over_to(heir).await;
+        Ok(())
     }
 
     async fn reload_config(&self) -> io::Result<()> {

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,6 +13,7 @@ use tracing::{error, warn};
 
 use crate::cli::password_command::{self, Messages};
 use crate::config::{CommandOutputs, Config, PasswordCommand, Secret};
+use crate::net::Stamp;
 use crate::server::Shared;
 
 /// A changed file is read once it has stayed the same for this long, so that it is not read half-written.
@@ -21,13 +21,15 @@ const POLL: Duration = Duration::from_secs(1);
 /// A third of the life of an RDS token, which is the shortest among the cloud providers'.
 const RERUN: Duration = Duration::from_secs(300);
 const RERUN_AFTER_FAILURE: Duration = Duration::from_secs(10);
-/// However often Postgres refuses its output, a command rests this long between runs.
+/// Files that failed to load are read again this often, as the cause may lie elsewhere than in them.
+const REREAD_AFTER_FAILURE: Duration = Duration::from_secs(60);
+/// However often Postgres refuses a password, its source rests this long between two tries.
 const REST: Duration = Duration::from_secs(1);
 
-/// Asks the server for [`Config::refresh`] with these new outputs. The sender is dropped once that is done.
+/// Asks the server for [`Config::refresh`] with these new outputs. The reply says whether every change could be used.
 pub struct Refresh {
     pub outputs: CommandOutputs,
-    pub done: oneshot::Sender<()>,
+    pub done: oneshot::Sender<bool>,
 }
 
 /// Postgres has refused a password. The reply comes once its source has been read again and is in effect.
@@ -45,6 +47,8 @@ pub struct SecretWatcher {
     /// The files as they were when they were last read, and as they were at the last poll.
     read: Stamps,
     polled: Stamps,
+    /// When the last refresh was, if it left something out.
+    failed_at: Option<Instant>,
     commands: BTreeMap<PasswordCommand, Schedule>,
     running: JoinSet<(PasswordCommand, Result<Secret, String>)>,
 }
@@ -60,7 +64,8 @@ struct Schedule {
 impl SecretWatcher {
     /// `read` was taken when the configuration in effect was read.
     pub fn new(shared: Arc<Shared>, read: Stamps, refreshes: mpsc::Sender<Refresh>) -> Self {
-        Self { shared, refreshes, polled: read.clone(), read, commands: BTreeMap::new(), running: JoinSet::new() }
+        let (failed_at, commands, running) = Default::default();
+        Self { shared, refreshes, polled: read.clone(), read, failed_at, commands, running }
     }
 
     pub async fn run(mut self, mut refusals: mpsc::UnboundedReceiver<Refusal>) {
@@ -85,7 +90,7 @@ impl SecretWatcher {
         }
         let now = Stamps::take_aside(config).await;
         if std::mem::replace(&mut self.polled, now) == self.polled {
-            self.refresh_if_changed().await;
+            self.refresh_if_changed(REREAD_AFTER_FAILURE).await;
         }
     }
 
@@ -94,7 +99,7 @@ impl SecretWatcher {
         let Some((command, output)) = config.commands.iter().find(|(_, output)| Some(*output) == password.as_ref())
         else {
             self.polled = Stamps::take_aside(config).await;
-            self.refresh_if_changed().await;
+            self.refresh_if_changed(REST).await;
             return drop(reply.send(Ok(())));
         };
         match self.schedule(command, output) {
@@ -138,17 +143,17 @@ impl SecretWatcher {
         }
     }
 
-    async fn refresh_if_changed(&mut self) {
-        if self.polled != self.read {
+    async fn refresh_if_changed(&mut self, pause_after_failure: Duration) {
+        if self.polled != self.read || self.failed_at.is_some_and(|at| at.elapsed() >= pause_after_failure) {
             self.read = self.polled.clone();
             self.refresh(CommandOutputs::new()).await;
         }
     }
 
-    async fn refresh(&self, outputs: CommandOutputs) {
+    async fn refresh(&mut self, outputs: CommandOutputs) {
         let (done, is_done) = oneshot::channel();
         let _ = self.refreshes.send(Refresh { outputs, done }).await;
-        let _ = is_done.await;
+        self.failed_at = (is_done.await != Ok(true)).then(Instant::now);
     }
 }
 
@@ -198,18 +203,16 @@ pub fn with_changes(
     (config, errors)
 }
 
-/// What tells one version of each watched file from another. Links are followed, since Kubernetes replaces a secret by
-/// turning one.
+/// The version of each watched file.
 #[derive(Clone, Default, PartialEq)]
-pub struct Stamps(BTreeMap<PathBuf, Option<(u64, u64, i64, i64)>>);
+pub struct Stamps(BTreeMap<PathBuf, Stamp>);
 
 impl Stamps {
     /// The certificates towards Postgres are not among the files, as each new backend looks at those.
     pub fn take(config: &Config) -> Self {
         let tls = &config.tls;
         let certificates = [&tls.cert_file, &tls.key_file, &tls.ca_file, &tls.revocations.file].into_iter().flatten();
-        let stamp = |path: &PathBuf| path.metadata().ok().map(|it| (it.ino(), it.size(), it.ctime(), it.ctime_nsec()));
-        Self(config.secret_files.keys().chain(certificates).map(|path| (path.clone(), stamp(path))).collect())
+        Self(config.secret_files.keys().chain(certificates).map(|path| (path.clone(), Stamp::of(path))).collect())
     }
 
     /// The files may be on a network.

@@ -26,6 +26,9 @@ pub fn add(database: &mut Database, Parsed { url, own, .. }: Parsed) -> Result<(
             user: primary.user.clone(),
             dbname: primary.dbname.clone(),
             require_peer: url.require_peer.clone().or(primary.require_peer.clone()),
+            // It is given the same password, so that is guarded alike, whatever its sslmode.
+            require_auth: if is_own("require_auth") { &url } else { primary }.require_auth.clone(),
+            channel_binding: if is_own("channel_binding") { &url } else { primary }.channel_binding,
             // What kind of server it is gets checked before each read.
             target_session_attrs: TargetSessionAttrs::Any,
             load_balance: LoadBalance::Disable,

@@ -91,7 +91,9 @@ impl PendingClient {
                 Ok(Err(error)) => format!("the TLS handshake failed: {error}"),
                 Err(error) => error.to_string(),
             };
-            tracing::info!(client = %self.address, "closing because: {reason}");
+            if throttle::admits("closing because", None, format_args!("TLS from {}", host(&self.address))) {
+                tracing::info!(client = %self.address, "closing because: {reason}");
+            }
             return None;
         }
     }
@@ -210,8 +212,7 @@ impl PendingClient {
             Failure::Gone(error) => return tracing::debug!(%client, user, database, "closing because: {error}"),
             Failure::Refused(error, cause) => (error, cause),
         };
-        let host = client.ip().map_or_else(|| "unix".into(), |ip| ip.to_string());
-        if throttle::admits("closing because", None, format_args!("{} from {host}", error.code())) {
+        if throttle::admits("closing because", None, format_args!("{} from {}", error.code(), host(&self.address))) {
             tracing::warn!(%client, user, database, code = %error.code(), cause, "closing because: {error}");
         }
         error.put(&mut self.output, Severity::Fatal);
@@ -219,6 +220,10 @@ impl PendingClient {
             let _ = self.stream.shutdown().now_or_never();
         }
     }
+}
+
+fn host(address: &Address) -> String {
+    address.ip().map_or_else(|| "unix".into(), |ip| ip.to_string())
 }
 
 fn junk(what: &'static str) -> Failure {
