@@ -258,7 +258,7 @@ impl Shared {
         self.handing_over.store(is_handing_over, SeqCst);
     }
 
-    pub fn is_handing_over(&self) -> bool {
+    pub(super) fn is_handing_over(&self) -> bool {
         self.handing_over.load(SeqCst)
     }
 

@@ -5,7 +5,7 @@ use crate::wire::{Params, PgError};
 
 /// One run of one Postgres server, known by when its postmaster started. Several may stand behind one address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct ServerId(pub(super) i64);
+pub struct ServerId(pub i64);
 
 /// The columns that [`Facts::read`] takes, for the roles that pass `$roles`.
 macro_rules! select_facts {

@@ -30,7 +30,7 @@ use super::verify::{settle_replaced_password, try_inherited};
 use super::{Common, interrupt, keeper};
 use crate::auth::keys::Credential;
 use crate::config::{PoolConfig, Url};
-use crate::net::Stream;
+use crate::net::{Address, Stream};
 use crate::wire::{Params, PgError};
 
 /// A lease that cannot wait a second for the watchdog to hear of it.
@@ -220,6 +220,16 @@ impl Upstream {
     /// Whether backends are spread over the URL's hosts.
     pub fn balances_hosts(&self) -> bool {
         self.role.target().is_balanced()
+    }
+
+    /// Where [`dial_on`](Self::dial_on) looks for a server first.
+    pub fn address_of(&self, server: ServerId) -> Option<Address> {
+        self.common.hosts.address_of(server, &self.role.target().url.hosts)
+    }
+
+    /// An older process has seen a server at this address.
+    pub fn inherit_address(&self, server: ServerId, address: Address) {
+        self.common.hosts.inherit(server, address);
     }
 
     /// False if the control connection is open on another server.

@@ -1,5 +1,6 @@
 //! What pgpin last heard from each address that it has tried.
 
+use std::collections::HashMap;
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
@@ -41,19 +42,23 @@ impl Host {
     }
 }
 
-pub(super) struct Hosts(Mutex<LruCache<(Endpoint, Option<Address>), Host>>);
+pub(super) struct Hosts {
+    tried: Mutex<LruCache<(Endpoint, Option<Address>), Host>>,
+    /// Where older processes have seen the servers that their clients keep to.
+    inherited: Mutex<HashMap<ServerId, Address>>,
+}
 
 impl Default for Hosts {
     fn default() -> Self {
         let mut hosts = LruCache::unbounded();
         hosts.resize(CAPACITY);
-        Self(Mutex::new(hosts))
+        Self { tried: Mutex::new(hosts), inherited: Mutex::default() }
     }
 }
 
 impl Hosts {
     pub fn note(&self, endpoint: &Endpoint, address: &Address, outcome: Result<&Facts, &PgError>) {
-        let (mut hosts, at) = (self.0.lock(), Instant::now());
+        let (mut hosts, at) = (self.tried.lock(), Instant::now());
         hosts.pop(&(endpoint.clone(), None));
         let new = || Host { address: Some(address.clone()), ..Host::untried(endpoint.clone()) };
         let host = hosts.get_or_insert_mut((endpoint.clone(), Some(address.clone())), new);
@@ -68,7 +73,7 @@ impl Hosts {
 
     pub fn note_unresolved(&self, endpoint: &Endpoint, error: &PgError) {
         let host = Host { last_error: Some((Instant::now(), error.clone())), ..Host::untried(endpoint.clone()) };
-        self.0.lock().put((endpoint.clone(), None), host);
+        self.tried.lock().put((endpoint.clone(), None), host);
     }
 
     /// Where a server was last seen, among these hosts.
@@ -76,10 +81,15 @@ impl Hosts {
         let is_it = |host: &&Host| {
             host.last_answer.is_some_and(|answer| answer.server == server) && among.contains(&host.endpoint)
         };
-        self.0.lock().iter().map(|(_, host)| host).find(is_it).and_then(|host| host.address.clone())
+        let seen = self.tried.lock().iter().map(|(_, host)| host).find(is_it).and_then(|host| host.address.clone());
+        seen.or_else(|| self.inherited.lock().get(&server).cloned())
+    }
+
+    pub fn inherit(&self, server: ServerId, address: Address) {
+        self.inherited.lock().insert(server, address);
     }
 
     pub fn list(&self) -> Vec<Host> {
-        self.0.lock().iter().map(|(_, host)| host.clone()).collect()
+        self.tried.lock().iter().map(|(_, host)| host.clone()).collect()
     }
 }

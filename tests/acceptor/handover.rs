@@ -105,6 +105,23 @@ fn a_session_gives_the_answers_of_a_direct_connection_after_its_move() {
 }
 
 #[test]
+fn with_balanced_hosts_a_client_keeps_its_server() {
+    let primary = Cluster::start();
+    let db = primary.database();
+    let standby = primary.standby();
+    let hosts = format!("127.0.0.1:{},127.0.0.1:{}", primary.port, standby.port);
+    let lines = format!("{APP}\ndatabases.db.url = 'postgres://{hosts}/{}?load_balance_hosts=round-robin'", db.name);
+    let mut pgpin = launch(&db, &lines).start();
+    let mut clients = [(); 4].map(|()| pgpin.connect("db"));
+    let homes = clients.each_mut().map(|client| client.sql("BEGIN; SELECT inet_server_port()"));
+    assert!(homes.iter().any(|home| *home != homes[0]), "all backends are on one server");
+    clients.iter_mut().for_each(|client| drop(client.sql("COMMIT")));
+    upgrade(&mut pgpin, &db, &lines);
+    upgrade(&mut pgpin, &db, &lines);
+    assert_eq!(clients.each_mut().map(|client| client.sql("SELECT inet_server_port()")), homes);
+}
+
+#[test]
 fn the_new_configs_timeouts_reach_the_clients_that_move() {
     let (mut pgpin, db) = serve(&format!("{APP}\ntimeouts.statement = '70s'"));
     let mut client = pgpin.connect("db");
@@ -179,6 +196,30 @@ fn a_pause_and_a_disabled_database_outlive_upgrades() {
     console.sql("RESUME db; ENABLE db");
     client.reply().ok();
     assert_eq!(pgpin.connect("db").sql("SELECT count(*) FROM t"), "1");
+}
+
+#[test]
+fn a_pause_that_an_upgrade_interrupts_says_so_and_ends_with_the_new_process() {
+    let lines = format!("{APP}\nadmins = ['app']");
+    let (old, db) = serve(&lines);
+    let (mut holder, mut console) = (old.connect("db"), old.console());
+    let mut kept = old.connect("db");
+    holder.sql("SELECT pg_advisory_lock(1)");
+    console.send(&[query("PAUSE db")]);
+    console.until("N");
+    let renamed = config(&db, &lines).replace("databases.db", "databases.other");
+    let mut new =
+        Pgpin::launch().file("pgpin.toml", &renamed).arg("pgpin.toml").port(old.port).arg("--takeover").spawn();
+    assert!(console.reply().error().unwrap().message().contains("was replaced"));
+
+    old.wait_for_log("no such database");
+    new.console().sql("RESUME db");
+    assert_eq!(kept.sql("SELECT 1"), "1");
+    let mut console = new.console();
+    console.send(&[query("PAUSE")]);
+    console.until("N");
+    new.process.end();
+    assert_eq!(kept.sql("SELECT 2"), "2");
 }
 
 #[test]
@@ -562,6 +603,10 @@ fn a_reload_starts_a_changed_program_in_the_same_unit() {
     install("exit 1");
     first.signal(Signal::SIGHUP);
     eventually("a failed upgrade", || first.log().contains("did not start"));
+    // This one fails only once it is in the background.
+    install("set -- \"$@\" --set users.late.password_command=false");
+    first.signal(Signal::SIGHUP);
+    eventually("another", || first.log().contains("carries on: it ended before it was ready"));
 
     let mut main = Pid::from_raw(first.pid());
     for round in 1..=2 {

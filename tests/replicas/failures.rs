@@ -47,7 +47,6 @@ fn a_pause_lets_a_read_on_a_replica_finish() {
     let mut locker = scene.block_on_replica(&mut client);
     let mut console = scene.world.pgpin().console();
     console.send(&[query("PAUSE")]);
-    scene.world.pgpin().wait_for_log("the database is paused");
     assert!(console.until("NZ").notices()[0].message().contains("waiting for 1 client"));
     locker.sql("COMMIT");
     scene.world.observe("CREATE TABLE flushed_too ()");
@@ -88,6 +87,21 @@ fn a_read_does_not_wait_for_a_lock_whose_release_is_not_replayed() {
     let mut locker = scene.block_on_replica(&mut client);
     scene.pause_replay();
     locker.sql("COMMIT");
+    assert_eq!(client.reply().value(), "primary");
+}
+
+#[test]
+fn a_pause_does_not_wait_for_such_a_read_either() {
+    let scene = Scene::new();
+    let mut client = scene.reader();
+    let mut locker = scene.block_on_replica(&mut client);
+    let mut console = scene.world.pgpin().console();
+    console.send(&[query("PAUSE")]);
+    console.until("N");
+    scene.pause_replay();
+    locker.sql("COMMIT");
+    console.reply().ok();
+    console.sql("RESUME");
     assert_eq!(client.reply().value(), "primary");
 }
 

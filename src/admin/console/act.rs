@@ -20,8 +20,7 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
     let target = target(action);
     info!(user = ?member.peer.user, address = %member.peer.address, target, "{} command issued", tag(action));
     // A script that kept its connection must not believe that it has paused the service.
-    if shared.is_handing_over() && !matches!(action, Action::KillClient(_) | Action::ResetQueries | Action::Shutdown(_))
-    {
+    if shared.is_replaced() && !matches!(action, Action::KillClient(_) | Action::ResetQueries | Action::Shutdown(_)) {
         return Err(refusal("this process has been replaced").hint("Connect again, to reach the new one."));
     }
     let goal = match action {
@@ -73,7 +72,9 @@ pub async fn act(admin: &Admin, member: &Member, action: &Action) -> Result<Opti
         }
         Action::KillClient(id) => kill_client(admin, ClientId(*id)).await?,
         Action::Disable(database) | Action::Enable(database) => {
-            check_database(shared, Some(database))?;
+            if !shared.is_disabled(database) {
+                check_database(shared, Some(database))?;
+            }
             shared.set_disabled(database, matches!(action, Action::Disable(_)));
             None
         }
@@ -136,7 +137,10 @@ fn pause(shared: &Shared, database: Option<&str>) -> Result<(), PgError> {
 }
 
 fn resume(shared: &Shared, database: Option<&str>) -> Result<(), PgError> {
-    check_database(shared, database)?;
+    // A pause may have been inherited from a process that knew the name.
+    if !shared.is_paused(database) {
+        check_database(shared, database)?;
+    }
     match (database, shared.is_paused(database)) {
         (None, _) if shared.is_draining() => return Err(shutting_down()),
         (None, false) => {

@@ -91,6 +91,9 @@ impl Wait {
         let scope =
             if matches!(self.goal, Goal::Gone(_) | Goal::Killed(..)) { Scope::Everything } else { Scope::Active };
         let snapshot = shared.snapshot(scope).await;
+        if shared.is_replaced() && matches!(self.goal, Goal::Paused(_) | Goal::Killed(..)) {
+            return Err(replaced());
+        }
         if matches!(&self.goal, Goal::Paused(database) if !shared.is_paused(database.as_deref())) {
             return Err(refusal("the pause was lifted before every backend had closed"));
         }
@@ -131,9 +134,17 @@ impl Wait {
     pub fn abandon(&self, shared: &Shared) -> PgError {
         let error = PgError::new(SqlState::QUERY_CANCELED, "canceling statement due to user request");
         let Goal::Paused(database) = &self.goal else { return error };
+        if shared.is_replaced() {
+            return replaced();
+        }
         shared.set_paused(database.as_deref(), false);
         error.detail("The pause is lifted.")
     }
+}
+
+fn replaced() -> PgError {
+    refusal("this process was replaced before every backend had closed")
+        .hint("After an upgrade the pause is in force in the new process. Connect again, to reach that.")
 }
 
 /// Whether the pool belongs to that database. `None` is every database.

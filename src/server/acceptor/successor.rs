@@ -38,6 +38,8 @@ pub async fn hand_over(acceptor: Arc<Acceptor>, successor: Successor, lobby: Lob
         redirect(&shared, None);
         if pause > PAUSES.0 && !shared.is_draining() && !std::mem::replace(&mut has_warned, true) {
             warn!(%error, "no newer process takes clients, so this one serves its own until they leave or it is stopped");
+            // No console is left that could lift a pause.
+            shared.follow(Default::default());
         }
         sleep(pause).await;
         pause = (pause * 2).min(PAUSES.1);

@@ -13,6 +13,7 @@ use crate::net::Address;
 use crate::server::pools::SESSION_DEFAULTS;
 use crate::server::{CancelKey, Peer};
 use crate::session::Marker;
+use crate::upstream::ServerId;
 use crate::wire::{Fields, Malformed, Params};
 
 pub struct Record {
@@ -34,6 +35,8 @@ pub struct Record {
     /// If a crash could lose its writes: the [times](crate::upstream::Upstream::stats_resets) that a crash would change.
     pub stats_resets: Vec<i64>,
     pub is_on_session_route: bool,
+    /// With `load_balance_hosts`: the server that it keeps to, so that its reads do not go back in time.
+    pub home: Option<(ServerId, Address)>,
     pub idle_since: Instant,
     /// What the old config gave its session, in the order of [`SESSION_DEFAULTS`].
     pub defaults: [Option<String>; 2],
@@ -66,6 +69,8 @@ impl Record {
             ("interrupted", flag(self.is_interrupted)),
             ("stats_resets", (!resets.is_empty()).then(|| resets.join(" "))),
             ("session_route", flag(self.is_on_session_route)),
+            ("home", self.home.as_ref().map(|(server, _)| server.0.to_string())),
+            ("home_address", self.home.as_ref().map(|(_, address)| address.to_string())),
             ("marker_channel", self.marker.as_ref().map(|marker| marker.channel.clone())),
             ("marker", self.marker.as_ref().map(|marker| marker.number.to_string())),
         ];
@@ -86,7 +91,8 @@ impl Record {
             let text: String = values.get(name)?;
             Ok(text.parse::<SocketAddr>().map_or_else(|_| Address::unix(text.into()), Address::Tcp))
         };
-        let (address, local) = (address("address")?, address("local")?);
+        let (address, local, home_address) = (address("address")?, address("local")?, address("home_address").ok());
+        let home = home_address.map(|address| Ok((ServerId(values.get("home")?), address))).transpose()?;
         let marker = values.text("marker_channel").map(|channel| Marker::checked(channel, values.get("marker")?));
         let (user, tls) = (values.get::<String>("user")?.into(), values.text("tls").is_some());
         let resets = values.text("stats_resets").unwrap_or_default();
@@ -102,6 +108,7 @@ impl Record {
             is_interrupted: values.text("interrupted").is_some(),
             stats_resets: resets.split_whitespace().map(str::parse).collect::<Result<_, _>>().map_err(|_| Malformed)?,
             is_on_session_route: values.text("session_route").is_some(),
+            home,
             idle_since,
             defaults: SESSION_DEFAULTS.map(|(_, name)| values.text(name)),
             marker: marker.transpose()?,
@@ -138,7 +145,8 @@ mod tests {
     use super::*;
 
     /// As the first version wrote it. Never change these bytes: add to them.
-    const SAMPLE: &str = "address|[::1]:4321|age|900|credential|707077|database|db|idle|20|interrupted||\
+    const SAMPLE: &str = "address|[::1]:4321|age|900|credential|707077|database|db|\
+        home|9|home_address|127.0.0.1:5432|idle|20|interrupted||\
         local|/run/.s.PGSQL.6432|lock_timeout|5s|marker|7|marker_channel|pgpin_marker_000000000000002a|mode|session|\
         outdated_password||own_password||pid|5000000|role|app|secret|01020304|session_route||\
         statement_timeout|0|stats_resets|5 6|tls||user|ann||the session";

@@ -147,6 +147,10 @@ impl<H: Host> Client<H> {
         (self.server != ServerId::default()).then_some(self.server)
     }
 
+    pub fn set_home_server(&mut self, server: ServerId) {
+        self.server = server;
+    }
+
     /// Whether its socket has closed behind a goodbye.
     #[inline]
     pub fn has_ended(&self) -> bool {

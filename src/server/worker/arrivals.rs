@@ -53,6 +53,10 @@ impl Arrivals {
         if record.is_on_session_route {
             clients::reroute(relay, pools, client, true);
         }
+        if let Some(((server, address), client)) = record.home.zip(relay.client_mut(client)) {
+            client.info.permit.pool().upstream().inherit_address(server, address);
+            client.set_home_server(server);
+        }
         relay.freeze(client);
         if let Some((subscription, theirs)) = subscription.zip(record.marker) {
             let pool = relay.client(client).map_or(home, |client| client.pool());

@@ -249,6 +249,8 @@ fn describe(relay: &mut Relay, key: ClientKey) -> io::Result<Vec<u8>> {
     let (permit, config) = (&client.info.permit, client.info.permit.pool().config());
     let timeouts = client.info.old_timeouts.as_ref().unwrap_or(permit.timeouts());
     let upstream = permit.pool().upstream();
+    let context = relay.context(client.pool());
+    let home = client.home_server().filter(|_| context.terms.policy.keeps_server);
     let record = Record {
         database: config.database.clone(),
         role: config.user.clone(),
@@ -260,7 +262,8 @@ fn describe(relay: &mut Relay, key: ClientKey) -> io::Result<Vec<u8>> {
         has_outdated_password: upstream.is_outdated(client.info.password),
         is_interrupted: upstream.is_interrupted(),
         stats_resets: if client.session().has_volatile_writes() { upstream.stats_resets() } else { Vec::new() },
-        is_on_session_route: relay.context(client.pool()).source.pool.is_session_route(),
+        is_on_session_route: context.source.pool.is_session_route(),
+        home: home.and_then(|server| Some((server, context.source.pool.upstream().address_of(server)?))),
         idle_since: client.since(),
         defaults: SESSION_DEFAULTS.map(|(timeout, _)| session_default(timeouts, timeout)),
         marker,

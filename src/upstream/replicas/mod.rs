@@ -47,10 +47,8 @@ impl Replicas {
         replicas: &[&Arc<Upstream>],
         waker: impl Fn(usize) + Send + Sync + 'static,
     ) -> Self {
-        let (watch, service) = (
-            Arc::new(Watch::new(replicas.len(), Box::new(waker))),
-            primary.access().role.target().common.service.clone(),
-        );
+        let (watch, service) =
+            (Arc::new(Watch::new(replicas, Box::new(waker))), primary.access().role.target().common.service.clone());
         let servers =
             replicas.iter().enumerate().map(|(index, &replica)| (replica, Some(index))).chain([(primary, None)]);
         let tasks =
@@ -67,9 +65,11 @@ impl Replicas {
         state.last_read = Some(now);
     }
 
-    /// No more reads are expected, so the connections close.
+    /// No more reads are expected, so the connections close once the last has ended.
     pub fn rest(&self) {
-        self.watch.state.lock().last_read = None;
+        if !self.watch.may_have_reads() {
+            self.watch.state.lock().last_read = None;
+        }
     }
 
     /// What a look at the primary takes when nothing delays it.

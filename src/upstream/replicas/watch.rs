@@ -39,6 +39,7 @@ pub struct Watch {
     pub state: Mutex<State>,
     /// One for each replica, and then the primary's.
     nudges: Vec<Notify>,
+    replicas: Vec<Arc<Upstream>>,
     waker: Waker,
 }
 
@@ -68,9 +69,15 @@ pub struct Watcher {
 }
 
 impl Watch {
-    pub fn new(replicas: usize, waker: Waker) -> Self {
-        let state = State { board: Board::new(replicas), last_read: None, waiting: Vec::new() };
-        Self { state: Mutex::new(state), nudges: (0..=replicas).map(|_| Notify::new()).collect(), waker }
+    pub fn new(replicas: &[&Arc<Upstream>], waker: Waker) -> Self {
+        let state = State { board: Board::new(replicas.len()), last_read: None, waiting: Vec::new() };
+        let nudges = (0..=replicas.len()).map(|_| Notify::new()).collect();
+        Self { state: Mutex::new(state), nudges, replicas: replicas.iter().copied().cloned().collect(), waker }
+    }
+
+    /// Whether a read may still be running on a replica. Only the watchers can tell that it must be taken back.
+    pub fn may_have_reads(&self) -> bool {
+        self.replicas.iter().any(|replica| replica.access().role.has_backends())
     }
 
     /// Wakes the task of a replica, or of the primary.
@@ -169,7 +176,8 @@ impl Watcher {
 
     async fn connect(&self, access: &Access) -> Result<Lent, PgError> {
         let (role, target) = (&access.role, access.role.target());
-        if role.is_evicted() || target.common.permits.pools().is_some_and(|pools| pools.is_paused(&target.pool())) {
+        let is_paused = target.common.permits.pools().is_some_and(|pools| pools.is_paused(&target.pool()));
+        if role.is_evicted() || (is_paused && !self.watch.may_have_reads()) {
             role.spare(Spare::Wal).close();
             // It is no outage, so the reads that run there may finish.
             return Err(PgError::new(SqlState::OBJECT_IN_USE, "the database is paused, or needed empty"));
