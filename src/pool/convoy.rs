@@ -15,6 +15,8 @@ use super::sessions::Sessions;
 use super::shapes::Shapes;
 use crate::session::Ride;
 
+/// With more requests than this at once, a worker spends longer on sending each alone than a convoy would delay it.
+pub const CROWD: usize = 24;
 const MAX_RIDERS: usize = 32;
 const MAX_REQUEST_LEN: u32 = 8 << 10;
 /// A convoy takes its even share of the queue. It takes more while all of it costs the server less than this.
@@ -116,10 +118,10 @@ pub struct Convoys {
 }
 
 impl Convoys {
-    /// Whether, with a backend for each rider, some client would have to queue.
+    /// Whether, with a backend for each rider, some client would have to queue: for a backend, or for the worker.
     #[inline]
-    pub fn is_short(&self, queued: usize, free: usize) -> bool {
-        queued + self.extra_riders > free
+    pub fn is_short(&self, queued: usize, free: usize, busy: usize) -> bool {
+        queued + self.extra_riders > free.min(CROWD.saturating_sub(busy))
     }
 
     /// Decides whether the head of the queue shares this backend, which is one of `free`, with others.
@@ -254,6 +256,14 @@ mod tests {
             since,
             is_answering: false,
         }
+    }
+
+    #[test]
+    fn a_crowd_forms_convoys_however_many_backends_are_free() {
+        let convoys = Convoys::default();
+        assert!(convoys.is_short(3, 2, 0));
+        assert!(!convoys.is_short(2, 200, CROWD - 2));
+        assert!(convoys.is_short(3, 200, CROWD - 2));
     }
 
     #[test]

@@ -184,7 +184,9 @@ impl Scheduler {
         let (shard, free) = (&mut self.shards[pool], self.assignments.free(pool).len());
         let is_forced = shard.rules.convoys == Convoys::Forced;
         let may_ride = shard.queue.get(waiter).stage == Stage::Ready && shard.rules.convoys != Convoys::Off;
-        if !may_ride || !(is_forced || shard.convoys.is_short(shard.queue.len(Stage::Ready), free)) {
+        let taken = self.assignments.backends(pool).len() - free - self.assignments.spare(pool).len();
+        let busy = taken.saturating_sub(shard.capacity.quota.holders());
+        if !may_ride || !(is_forced || shard.convoys.is_short(shard.queue.len(Stage::Ready), free, busy)) {
             return Some(self.attach(pool, waiter, backend));
         }
         let could_ride = shard.queue.get(waiter).request.want.is_some_and(|want| want.ride.is_some());

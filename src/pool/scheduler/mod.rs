@@ -14,6 +14,7 @@ pub use self::events::{Cancellation, Vacancy};
 use self::shard::Shard;
 use super::action::Action;
 use super::assignments::{Assignments, BackendState, ClientState, Occupation};
+use super::convoy::CROWD;
 use super::keys::{BackendKey, ClientKey, PoolKey, Worklist};
 use super::member::Member;
 use super::queue::Waiting;
@@ -254,8 +255,8 @@ impl Scheduler {
     }
 }
 
-/// Whether a pool has a backend for each client on this worker, so that nobody queues and no convoy forms.
+/// Whether a pool has few clients on this worker and a backend for each, so that nobody queues and no convoy forms.
 #[inline]
 fn is_ample(assignments: &Assignments, pool: PoolKey) -> bool {
-    assignments.client_count(pool) <= assignments.backends(pool).len()
+    assignments.client_count(pool) <= assignments.backends(pool).len().min(CROWD)
 }
