@@ -33,12 +33,19 @@ pub enum Blocked {
     CancelDue(Instant),
     /// A cancel is on its way, and could hit whatever was sent now.
     CancelSent,
-    /// Since that time, the next statement has waited for a catalog that can judge it.
-    Catalog(Instant),
-    /// The next statement waits for the endings that were answered early.
-    Endings,
+    /// Since that time, the next statement has waited for this.
+    Awaiting(Awaited, Instant),
     /// The next statement signals a pid, and the client that has it is being looked for.
     Lookup,
+}
+
+/// What a statement waits for that no event announces, and that is therefore polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Awaited {
+    /// A catalog that can judge it, which has been asked for.
+    Catalog,
+    /// The endings that were answered early.
+    Endings,
 }
 
 /// It moves between workers with its backend.

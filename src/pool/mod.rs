@@ -40,7 +40,7 @@ pub use action::Action;
 pub use assignments::{ClientState, Occupation};
 pub use growth::Dial;
 pub use keys::{BackendKey, ClientKey, PoolKey, Worklist};
-pub use member::{CloseReason, Member};
+pub use member::{Awaited, CloseReason, Member};
 pub use queue::{Stage, Waiting};
 pub use quota::{Cap, Caps, Counted, Counter, Limits, MAX_AUTO_ALLOWANCE, Permit, Quota, Usage};
 pub use request::{Claim, Mode, PINNING, Request};

@@ -22,8 +22,6 @@ pub struct Rules {
     /// Its pinned allowance is what the server has room for.
     pub measures_room: bool,
     pub convoys: Convoys,
-    /// It has replicas or is on one, so the time of each read is wanted.
-    pub weighs_reads: bool,
     /// Each doubt is settled at once, not only when the backend is wanted.
     pub ask_always: bool,
     /// Its clients get no backend, and its free backends close.

@@ -1,4 +1,4 @@
-//! What each shape of read has cost so far. One that is fast and small may ride in a convoy, and a heavy one is worth a replica.
+//! What each shape of read has cost so far. One that is fast and small may ride in a convoy.
 
 use std::time::Duration;
 
@@ -23,8 +23,6 @@ struct Record {
     score: u8,
     /// What it costs the server. It falls faster than it rises, as a slow answer may have been read late.
     micros: u16,
-    /// The mean time of its latest answers, in microseconds, in a pool with replicas.
-    weight: u32,
 }
 
 impl Shapes {
@@ -46,7 +44,11 @@ impl Shapes {
     #[inline]
     pub fn record(&mut self, shape: u32, time: Duration, bytes: usize) {
         let micros = time.min(FAST).as_micros() as u16;
-        let record = self.entry(shape, micros);
+        self.0.resize(SLOTS, Record::default());
+        let record = &mut self.0[shape as usize % SLOTS];
+        if record.shape != shape {
+            *record = Record { shape, micros, score: 0 };
+        }
         record.micros = match micros.checked_sub(record.micros) {
             Some(more) => record.micros + more.div_ceil(32),
             None => record.micros - (record.micros - micros) / 4,
@@ -58,29 +60,6 @@ impl Shapes {
         } else {
             MAX_SCORE.min(record.score + 1)
         };
-    }
-
-    /// How long an answer has lately taken. Zero for a new shape.
-    pub fn weight(&self, shape: u32) -> Duration {
-        let record = self.0.get(shape as usize % SLOTS).filter(|record| record.shape == shape);
-        Duration::from_micros(record.map_or(0, |record| record.weight).into())
-    }
-
-    pub fn weigh(&mut self, shape: u32, took: Duration) {
-        let micros = u32::try_from(took.as_micros()).unwrap_or(u32::MAX);
-        let weight = &mut self.entry(shape, took.min(FAST).as_micros() as u16).weight;
-        *weight = if *weight == 0 { micros } else { *weight - *weight / 4 + micros / 4 };
-    }
-
-    /// `micros` is what a new shape is taken to cost.
-    #[inline]
-    fn entry(&mut self, shape: u32, micros: u16) -> &mut Record {
-        self.0.resize(SLOTS, Record::default());
-        let record = &mut self.0[shape as usize % SLOTS];
-        if record.shape != shape {
-            *record = Record { shape, micros, ..Record::default() };
-        }
-        record
     }
 }
 

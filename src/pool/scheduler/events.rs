@@ -9,7 +9,7 @@ use crate::pool::assignments::{BackendState, ClientState, Occupation};
 use crate::pool::cleanup::Cleanup;
 use crate::pool::growth::Dial;
 use crate::pool::keys::{BackendKey, ClientKey, PoolKey};
-use crate::pool::member::{Blocked, Member};
+use crate::pool::member::{Awaited, Blocked, Member};
 use crate::pool::queue::{Admission, End, Stage, Waiting};
 use crate::pool::quota::{Cap, Quota};
 use crate::pool::request::{Claim, Mode, Request};
@@ -356,15 +356,9 @@ impl Scheduler {
         self.to_review.push(backend);
     }
 
-    /// The client's next statement must wait for the catalog, which has been asked for.
-    pub fn await_catalog(&mut self, backend: BackendKey) {
-        self.members[backend].set_blocked(Some(Blocked::Catalog(self.now)));
-        self.to_review.push(backend);
-    }
-
-    /// The client's next statement must wait until the endings that were answered early have run.
-    pub fn await_endings(&mut self, backend: BackendKey) {
-        self.members[backend].set_blocked(Some(Blocked::Endings));
+    /// The client's next statement must wait for this.
+    pub fn hold_for(&mut self, backend: BackendKey, awaited: Awaited) {
+        self.members[backend].set_blocked(Some(Blocked::Awaiting(awaited, self.now)));
         self.to_review.push(backend);
     }
 
@@ -409,27 +403,25 @@ impl Scheduler {
         self.assignments.convoy(backend)?.note_answering()
     }
 
-    /// An answer of so many bytes has ended with a ReadyForQuery. If it was a rider's, that client is idle now.
+    /// An answer of so many bytes has ended with a ReadyForQuery. If it was a rider's, that client is idle now. If it was
+    /// that of a read which ran alone, returns its shape and its time.
     #[inline]
-    pub fn answered(&mut self, backend: BackendKey, bytes: usize) {
-        let Some(pool) = self.assignments.pool_of(backend) else { return };
+    pub fn answered(&mut self, backend: BackendKey, bytes: usize) -> Option<(u32, Duration)> {
+        let pool = self.assignments.pool_of(backend)?;
         if let Occupation::Convoy(Some(first)) = self.occupation(backend) {
             self.assignments.make_idle(first);
         }
         if let Some(convoy) = self.assignments.convoy(backend) {
-            return self.shards[pool].convoys.advance(convoy, bytes, self.now);
+            self.shards[pool].convoys.advance(convoy, bytes, self.now);
+            return None;
         }
-        let Some(tenure) = self.assignments.tenure(backend) else { return };
-        let read = tenure.note_answer(self.now);
-        let ticket = tenure.take_ticket();
-        if let Some((shape, took)) = read.filter(|_| self.shards[pool].rules.weighs_reads) {
-            let home = self.home(pool).unwrap_or(pool);
-            self.shards[home].convoys.shapes.weigh(shape, took);
-        }
+        let tenure = self.assignments.tenure(backend)?;
+        let (read, ticket) = (tenure.note_answer(self.now), tenure.take_ticket());
         if let Some((shape, took)) = read.filter(|_| !is_ample(&self.assignments, pool)) {
             self.shards[pool].convoys.record(shape, took, bytes);
         }
         self.leave_line(pool, ticket);
+        read
     }
 
     /// The pool's lock scan has been answered and its subjects have been told, or it has failed.

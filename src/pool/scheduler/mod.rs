@@ -208,11 +208,6 @@ impl Scheduler {
         self.shards.iter().filter(|(_, shard)| shard.home == Some(pool)).map(|(it, _)| self.client_count(it)).sum()
     }
 
-    /// How long a read of this shape has lately taken, here or on a replica.
-    pub fn weight(&self, pool: PoolKey, shape: u32) -> Duration {
-        self.shards[pool].convoys.shapes.weight(shape)
-    }
-
     /// The first rider of a convoy, if it has had none of its answer.
     pub fn unanswered_rider(&self, backend: BackendKey) -> Option<ClientKey> {
         let BackendState::Convoy(convoy) = self.assignments.backend(backend) else { return None };

@@ -10,7 +10,7 @@ use crate::pool::cleanup::{self, Cleanup};
 use crate::pool::convoy::Progress;
 use crate::pool::keys::{BackendKey, ClientKey, PoolKey, WaiterKey};
 use crate::pool::lines::Ticket;
-use crate::pool::member::{Blocked, CloseReason};
+use crate::pool::member::{Awaited, Blocked, CloseReason};
 use crate::pool::queue::{Admission, End, Stage, Waiting};
 use crate::pool::quota::{Holder, Place};
 use crate::pool::request::Mode;
@@ -20,10 +20,10 @@ use crate::pool::timers::Timer;
 use crate::session::Pins;
 use crate::sql::Effects;
 
-/// How often a wait for the catalog is checked at first, and how long a statement waits for it.
-const CATALOG_POLL: Duration = Duration::from_millis(1);
+/// How often a wait for the catalog or for endings is checked at first.
+const POLL: Duration = Duration::from_micros(200);
+/// How long a statement waits for the catalog.
 const CATALOG_LIMIT: Duration = Duration::from_secs(3);
-const ENDINGS_POLL: Duration = Duration::from_micros(200);
 
 impl Scheduler {
     #[inline]
@@ -140,7 +140,7 @@ impl Scheduler {
                 }
                 Some(due)
             }
-            Step::AwaitCatalog(since) => Some(self.next_catalog_poll(since)),
+            Step::AwaitCatalog(since) => Some(self.next_poll(since)),
             Step::Wait(due) => due,
             Step::Keep if !shard.kept.contains(&backend) => {
                 shard.kept.push(backend);
@@ -203,19 +203,16 @@ impl Scheduler {
             Blocked::CancelDue(_) if !sessions.is_cancellable(backend) => (None, None),
             Blocked::CancelDue(due) if self.now < due => return Some(self.review_at(backend, Some(due))),
             Blocked::CancelDue(_) => (Some(Blocked::CancelSent), Some(Action::Cancel(backend))),
-            Blocked::Endings if !sessions.are_endings_complete() => {
-                return Some(self.review_at(backend, Some(self.now + ENDINGS_POLL)));
-            }
-            Blocked::Endings => {
+            Blocked::Awaiting(awaited, since) => {
+                let is_over = match awaited {
+                    Awaited::Catalog => self.now >= since + CATALOG_LIMIT || sessions.has_refreshed_catalog(backend),
+                    Awaited::Endings => sessions.are_endings_complete(),
+                };
+                if !is_over {
+                    return Some(self.review_at(backend, Some(self.next_poll(since))));
+                }
                 self.assignments.tenure(backend)?.note_change();
-                (None, None)
-            }
-            Blocked::Catalog(since) if self.now < since + CATALOG_LIMIT && !sessions.has_refreshed_catalog(backend) => {
-                return Some(self.review_at(backend, Some(self.next_catalog_poll(since))));
-            }
-            Blocked::Catalog(_) => {
-                self.assignments.tenure(backend)?.note_change();
-                (None, Some(Action::Pass(backend)))
+                (None, (awaited == Awaited::Catalog).then_some(Action::Pass(backend)))
             }
         };
         self.members[backend].set_blocked(blocked);
@@ -228,8 +225,8 @@ impl Scheduler {
         None
     }
 
-    fn next_catalog_poll(&self, since: Instant) -> Instant {
-        self.now + (self.now.saturating_duration_since(since) / 8).max(CATALOG_POLL)
+    fn next_poll(&self, since: Instant) -> Instant {
+        self.now + (self.now.saturating_duration_since(since) / 8).max(POLL)
     }
 
     fn awaits_scan(&self, backend: BackendKey, sessions: &impl Sessions) -> bool {

@@ -1,20 +1,19 @@
-//! A worker's clients whose channels a shared connection listens on, and the notifications that wait for them.
-
-use std::collections::VecDeque;
+//! A worker's clients whose channels a shared connection listens on: moving their channels between that and their own
+//! backends, and passing on what it hears.
 
 use bytes::Bytes;
 use foldhash::{HashMap, HashSet};
 
-use super::host::Socket;
-use crate::pool::{Capacity, ClientKey, Counted};
+use super::host::{Host, Socket, Source};
+use super::mailbox::Mailbox;
+use super::table::Table;
+use crate::pool::{BackendKey, Capacity, ClientKey, ClientState, Counted, Scheduler};
 use crate::server::listen::Subscription;
 use crate::session::{Channels, Marker};
-use crate::wire::{Fields, HEADER_LEN, frames};
+use crate::wire::{Fields, HEADER_LEN, Sink, frames};
 
-/// The most that waits for one client. Clients that wait for the same notification share its bytes.
-pub const MAX_MAILBOX: usize = 64 << 20;
-/// How much is given to a socket before it is asked whether it takes more.
-const WRITE_LEN: usize = 64 << 10;
+/// A client and the backend that it is attached to.
+type Pair = (ClientKey, BackendKey);
 
 #[derive(Default)]
 pub struct Listeners {
@@ -30,8 +29,7 @@ struct Listener {
     is_served: bool,
     /// The markers that the shared connection has yet to reach.
     markers: Vec<u64>,
-    mailbox: VecDeque<Bytes>,
-    mailbox_len: usize,
+    mailbox: Mailbox,
     cut: Option<Cut>,
 }
 
@@ -51,18 +49,93 @@ struct Hub {
 
 /// Whom a batch of notifications concerns.
 #[derive(Default)]
-pub struct Sorted {
+struct Sorted {
     /// Their mailboxes were empty, and no longer are.
-    pub notified: Vec<ClientKey>,
+    notified: Vec<ClientKey>,
     /// They have all that comes before the marker from which on their own backends serve them.
-    pub caught_up: Vec<ClientKey>,
-    pub overflowed: Vec<ClientKey>,
+    caught_up: Vec<ClientKey>,
+    overflowed: Vec<ClientKey>,
 }
 
 impl Listeners {
+    /// Has the shared connection serve a client from now on. With no subscription, its channels stay on its backend.
+    pub(super) fn subscribed<H: Host>(&mut self, pair: Pair, subscription: Option<Subscription>, table: &mut Table<H>) {
+        let (client, backend) = pair;
+        let subscription = subscription.filter(|subscription| !subscription.is_lost());
+        let channels = subscription.as_ref().map(|subscription| subscription.channels().clone());
+        let capacity = table.pools[table.servers[backend].pool()].source.capacity();
+        match subscription {
+            Some(subscription) => self.subscribe(client, subscription, capacity),
+            None => self.unsubscribe(client),
+        }
+        self.hand_over(pair, channels, table);
+        table.servers[backend].flush(table.now);
+    }
+
+    /// The same for channels that are subscribed already. Nothing is flushed.
+    pub(super) fn hand_over<H: Host>(
+        &mut self,
+        (client, backend): Pair,
+        channels: Option<Channels>,
+        table: &mut Table<H>,
+    ) {
+        let shared = channels.zip(self.mark(client));
+        table.with_server(backend, |clients, core, out, _| {
+            core.hand_over(clients[client].session_mut(), shared, out.buffer())
+        });
+    }
+
+    /// Begins to move a client's channels back to its backend. Says whether it is a listener.
+    pub(super) fn put_on_backend<H: Host>(&mut self, (client, backend): Pair, table: &mut Table<H>) -> bool {
+        let Some(marker) = self.mark(client) else { return false };
+        table.with_server(backend, |clients, core, out, _| {
+            core.take_over(clients[client].session_mut(), marker, out.buffer())
+        });
+        table.servers[backend].flush(table.now);
+        true
+    }
+
+    /// Passes on a listening connection's notifications. Returns the clients for which too many wait.
+    pub(super) fn hear<H: Host>(
+        &mut self,
+        hub: u64,
+        notifications: &[u8],
+        table: &mut Table<H>,
+        scheduler: &mut Scheduler,
+    ) -> Vec<ClientKey> {
+        let Sorted { notified, caught_up, overflowed } = self.sort(hub, notifications);
+        notified.into_iter().for_each(|client| self.deliver(client, table, scheduler));
+        for client in caught_up {
+            let Some(backend) = scheduler.client(client).and_then(|(_, state)| state.backend()) else { continue };
+            let Some(listener) = self.clients.get_mut(&client) else { continue };
+            let socket = &mut table.clients[client].socket;
+            listener.mailbox.deliver(socket, true);
+            table.servers[backend].core_mut().catch_up(socket.buffer());
+            socket.flush();
+            scheduler.changed(backend);
+        }
+        overflowed
+    }
+
+    /// Sends a client the notifications that wait for it, if it is between transactions.
     #[inline]
-    pub fn has_mail(&self, client: ClientKey) -> bool {
-        !self.clients.is_empty() && self.clients.get(&client).is_some_and(|listener| !listener.mailbox.is_empty())
+    pub(super) fn deliver<H: Host>(&mut self, key: ClientKey, table: &mut Table<H>, scheduler: &Scheduler) {
+        if self.clients.is_empty() {
+            return;
+        }
+        let Some(listener) = self.clients.get_mut(&key).filter(|listener| !listener.mailbox.is_empty()) else { return };
+        let is_busy = match scheduler.client(key) {
+            Some((_, ClientState::Idle | ClientState::Waiting(_))) => false,
+            Some((_, ClientState::Attached(backend))) => {
+                let core = table.servers[backend].core();
+                !core.is_at_rest() || core.is_in_transaction()
+            }
+            Some((_, ClientState::Riding(_))) | None => true,
+        };
+        let client = &mut table.clients[key];
+        if !is_busy && !client.is_moving() && !client.session().is_in_transaction() {
+            listener.mailbox.deliver(&mut client.socket, false);
+        }
     }
 
     pub fn is_subscribed(&self, client: ClientKey, channels: &Channels) -> bool {
@@ -70,14 +143,14 @@ impl Listeners {
     }
 
     /// It takes the place of any that the client has, and serves the client from its first marker on.
-    pub fn subscribe(&mut self, client: ClientKey, subscription: Subscription, pool: &Capacity) {
+    fn subscribe(&mut self, client: ClientKey, subscription: Subscription, pool: &Capacity) {
         let _count = pool.listeners.add();
-        let (mailbox, mailbox_len) = self.remove(client).unwrap_or_default();
+        let mailbox = self.remove(client).unwrap_or_default();
         let channels = &mut self.hubs.entry(subscription.hub()).or_default().channels;
         subscription.channels().iter().for_each(|name| _ = channels.entry(name.into()).or_default().insert(client));
         self.clients.insert(
             client,
-            Listener { subscription, _count, is_served: false, markers: Vec::new(), mailbox, mailbox_len, cut: None },
+            Listener { subscription, _count, is_served: false, markers: Vec::new(), mailbox, cut: None },
         );
     }
 
@@ -89,7 +162,7 @@ impl Listeners {
     }
 
     /// A new marker, at which the shared connection begins to serve a client, or stops.
-    pub fn mark(&mut self, client: ClientKey) -> Option<Marker> {
+    fn mark(&mut self, client: ClientKey) -> Option<Marker> {
         let (listener, number) = (self.clients.get_mut(&client)?, rand::random());
         listener.markers.push(number);
         self.hubs.get_mut(&listener.subscription.hub())?.markers.insert(number, client);
@@ -108,14 +181,13 @@ impl Listeners {
     /// How many bytes of notifications a client that is moving is owed. `None` until its marker has come.
     pub fn owed_before_cut(&self, client: ClientKey) -> Option<usize> {
         let Some(listener) = self.clients.get(&client) else { return Some(0) };
-        Some(listener.mailbox.iter().take(listener.cut?.before?).map(Bytes::len).sum())
+        Some(listener.mailbox.first(listener.cut?.before?).map(<[u8]>::len).sum())
     }
 
     /// Unsubscribes a client, and returns those notifications.
     pub fn leave_at_cut(&mut self, client: ClientKey) -> Vec<u8> {
         let before = self.clients.get(&client).and_then(|listener| listener.cut?.before).unwrap_or(0);
-        let (mut mailbox, _) = self.remove(client).unwrap_or_default();
-        mailbox.make_contiguous()[..before].concat()
+        self.remove(client).unwrap_or_default().first(before).collect::<Vec<_>>().concat()
     }
 
     pub fn uncut(&mut self, client: ClientKey) {
@@ -135,7 +207,7 @@ impl Listeners {
     }
 
     /// Puts a listening connection's notifications in the mailboxes of those that it serves.
-    pub fn sort(&mut self, hub: u64, notifications: &[u8]) -> Sorted {
+    fn sort(&mut self, hub: u64, notifications: &[u8]) -> Sorted {
         let (mut sorted, marker_channel, mut at) = (Sorted::default(), Marker::channel_of(hub), 0);
         let Some(hub) = self.hubs.get_mut(&hub) else { return sorted };
         for (_, body) in frames(notifications) {
@@ -148,7 +220,7 @@ impl Listeners {
                 let Some(client) = hub.markers.remove(&number) else { continue };
                 let Some(listener) = self.clients.get_mut(&client) else { continue };
                 if let Some(cut) = listener.cut.as_mut().filter(|cut| cut.number == number) {
-                    cut.before = Some(listener.mailbox.len());
+                    cut.before = Some(listener.mailbox.count());
                     continue;
                 }
                 listener.markers.retain(|&awaited| awaited != number);
@@ -161,29 +233,11 @@ impl Listeners {
             for client in subscribers {
                 let Some(listener) = self.clients.get_mut(client).filter(|it| it.is_served) else { continue };
                 sorted.notified.extend(listener.mailbox.is_empty().then_some(client));
-                listener.mailbox.push_back(frame.clone());
-                listener.mailbox_len += cost(&frame);
-                sorted.overflowed.extend((listener.mailbox_len > MAX_MAILBOX).then_some(client));
+                listener.mailbox.push(&frame);
+                sorted.overflowed.extend(listener.mailbox.is_overfull().then_some(client));
             }
         }
         sorted
-    }
-
-    /// Sends a client what waits for it: as much as it takes, or with `all`, everything.
-    pub fn deliver(&mut self, client: ClientKey, socket: &mut impl Socket, all: bool) {
-        let Some(listener) = self.clients.get_mut(&client) else { return };
-        while (all || !socket.is_blocked())
-            && let Some(frame) = listener.mailbox.pop_front()
-        {
-            listener.mailbox_len -= cost(&frame);
-            socket.buffer().extend_from_slice(&frame);
-            if listener.mailbox.is_empty() || socket.unsent_len() >= WRITE_LEN {
-                socket.flush();
-            }
-        }
-        if listener.mailbox.is_empty() {
-            listener.mailbox.shrink_to(4);
-        }
     }
 
     /// A listening connection has failed. Returns the clients that may have missed something.
@@ -197,9 +251,9 @@ impl Listeners {
     }
 
     /// Returns its mailbox.
-    fn remove(&mut self, client: ClientKey) -> Option<(VecDeque<Bytes>, usize)> {
+    fn remove(&mut self, client: ClientKey) -> Option<Mailbox> {
         self.uncut(client);
-        let Listener { subscription, markers, mailbox, mailbox_len, .. } = self.clients.remove(&client)?;
+        let Listener { subscription, markers, mailbox, .. } = self.clients.remove(&client)?;
         let hub = self.hubs.get_mut(&subscription.hub())?;
         markers.iter().for_each(|number| _ = hub.markers.remove(number));
         for name in subscription.channels().iter() {
@@ -210,10 +264,6 @@ impl Listeners {
         if hub.channels.is_empty() {
             self.hubs.remove(&subscription.hub());
         }
-        Some((mailbox, mailbox_len))
+        Some(mailbox)
     }
-}
-
-fn cost(frame: &Bytes) -> usize {
-    frame.len() + size_of::<Bytes>()
 }

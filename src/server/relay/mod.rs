@@ -13,7 +13,7 @@
 //! | `client`, `server`, `context` | one client; one server connection; one pool on this worker |
 //! | `table` | all of those, as the scheduler may see them |
 //! | `terms` | what the configuration and the kind of server settle |
-//! | `listeners` | the notifications that wait for clients with no backend |
+//! | `listeners`, `mailbox` | the clients that a shared connection listens for; the notifications that wait for one |
 //! | `backlog`, `uploads` | bytes that wait, and the limit on long statements among them |
 //! | `host`, `task` | what the relay needs of its host |
 
@@ -24,6 +24,7 @@ mod context;
 mod endings;
 mod host;
 mod listeners;
+mod mailbox;
 mod rerun;
 mod routing;
 mod server;
@@ -45,15 +46,17 @@ pub use self::host::{Host, Socket, Source, View};
 use self::listeners::Listeners;
 pub use self::rerun::{Attempt, BUFFERED_BELOW};
 pub use self::routing::Candidate;
+use self::routing::Case;
 pub use self::server::{Origin, Server};
 pub use self::table::Peer;
 use self::table::Table;
 pub use self::task::{Fate, Interrupted, Parting, Task};
 pub use self::terms::{Policy, Terms};
 use self::uploads::UploadBudget;
-use super::{Count, Stay};
-use crate::pool::{BackendKey, ClientKey, Dial, Member, PoolKey, Reach, Scheduler, Worklist};
-use crate::session::{Endings, Queries};
+use super::listen::{News, Subscription};
+use super::{Count, Stay, errors};
+use crate::pool::{BackendKey, ClientKey, ClientState, Dial, Member, PoolKey, Reach, Scheduler, Worklist};
+use crate::session::{Endings, Queries, Want};
 
 pub struct Relay<H: Host> {
     scheduler: Scheduler,
@@ -265,6 +268,63 @@ impl<H: Host> Relay<H> {
 
     pub fn listeners(&mut self) -> &mut Listeners {
         &mut self.listeners
+    }
+
+    /// The answer to [`Task::Subscribe`]. With no subscription, the client keeps its backend.
+    pub fn subscribed(&mut self, client: ClientKey, backend: BackendKey, subscription: Option<Subscription>) {
+        if self.scheduler.client(client).is_some_and(|(_, state)| state == ClientState::Attached(backend)) {
+            self.listeners.subscribed((client, backend), subscription, &mut self.table);
+            self.scheduler.changed(backend);
+        }
+    }
+
+    /// The listening connection with this number has news.
+    pub fn hear_hub(&mut self, hub: u64, news: &News) {
+        let (cut_off, error) = match news {
+            News::Notifications(batch) => (self.listeners.hear(hub, batch, &mut self.table, &mut self.scheduler), None),
+            News::Lost(error) => (self.listeners.lose(hub), Some(error)),
+        };
+        for client in cut_off {
+            let error = error.map_or_else(|| errors::not_reading(mailbox::MAX_LEN), errors::missed_notifications);
+            self.end_client(client, error);
+        }
+    }
+
+    #[inline]
+    fn deliver(&mut self, client: ClientKey) {
+        self.listeners.deliver(client, &mut self.table, &self.scheduler);
+    }
+
+    /// Has the host look for a replica, if the request that a client is about to queue with is worth one.
+    fn seek_replica(&mut self, key: ClientKey, want: &Want) {
+        let client = &self.table.clients[key];
+        let (pool, session) = (client.pool(), client.session());
+        let Context { routing, terms, .. } = &mut self.table.pools[pool];
+        let case = Case { want, session, rules: &terms.rules, scheduler: &self.scheduler, pool };
+        match routing.judge_queued(&case, client.mode()) {
+            Some(Ok(read)) => self.tasks.push_back(Task::Route(key, read)),
+            Some(Err(why)) => self.count_stay(pool, why),
+            None => {}
+        }
+    }
+
+    /// Takes a client's backend away, if the request that begins with `fresh` is worth a replica.
+    fn leave_for_replica(&mut self, key: ClientKey, backend: BackendKey, fresh: &[u8]) {
+        let is_at_rest = self.table.servers[backend].core().is_at_rest();
+        let want = is_at_rest.then(|| self.table.with_client(key, |client, env| client.want_of(fresh, env)));
+        let Some(want) = want.flatten() else { return };
+        let (client, core) = (&self.table.clients[key], self.table.servers[backend].core());
+        if let Some(ride) = want.ride.filter(|_| !core.is_in_transaction()) {
+            self.scheduler.time_read(backend, ride.shape);
+        }
+        let (pool, session) = (client.pool(), client.session());
+        let Context { routing, terms, .. } = &mut self.table.pools[pool];
+        let case = Case { want: &want, session, rules: &terms.rules, scheduler: &self.scheduler, pool };
+        match routing.judge_attached(&case, core, self.table.now) {
+            Some(Ok(())) => self.scheduler.move_on(backend),
+            Some(Err(why)) => self.count_stay(pool, why),
+            None => {}
+        }
     }
 
     /// Has the pool of a replica serve the read that a client waits with. The client comes back by itself.

@@ -5,16 +5,13 @@ use std::time::Duration;
 use super::client::{Phase, counted};
 use super::endings::Loss;
 use super::host::{Host, Socket, Source};
-use super::listeners::MAX_MAILBOX;
 use super::rerun::{Attempt, BUFFERED_BELOW};
-use super::routing::judge;
 use super::table::Peer;
 use super::task::{Parting, Task};
 use super::{Relay, fail_on_request};
-use crate::pool::{BackendKey, ClientKey, ClientState, Mode, Occupation, Sessions};
-use crate::server::listen::{News, Subscription};
-use crate::server::{Count, Stay, errors};
-use crate::session::{Channels, Event, Fit, Heard, Offer, Served, Standing, Stop, Want};
+use crate::pool::{Awaited, BackendKey, ClientKey, ClientState, Mode, Occupation, Sessions};
+use crate::server::{Count, errors};
+use crate::session::{Event, Fit, Heard, Offer, Served, Stop, Want};
 use crate::wire::{PgError, Sink};
 
 /// A pool that has freed a backend this recently is expected to free another soon.
@@ -85,59 +82,13 @@ impl<H: Host> Relay<H> {
         }
     }
 
-    /// A client that has kept its backend for no certain reason gives it up for a heavy read.
-    fn leave_for_replica(&mut self, key: ClientKey, backend: BackendKey, fresh: &[u8]) {
-        let (core, pool) = (self.table.backend(backend), self.table.clients[key].pool());
-        if !core.is_at_rest() {
-            return;
-        }
-        let is_in_transaction = core.is_in_transaction();
-        let holds = match core.standing(self.table.now) {
-            Standing::Lingering(_) => core.lingers_for_sequences() || !core.pins().is_empty(),
-            standing => standing == Standing::Pinned,
-        };
-        let Some(want) = self.table.with_client(key, |client, env| client.want_of(fresh, env)) else { return };
-        if let Some(ride) = want.ride.filter(|_| !is_in_transaction) {
-            self.scheduler.time_read(backend, ride.shape);
-        }
-        let context = &mut self.table.pools[pool];
-        let why = match judge(
-            &want,
-            self.table.clients[key].session(),
-            (pool, &mut context.routing, &context.terms.rules),
-            &self.scheduler,
-        ) {
-            None => return,
-            Some(_) if is_in_transaction => Stay::Transaction,
-            Some(Ok(read)) if !read.is_heavy => Stay::Light,
-            Some(Ok(_) | Err(Stay::Settings)) if holds => Stay::Holding,
-            Some(Ok(_)) if !context.routing.is_open => Stay::Unavailable,
-            // Its latest settings are known only once it has left.
-            Some(Ok(_) | Err(Stay::Settings)) => return self.scheduler.move_on(backend),
-            Some(Err(why)) => why,
-        };
-        self.count_stay(pool, why);
-    }
-
     /// Queues a client's request, and has the host look for a replica if it is worth one.
     #[inline]
     fn ask_for_backend(&mut self, key: ClientKey, mut want: Want) {
         let client = &self.table.clients[key];
-        let (pool, context) = (client.pool(), &mut self.table.pools[client.pool()]);
         match client.attempt() {
-            Attempt::First | Attempt::Rerouted if context.terms.policy.has_replicas => {
-                match judge(
-                    &want,
-                    client.session(),
-                    (pool, &mut context.routing, &context.terms.rules),
-                    &self.scheduler,
-                ) {
-                    Some(Ok(_)) if client.mode() == Mode::Session => self.count_stay(pool, Stay::Holding),
-                    _ if client.mode() == Mode::Internal => {}
-                    Some(Ok(read)) => self.tasks.push_back(Task::Route(key, read)),
-                    Some(Err(why)) => self.count_stay(pool, why),
-                    None => {}
-                }
+            Attempt::First | Attempt::Rerouted if self.table.pools[client.pool()].terms.policy.has_replicas => {
+                self.seek_replica(key, &want)
             }
             // A convoy might run it yet again.
             Attempt::Last => want.ride = None,
@@ -238,13 +189,11 @@ impl<H: Host> Relay<H> {
                 self.scheduler.await_lookup(backend);
                 self.tasks.push_back(Task::Identify(key, backend, pid));
             }
-            Ok(Stop::Endings) => self.scheduler.await_endings(backend),
+            Ok(Stop::Endings) => self.scheduler.hold_for(backend, Awaited::Endings),
             Ok(Stop::Listen) => {
-                let Some(marker) = self.listeners.mark(key) else { return self.end_client(key, errors::internal()) };
-                self.table.with_server(backend, |clients, core, out, _| {
-                    core.take_over(clients[key].session_mut(), marker, out.buffer())
-                });
-                self.table.servers[backend].flush(now);
+                if !self.listeners.put_on_backend((key, backend), &mut self.table) {
+                    self.end_client(key, errors::internal());
+                }
             }
             Ok(Stop::NeedsInput | Stop::Stalled) => {}
         }
@@ -263,7 +212,7 @@ impl<H: Host> Relay<H> {
         } else if !server.terms.policy.keeps_backend {
             // Nothing could be put right afterwards, so the statement is judged again by a newer catalog.
             server.set_catalog_ticket(source.refresh_catalog());
-            self.scheduler.await_catalog(backend);
+            self.scheduler.hold_for(backend, Awaited::Catalog);
         } else {
             let want = self.table.want(client, None);
             if self.table.backend(backend).is_cleared() || self.table.fit(backend, client, Some(&want)) == Fit::Unfit {
@@ -409,7 +358,11 @@ impl<H: Host> Relay<H> {
             stats.add(Count::Transactions, 1);
             stats.add_time(Count::TransactionMicros, took);
         }
-        self.scheduler.answered(backend, server.take_answer_len());
+        let read = self.scheduler.answered(backend, server.take_answer_len());
+        let (pool, policy) = (server.pool(), &server.terms.policy);
+        if let Some((shape, took)) = read.filter(|_| policy.has_replicas || policy.is_replica) {
+            self.table.pools[self.scheduler.home(pool).unwrap_or(pool)].routing.weigh(shape, took);
+        }
     }
 
     /// The answer to [`Task::FindHolder`], for a client that may have been kept waiting for it.
@@ -432,70 +385,6 @@ impl<H: Host> Relay<H> {
     pub fn identify(&mut self, client: ClientKey, backend: BackendKey, role: Option<&str>) {
         if self.scheduler.lookup_ended(client, backend) {
             self.table.servers[backend].core_mut().identify(role);
-        }
-    }
-
-    /// The answer to [`Task::Subscribe`]. With no subscription, the client keeps its backend.
-    pub fn subscribed(&mut self, client: ClientKey, backend: BackendKey, subscription: Option<Subscription>) {
-        if self.scheduler.client(client).is_none_or(|(_, state)| state != ClientState::Attached(backend)) {
-            return;
-        }
-        let subscription = subscription.filter(|subscription| !subscription.is_lost());
-        let channels = subscription.as_ref().map(|subscription| subscription.channels().clone());
-        let capacity = self.table.pools[self.table.servers[backend].pool()].source.capacity();
-        match subscription {
-            Some(subscription) => self.listeners.subscribe(client, subscription, capacity),
-            None => self.listeners.unsubscribe(client),
-        }
-        self.hand_over(client, backend, channels);
-        self.table.servers[backend].flush(self.table.now);
-        self.scheduler.changed(backend);
-    }
-
-    fn hand_over(&mut self, client: ClientKey, backend: BackendKey, channels: Option<Channels>) {
-        let shared = channels.zip(self.listeners.mark(client));
-        self.table.with_server(backend, |clients, core, out, _| {
-            core.hand_over(clients[client].session_mut(), shared, out.buffer())
-        });
-    }
-
-    /// The listening connection with this number has news.
-    pub fn hear_hub(&mut self, hub: u64, news: &News) {
-        let sorted = match news {
-            News::Notifications(notifications) => self.listeners.sort(hub, notifications),
-            News::Lost(error) => {
-                return self
-                    .listeners
-                    .lose(hub)
-                    .into_iter()
-                    .for_each(|client| self.end_client(client, errors::missed_notifications(error)));
-            }
-        };
-        sorted.overflowed.into_iter().for_each(|client| self.end_client(client, errors::not_reading(MAX_MAILBOX)));
-        sorted.notified.into_iter().for_each(|client| self.deliver(client));
-        for client in sorted.caught_up {
-            let Some((backend, _)) = self.server_of(client) else { continue };
-            let socket = &mut self.table.clients[client].socket;
-            self.listeners.deliver(client, socket, true);
-            self.table.servers[backend].core_mut().catch_up(socket.buffer());
-            socket.flush();
-            self.scheduler.changed(backend);
-        }
-    }
-
-    /// Sends a client the notifications that wait for it, if it is between transactions.
-    #[inline]
-    pub(super) fn deliver(&mut self, key: ClientKey) {
-        if !self.listeners.has_mail(key) {
-            return;
-        }
-        let is_busy = self.server_of(key).is_some_and(|(backend, server)| {
-            let is_own = self.scheduler.occupation(backend) == Occupation::Serving(key);
-            !is_own || !server.core().is_at_rest() || server.core().is_in_transaction()
-        });
-        let client = &mut self.table.clients[key];
-        if !is_busy && !client.is_moving() && !client.session().is_in_transaction() {
-            self.listeners.deliver(key, &mut client.socket, false);
         }
     }
 
@@ -522,7 +411,7 @@ impl<H: Host> Relay<H> {
                 Event::Listens(channels) => {
                     let Some(client) = self.scheduler.occupation(backend).client() else { continue };
                     match self.listeners.is_subscribed(client, &channels) {
-                        true => self.hand_over(client, backend, Some(channels)),
+                        true => self.listeners.hand_over((client, backend), Some(channels), &mut self.table),
                         false => self.tasks.push_back(Task::Subscribe(client, backend, channels)),
                     }
                 }

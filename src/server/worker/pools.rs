@@ -133,7 +133,6 @@ impl Pools {
                 .is_some(),
             measures_room: config.pinned_size == PinnedSize::Auto && context.terms.policy.sees_room,
             convoys: if has_convoys { self.config.convoys } else { Convoys::Off },
-            weighs_reads: config.is_replica || !config.replicas.is_empty(),
             ask_always: self.config.ask_always,
             paused: self.shared.holds_back(&config.database),
             closing,

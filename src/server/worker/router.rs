@@ -180,12 +180,11 @@ pub fn tick(relay: &mut Relay, pool: PoolKey) {
     let Some(set) = context.source.pool.replicas() else { return };
     if context.source.is_handing_over {
         set.progress.rest();
-    } else if std::mem::take(&mut context.routing.has_reads) {
+    } else if context.routing.take_reads() {
         set.progress.note_reads();
     }
     let is_fit = |index| !matches!(set.progress.verdict(index, Instant::now()), Verdict::Unfit);
-    (context.routing.is_open, context.routing.round_trip) =
-        ((0..set.pools.len()).any(is_fit), set.progress.round_trip());
+    context.routing.update((0..set.pools.len()).any(is_fit), set.progress.round_trip());
 }
 
 /// A replica's pool has failed to open a backend, so its queue goes to the primary.
