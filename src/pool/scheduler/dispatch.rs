@@ -27,6 +27,8 @@ const PIN_AGE: Duration = Duration::from_millis(10);
 const FIT_WAIT: Duration = Duration::from_millis(5);
 /// How many such clients are considered for each free backend.
 const UNFIT_HORIZON: usize = 32;
+/// How long a `lastval` or a `currval` waits for the busy backend that has its value. On any other it fails.
+const SEQUENCE_WAIT: Duration = Duration::from_millis(250);
 
 impl Scheduler {
     #[inline]
@@ -166,7 +168,17 @@ impl Scheduler {
                 _ => {}
             }
         }
-        best.1
+        best.1.filter(|_| self.awaits_sequences(pool, waiter, sessions).is_none())
+    }
+
+    /// Until when a request that only reads sequence state should wait for the backend that still has its client's.
+    #[inline]
+    fn awaits_sequences(&self, pool: PoolKey, waiter: WaiterKey, sessions: &impl Sessions) -> Option<Instant> {
+        let &Waiting { client, request, since, .. } = self.shards[pool].queue.get(waiter);
+        let want =
+            request.want.filter(|want| want.effects & (Effects::LASTVAL | Effects::NEXTVAL) == Effects::LASTVAL)?;
+        let is_own = |&backend: &BackendKey| sessions.fit(backend, client, Some(&want)) == Fit::Own;
+        Some(since + SEQUENCE_WAIT).filter(|&due| self.now < due && self.assignments.backends(pool).iter().any(is_own))
     }
 
     /// Gives a free backend to the head of the queue, and to others that can share its write if that is worth it.
@@ -221,6 +233,9 @@ impl Scheduler {
         let oldest = usable.clone().next();
         if let Some(backend) = oldest.and_then(|_| self.best_of(pool, usable, waiter, sessions)) {
             return self.serve(pool, waiter, backend, sessions);
+        }
+        if let Some(due) = self.awaits_sequences(pool, waiter, sessions) {
+            return self.dispatch_at(pool, Some(due));
         }
         let shard = &mut self.shards[pool];
         if shard.queue.admission(waiter).is_dialled {
