@@ -306,10 +306,18 @@ impl Quota {
 
     /// Whether a full pool would leave no place under some cap, or under Postgres's own limit.
     pub fn may_reach_cap(&self) -> bool {
-        let (limits, coming) = (self.limits.load(), self.vacancies());
-        let is_reached = |count: usize, limit: Option<usize>| limit.is_some_and(|limit| count + coming >= limit);
-        is_reached(self.backends(), self.server_limit())
-            || limits.caps.0.iter().any(|(usage, limit)| is_reached(usage.connections.get(), *limit))
+        self.reaches_cap(self.backends(), |usage| &usage.connections, self.vacancies())
+    }
+
+    /// Whether the holders leave only one place there.
+    pub fn has_only_last_place(&self) -> bool {
+        self.reaches_cap(self.holders(), |usage| &usage.holders, 1)
+    }
+
+    fn reaches_cap(&self, own: usize, shared: impl Fn(&Usage) -> &Counter, more: usize) -> bool {
+        let is_reached = |count: usize, limit: Option<usize>| limit.is_some_and(|limit| count + more >= limit);
+        is_reached(own, self.server_limit())
+            || self.limits.load().caps.0.iter().any(|(usage, limit)| is_reached(shared(usage).get(), *limit))
     }
 
     /// Whether both pools count in the same cap of this kind.

@@ -24,6 +24,8 @@ pub enum Claim {
     None,
     /// It will hold something that outlasts the transaction.
     Holds,
+    /// It will listen, and counts as a holder until the listening connection has a place.
+    Listens,
     /// It may block on an advisory lock.
     Waits(AwaitedLock),
 }

@@ -63,6 +63,11 @@ impl Capacity {
         self.listeners.get() == 0 && self.quota.may_reach_cap()
     }
 
+    /// Whether a listening connection may have to be opened, and would take the place that is kept for transactions.
+    pub fn would_listen_in_last_place(&self) -> bool {
+        self.listeners.get() == 0 && self.quota.has_only_last_place()
+    }
+
     /// Whether no client is counted as holding or awaiting anything.
     pub fn is_unclaimed(&self) -> bool {
         self.quota.holders() == 0 && self.lines.is_empty()

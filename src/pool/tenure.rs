@@ -10,7 +10,7 @@ use super::keys::{BackendKey, ClientKey};
 use super::lines::Ticket;
 use super::request::{Claim, Mode, Request};
 use super::sessions::Sessions;
-use crate::session::{Backend, Standing, Want};
+use crate::session::{Backend, Pins, Standing, Want};
 use crate::sql::Effects;
 
 /// How long a `BEGIN` that was answered early waits on its backend for the next statement.
@@ -20,7 +20,8 @@ const LOGIN_WAIT: Duration = Duration::from_secs(1);
 /// A client that may have taken a lock usually has, and is back at once. This is how long it gets to show that, and how
 /// long a lock scan waits for others to join it.
 const SCAN_WAIT: Duration = Duration::from_millis(1);
-/// A backend that nobody else wants is still asked about, or taken back, once its client has been idle this long.
+/// A backend that nobody else wants is still asked about, or taken back, once its client has been idle this long. So
+/// is that of a busy holder which has been in doubt this long, as other pools may need its room among the holders.
 const IDLE_LIMIT: Duration = Duration::from_secs(1);
 /// How long a backend waits for a catalog that can be read on no other. Its statements are then judged by the old one.
 const CATALOG_WAIT: Duration = Duration::from_secs(1);
@@ -49,6 +50,10 @@ pub struct Tenure {
     shape: Option<u32>,
     /// The statement that was last let through the gate makes its client a holder.
     has_claim: bool,
+    /// It was let in to listen, and its channels may have yet to be handed over.
+    is_starting_to_listen: bool,
+    /// When it was last certain that the client holds something.
+    confirmed_at: Instant,
     ticket: Option<Ticket>,
 }
 
@@ -82,6 +87,8 @@ enum Reason {
 pub struct Pressure {
     pub is_contended: bool,
     pub is_retired: bool,
+    /// Its client counts as a holder.
+    pub is_counted: bool,
     pub ask_always: bool,
     /// pgpin has no connection of its own, and waits for a backend to read the catalog on.
     pub is_needed_for_catalog: bool,
@@ -124,6 +131,8 @@ impl Tenure {
             scans_alone: false,
             shape: request.want.and_then(|want| want.ride).map(|ride| ride.shape),
             has_claim: request.claim != Claim::None,
+            is_starting_to_listen: request.claim == Claim::Listens,
+            confirmed_at: now,
             ticket,
         }
     }
@@ -138,6 +147,14 @@ impl Tenure {
 
     pub fn is_long_idle(&self, core: &Backend, now: Instant) -> bool {
         now >= self.active_at + IDLE_LIMIT && !core.is_running()
+    }
+
+    /// Whether the client must stay a holder for a `LISTEN` that it was let in with.
+    #[inline]
+    pub fn is_starting_to_listen(&mut self, core: &Backend) -> bool {
+        self.is_starting_to_listen =
+            self.is_starting_to_listen && (self.has_claim(core) || core.possible_pins().contains(Pins::LISTEN));
+        self.is_starting_to_listen
     }
 
     /// Whether the client has been counted as a holder for a statement that has yet to be sent.
@@ -181,6 +198,7 @@ impl Tenure {
     /// The client's next statement has been let through the gate.
     pub fn admit(&mut self, claim: Claim, ticket: Option<Ticket>) {
         (self.has_claim, self.may_submit, self.ticket) = (claim != Claim::None, true, ticket);
+        self.is_starting_to_listen |= claim == Claim::Listens;
     }
 
     pub fn leave(&mut self) {
@@ -314,15 +332,19 @@ impl Tenure {
         now: Instant,
     ) -> Step {
         let core = sessions.backend(backend);
-        let is_idle = self.is_long_idle(core, now) && sessions.is_reading(client);
-        if is_idle && core.has_doubts() {
+        if standing == Standing::Pinned && !core.is_in_transaction() {
+            self.confirmed_at = now;
+        }
+        let is_overdue = self.is_long_idle(core, now) || (pressure.is_counted && now >= self.confirmed_at + IDLE_LIMIT);
+        let is_overdue = is_overdue && sessions.is_reading(client);
+        if is_overdue && core.has_doubts() {
             return Step::Check;
         }
         if matches!(standing, Standing::Busy | Standing::Pinned) || (sessions.is_uploading(client) && !self.is_leaving)
         {
             return Step::Wait(None);
         }
-        let is_due = self.mode != Mode::Session && (is_idle || (standing == Standing::Free && affinity.is_none()));
+        let is_due = self.mode != Mode::Session && (is_overdue || (standing == Standing::Free && affinity.is_none()));
         let is_wanted = pressure.is_contended || pressure.is_retired || pressure.ask_always;
         if !(is_due || is_wanted || self.is_leaving || self.refresh_since.is_some()) {
             return Step::Keep;

@@ -252,6 +252,12 @@ impl Backend {
         self.pipeline.status() != Status::Idle
     }
 
+    /// Whether a statement runs in a batch or a Query of whose earlier statements the client has had results. They
+    /// share a transaction that no ReadyForQuery has shown, and the client may rely on the locks that they took.
+    pub fn runs_in_implicit_transaction(&self) -> bool {
+        self.occupancy.has_told_results && self.is_running()
+    }
+
     /// What its client is known to hold.
     pub fn pins(&self) -> Pins {
         self.occupancy.holdings.held() | if self.is_in_transaction() { Pins::TRANSACTION } else { Pins::empty() }

@@ -40,6 +40,8 @@ pub(super) struct Occupancy {
     pub mobility: Mobility,
     pub attempts: Attempts,
     pub ran_foreign_code: bool,
+    /// The client has had a statement's result since its last ReadyForQuery.
+    pub has_told_results: bool,
     pub admission: Admission,
     /// What the client is told if its statement is cancelled.
     pub cancel_reason: Option<Box<PgError>>,

@@ -165,6 +165,7 @@ impl Backend {
                 let command = Fields(body).str()?;
                 if forward {
                     self.meter.hear_complete(command);
+                    self.occupancy.has_told_results = true;
                 }
                 forward &= self.hear_complete(&mut owed, command, peers);
                 owed.message == frontend::EXECUTE
@@ -172,6 +173,7 @@ impl Backend {
             (backend::EMPTY_QUERY | backend::PORTAL_SUSPENDED, frontend::EXECUTE) => {
                 if tag == backend::PORTAL_SUSPENDED && forward {
                     self.meter.hear_suspended();
+                    self.occupancy.has_told_results = true;
                 }
                 // A statement that surely defines a setting has done so by its first row.
                 let defines = owed.watch().map(|watch| std::mem::take(&mut watch.defines));
@@ -413,6 +415,7 @@ impl Backend {
     /// ParameterStatus messages are never forwarded as they come. The client hears of every change here instead.
     #[inline]
     pub(super) fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
+        self.occupancy.has_told_results = false;
         self.settings.report(&mut session.settings, !self.is_in_transaction(), client);
         backend::put_ready(client, self.pipeline.status());
     }

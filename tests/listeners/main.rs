@@ -215,7 +215,10 @@ fn with_no_room_for_the_shared_connection_a_listener_keeps_its_backend() {
 #[test]
 fn those_who_wait_for_the_shared_connection_stop_nobody() {
     let world = World::builder(1).top("pinned_pool_size = 2").timeout("lease", "10min").link().start();
-    let mut listener = shared(&world, "LISTEN c");
+    let (mut listener, mut console) = (world.connect(), world.pgpin().console());
+    listener.sql("LISTEN c");
+    // A pause is complete only once the channels have been handed over.
+    ["PAUSE", "RESUME"].iter().for_each(|command| drop(console.sql(command)));
     let hub = format!("SELECT client_port FROM pg_stat_activity WHERE {HUB} AND datname = current_database()");
     world.link().break_flow(world.observe(&hub).parse().unwrap(), Fault::Forget);
     listener.send(&[query("NOTIFY c")]);

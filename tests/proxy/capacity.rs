@@ -218,6 +218,63 @@ fn listeners_leave_a_place_for_their_connection_under_a_cap() {
 }
 
 #[test]
+fn a_listen_that_waits_for_that_connection_goes_on_once_it_is_open() {
+    let world = World::builder(3).database("max_backends = 4").start();
+    let _holder = holders(&world, 1);
+    let mut listeners = [(); 3].map(|()| world.connect());
+    listeners.iter_mut().for_each(|listener| listener.send(&[query("LISTEN c")]));
+    listeners.iter_mut().for_each(|listener| _ = listener.reply().ok());
+}
+
+#[test]
+fn the_listening_connection_does_not_take_the_last_place_for_a_holder() {
+    let world = World::builder(3).database("max_backends = 3").start();
+    drop(world.crowd("SELECT 1"));
+    let mut holders = holders(&world, 2);
+    holders[0].sql("LISTEN c");
+    eventually("the state check", || world.sessions("query LIKE '%pg_listening_channels%' AND usename = 'app'") > 0);
+    holders[0].sql("SELECT 1");
+    assert_eq!(world.connect().sql("NOTIFY c; SELECT 1"), "1");
+    holders[0].until("A");
+}
+
+#[test]
+fn a_listener_does_not_pin_the_last_backend_either() {
+    let world = World::new(2);
+    let mut listener = world.connect();
+    listener.sql("LISTEN c");
+    drop(world.crowd("SELECT 1"));
+    let _holder = holders(&world, 1);
+    listener.sql("NOTIFY other");
+    listener.send(&[query("SELECT pg_try_advisory_lock(7)")]);
+    world.wait_for_queue(1);
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_busy_client_that_has_released_its_lock_leaves_its_room_to_another_pool() {
+    let world = World::builder(2).database("max_backends = 3").start();
+    let (mut busy, mut other) = (world.connect(), world.login().user("other").connect());
+    busy.sql("SELECT pg_advisory_lock(n) FROM generate_series(1, 1) n");
+    busy.sql("SELECT pg_advisory_unlock(n) FROM generate_series(1, 1) n");
+    other.send(&[query("SELECT pg_advisory_lock(2)")]);
+    eventually("the lock", || busy.sql("SELECT 1") == "1" && world.advisory_locks(true) == 1);
+}
+
+#[test]
+fn a_statement_can_be_cancelled_when_an_idle_pool_has_the_rest_of_the_cap() {
+    let world = World::builder(1).database("max_backends = 3").start();
+    let mut canceller = world.connect();
+    world.login().user("other").connect().sql("SELECT 1");
+    let mut sleeper = started(&world, "SELECT pg_sleep(60)");
+    world.wait_until_blocked();
+    let pid =
+        world.observe("SELECT pid FROM pg_stat_activity WHERE wait_event = 'PgSleep' AND datname = current_database()");
+    assert_eq!(canceller.sql(format!("SELECT pg_cancel_backend({pid})")), "t");
+    assert_eq!(sleeper.reply().outcome(), "57014");
+}
+
+#[test]
 fn a_client_with_a_session_of_its_own_keeps_its_pid_and_stops_nobody() {
     let world = World::builder(1).top("pinned_pool_size = 3").start();
     let mut sessions = [(); 3].map(|()| {

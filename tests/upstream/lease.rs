@@ -69,6 +69,20 @@ fn a_link_forgotten_in_mid_query_ends_the_owner_and_then_the_orphan() {
 }
 
 #[test]
+fn so_does_one_whose_owner_heard_of_its_lock_before_any_sync() {
+    let world = leased(3).start();
+    let locks = ["SELECT pg_advisory_xact_lock(1)", "SELECT pg_advisory_lock(n) FROM generate_series(2, 2) n"];
+    let mut owners = locks.map(|sql| {
+        let mut owner = world.connect();
+        owner.send(&[extended(sql, &[]), flush(), extended("SELECT pg_sleep(600)", &[]), sync()]);
+        owner.until("C");
+        owner
+    });
+    world.link().forget();
+    expect_owners_told_first(&world, &mut owners);
+}
+
+#[test]
 fn one_forgotten_link_is_noticed_when_its_answer_is_due() {
     let world = leased(3).start();
     let mut healthy = sleeping_holder(&world, 1, PAST_THE_LEASE);

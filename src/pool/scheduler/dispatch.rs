@@ -290,6 +290,10 @@ impl Scheduler {
                 Err(due) => _ = self.dispatch_at(pool, due),
             }
         }
+        let shard = &self.shards[pool];
+        if cap.is_none() && shard.queue.len(Stage::Relief) > 0 {
+            cap = shard.capacity.quota.relief_permit().err().flatten();
+        }
         self.ask_others(pool, short, since, cap)
     }
 

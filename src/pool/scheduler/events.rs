@@ -176,7 +176,7 @@ impl Scheduler {
             Claim::None if request.want.is_some_and(|want| want.signals) => Stage::Relief,
             Claim::None if shard.relieved.contains(&client) => Stage::Relief,
             Claim::None => Stage::Ready,
-            Claim::Holds | Claim::Waits(_) => Stage::Allowance,
+            Claim::Holds | Claim::Listens | Claim::Waits(_) => Stage::Allowance,
         };
         if let Claim::Waits(AwaitedLock { line: Some(line), .. }) = request.claim {
             let (ticket, is_in_front) = shard.capacity.lines.join(line, self.worker, client);

@@ -85,8 +85,7 @@ impl Scheduler {
                     self.timers.set(Timer::Tick, self.now + TICK);
                     self.members.keys().for_each(|backend| self.to_review.push(backend));
                     for (pool, shard) in &mut self.shards {
-                        shard.owes_place = false;
-                        shard.capacity.quota.trim_share();
+                        shard.tick();
                         self.to_dispatch.push(pool);
                     }
                 }

@@ -115,9 +115,16 @@ impl Scheduler {
             return None;
         }
         let shard = &mut self.shards[pool];
-        let is_retired = self.members[backend].is_retired();
+        let (is_retired, is_counted) =
+            (self.members[backend].is_retired(), self.members[backend].holding_since().is_some());
         let is_needed_for_catalog = is_contended && shard.capacity.own_waiters.get() > 0;
-        let pressure = Pressure { is_contended, is_retired, ask_always: shard.rules.ask_always, is_needed_for_catalog };
+        let pressure = Pressure {
+            is_contended,
+            is_retired,
+            is_counted,
+            ask_always: shard.rules.ask_always,
+            is_needed_for_catalog,
+        };
         let (step, goes_on) =
             self.assignments.tenure(backend)?.next_step((client, backend), pressure, sessions, self.now);
         let due = match step {
@@ -256,18 +263,16 @@ impl Scheduler {
     #[inline]
     fn count_holder(&mut self, pool: PoolKey, backend: BackendKey, is_contended: bool, sessions: &impl Sessions) {
         let (core, Some(tenure)) = (sessions.backend(backend), self.assignments.tenure(backend)) else { return };
-        let did_hold = self.members[backend].holding_since().is_some();
         let holds = tenure.has_claim(core)
             || core.effects_in_flight().contains(Effects::WAIT)
             || !(core.likely_pins() - Pins::TRANSACTION).is_empty()
             || core.awaits_listening_connection()
-            // A `LISTEN` that was counted stays so until its channels have been handed over.
-            || (did_hold && core.possible_pins().contains(Pins::LISTEN));
+            || tenure.is_starting_to_listen(core);
         if tenure.has_spent_ticket(core) {
             let ticket = tenure.take_ticket();
             self.leave_line(pool, ticket);
         }
-        if holds != did_hold {
+        if holds != self.members[backend].holding_since().is_some() {
             self.set_holder(backend, holds.then(|| self.shards[pool].capacity.quota.hold()));
         }
         if holds && is_contended && self.members[backend].is_in_pool() {

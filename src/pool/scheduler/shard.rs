@@ -10,6 +10,7 @@ use crate::pool::growth::Growth;
 use crate::pool::keys::{BackendKey, ClientKey, PoolKey};
 use crate::pool::queue::{Queue, Stage};
 use crate::pool::quota::Holder;
+use crate::pool::request::{Claim, Request};
 use crate::pool::rules::{Capacity, Rules};
 use crate::pool::scan::LockScan;
 
@@ -71,6 +72,21 @@ impl Shard {
             || self.rules.closing
             || self.queue.len(Stage::Allowance) > 0
             || self.capacity.for_allowance.is_wanted_elsewhere(worker)
+    }
+
+    /// Does the chores that need not be punctual.
+    pub fn tick(&mut self) {
+        self.owes_place = false;
+        self.capacity.quota.trim_share();
+        let mut next = self.queue.first(Stage::Allowance).filter(|_| !self.capacity.may_lack_place_to_listen());
+        while let Some(waiter) = next {
+            next = self.queue.behind(waiter);
+            let request = self.queue.get(waiter).request;
+            if request.claim == Claim::Listens {
+                self.queue.amend(waiter, Request { claim: Claim::None, ..request });
+                self.queue.advance(waiter, Stage::Ready);
+            }
+        }
     }
 
     /// Counts a client that has waited since then as a holder, if there is room and no other worker's client is first.

@@ -96,15 +96,19 @@ impl<H: Host> Table<H> {
         let runs = want.filter(|want| want.runs && !client.session().is_in_transaction());
         let (effects, (session, input)) = (runs.unwrap_or_default().effects, client.request());
         // Dynamic SQL is merely suspected of everything, and only Postgres can enforce a limit that a function sets.
-        let holds = effects.intersects(PINNING)
-            && !effects.intersects(Effects::SET_ANY | Effects::LIMITS_WAIT)
-            && (effects & PINNING != Effects::LISTEN || context.source.capacity().may_lack_place_to_listen());
+        let pins = if effects.intersects(Effects::SET_ANY | Effects::LIMITS_WAIT) {
+            Effects::empty()
+        } else {
+            effects & PINNING
+        };
         let claim = if !context.terms.policy.limits_holders {
             Claim::None
         } else if let Some(lock) = AwaitedLock::of(session, input, effects, &context.view().catalog) {
             Claim::Waits(lock)
-        } else if holds || mode == Mode::Session {
+        } else if !(pins - Effects::LISTEN).is_empty() || mode == Mode::Session {
             Claim::Holds
+        } else if !pins.is_empty() && context.source.capacity().may_lack_place_to_listen() {
+            Claim::Listens
         } else {
             Claim::None
         };

@@ -410,9 +410,15 @@ impl<H: Host> Relay<H> {
                 }
                 Event::Listens(channels) => {
                     let Some(client) = self.scheduler.occupation(backend).client() else { continue };
-                    match self.listeners.is_subscribed(client, &channels) {
-                        true => self.listeners.hand_over((client, backend), Some(channels), &mut self.table),
-                        false => self.tasks.push_back(Task::Subscribe(client, backend, channels)),
+                    // Only a client that holds nothing else gives up its own place for the listening connection's.
+                    let keeps_channels = !self.table.servers[backend].core().pins().is_empty()
+                        && context.source.capacity().would_listen_in_last_place();
+                    if self.listeners.is_subscribed(client, &channels) {
+                        self.listeners.hand_over((client, backend), Some(channels), &mut self.table);
+                    } else if keeps_channels {
+                        self.listeners.hand_over((client, backend), None, &mut self.table);
+                    } else {
+                        self.tasks.push_back(Task::Subscribe(client, backend, channels));
                     }
                 }
                 Event::StoppedListening => self

@@ -75,6 +75,10 @@ fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
     let next = || session.next_statement(&client.unread()[..client.unread().len().min(EXCERPT_LEN)]);
     let statement = core.map(|core| core.statement()).filter(|text| !text.is_empty()).or(answered).or_else(next);
     let statement = statement.map(|text| &text[..text.len().min(EXCERPT_LEN)]);
+    let mut pins = core.map_or(Pins::empty(), |core| core.pins());
+    if core.is_some_and(|core| core.runs_in_implicit_transaction()) {
+        pins |= Pins::TRANSACTION;
+    }
     ClientView {
         id: client.id(),
         pool: Arc::clone(&relay.context(client.pool()).source.pool),
@@ -85,7 +89,7 @@ fn client_view(relay: &Relay, key: ClientKey, client: &Client) -> ClientView {
         since: client.since(),
         backend: server.map(|server| server.info.id),
         line: relay.scheduler().line(key),
-        pins: core.map_or(Pins::empty(), |core| core.pins()),
+        pins,
         attached_at: server.map(|server| server.attached_at().unwrap_or(client.since())),
         holds: core.map(|core| core.holds().to_vec()).unwrap_or_default(),
         statement: statement.unwrap_or_default().to_vec(),
