@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::load::{beside, in_parallel};
-use crate::support::World;
 use crate::support::message::*;
+use crate::support::{World, eventually};
 
 const SCHEMA: &str = "
     CREATE TABLE s (id serial, owner int);
@@ -75,6 +75,29 @@ fn a_value_left_on_another_backend_is_never_replaced_by_an_older_or_a_foreign_on
     crowd.vacate_other_than(&second);
     let outcome = client.query("SELECT lastval()").outcome();
     assert!(outcome == own || outcome == "55000", "{outcome}");
+}
+
+#[test]
+fn a_read_waits_for_the_busy_backend_that_has_its_value() {
+    let world = World::builder(2).schema(SCHEMA).start();
+    // It waits for a moment only, which a loaded machine may overstay.
+    eventually("a read that finds its value", || {
+        let mut client = world.connect();
+        let own = client.sql("SELECT nextval('s_id_seq') || ' ' || pg_backend_pid()");
+        let (value, pid) = own.split_once(' ').unwrap();
+        let mut readers = ["SELECT 1", "SELECT 2"].map(|read| {
+            let mut reader = world.connect();
+            reader.sql("BEGIN");
+            reader.sql(read);
+            (world.sessions(&format!("pid = {pid} AND query = '{read}'")) == 1, reader)
+        });
+        readers.sort_by_key(|(has_value, _)| *has_value);
+        readers[0].1.sql("COMMIT");
+        client.send(&[query("SELECT lastval()")]);
+        let early = client.reply_within(Duration::from_millis(20));
+        readers[1].1.sql("COMMIT");
+        early.is_none() && client.reply().outcome() == value
+    });
 }
 
 #[test]
