@@ -128,10 +128,14 @@ fn a_restart_and_a_switchover_fail_only_what_postgres_itself_cut() {
     let errors = application.errors();
     for error in &errors {
         let is_of = |name: &&str| error.starts_with(&format!("error {name} "));
-        assert!(WRITERS.iter().chain(&HOLDERS).any(is_of) && !error.contains("AssertionError"), "{errors:#?}");
+        // A read in flight is not run again while the catalog is in doubt, as it is once the shutdown has cut the control
+        // connection. But no read may fail for want of a server.
+        let was_cut = ["administrator command", "closed", "terminated"].iter().any(|words| error.contains(words));
+        let is_excused = WRITERS.iter().chain(&HOLDERS).any(is_of) || (READERS.iter().any(is_of) && was_cut);
+        assert!(is_excused && !error.contains("AssertionError"), "{errors:#?}");
     }
     // A worker that went on failing while the server was away would have dozens.
-    for name in WRITERS.iter().chain(&HOLDERS) {
+    for name in WRITERS.iter().chain(&HOLDERS).chain(&READERS) {
         assert!(application.count(&format!("error {name}")) <= 8, "{errors:#?}");
     }
     application.assert_writes(&mut Login::superuser(standby.port, &db.name).connect());
