@@ -131,7 +131,7 @@ impl Backend {
                 FirstCall::Alike => {
                     self.settings.serves(&session.settings) && !self.marks.would_be_spoiled(&need, observer)
                 }
-                first_call => first_call == FirstCall::Kept,
+                first_call => first_call != FirstCall::Lost,
             };
             if is_suited { Fit::Suited } else { Fit::Usable }
         }
@@ -333,7 +333,7 @@ impl Backend {
             );
             self.marks.unconfirmed().iter().for_each(|name| check::defined_sql(&mut sql, name));
             let observer = session.observer(None, env.catalog);
-            let foreign = changes.names().iter().filter(|name| self.marks.is_surely_foreign(name, observer));
+            let foreign = changes.names().iter().filter(|name| self.marks.is_foreign(name, observer));
             foreign.for_each(|name| check::configured_sql(&mut sql, name));
         }
         self.put_check(&sql, if needs_scan { Subject::ClientInFull } else { Subject::Client }, out, env.rules);

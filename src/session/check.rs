@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::changes::{Changes, Span};
 use super::pins::Pins;
-use super::quote::{decoded_sql, reset_local_sql, text_sql};
+use super::quote::{decoded_sql, text_sql};
 use super::rules::{IdleKind, Rules};
 use super::settings::{AUTHORIZATION, ROLE};
 use crate::sql::settings::is_among;
@@ -123,11 +123,13 @@ pub(super) fn defined_sql(sql: &mut String, name: &[u8]) {
 /// Finds a custom setting that the server's configuration gives a value, so that it is empty only if a client made it so.
 /// It must come last, as it changes the setting for the rest of the check.
 pub(super) fn configured_sql(sql: &mut String, name: &[u8]) {
-    if let Some(reset) = reset_local_sql(name) {
-        let (digits, value) = (hex::encode(name), format!("pg_catalog.current_setting({}, true)", text_sql(name)));
-        write!(sql, "{reset};SELECT 'defined', '{digits}' WHERE {value} OPERATOR(pg_catalog.<>) '';")
-            .expect("a string takes any write");
-    }
+    let (digits, name) = (hex::encode(name), text_sql(name));
+    write!(
+        sql,
+        "SELECT 'defined', '{digits}' WHERE CASE WHEN pg_catalog.current_setting({name}, true) OPERATOR(pg_catalog.=) '' \
+         THEN pg_catalog.set_config({name}, NULL, true) OPERATOR(pg_catalog.<>) '' END;"
+    )
+    .expect("a string takes any write");
 }
 
 pub(super) fn pins_sql(doubts: Pins) -> String {

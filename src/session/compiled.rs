@@ -28,7 +28,9 @@ pub(super) enum FirstCall {
     Alike,
     /// It found others, and this backend has those.
     Kept,
-    /// It found others, and this backend may not have those.
+    /// It found others if it ever ran. This backend has those, but perhaps only from another client's call.
+    Shared,
+    /// It found others, and this backend lacks those.
     Lost,
 }
 
@@ -48,7 +50,10 @@ impl Compiled {
     /// Whether another client has left one of the `called` functions with types that this client would not have.
     pub fn differs(&self, called: impl Fn(&FunctionId) -> bool, traits: Traits, observer: Observer<'_>) -> bool {
         let mut foreign = self.functions.iter().filter(|it| called(&it.id) && !observer.is(it.owner));
-        foreign.any(|it| self.form(it.id, traits, observer) != Some(it.form))
+        foreign.any(|it| {
+            self.form(it.id, traits, observer) != Some(it.form)
+                && self.first_call(it.id, traits, observer) != FirstCall::Shared
+        })
     }
 
     pub fn first_call(&self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> FirstCall {
@@ -57,9 +62,20 @@ impl Compiled {
         if !observer.path(traits).is_some_and(|path| path.surely_differs(first, id, base, catalog)) {
             return FirstCall::Alike;
         }
-        // The first call may never have run. If others have had the function here, they may have compiled it.
-        let is_kept = |it: &Function| it.id == id && observer.is(it.owner) && it.form == first.form(id, base, catalog);
-        if self.functions.iter().any(is_kept) { FirstCall::Kept } else { FirstCall::Lost }
+        match self.functions.iter().find(|it| it.id == id && it.form == first.form(id, base, catalog)) {
+            Some(function) if observer.is(function.owner) => FirstCall::Kept,
+            Some(_) => FirstCall::Shared,
+            None => FirstCall::Lost,
+        }
+    }
+
+    /// Takes a shared function for the client's own. Returns false if its first call is lost.
+    pub fn claim(&mut self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> bool {
+        let first_call = self.first_call(id, traits, observer);
+        if first_call == FirstCall::Shared {
+            self.functions.iter_mut().filter(|it| it.id == id).for_each(|it| it.owner = observer.owner());
+        }
+        first_call != FirstCall::Lost
     }
 
     /// A statement that may call the function is being sent.

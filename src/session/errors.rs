@@ -81,8 +81,8 @@ pub(super) fn unsure_name(name: &[u8]) -> PgError {
 pub(super) fn lost_types() -> PgError {
     PgError::new(SqlState::SERIALIZATION_FAILURE, "a function's types depend on an earlier search_path")
         .detail(
-            "Postgres keeps the types that a function had at its first call, and that call ran on another backend. \
-             From now on it has those of the present search_path.",
+            "Postgres keeps the types that a function had at its first call, and pgpin cannot be sure of those. \
+             The session now stays on this backend, and has the types that the function has here.",
         )
         .hint("Retry the transaction. To avoid this, qualify the types that the function declares.")
 }

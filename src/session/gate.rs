@@ -179,11 +179,12 @@ impl<'a> Gate<'a> {
         if first_call != FirstCall::Alike {
             // No other backend can be made to have the types that the client has from now on.
             backend.occupancy.holdings.pin(Pins::OPAQUE);
-            if let Some(memory) = need.memory.filter(|_| first_call == FirstCall::Lost) {
+            if first_call != FirstCall::Kept {
                 if !backend.pipeline.owes_nothing() {
                     return Err(Halt::AwaitAnswers);
                 }
-                session.marks().forget_calls(&memory.compiles);
+                let lost = backend.marks.settle_first_calls(&need, observer);
+                session.marks().forget_calls(&lost);
                 return Err(Halt::Refuse(lost_types()));
             }
         }

@@ -19,7 +19,7 @@ use super::quote::text_sql;
 use super::rules::Rules;
 use super::run::Chore;
 use super::settings::{AUTHORIZATION, Settings};
-use crate::sql::{Catalog, Effects, Library, Memory, Traits};
+use crate::sql::{Catalog, Effects, FunctionId, Library, Memory, Traits};
 use crate::wire::Params;
 
 const PLPGSQL: &[u8] = b"plpgsql";
@@ -208,6 +208,12 @@ impl Marks {
     pub fn first_call(&self, need: &Need, observer: Observer<'_>) -> FirstCall {
         let called = need.memory.iter().flat_map(|memory| &memory.compiles);
         called.map(|&id| self.types.first_call(id, need.traits, observer)).max().unwrap_or(FirstCall::Alike)
+    }
+
+    /// The client is told that its functions keep the types that they have here. Returns those that it has lost.
+    pub fn settle_first_calls(&mut self, need: &Need, observer: Observer<'_>) -> Vec<FunctionId> {
+        let called = need.memory.iter().flat_map(|memory| &memory.compiles).copied();
+        called.filter(|&id| !self.types.claim(id, need.traits, observer)).collect()
     }
 
     /// The statements that must run before one that observes custom settings: they make the client's own marks where
@@ -439,14 +445,9 @@ impl Marks {
         let is_of_others = match self.names.get(name) {
             Some(Mark::Sure) => true,
             Some(&Mark::Possible(owner)) if !observer.is(owner) => true,
-            _ => self.any_name.is_some_and(|owner| !observer.is(owner)),
+            _ => self.any_name.is_some_and(|owner| !observer.is(owner)) && name.contains(&b'.'),
         };
         is_of_others && !self.is_own(name, observer)
-    }
-
-    /// The same for one that is known to exist here, and that no library checks.
-    pub fn is_surely_foreign(&self, name: &[u8], observer: Observer<'_>) -> bool {
-        self.names.get(name) == Some(&Mark::Sure) && !self.may_check(name) && self.is_foreign(name, observer)
     }
 
     fn foreign_names<'a>(&'a self, memory: &'a Memory, observer: Observer<'_>) -> Vec<&'a [u8]> {
@@ -469,6 +470,7 @@ impl Marks {
         self.names.keys().any(|name| may_be_read(name) && is_at_risk(name))
             || (has_any_name && need.outlook > Outlook::Likely)
             || (has_any_name && observer.catalog.observed_names().names.iter().any(|name| is_at_risk(name)))
+            || (need.outlook == Outlook::Anything && self.types.has_foreign(observer))
             || self.types.differs(|_| true, need.traits, observer)
     }
 }

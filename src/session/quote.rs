@@ -34,16 +34,6 @@ pub(super) fn set_sql(scope: &str, name: &[u8], value: &[u8], exact: bool) -> St
     format!("SET {scope} \"{name}\" TO {}", items.iter().map(literal).collect::<Vec<_>>().join(", "))
 }
 
-/// `None` unless the name is a plain custom one, which Postgres surely accepts.
-pub(super) fn reset_local_sql(name: &[u8]) -> Option<String> {
-    let is_plain = |part: &[u8]| {
-        part.first().is_some_and(|first| !first.is_ascii_digit())
-            && part.iter().all(|&byte| byte.is_ascii_alphanumeric() || byte == b'_')
-    };
-    let is_valid = name.len() <= NAME_LEN && name.contains(&b'.') && name.split(|&byte| byte == b'.').all(is_plain);
-    is_valid.then(|| format!("SET LOCAL \"{}\" TO DEFAULT", name.escape_ascii()))
-}
-
 /// A list of identifiers, as Postgres's `SplitIdentifierString` reads it.
 fn split_names(list: &[u8]) -> Vec<Vec<u8>> {
     let (mut names, mut name, mut quoted) = (Vec::new(), Vec::new(), false);

@@ -75,10 +75,24 @@ fn a_setting_from_the_servers_configuration_is_empty_only_for_the_client_that_em
     eventually_eq("the setting", "strict", || db.login().connect().sql(read));
     admin.sql(function("empty(flag bool)", "void", "", "IF flag THEN SET app.mode = ''; END IF"));
     let pgpin = Pgpin::toml(&World::builder(1).config(&db.name, cluster.port));
-    pgpin.connect(&db.name).sql("SET app.mode = other");
-    let mut client = pgpin.connect(&db.name);
-    client.sql("SELECT empty(true)");
-    assert_eq!([pgpin.connect(&db.name).sql(read), client.sql(read)], ["strict", ""]);
+    for marker in ["SELECT set_config(lower('a.b'), 'c', true)", "SET app.mode = other"] {
+        pgpin.connect(&db.name).sql(marker);
+        let mut client = pgpin.connect(&db.name);
+        client.sql("BEGIN; SELECT 1");
+        client.sql("SELECT empty(true); COMMIT");
+        assert_eq!([pgpin.connect(&db.name).sql(read), client.sql(read)], ["strict", ""], "{marker}");
+    }
+}
+
+#[test]
+fn a_built_in_setting_is_never_taken_for_another_clients_empty_name() {
+    same_as_direct(&World::new(1), |scene| {
+        scene.visit(&["SELECT set_config(lower('a.b'), 'c', true)"]);
+        let mut client = scene.connect();
+        scene.run(&mut client, &["SELECT set_config('search_path', '', false)"]);
+        scene.visit(&["SHOW search_path"]);
+        scene.run(&mut client, &["SHOW search_path"]);
+    });
 }
 
 #[test]

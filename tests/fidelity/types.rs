@@ -71,14 +71,22 @@ fn a_client_that_changes_its_path_keeps_the_types_of_its_first_call() {
 }
 
 #[test]
-fn a_call_that_never_ran_gives_nobody_another_clients_types() {
-    let world = pricing();
-    let whole = || world.login().param("search_path", "whole").connect();
-    whole().sql("SELECT public.by_type()");
-    let mut client = whole();
-    client.sql("SELECT public.by_type() WHERE false");
-    client.sql("SET search_path = cents");
-    assert_eq!([(); 2].map(|()| client.query("SELECT public.by_type()").outcome()), ["40001", "19.99"]);
+fn types_that_another_client_may_have_compiled_are_never_taken_unannounced() {
+    const CALL: &str = "SELECT public.by_type()";
+    for (mode, first, outcomes) in [
+        ("transaction", "SELECT public.by_type() WHERE false", ["40001", "20", "20"]),
+        ("transaction", "SELECT public.by_type(), pg_advisory_lock(1)", ["40001", "20", "20"]),
+        ("session", "SELECT public.by_type() WHERE false", ["19.99"; 3]),
+        ("session", CALL, ["20"; 3]),
+    ] {
+        let world = pricing();
+        let whole = || world.login().param("search_path", "whole");
+        whole().connect().sql(CALL);
+        let mut client = whole().param("pgpin.pool_mode", mode).connect();
+        client.query(first).ok();
+        client.sql("SET search_path = cents");
+        assert_eq!([(); 3].map(|()| client.query(CALL).outcome()), outcomes, "{mode}: {first}");
+    }
 }
 
 #[test]
