@@ -131,7 +131,7 @@ impl Backend {
                 FirstCall::Alike => {
                     self.settings.serves(&session.settings) && !self.marks.would_be_spoiled(&need, observer)
                 }
-                first_call => first_call != FirstCall::Lost,
+                first_call => first_call == FirstCall::Kept,
             };
             if is_suited { Fit::Suited } else { Fit::Usable }
         }

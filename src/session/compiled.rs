@@ -50,10 +50,7 @@ impl Compiled {
     /// Whether another client has left one of the `called` functions with types that this client would not have.
     pub fn differs(&self, called: impl Fn(&FunctionId) -> bool, traits: Traits, observer: Observer<'_>) -> bool {
         let mut foreign = self.functions.iter().filter(|it| called(&it.id) && !observer.is(it.owner));
-        foreign.any(|it| {
-            self.form(it.id, traits, observer) != Some(it.form)
-                && self.first_call(it.id, traits, observer) != FirstCall::Shared
-        })
+        foreign.any(|it| self.form(it.id, traits, observer) != Some(it.form))
     }
 
     pub fn first_call(&self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> FirstCall {

@@ -156,7 +156,10 @@ impl<'a> Gate<'a> {
             session.check_unwanted(memory).map_err(Halt::Fatal)?;
         }
         let observer = session.observer(Some(&backend.occupancy.changes.overlay), env.catalog);
-        if backend.marks.is_unfit(&need, observer) {
+        let first_call = backend.marks.first_call(&need, observer);
+        // A pinned client would be refused on every retry, so it is offered the types that are here.
+        let takes_types = first_call == FirstCall::Shared && !backend.occupancy.holdings.certain().is_empty();
+        if !takes_types && backend.marks.is_unfit(&need, observer) {
             if !backend.pipeline.owes_nothing() {
                 return Err(Halt::AwaitAnswers);
             } else if can_move {
@@ -168,7 +171,6 @@ impl<'a> Gate<'a> {
                 return Err(Halt::Refuse(foreign_mark(what)));
             }
         }
-        let first_call = backend.marks.first_call(&need, observer);
         if let Some(name) = need.memory.as_ref().and_then(|memory| backend.marks.unsure_name(memory, observer)) {
             if !backend.pipeline.owes_nothing() {
                 return Err(Halt::AwaitAnswers);

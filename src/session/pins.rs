@@ -150,6 +150,8 @@ pub(super) struct Holdings {
     lasting: Pins,
     locks: Ledger,
     may_have_unlocked: bool,
+    /// Its channels stayed on the backend while something else pinned it.
+    has_kept_channels: bool,
 }
 
 impl Holdings {
@@ -268,6 +270,7 @@ impl Holdings {
                 (Some(false), State::Doubted) => State::Expected,
                 (Some(false), state) => state,
             };
+            self.reconsider_channels();
         }
         verdict
     }
@@ -293,11 +296,21 @@ impl Holdings {
             *state = if held.contains(pin) { State::Held } else { State::Absent };
         }
         self.may_have_unlocked = false;
+        self.reconsider_channels();
     }
 
     /// The backend is to listen on nothing, or with `is_kept`, goes on listening.
     pub fn settle_channels(&mut self, is_kept: bool) {
         self.states[LISTEN] = if is_kept { State::Held } else { State::Absent };
+        self.has_kept_channels = is_kept && self.held() != Pins::LISTEN;
+    }
+
+    /// Has the next check hand over the channels that were kept, once nothing else pins the backend.
+    fn reconsider_channels(&mut self) {
+        if self.has_kept_channels && self.held() == Pins::LISTEN {
+            self.has_kept_channels = false;
+            self.suspect(Effects::UNLISTEN);
+        }
     }
 
     /// `DISCARD ALL` has run.

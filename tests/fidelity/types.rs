@@ -74,7 +74,7 @@ fn a_client_that_changes_its_path_keeps_the_types_of_its_first_call() {
 fn types_that_another_client_may_have_compiled_are_never_taken_unannounced() {
     const CALL: &str = "SELECT public.by_type()";
     for (mode, first, outcomes) in [
-        ("transaction", "SELECT public.by_type() WHERE false", ["40001", "20", "20"]),
+        ("transaction", "SELECT public.by_type() WHERE false", ["40001", "19.99", "19.99"]),
         ("transaction", "SELECT public.by_type(), pg_advisory_lock(1)", ["40001", "20", "20"]),
         ("session", "SELECT public.by_type() WHERE false", ["19.99"; 3]),
         ("session", CALL, ["20"; 3]),

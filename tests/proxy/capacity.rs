@@ -236,6 +236,12 @@ fn the_listening_connection_does_not_take_the_last_place_for_a_holder() {
     holders[0].sql("SELECT 1");
     assert_eq!(world.connect().sql("NOTIFY c; SELECT 1"), "1");
     holders[0].until("A");
+
+    // It gives the backend up once its channels are all that it holds.
+    holders[0].sql("SELECT pg_advisory_unlock_all()");
+    eventually("the listening connection", || world.sessions("application_name = 'pgpin listen'") == 1);
+    world.connect().sql("NOTIFY c");
+    holders[0].until("A");
 }
 
 #[test]

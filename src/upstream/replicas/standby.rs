@@ -94,7 +94,9 @@ impl Standby {
             let shows_more = primary.server.is_synchronous && probe.xmax > look.xmax;
             self.has_diverged |= is_ahead && look.asked_at >= probe.answered_at;
             if !is_ahead && !shows_more {
-                if self.accepted.is_none_or(|earlier| earlier.replayed != probe.replayed) {
+                // A commit shows in the snapshot before its record counts as replayed.
+                let state = |probe: &Probe| (probe.replayed, probe.received, probe.xmin, probe.xmax);
+                if self.accepted.is_none_or(|earlier| state(&earlier) != state(&probe)) {
                     self.still_since = probe.answered_at;
                 }
                 self.accepted = self.pending.take();
