@@ -101,10 +101,13 @@ impl Timers {
             // A timer that is not armed has the client's value already.
             let (name, value) = (kind.name(), shown(kind, limit, rules));
             self.placed[kind as usize].get_or_insert(Placed { value, limit });
+            let value = match since {
+                Since::Ending => format!("'{}'", value.as_millis()),
+                _ => self.numbered_sql(kind, settings, rules),
+            };
             format!(
-                "SELECT pg_catalog.set_config('{name}', '{}', {is_local}) WHERE \
+                "SELECT pg_catalog.set_config('{name}', {value}, {is_local}) WHERE \
                  pg_catalog.current_setting('{name}')::pg_catalog.interval OPERATOR(pg_catalog.=) '{} ms'",
-                value.as_millis(),
                 armed.as_millis()
             )
         });
@@ -213,6 +216,22 @@ impl Timers {
         if self.state == State::Armed {
             (self.placed, self.may_be_set, self.may_be_reset) = Default::default();
         }
+    }
+
+    /// The client's value, after any return to a savepoint that has yet to be checked.
+    fn numbered_sql(&self, kind: IdleKind, settings: &Settings, rules: &Rules) -> String {
+        let millis = |limits: IdleLimits| shown(kind, limits.get(kind), rules).as_millis();
+        let values = std::iter::once(settings.idle()).chain(self.history.iter().copied());
+        let values: Vec<_> = values.map(|limits| format!("'{}'", millis(limits))).collect();
+        if values.iter().all(|value| *value == values[0]) {
+            return values[0].clone();
+        }
+        // The number is empty before the first check, and its first value stands for the array's second.
+        format!(
+            "(ARRAY[{}])[CASE WHEN pg_catalog.current_setting('{NUMBER}', true) OPERATOR(pg_catalog.<>) '' \
+             THEN pg_catalog.current_setting('{NUMBER}')::pg_catalog.int4 OPERATOR(pg_catalog.+) 2 ELSE 1 END]",
+            values.join(", ")
+        )
     }
 
     fn place(&mut self, scope: &str, kind: IdleKind, limit: Option<Duration>, rules: &Rules) -> String {

@@ -161,3 +161,19 @@ fn a_computed_null_never_gives_a_startup_setting_the_servers_value() {
         world.connect().sql(format!("SELECT f{n}(NULL); DELETE FROM log"));
     }
 }
+
+#[test]
+fn an_idle_timeout_follows_a_return_to_a_savepoint_in_the_same_query() {
+    let set = |value: &str| format!("SET idle_in_transaction_session_timeout = '{value}'");
+    let back = |to: &str| format!("ROLLBACK TO {to}; SHOW idle_in_transaction_session_timeout");
+    same_as_direct(&World::new(1), |scene| {
+        let (first, second, third) = (set("90min"), set("2h"), set("3h"));
+        let steps = ["BEGIN", "SAVEPOINT a", &first, "SAVEPOINT b", &second, "SAVEPOINT c", &third];
+        let mut client = scene.connect();
+        scene.run(&mut client, &steps);
+        scene.run(
+            &mut client,
+            &[&back("c"), &back("b"), &back("a"), "COMMIT", "SHOW idle_in_transaction_session_timeout"],
+        );
+    });
+}
