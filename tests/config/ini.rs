@@ -73,8 +73,13 @@ fn quoting_includes_and_repeated_keys_read_as_in_pgbouncer() {
 
 #[test]
 fn other_line_ends_read_the_same() {
-    assert_eq!(load(|text| text.replace('\n', "\r")), load(str::to_owned));
-    assert_eq!(load(from_windows), load(str::to_owned));
+    // A config also keeps the very text of its secret files, to tell when they change.
+    let meaning = |mut config: Config| {
+        config.secret_files.values_mut().for_each(|text| *text = None);
+        config
+    };
+    assert_eq!(meaning(load(|text| text.replace('\n', "\r"))), meaning(load(str::to_owned)));
+    assert_eq!(meaning(load(from_windows)), meaning(load(str::to_owned)));
 }
 
 #[test]
