@@ -37,7 +37,7 @@ pub(super) struct Calls {
     /// Where the last statement with a call of `set_config` starts, and if it is nothing but such calls, whether all are
     /// constant.
     setter: Option<(usize, Option<bool>)>,
-    /// That statement computes an argument, and no other follows it.
+    /// That statement is not constant, and no other follows it.
     is_last_setter: bool,
 }
 

@@ -322,10 +322,11 @@ pub(super) fn set_config_call(
 }
 
 /// Notes the names that a statement surely sets, if it is nothing but a `SELECT` of calls of `set_config`. Returns
-/// whether it is, and has only literals and parameters for arguments.
+/// whether it is, and has them in its select list with only literals and parameters for arguments.
 pub(super) fn set_config_list(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) -> Option<bool> {
     rest.eat_any(&["select", "perform"]).then_some(())?;
-    let (mut names, mut is_constant) = (Vec::new(), true);
+    let is_source = if rest.eat_symbol("*") { rest.eat("from").then_some(true)? } else { rest.eat("from") };
+    let (mut names, mut is_constant) = (Vec::new(), !is_source);
     loop {
         rest.take_call().filter(|name| name.is("set_config"))?;
         let arguments = found.fuel.arguments(&mut rest).filter(|arguments| arguments.count == 3)?;
