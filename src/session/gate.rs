@@ -158,7 +158,7 @@ impl<'a> Gate<'a> {
         let observer = session.observer(Some(&backend.occupancy.changes.overlay), env.catalog);
         let first_call = backend.marks.first_call(&need, observer);
         // A pinned client would be refused on every retry, so it is offered the types that are here.
-        let takes_types = first_call == FirstCall::Shared && !backend.occupancy.holdings.certain().is_empty();
+        let takes_types = first_call >= FirstCall::Shared && !backend.occupancy.holdings.certain().is_empty();
         if !takes_types && backend.marks.is_unfit(&need, observer) {
             if !backend.pipeline.owes_nothing() {
                 return Err(Halt::AwaitAnswers);
@@ -168,6 +168,7 @@ impl<'a> Gate<'a> {
                 need.memory.as_ref().and_then(|it| backend.marks.objection(it, intent.traits, observer))
             {
                 backend.marks.note_refusal();
+                session.marks().note_refusal();
                 return Err(Halt::Refuse(foreign_mark(what)));
             }
         }

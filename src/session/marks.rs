@@ -470,7 +470,7 @@ impl Marks {
         self.names.keys().any(|name| may_be_read(name) && is_at_risk(name))
             || (has_any_name && need.outlook > Outlook::Likely)
             || (has_any_name && observer.catalog.observed_names().names.iter().any(|name| is_at_risk(name)))
-            || (need.outlook == Outlook::Anything && self.types.has_foreign(observer))
+            || ((need.outlook == Outlook::Anything || observer.was_refused()) && self.types.has_foreign(observer))
             || self.types.differs(|_| true, need.traits, observer)
     }
 }

@@ -90,6 +90,21 @@ fn types_that_another_client_may_have_compiled_are_never_taken_unannounced() {
 }
 
 #[test]
+fn a_transaction_that_changes_its_path_late_succeeds_on_its_retry() {
+    let world = pricing();
+    let whole = || world.login().param("search_path", "whole").connect();
+    whole().sql("SELECT public.by_type()");
+    let mut client = whole();
+    let outcomes = [(); 2].map(|()| {
+        ["BEGIN", "SELECT 1", "SET LOCAL search_path = cents"].iter().for_each(|sql| drop(client.sql(sql)));
+        let outcome = client.query("SELECT public.by_type()").outcome();
+        client.sql("ROLLBACK");
+        outcome
+    });
+    assert!(["40001", "19.99"].contains(&&*outcomes[0]) && outcomes[1] == "19.99", "{outcomes:?}");
+}
+
+#[test]
 fn a_path_whose_commit_failed_is_not_the_one_that_a_function_was_compiled_under() {
     let world = pricing();
     world.connect().sql("CREATE TABLE public.once (id int UNIQUE DEFERRABLE INITIALLY DEFERRED)");
