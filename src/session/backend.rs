@@ -2,23 +2,20 @@
 
 use std::time::{Duration, Instant};
 
-use super::analysis::Analysis;
 use super::changes::Overlay;
 use super::channels::Channels;
-use super::check::{self, Answers, Subject};
 use super::cleanup::{self, Cleanup};
 use super::client::Session;
 use super::compiled::FirstCall;
 use super::detached::Want;
 use super::ending::Ending;
 use super::env::Env;
-use super::intent::Intent;
 use super::listening::Marker;
 use super::locks::Hold;
 use super::marks::{Marks, Need};
 use super::meter::Meter;
 use super::occupancy::{Admission, Occupancy, Reason, Stage};
-use super::owed::{Audience, Note};
+use super::owed::Note;
 use super::pins::Pins;
 use super::pipeline::{Batch, Blocked, Pipeline, Retention};
 use super::plans::Plans;
@@ -30,7 +27,7 @@ use super::rules::{IdleKind, Rules};
 use super::sequences::Sequences;
 use super::statements::Sharing;
 use super::writer::Writer;
-use crate::sql::{Catalog, CustomNames, Effects, Memory, Traits};
+use crate::sql::{Catalog, Effects};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind};
 use crate::wire::{Params, PgError, Sink, frames};
@@ -67,9 +64,9 @@ pub enum Standing {
     Pinned,
     /// The client is likely to be back by then.
     Lingering(Instant),
-    /// The catalog must be looked at; then call [`Backend::resolve`].
+    /// The catalog must be looked at; then call [`StateCheck::resolve`](super::StateCheck::resolve).
     Unresolved,
-    /// Call [`Backend::check_state`].
+    /// Call [`StateCheck::ask`](super::StateCheck::ask).
     Doubtful,
     Free,
 }
@@ -294,7 +291,7 @@ impl Backend {
         }
     }
 
-    // Asking Postgres.
+    // What Postgres must be asked.
 
     /// Whether a check would add to what is known, and could be made now.
     pub fn has_doubts(&self) -> bool {
@@ -312,86 +309,6 @@ impl Backend {
     /// Whether its doubt is that a lock may have been released, and not only that one may have been taken.
     pub fn may_have_unlocked(&self) -> bool {
         self.occupancy.holdings.may_have_unlocked()
-    }
-
-    /// Takes the next step towards knowing what the client holds.
-    pub fn check_state(&mut self, session: &Session, out: &mut Vec<u8>, env: &mut Env<'_>) {
-        if self.pipeline.batch() == Batch::Inert {
-            // The client has parsed and described without a Sync. It will not notice this one.
-            Writer::new(&mut self.pipeline, out).sync(Audience::Private);
-            return self.pipeline.block(Blocked::Answers);
-        }
-        env.log.state_checks += 1;
-        let (doubts, changes) = (self.occupancy.holdings.doubts(), &self.occupancy.changes);
-        let (mut sql, needs_scan) = (check::pins_sql(doubts), changes.needs_scan(env.rules));
-        if doubts.contains(Pins::SETTING) {
-            check::settings_sql(
-                &mut sql,
-                changes.names(),
-                &env.rules.base.merged(session.settings.current()),
-                needs_scan,
-            );
-            self.marks.unconfirmed().iter().for_each(|name| check::defined_sql(&mut sql, name));
-            let observer = session.observer(None, env.catalog);
-            let foreign = changes.names().iter().filter(|name| self.marks.is_foreign(name, observer));
-            foreign.for_each(|name| check::configured_sql(&mut sql, name));
-        }
-        self.put_check(&sql, if needs_scan { Subject::ClientInFull } else { Subject::Client }, out, env.rules);
-    }
-
-    /// Asks which of these backends hold advisory locks. The answer comes as an event.
-    pub fn scan_locks(&mut self, pids: &[i32], out: &mut Vec<u8>, env: &mut Env<'_>) {
-        env.log.state_checks += 1;
-        self.put_check(&check::lock_scan_sql(pids), Subject::LockScan, out, env.rules);
-    }
-
-    /// Takes the word of a lock scan since which it has run nothing.
-    pub fn settle_locks(&mut self, held: bool) {
-        self.occupancy.holdings.settle(if held { Pins::LOCK } else { Pins::empty() });
-        self.meter.attribute_pins(&self.occupancy.holdings);
-    }
-
-    /// Asks a backend that no client has whether it holds anything. Its settings are reset by the cleanup to follow.
-    pub fn recheck(&mut self, out: &mut Vec<u8>, rules: &Rules) {
-        self.occupancy.holdings.suspect(Effects::SET);
-        self.put_check(&check::pins_sql(Pins::all()), Subject::FreeBackend, out, rules);
-    }
-
-    /// Analyses again, with a catalog that is newer than they are, the statements that the old one could not judge.
-    /// If no refresh could be had, they count as dynamic SQL that may have left any mark.
-    pub fn resolve(&mut self, session: &mut Session, env: &Env<'_>) {
-        for text in self.occupancy.unresolved.take() {
-            let hints = Analysis::new(&text, &[], session.settings.dialect(), env.catalog).hints;
-            let intent = Intent::new(&hints, &text, None);
-            self.occupancy.holdings.suspect(intent.lasting_effects());
-            self.occupancy.note_settings(&intent, hints.effects, &session.settings, env.rules);
-            if let Some(memory) = intent.memory() {
-                session.marks().note(&memory);
-                self.marks.note(&memory, hints.traits, session.observer(None, env.catalog), env.known.lessons());
-            }
-            self.plans.note_unseen(hints.traits);
-            if hints.traits.contains(Traits::AWAITS_CATALOG) && env.catalog.is_in_doubt() {
-                let any = Memory { defines: CustomNames { any: true, ..CustomNames::default() }, ..Memory::default() };
-                session.marks().note(&any);
-                self.marks.note(&any, hints.traits, session.observer(None, env.catalog), env.known.lessons());
-                self.plans.forget();
-                self.occupancy.holdings.suspect(Effects::SET_ANY);
-                self.occupancy.changes.widen();
-            }
-        }
-        // The code that they ran may have been dropped or replaced by now.
-        self.settings.expect_unnamed();
-        if !session.ddl_names().all(|name| self.occupancy.changes.name(name, env.rules)) {
-            self.occupancy.holdings.pin(Pins::SETTING);
-        }
-    }
-
-    fn put_check(&mut self, sql: &str, subject: Subject, out: &mut Vec<u8>, rules: &Rules) {
-        self.send_ending(out);
-        let opening = self.settings.opening_statements(self.possible_pins().contains(Pins::SETTING), rules);
-        let sql = [opening, &[sql]].concat().join(";");
-        Writer::new(&mut self.pipeline, out).query(sql.as_bytes(), Note::Check(Answers::about(subject)));
-        self.pipeline.block(Blocked::Answers);
     }
 
     // Notifications.

@@ -70,8 +70,8 @@ pub enum Event {
     StoppedListening,
     /// The server has enforced this timeout of the config's.
     TimedOut(Timeout),
-    /// The answer to `Backend::scan_locks`: the pids that hold locks, if that could be found out.
+    /// The answer to `StateCheck::scan_locks`: the pids that hold locks, if that could be found out.
     LockScan(Option<Vec<i32>>),
-    /// `Backend::recheck` found this on a backend that no client had.
+    /// `StateCheck::ask_free` found this on a backend that no client had.
     Found(Pins),
 }

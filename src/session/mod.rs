@@ -14,7 +14,8 @@
 //! | `pipeline`, `owed`, `writer` | the replies that a backend still owes; pgpin's own messages |
 //! | `message`, `analysis`, `intent` | what a client has sent, and what it may do |
 //! | `edits`, `run`, `errors` | changes to a statement's text, and to its replies |
-//! | `pins`, `locks`, `check`, `unresolved` | why a session is pinned, and how Postgres is asked |
+//! | `pins`, `locks` | why a session is pinned |
+//! | `state_check`, `check_sql`, `unresolved` | asking Postgres what a session holds, and the catalog what it ran |
 //! | `settings`, `changes`, `replay`, `timers` | a client's settings, its changes to them, a backend's, and the lease's |
 //! | `statements`, `prepared`, `copies` | a client's prepared statements, and a backend's copies of them |
 //! | `marks`, `own_marks`, `plans`, `sequences` | what a backend keeps of earlier clients, and what is the present one's |
@@ -34,7 +35,7 @@ mod backend;
 mod begin;
 mod changes;
 mod channels;
-mod check;
+mod check_sql;
 mod cleanup;
 mod client;
 mod compiled;
@@ -79,6 +80,7 @@ mod sequences;
 mod settings;
 mod signal;
 mod start;
+mod state_check;
 mod statements;
 mod submit;
 mod tally;
@@ -105,6 +107,7 @@ pub use quote::show_duration;
 pub use receive::Heard;
 pub use rules::{DEFERRABLE, ISOLATION, IdleKind, IdleLimits, PoolName, Rules};
 pub use signal::Signal;
+pub use state_check::StateCheck;
 pub use statements::KnownStatements;
 pub use tally::{Outcome, Tally};
 pub use waits::{AwaitedLock, WAIT_LIMITS};

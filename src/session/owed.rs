@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::check::Answers;
+use super::check_sql::Answers;
 use super::run::{Chore, Run, Watch};
 use super::statements::Statement;
 use super::timers::Reading;

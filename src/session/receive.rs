@@ -3,8 +3,6 @@
 use std::sync::Arc;
 
 use super::backend::Backend;
-use super::channels::Channels;
-use super::check::{Answers, Subject};
 use super::client::Session;
 use super::env::{Env, Event, Report};
 use super::errors::{changed_result_type, with_own_position};
@@ -20,8 +18,9 @@ use super::repairs;
 use super::replay::Verdict as Trial;
 use super::run::{Chore, Edit, Run};
 use super::signal::put_success;
+use super::state_check::StateCheck;
 use super::statements::{Shape, Statement, hash_columns};
-use crate::sql::{Effects, LockAction};
+use crate::sql::LockAction;
 use crate::wire::backend::{self, Status};
 use crate::wire::{Fields, HEADER_LEN, Header, Malformed, PgError, Severity, SqlState, Tag, frontend, put_frame};
 
@@ -380,7 +379,13 @@ impl Backend {
             self.end_transaction(is_last, peers.env);
         }
         match owed.note {
-            Note::Check(answers) => self.hear_answers(*answers, peers),
+            Note::Check(answers) => {
+                let is_known = StateCheck::on(self).hear(*answers, peers);
+                if let Some(client) = peers.client.as_ref().filter(|_| is_known && self.occupancy.timers.are_touched())
+                {
+                    repairs::put_timer_check(self, client.session, peers.server, peers.env.rules);
+                }
+            }
             Note::Vital if status != Status::Idle => return Err(unexpected(backend::READY)),
             Note::Run(Run { watch: Some(watch), .. }) => watch.defines.iter().for_each(|name| self.define(name, peers)),
             _ => {}
@@ -440,76 +445,6 @@ impl Backend {
         }
         if (occupancy.holdings.touched() - Pins::SETTING).is_empty() {
             self.marks.learn();
-        }
-    }
-
-    fn hear_answers(&mut self, answers: Answers, peers: &mut Peers<'_, '_>) {
-        if answers.statements.is_some_and(|count| count < self.statement_count()) {
-            // `DEALLOCATE` ran inside a function.
-            self.prepared.forget(&mut self.pipeline);
-        }
-        let (rules, events, doubts) = (peers.env.rules, &mut peers.env.log.events, self.occupancy.holdings.doubts());
-        match answers.subject {
-            Subject::LockScan => events.push(Event::LockScan((!answers.failed).then_some(answers.holders))),
-            Subject::FreeBackend => {
-                self.is_spoiled |= answers.failed || !answers.held.is_empty();
-                events.extend((!answers.held.is_empty()).then_some(Event::Found(answers.held)));
-            }
-            _ if peers.client.is_none() => {}
-            _ if answers.failed => {
-                if !self.occupancy.attempts.may_retry() {
-                    self.occupancy.holdings.settle(doubts);
-                    self.occupancy.holdings.pin(doubts & Pins::SETTING);
-                }
-            }
-            Subject::Client | Subject::ClientInFull => {
-                let mut held = answers.held;
-                if doubts.contains(Pins::SETTING) {
-                    let (found, is_disarmed) = answers.settings(&self.occupancy.changes, rules);
-                    answers.defined.iter().for_each(|name| self.define(name, peers));
-                    let Some(session) = peers.client.as_ref().map(|client| &*client.session) else { return };
-                    // An empty one may be another client's mark.
-                    let observer = session.observer(None, peers.env.catalog);
-                    let found =
-                        found.filtered(|name| found.get(name) != Some(b"") || !self.marks.is_foreign(name, observer));
-                    let custom = found.iter().map(|(name, _)| name).filter(|name| name.contains(&b'.'));
-                    custom.for_each(|name| self.define(name, peers));
-                    self.marks.deny_unconfirmed();
-                    let Some(session) = peers.session() else { return };
-                    self.settings.adopt(&found, answers.subject == Subject::ClientInFull, &mut session.settings, rules);
-                    held.set(Pins::SETTING, !session.settings.can_be_carried(rules));
-                    self.occupancy.changes.settle();
-                    if is_disarmed {
-                        self.occupancy.timers.disarm();
-                    }
-                }
-                self.occupancy.holdings.settle(held);
-                if doubts.contains(Pins::LISTEN) {
-                    self.hear_channels(answers.channels, peers.env);
-                }
-                self.occupancy.attempts.note_success();
-                if let Some(client) = peers.client.as_ref().filter(|_| self.occupancy.timers.are_touched()) {
-                    repairs::put_timer_check(self, client.session, peers.server, rules);
-                }
-            }
-        }
-    }
-
-    /// A check has found that the client listens on these.
-    fn hear_channels(&mut self, names: Vec<Box<[u8]>>, env: &mut Env<'_>) {
-        let occupancy = &mut self.occupancy;
-        if names.is_empty() {
-            env.log.events.extend(occupancy.listening.has_joined().then_some(Event::StoppedListening));
-            occupancy.listening.settle();
-        } else if !occupancy.holdings.lasting().contains(Pins::SESSION) {
-            // They pin nothing, but keep the backend from others until they have been handed over.
-            occupancy.holdings.settle_channels(false);
-            occupancy.holdings.suspect(Effects::LISTEN);
-            if !self.pipeline.is_withholding() {
-                let encoding = self.settings.reported().get("client_encoding").unwrap_or_default();
-                env.log.events.push(Event::Listens(Channels::new(names, encoding)));
-                self.pipeline.block(Blocked::Handover);
-            }
         }
     }
 }

@@ -11,6 +11,7 @@ use super::pins::Pins;
 use super::pipeline::Blocked;
 use super::preamble;
 use super::rules::Rules;
+use super::state_check::StateCheck;
 use super::writer::{Purpose, Writer};
 use crate::wire::PgError;
 use crate::wire::backend::Status;
@@ -53,7 +54,7 @@ pub(super) fn put(
         }
     } else if occupancy.changes.restore() != Restore::Never && status == Status::Idle {
         if occupancy.holdings.doubts().contains(Pins::SETTING) {
-            backend.check_state(session, out, env);
+            StateCheck::on(backend).ask(session, out, env);
         } else {
             occupancy.changes.set_restore(Restore::Never);
             occupancy.stage = Stage::Interrupted;

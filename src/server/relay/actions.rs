@@ -8,7 +8,7 @@ use super::task::{Fate, Task};
 use super::{Relay, fail_on_request};
 use crate::pool::{Action, BackendKey, Claim, ClientKey, CloseReason, Mode, PINNING, Request, Sessions};
 use crate::server::{Count, Stay};
-use crate::session::{Cleanup, Read, ride_len};
+use crate::session::{Cleanup, Read, StateCheck, ride_len};
 use crate::sql::Effects;
 use crate::wire::Sink;
 
@@ -44,14 +44,16 @@ impl<H: Host> Relay<H> {
             }
             Action::Check(client, backend) => {
                 self.table.with_server(backend, |clients, core, out, env| {
-                    core.check_state(clients[client].session(), out.buffer(), env)
+                    StateCheck::on(core).ask(clients[client].session(), out.buffer(), env)
                 });
                 self.table.servers[backend].flush(now);
             }
             Action::ScanLocks(backend) => {
                 let subjects = self.scheduler.scan_subjects(self.table.servers[backend].pool());
                 let pids: Vec<_> = subjects.iter().map(|&subject| self.table.servers[subject].origin().pid).collect();
-                self.table.with_server(backend, |_, core, out, env| core.scan_locks(&pids, out.buffer(), env));
+                self.table.with_server(backend, |_, core, out, env| {
+                    StateCheck::on(core).scan_locks(&pids, out.buffer(), env)
+                });
                 self.table.servers[backend].flush(now);
             }
             Action::RefreshCatalog(backend) => {
@@ -60,8 +62,9 @@ impl<H: Host> Relay<H> {
             }
             Action::Resolve(client, backend) => {
                 self.table.observe_catalog(self.table.servers[backend].pool());
-                self.table
-                    .with_server(backend, |clients, core, _, env| core.resolve(clients[client].session_mut(), env));
+                self.table.with_server(backend, |clients, core, _, env| {
+                    StateCheck::on(core).resolve(clients[client].session_mut(), env)
+                });
             }
             Action::Release { client, backend, lingered_in_vain } => self.release(client, backend, lingered_in_vain),
             Action::EndConvoy(backend) => {
@@ -71,7 +74,8 @@ impl<H: Host> Relay<H> {
             }
             Action::Clean { backend, is_first } => self.clean(backend, is_first),
             Action::Recheck(backend) => {
-                self.table.with_server(backend, |_, core, out, env| core.recheck(out.buffer(), env.rules));
+                self.table
+                    .with_server(backend, |_, core, out, env| StateCheck::on(core).ask_free(out.buffer(), env.rules));
                 self.table.servers[backend].flush(now);
             }
             Action::Close(backend, reason) => {

@@ -11,7 +11,7 @@ use super::task::{Parting, Task};
 use super::{Relay, fail_on_request};
 use crate::pool::{Awaited, BackendKey, ClientKey, ClientState, Mode, Occupation, Sessions};
 use crate::server::{Count, errors};
-use crate::session::{Event, Fit, Heard, Offer, Served, Stop, Want};
+use crate::session::{Event, Fit, Heard, Offer, Served, StateCheck, Stop, Want};
 use crate::wire::{PgError, Sink};
 
 /// A pool that has freed a backend this recently is expected to free another soon.
@@ -404,7 +404,7 @@ impl<H: Host> Relay<H> {
                     for &subject in self.scheduler.scan_subjects(pool) {
                         let server = &mut self.table.servers[subject];
                         let holds = holders.as_ref().map(|holders| holders.contains(&server.origin().pid));
-                        holds.inspect(|&holds| server.core_mut().settle_locks(holds));
+                        holds.inspect(|&holds| StateCheck::on(server.core_mut()).settle_locks(holds));
                     }
                     self.scheduler.scan_ended(pool, holders.is_none());
                 }

@@ -1,4 +1,4 @@
-//! The state check: the SQL that asks Postgres what a session holds, and the answers to it.
+//! The SQL that asks Postgres what a session holds, and the rows that answer it.
 
 use std::fmt::Write;
 
@@ -109,12 +109,12 @@ impl Answers {
     }
 }
 
-pub(super) fn lock_scan_sql(pids: &[i32]) -> String {
+pub(super) fn lock_scan(pids: &[i32]) -> String {
     let pids = pids.iter().map(i32::to_string).collect::<Vec<_>>().join(",");
     format!("SELECT DISTINCT 'holder', l.pid FROM {ADVISORY_LOCKS} ANY ('{{{pids}}}'::pg_catalog.int4[])")
 }
 
-pub(super) fn defined_sql(sql: &mut String, name: &[u8]) {
+pub(super) fn defined(sql: &mut String, name: &[u8]) {
     let (digits, name) = (hex::encode(name), text_sql(name));
     write!(sql, "SELECT 'defined', '{digits}' WHERE pg_catalog.current_setting({name}, true) IS NOT NULL;")
         .expect("a string takes any write");
@@ -122,7 +122,7 @@ pub(super) fn defined_sql(sql: &mut String, name: &[u8]) {
 
 /// Finds a custom setting that the server's configuration gives a value, so that it is empty only if a client made it so.
 /// It must come last, as it changes the setting for the rest of the check.
-pub(super) fn configured_sql(sql: &mut String, name: &[u8]) {
+pub(super) fn configured(sql: &mut String, name: &[u8]) {
     let (digits, name) = (hex::encode(name), text_sql(name));
     write!(
         sql,
@@ -132,7 +132,7 @@ pub(super) fn configured_sql(sql: &mut String, name: &[u8]) {
     .expect("a string takes any write");
 }
 
-pub(super) fn pins_sql(doubts: Pins) -> String {
+pub(super) fn pins(doubts: Pins) -> String {
     let mut sql = String::new();
     let locks = format!("{ADVISORY_LOCKS} pg_catalog.pg_backend_pid()");
     for (pin, rows) in [(Pins::LOCK, &*locks)].into_iter().chain(EVIDENCE).filter(|(pin, _)| doubts.contains(*pin)) {
@@ -150,7 +150,7 @@ pub(super) fn pins_sql(doubts: Pins) -> String {
 }
 
 /// Custom settings and roles are absent from `pg_settings`, so they are always read by name.
-pub(super) fn settings_sql(sql: &mut String, named: &[Box<[u8]>], known: &Params, scan: bool) {
+pub(super) fn settings(sql: &mut String, named: &[Box<[u8]>], known: &Params, scan: bool) {
     let is_unlisted = |name: &[u8]| name.contains(&b'.');
     let mut names: Vec<_> = named
         .iter()
