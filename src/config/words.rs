@@ -53,7 +53,17 @@ pub(super) fn unknown<'a>(kind: &str, name: &str, valid: impl IntoIterator<Item 
         strsim::jaro_winkler(&lower, &valid.to_lowercase()) + strsim::sorensen_dice(&lower, &valid.to_lowercase())
     };
     match valid.into_iter().filter(is_near).max_by(|a, b| likeness(a).total_cmp(&likeness(b))) {
-        Some(nearest) => format!("unknown {kind} {name:?} (the nearest is {nearest:?})"),
-        None => format!("unknown {kind} {name:?}"),
+        Some(nearest) => format!("unknown {kind} {} (the nearest is {nearest:?})", quoted(name)),
+        None => format!("unknown {kind} {}", quoted(name)),
     }
+}
+
+/// Whether a text looks like a connection string or a piece of one, which a slip may have put where no secret is expected.
+pub(super) fn may_hold_password(text: &str) -> bool {
+    text.contains("://") || text.to_ascii_lowercase().contains("password=")
+}
+
+/// A text that was written, as an error repeats it.
+pub(super) fn quoted(text: &str) -> String {
+    if may_hold_password(text) { "(hidden, as it looks like a connection string)".into() } else { format!("{text:?}") }
 }

@@ -46,6 +46,8 @@ enum Place {
     Name,
     Value,
     AfterValue,
+    /// Behind `PASSWORD`, where the wrong kind of quotes is a common slip.
+    Password,
 }
 
 /// The tokens of `text`. A word or a quoted name that is the value of a setting counts as a string, as it does in Postgres.
@@ -55,6 +57,13 @@ pub(super) fn with_bare_values(text: &[u8]) -> impl Iterator<Item = Token<'_>> {
         place = match place {
             _ if token.is_punct(b';') => Place::Start,
             Place::Start | Place::BeforeSet | Place::AfterValue if token.is("set") => Place::Name,
+            Place::BeforeSet if token.is("password") => Place::Password,
+            Place::Password => {
+                if token.text.starts_with(b"\"") {
+                    token.kind = TokenKind::String(Quoting::Standard);
+                }
+                Place::BeforeSet
+            }
             Place::Start if token.is("alter") || token.is("create") => Place::BeforeSet,
             Place::Start | Place::Elsewhere => Place::Elsewhere,
             Place::Name if token.is("to") || token.text == b"=" => Place::Value,

@@ -42,6 +42,7 @@ fn a_continued_hba_line_gains_no_space() {
 fn an_hba_line_that_cannot_be_obeyed_is_never_skipped() {
     for (line, part) in [
         ("host all +interns all reject", "+interns"),
+        ("host all \"/^ap{1,2}$\" all reject", "regular expression"),
         ("host samerole all all reject", "samerole"),
         ("host all all samenet reject", "samenet"),
         ("host all all db.example reject", "host names"),

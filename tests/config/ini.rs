@@ -61,7 +61,7 @@ fn quoting_includes_and_repeated_keys_read_as_in_pgbouncer() {
     assert_eq!(odd.connect_query.as_deref(), Some("SET work_mem = '8MB'"));
     assert_eq!(odd.url.settings, [("timezone".into(), "UTC".into())]);
     assert_eq!((odd.mode, odd.max_user_backends), (PoolMode::Transaction, Some(3)));
-    assert_eq!(pool("spaced name").max_database_backends, None);
+    assert_eq!(pool("spaced name").max_database_backends, Some(50));
     assert_eq!(pool("anything").url.to_string(), "postgres://db:5432/anything");
 
     assert_eq!(config.listen.addresses, ["127.0.0.1", "::1", "/tmp"].map(|host| Endpoint::new(host, 7000)));
@@ -204,4 +204,10 @@ fn cipher_strings_select_what_openssl_selects() {
             assert_eq!(policy.allows(suite), listed.contains(&name), "{list}: {name}");
         }
     }
+}
+
+#[test]
+fn a_url_in_the_wrong_place_is_not_repeated() {
+    assert_refused(ini("[databases]\nb = postgres://app:hunter2@db/b?sslmode=require"), &["url="]);
+    assert_refused(crate::toml("databases.b.url_env = 'host=db password=hunter2'"), &["takes a name"]);
 }

@@ -167,6 +167,9 @@ fn check_database(shared: &Shared, database: Option<&str>) -> Result<(), PgError
     if CONSOLE_DATABASES.contains(&name) {
         return Err(refusal(format_args!("cannot do that to the admin db: {name}")));
     }
+    if name == "*" {
+        return Err(refusal("* is no database: name one, or none for all"));
+    }
     // A database that a reload removed keeps its pools until their last holder has left.
     let is_known = shared.config().database(name).is_some();
     match is_known || shared.pools().iter().any(|pool| pool.config().database == name) {

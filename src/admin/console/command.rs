@@ -122,7 +122,9 @@ pub(super) fn refusal(message: impl std::fmt::Display) -> PgError {
 
 fn statement(tokens: &[Token<'_>]) -> Result<Command, PgError> {
     let invalid = || {
-        let words: Vec<_> = tokens.iter().map(|token| token.text).collect();
+        // The value of a `SET` may be a secret, however it is spelled.
+        let shown = if tokens.first().is_some_and(|verb| verb.is("set")) { 2 } else { usize::MAX };
+        let words: Vec<_> = tokens.iter().take(shown).map(|token| token.text).collect();
         refusal(format_args!("invalid command '{}', use SHOW HELP;", redact(&words.join(&b' '), 100)))
     };
     let (verb, rest) = tokens.split_first().filter(|(verb, _)| verb.kind == TokenKind::Word).ok_or_else(invalid)?;

@@ -131,7 +131,14 @@ impl fmt::Display for Report {
         self.servers.iter().try_for_each(|server| writeln!(f, "{server}"))?;
         for Finding { level, subject, message, cure, .. } in &self.findings {
             let level = if *level == Level::Problem { "PROBLEM" } else { "note" };
-            writeln!(f, "{level:<8}{}: {}\n{:<8}Cure: {cure}\n", Printable(subject), Printable(message), "")?;
+            writeln!(
+                f,
+                "{level:<8}{}: {}\n{:<8}Cure: {}\n",
+                Printable(subject),
+                Printable(message),
+                "",
+                Printable(cure)
+            )?;
         }
         match self.problems() {
             0 => writeln!(f, "No problem found."),

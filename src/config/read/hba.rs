@@ -225,12 +225,16 @@ fn names(field: &Field, column: Column, path: &Path, files: Files, depth: usize)
 
 fn name(token: &Token, column: Column) -> Result<Name, String> {
     Ok(match (token.text.as_str(), column) {
+        // Quotes do not turn a regular expression off.
+        (text, _) if text.starts_with('/') => {
+            return Err(format!("{text:?} is not supported, as it is a regular expression: list the names"));
+        }
         (text, _) if token.quoted => Name::Exact(text.into()),
         ("all", _) => Name::All,
         ("sameuser", Column::Database) => Name::SameUser,
         ("replication", Column::Database) => Name::Replication,
         (text @ ("samerole" | "samegroup"), Column::Database) => return Err(format!("{text} is not supported")),
-        (text, _) if text.starts_with(['+', '/', '@']) => {
+        (text, _) if text.starts_with(['+', '@']) => {
             return Err(format!("{text:?} is not supported: list the names, and quote one that starts so"));
         }
         (text, _) => Name::Exact(text.into()),

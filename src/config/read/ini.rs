@@ -107,6 +107,9 @@ fn pairs(mut text: &str, place: &str) -> Result<Section, &'static str> {
             return Err("a comment needs a line of its own");
         }
         let (key, rest) = split_key(text).ok_or("expected name=value pairs; put a value with spaces in 'quotes'")?;
+        if key.contains("://") {
+            return Err("a URL goes behind url=");
+        }
         let (value, rest) = match rest.strip_prefix('\'') {
             Some(quoted) => unquote(quoted, '\'').ok_or("a quoted value has no closing '")?,
             None => {

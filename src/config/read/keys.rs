@@ -49,6 +49,12 @@ impl<T> Key<T> {
     }
 }
 
+/// The cap of one database or user. Under PgBouncer's name, zero leaves the global cap in force, as it does there.
+fn own_cap(value: Value) -> Result<Option<usize>, String> {
+    let is_pgbouncers = value.entry.key.ends_with("_connections");
+    Ok(Option::<usize>::read(value)?.filter(|&cap| cap > 0 || !is_pgbouncers))
+}
+
 /// A key that fills one field, through the field's own [`Field::read`] unless another reader is given.
 macro_rules! key {
     ($type:ty, $toml:literal, $ini:literal, $($field:ident).+) => { key!($type, $toml, $ini, $($field).+, Field::read) };
@@ -184,8 +190,8 @@ pub const DATABASE: &[Key<Database>] = &[
     key!(Database, "pinned_pool_size", "", pool.pinned_size),
     key!(Database, "min_pool_size", "min_pool_size", pool.min_size),
     key!(Database, "reserve_pool_size", "reserve_pool", pool.reserve_size),
-    key!(Database, "max_backends", "max_db_connections", caps.backends),
-    key!(Database, "max_clients", "max_db_client_connections", caps.clients),
+    key!(Database, "max_backends", "max_db_connections", caps.backends, own_cap),
+    key!(Database, "max_clients", "max_db_client_connections", caps.clients, own_cap),
     key!(Database, "connect_query", "connect_query", connect_query),
     key!(Database, "auth.user", "auth_user", lookup.user),
     key!(Database, "auth.query", "auth_query", lookup.query),
@@ -205,8 +211,8 @@ pub const USER: &[Key<User>] = &[
     key!(User, "pool_size", "pool_size", pool.size, pool_size),
     key!(User, "pinned_pool_size", "", pool.pinned_size),
     key!(User, "reserve_pool_size", "reserve_pool_size", pool.reserve_size),
-    key!(User, "max_backends", "max_user_connections", caps.backends),
-    key!(User, "max_clients", "max_user_client_connections", caps.clients),
+    key!(User, "max_backends", "max_user_connections", caps.backends, own_cap),
+    key!(User, "max_clients", "max_user_client_connections", caps.clients, own_cap),
 ];
 
 /// A peer's `pool_size` is accepted and unused: each cancel has a connection of its own.

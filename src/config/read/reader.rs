@@ -170,7 +170,7 @@ impl<'a> Reader<'a> {
         let value = self.value(entry);
         let text: String = match end {
             // The errors below repeat the value.
-            "_env" | "_file" if value.scalar().is_ok_and(|text| text.contains("://")) => {
+            "_env" | "_file" if value.scalar().is_ok_and(crate::config::words::may_hold_password) => {
                 return Err(entry.error(format_args!("this takes a name; the URL itself goes in {key}")));
             }
             "_env" => env::var(value.get::<String>()?).map_err(|error| match error {

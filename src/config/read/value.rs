@@ -92,7 +92,7 @@ impl<'a> Value<'a> {
         let text = self.scalar().unwrap_or_default();
         let has_comment = self.is_ini() && text.contains([';', '#']);
         let hint = if has_comment { " (a comment needs a line of its own)" } else { "" };
-        format!("expected {what}, not {text:?}{hint}")
+        format!("expected {what}, not {}{hint}", crate::config::words::quoted(text))
     }
 
     pub fn number<T: TryFrom<u64>>(self, range: std::ops::RangeInclusive<u64>) -> Result<T, String> {

@@ -15,6 +15,7 @@ pub use self::defaults::password;
 use self::libraries::Meaning;
 pub use self::syntax::{BAD_SCHEME, decode, split_options};
 use super::Files;
+use crate::config::words::may_hold_password;
 use crate::config::words::unknown;
 use crate::config::{
     ChannelBinding, Endpoint, Environment, Origin, RequireAuth, RootCert, SslMode, SslNegotiation, TlsPolicy,
@@ -118,6 +119,12 @@ impl Parameters {
         let mut this = Self { values, settings, weakest_mode: SslMode::Disable, notes };
         let written = syntax::parameters(text)?;
         for (key, value) in &written {
+            // These are shown wherever the database is named.
+            if ["host", "hostaddr", "user", "dbname"].contains(&&**key) && may_hold_password(value) {
+                return Err(format!(
+                    "a password seems to have run into {key}: check the separators, and write @ as %40"
+                ));
+            }
             this.add(key, value, None, true)?;
         }
         // To pgjdbc, `ssl=true` alone means that the server is verified.
