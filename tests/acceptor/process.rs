@@ -201,3 +201,19 @@ fn systemd_hears_of_each_change_of_state() {
     pgpin.signal(Signal::SIGTERM);
     assert_eq!(hear(), "STOPPING=1\n");
 }
+
+#[test]
+fn a_log_that_nobody_reads_holds_up_no_client() {
+    let (db, dir) = (Cluster::shared().database(), Scratch::new());
+    let path = dir.join("log");
+    nix::unistd::mkfifo(&path, nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let _unread = std::fs::File::options().read(true).write(true).open(&path).unwrap();
+    let mut pgpin = launch(&db, &format!("{APP}\nlog.file = {path:?}\nlog.connections = true")).start();
+    // Their lines are several times what a pipe holds.
+    for _ in 0..2000 {
+        pgpin.connect("db").close();
+    }
+    assert_eq!(pgpin.connect("db").sql("SELECT 1"), "1");
+    pgpin.signal(Signal::SIGINT);
+    assert!(pgpin.process.wait().success());
+}

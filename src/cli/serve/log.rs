@@ -6,7 +6,6 @@ use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing_subscriber::field::MakeExt;
@@ -16,6 +15,7 @@ use tracing_subscriber::util::SubscriberInitExt;
 use tracing_subscriber::{Layer, Registry, reload};
 
 use super::Flags;
+use super::outputs::{Background, Outputs};
 use crate::config::{Log, LogFormat, LogLevel};
 
 pub struct Logger {
@@ -26,7 +26,7 @@ pub struct Logger {
 impl Logger {
     /// The format stays as it is from here on.
     pub fn start(settings: &Log, flags: &Flags) -> io::Result<Self> {
-        let outputs = Arc::new(Outputs { stderr: !flags.quiet, file: ArcSwap::from_pointee(Self::open(settings)?) });
+        let outputs = Arc::new(Outputs::new(!flags.quiet, Self::open(settings)?));
         let (filter, level) = reload::Layer::new(level(settings, flags));
         let lines = tracing_subscriber::fmt::layer().with_ansi(false).with_target(false).with_writer(outputs.clone());
         let lines = lines.log_internal_errors(false);
@@ -45,8 +45,13 @@ impl Logger {
         file.map(Some).map_err(|error| io::Error::other(format!("cannot open {}: {error}", path.display())))
     }
 
+    /// Has a thread write the lines, until the result is dropped. No thread survives the move to the background.
+    pub fn write_in_background(&self) -> io::Result<Background> {
+        Background::start(&self.outputs)
+    }
+
     pub fn write_to(&self, file: Option<File>) {
-        self.outputs.file.store(Arc::new(file));
+        self.outputs.set_file(file);
     }
 
     pub fn set_level(&self, settings: &Log, flags: &Flags) {
@@ -85,27 +90,5 @@ impl<W: fmt::Write> fmt::Write for OneLine<W> {
             true => write!(self.0, "{}", char.escape_default()),
             false => self.0.write_char(char),
         })
-    }
-}
-
-struct Outputs {
-    stderr: bool,
-    file: ArcSwap<Option<File>>,
-}
-
-/// A full disk or a closed pipe loses lines, and nothing else.
-impl io::Write for &Outputs {
-    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        if self.stderr {
-            let _ = io::stderr().write_all(line);
-        }
-        if let Some(mut file) = Option::as_ref(&self.file.load()) {
-            let _ = file.write_all(line);
-        }
-        Ok(line.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

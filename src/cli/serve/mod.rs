@@ -2,6 +2,7 @@
 
 mod ending;
 mod log;
+mod outputs;
 mod ports;
 mod process;
 mod renewal;
@@ -99,6 +100,7 @@ fn serve(config: Config, flags: Flags) -> io::Result<()> {
         process::daemonize(Output::Closed)?;
     }
 
+    let _log_writer = logger.write_in_background()?;
     let service = runtime()?;
     let opened =
         Opened { config, stamps, flags, logger, tls, listeners, rendezvous, lobby, predecessor, program, open_files };
