@@ -14,6 +14,7 @@ pub fn run(data: &[u8]) {
             is_backend_bound: false,
             takes_one: true,
             returns_set: false,
+            is_open: true,
             config: b"",
             source: data,
             library: b"",

@@ -37,6 +37,8 @@ pub struct Waiting {
     pub since: Instant,
     pub stage: Stage,
     pub request: Request,
+    /// It has been held back by a line or by the allowance.
+    pub was_held: bool,
 }
 
 impl Waiting {
@@ -53,8 +55,6 @@ pub struct Admission {
     pub holder: Option<Holder>,
     /// Counts it among pgpin's own waiters, if it is one.
     pub _own: Option<Counted>,
-    /// It has been held back by a line or by the allowance.
-    pub was_held: bool,
     /// A backend is being opened for it alone.
     pub is_dialled: bool,
 }
@@ -199,7 +199,7 @@ mod tests {
         let mut push = |name, end| {
             let (client, request) = (clients.insert(name), Request::default());
             queue.push(
-                Waiting { client, since: Instant::now(), stage: Stage::Ready, request },
+                Waiting { client, since: Instant::now(), stage: Stage::Ready, request, was_held: false },
                 Admission::default(),
                 end,
             )

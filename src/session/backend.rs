@@ -27,7 +27,7 @@ use super::rules::{IdleKind, Rules};
 use super::sequences::Sequences;
 use super::statements::Sharing;
 use super::writer::Writer;
-use crate::sql::{Catalog, Effects};
+use crate::sql::{Catalog, Effects, Traits};
 use crate::wire::backend::Status;
 use crate::wire::frontend::{self, Bind};
 use crate::wire::{Params, PgError, Sink, frames};
@@ -155,6 +155,7 @@ impl Backend {
         };
         is_prepared
             && self.pooler.is_none()
+            && !self.plans.may_name_others(Traits::empty(), catalog)
             && self.settings.serves(&session.settings)
             && self.defaults == *session.settings.defaults()
             && !session.has_moved()
@@ -350,8 +351,9 @@ impl Backend {
     /// hit the cleanup itself.
     pub fn clean(&mut self, out: &mut Vec<u8>, rules: &Rules) -> Cleanup {
         let lasting = self.occupancy.holdings.lasting();
-        let is_beyond_reset =
-            lasting.contains(Pins::OPAQUE) || (lasting.contains(Pins::SESSION) && self.occupancy.ran_foreign_code);
+        let is_beyond_reset = self.occupancy.unresolved.may_be_opaque
+            || lasting.contains(Pins::OPAQUE)
+            || (lasting.contains(Pins::SESSION) && self.occupancy.ran_foreign_code);
         // A polite client's last write runs to its end all the same.
         if self.is_spoiled || (is_beyond_reset && !self.may_have_committed()) {
             return Cleanup::Failed;
@@ -457,9 +459,20 @@ impl Backend {
         self.pipeline.is_withholding()
     }
 
-    /// Whether the server has been given all that it needs to answer, so that silence is its own.
+    /// Whether the server has a whole message to answer, so that silence is its own once that has been flushed.
     pub fn owes_an_answer(&self) -> bool {
         self.pipeline.owes_an_answer()
+    }
+
+    /// Whether the server may be keeping its answers back until it gets a Flush or a Sync.
+    pub fn needs_flush(&self) -> bool {
+        self.owes_an_answer() && !self.pipeline.is_flushed()
+    }
+
+    /// How many answers are owed, if they are all to pgpin's own exchanges, such as heartbeats.
+    #[inline]
+    pub fn owed_heartbeats(&self) -> Option<usize> {
+        (self.is_between_batches() && !self.is_running()).then(|| self.pipeline.len())
     }
 
     /// The effects of the statements that have yet to be answered.

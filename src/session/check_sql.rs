@@ -6,7 +6,7 @@ use super::changes::{Changes, Span};
 use super::pins::Pins;
 use super::quote::{decoded_sql, text_sql};
 use super::rules::{IdleKind, Rules};
-use super::settings::{AUTHORIZATION, ROLE};
+use super::settings::{AS_LOGIN_ROLE, AUTHORIZATION, ROLE};
 use crate::sql::settings::is_among;
 use crate::wire::backend::read_row;
 use crate::wire::{Malformed, Params};
@@ -162,8 +162,11 @@ pub(super) fn settings(sql: &mut String, named: &[Box<[u8]>], known: &Params, sc
     };
     let columns = format!("{}, {}", hex("s.name"), hex("pg_catalog.current_setting(s.name, true)"));
     if scan {
-        let known = known.iter().map(|(name, _)| name).filter(|name| is_unlisted(name));
-        names.extend(known.chain([ROLE, AUTHORIZATION]).map(text_sql));
+        // The client's role may be unable to see what the role that logged in has set.
+        let roles = [ROLE, AUTHORIZATION].map(text_sql).join("), (");
+        write!(sql, "SELECT 'named', {columns} FROM (VALUES ({roles})) s(name);{AS_LOGIN_ROLE};")
+            .expect("a string takes any write");
+        names.extend(known.iter().map(|(name, _)| name).filter(|name| is_unlisted(name)).map(text_sql));
         let rows = "pg_catalog.pg_show_all_settings() s WHERE s.source OPERATOR(pg_catalog.=) 'session' \
                     OR s.name OPERATOR(pg_catalog.~~) '%.%'";
         write!(sql, "SELECT s.source, {columns} FROM {rows};").expect("a string takes any write");

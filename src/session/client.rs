@@ -109,6 +109,12 @@ impl Session {
         self
     }
 
+    /// `given` are those of its startup settings that came from the client, and not from the config.
+    pub fn with_given(mut self, given: &Params) -> Self {
+        given.iter().for_each(|(name, _)| self.settings.note_given(name));
+        self
+    }
+
     /// Whether it is between requests, so that [`save`](Self::save) would leave nothing out.
     pub fn can_be_saved(&self) -> bool {
         !self.is_in_transaction() && !self.is_skipping() && self.dropping == 0 && !self.has_moved()

@@ -12,6 +12,8 @@ pub(super) struct Compiled {
     /// The search path and the role of a session that has set neither.
     base: Params,
     functions: Vec<Function>,
+    /// Who has created functions here. Postgres compiles each to check it, and keeps the result.
+    creator: Option<Owner>,
 }
 
 #[derive(Debug)]
@@ -36,7 +38,7 @@ pub(super) enum FirstCall {
 
 impl Compiled {
     pub fn new(base: Params) -> Self {
-        Self { base, functions: Vec::new() }
+        Self { base, ..Self::default() }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -44,7 +46,15 @@ impl Compiled {
     }
 
     pub fn has_foreign(&self, observer: Observer<'_>) -> bool {
-        self.functions.iter().any(|function| !observer.is(function.owner))
+        self.has_foreign_creator(observer) || self.functions.iter().any(|function| !observer.is(function.owner))
+    }
+
+    pub fn has_foreign_creator(&self, observer: Observer<'_>) -> bool {
+        self.creator.is_some_and(|creator| !observer.is(creator))
+    }
+
+    pub fn note_creator(&mut self, owner: Owner) {
+        self.creator = Some(self.creator.map_or(owner, |earlier| earlier.and(owner)));
     }
 
     /// Whether another client has left one of the `called` functions with types that this client would not have.
@@ -66,10 +76,10 @@ impl Compiled {
         }
     }
 
-    /// Takes a shared function for the client's own. Returns false if its first call is lost.
+    /// Takes the function, as it is here, for the client's own. Returns false if its first call is lost.
     pub fn claim(&mut self, id: FunctionId, traits: Traits, observer: Observer<'_>) -> bool {
         let first_call = self.first_call(id, traits, observer);
-        if first_call == FirstCall::Shared {
+        if first_call >= FirstCall::Shared {
             self.functions.iter_mut().filter(|it| it.id == id).for_each(|it| it.owner = observer.owner());
         }
         first_call != FirstCall::Lost

@@ -4,7 +4,12 @@ use std::sync::Arc;
 
 use lru::LruCache;
 
-use super::statements::{OWN_PREFIX, Statement};
+use super::statements::{OWN_PREFIX, Sharing, Statement};
+
+/// The most text that a backend's copies may have. In Postgres they can take forty times as much.
+const MAX_TEXT_LEN: usize = 4 << 20;
+/// A longer statement is unlikely to come again once its client has closed it.
+const MAX_CLOSED_LEN: usize = 16 << 10;
 
 /// The name of a statement on a backend.
 #[derive(Clone, Copy, Debug)]
@@ -32,6 +37,7 @@ impl CopyName {
 /// The named statements on one backend. A name is never used twice, so an old copy can be closed at leisure.
 pub(super) struct Copies {
     by_key: LruCache<u64, (CopyName, Arc<Statement>)>,
+    text_len: usize,
     serial: u64,
     /// To be closed at the start of a batch, where no error can make Postgres skip the Close.
     garbage: Vec<Box<[u8]>>,
@@ -39,7 +45,7 @@ pub(super) struct Copies {
 
 impl Default for Copies {
     fn default() -> Self {
-        Self { by_key: LruCache::unbounded(), serial: 0, garbage: Vec::new() }
+        Self { by_key: LruCache::unbounded(), text_len: 0, serial: 0, garbage: Vec::new() }
     }
 }
 
@@ -58,8 +64,9 @@ impl Copies {
         self.serial += 1;
         let name = CopyName::new(self.serial);
         let replaced = self.by_key.put(statement.key, (name, Arc::clone(statement)));
+        self.text_len += statement.text().len();
         self.discard(replaced);
-        while self.by_key.len() > limit.max(1) {
+        while self.by_key.len() > 1 && (self.by_key.len() > limit || self.text_len > MAX_TEXT_LEN) {
             let oldest = self.by_key.pop_lru().map(|(_, copy)| copy);
             self.discard(oldest);
         }
@@ -69,6 +76,13 @@ impl Copies {
     pub fn remove(&mut self, statement: &Statement) {
         let removed = self.by_key.pop(&statement.key);
         self.discard(removed);
+    }
+
+    /// Its client has closed it. The copy stays if another client may well want it.
+    pub fn close(&mut self, statement: &Statement) {
+        if statement.sharing == Sharing::Never || statement.text().len() > MAX_CLOSED_LEN {
+            self.remove(statement);
+        }
     }
 
     pub fn garbage(&mut self) -> &mut Vec<Box<[u8]>> {
@@ -88,7 +102,10 @@ impl Copies {
     }
 
     fn discard(&mut self, copy: Option<(CopyName, Arc<Statement>)>) {
-        self.garbage.extend(copy.map(|(name, _)| name.as_bytes().into()));
+        if let Some((name, statement)) = copy {
+            self.text_len -= statement.text().len();
+            self.garbage.push(name.as_bytes().into());
+        }
     }
 }
 

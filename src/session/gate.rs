@@ -131,13 +131,14 @@ impl<'a> Gate<'a> {
         if is_unsettled {
             let may_have_chores = intent.hints.memory.is_some()
                 || intent.has(KEEPS_ANYTHING | Traits::READS_TIMERS)
+                || backend.plans.may_name_others(intent.traits, env.catalog)
                 || (!intent.only_controls() && backend.sequences.is_foreign(&session.sequences))
                 || backend.occupancy.may_run_unseen_code(intent);
             if may_have_chores {
                 return Err(Halt::AwaitAnswers);
             }
         }
-        if intent.hints.memory.is_some() || env.known.lessons().has_marks() {
+        if intent.hints.memory.is_some() || intent.has(Traits::CHANGES_COMPILATION) || env.known.lessons().has_marks() {
             return self.admit_to_marks(goes_on);
         }
         Ok(())
@@ -168,7 +169,7 @@ impl<'a> Gate<'a> {
                 need.memory.as_ref().and_then(|it| backend.marks.objection(it, intent.traits, observer))
             {
                 backend.marks.note_refusal();
-                session.marks().note_refusal();
+                lessons.note_mark();
                 return Err(Halt::Refuse(foreign_mark(what)));
             }
         }

@@ -166,11 +166,9 @@ impl<'a> Intent<'a> {
         }
     }
 
-    /// Its effects, with those of the traits that tie a session to its backend for good. Rows that are found by the
-    /// backend's pid belong to whoever has the backend, and so does a session that it has on another server.
+    /// Its effects, with those of the traits that tie a session to its backend for good.
     pub fn lasting_effects(&self) -> Effects {
-        self.effects
-            | if self.has(Traits::KEYS_BY_PID | Traits::USES_REMOTE) { Effects::OPAQUE } else { Effects::empty() }
+        self.effects | if self.has(Traits::TIES_TO_BACKEND) { Effects::OPAQUE } else { Effects::empty() }
     }
 
     /// Whether the client may be unable to leave its backend after it.

@@ -18,6 +18,8 @@ const SLOTS: usize = 4096;
 /// An opening is trusted once it has been followed by a setting, or this many times by nothing that observes a mark.
 const TRUSTED: i8 = 4;
 const DISTRUSTED: i8 = -1;
+/// After a refusal, this many transactions that begin alike get clean backends, so that the retry is among them.
+const CLEAN_STARTS: i8 = 8;
 
 /// A statement no longer makes its backend linger once no read has followed it this many times: at first, and after a
 /// read did.
@@ -48,6 +50,8 @@ pub(super) enum Opening {
     Trusted,
     /// One of them went on to observe a mark.
     Distrusted,
+    /// One of them was lately refused. Its retry may change its path again, so no compiled types can be trusted.
+    Refused,
 }
 
 /// How a transaction went on, from best to worst.
@@ -56,6 +60,7 @@ pub(super) enum Sequel {
     Indifferent,
     Defined,
     Observed,
+    Refused,
 }
 
 #[derive(Debug, Default)]
@@ -96,6 +101,7 @@ impl Lessons {
 
     pub fn opening(&self, shape: u32) -> Opening {
         match self.openings.get(shape) {
+            ..DISTRUSTED => Opening::Refused,
             DISTRUSTED => Opening::Distrusted,
             TRUSTED => Opening::Trusted,
             _ => Opening::Unknown,
@@ -104,6 +110,8 @@ impl Lessons {
 
     pub fn learn_opening(&self, shape: u32, sequel: Sequel) {
         self.openings.update(shape, |old| match (old, sequel) {
+            (_, Sequel::Refused) => DISTRUSTED - CLEAN_STARTS,
+            (..DISTRUSTED, _) => old + 1,
             (DISTRUSTED, _) | (_, Sequel::Observed) => DISTRUSTED,
             (_, Sequel::Defined) => TRUSTED,
             (_, Sequel::Indifferent) => (old + 1).min(TRUSTED),

@@ -45,6 +45,8 @@ enum Outlook {
     Likely,
     /// The same, even if the statement may make a setting first.
     Certain,
+    /// The same, and calls under a path that cannot be foreseen.
+    Retry,
     /// A whole session.
     Anything,
 }
@@ -60,6 +62,7 @@ impl Need {
                 Opening::Trusted => Outlook::Nothing,
                 Opening::Unknown => Outlook::Likely,
                 Opening::Distrusted => Outlook::Certain,
+                Opening::Refused => Outlook::Retry,
             }
         } else if intent.effects.contains(Effects::UNKNOWN) {
             Outlook::Likely
@@ -76,7 +79,7 @@ impl Need {
 
     pub fn is_trivial(&self) -> bool {
         self.memory.is_none()
-            && !self.traits.intersects(KEEPS_ANYTHING)
+            && !self.traits.intersects(KEEPS_ANYTHING | Traits::CHANGES_COMPILATION)
             && !self.sizes_buffers
             && self.outlook == Outlook::Nothing
     }
@@ -180,7 +183,9 @@ impl Marks {
                 || memory.observes.names.iter().any(|name| self.is_of_foreign_library(name, observer))
         };
         refuses_size
-            || self.compiled_at.is_some_and(|epoch| epoch < observer.catalog.compiled_epoch())
+            || self.compiled_at.is_some_and(|epoch| {
+                epoch < observer.catalog.compiled_epoch() || need.traits.contains(Traits::CHANGES_COMPILATION)
+            })
             || need.memory.as_ref().is_some_and(is_observed)
             || (need.outlook != Outlook::Nothing && self.may_be_observed_later(need, observer))
     }
@@ -195,7 +200,8 @@ impl Marks {
     pub fn objection(&self, memory: &Memory, traits: Traits, observer: Observer<'_>) -> Option<&'static str> {
         // Clients that all compute the names which they set, and those which they read, must still share backends.
         let computes_names = memory.defines.any || observer.own.is_some_and(|own| own.computes_names());
-        if self.types.differs(|id| memory.compiles.contains(id), traits, observer) {
+        let may_be_created = !memory.compiles.is_empty() && self.types.has_foreign_creator(observer);
+        if may_be_created || self.types.differs(|id| memory.compiles.contains(id), traits, observer) {
             Some("A function was compiled here with the types of another schema")
         } else if memory.observes.any && !computes_names && self.any_name.is_some() {
             Some("Settings were made here under computed names")
@@ -308,7 +314,7 @@ impl Marks {
     /// A statement was refused, as it would have observed a mark.
     pub fn note_refusal(&mut self) {
         if let Some((_, sequel)) = &mut self.opening {
-            *sequel = Sequel::Observed;
+            *sequel = Sequel::Refused;
         }
         self.learn();
     }
@@ -365,6 +371,11 @@ impl Marks {
         memory.compiles.iter().for_each(|&id| self.types.note(id, traits, observer));
         self.join(lessons);
         news
+    }
+
+    /// A statement that creates a function with variables is being sent.
+    pub fn note_creation(&mut self, observer: Observer<'_>) {
+        self.types.note_creator(observer.owner());
     }
 
     /// A statement with these effects is being sent.
@@ -470,7 +481,8 @@ impl Marks {
         self.names.keys().any(|name| may_be_read(name) && is_at_risk(name))
             || (has_any_name && need.outlook > Outlook::Likely)
             || (has_any_name && observer.catalog.observed_names().names.iter().any(|name| is_at_risk(name)))
-            || ((need.outlook == Outlook::Anything || observer.was_refused()) && self.types.has_foreign(observer))
+            || (need.outlook >= Outlook::Retry && self.types.has_foreign(observer))
+            || (self.types.has_foreign_creator(observer) && observer.catalog.has_ambiguous_functions())
             || self.types.differs(|_| true, need.traits, observer)
     }
 }

@@ -178,7 +178,9 @@ impl Occupancy {
         if self.listening.has_joined() {
             self.holdings.suspect(Effects::LISTEN);
         }
-        self.unresolved.take();
+        if !self.unresolved.may_be_opaque {
+            self.unresolved.take();
+        }
         self.changes.discard();
         self.end_affinity();
     }
@@ -232,6 +234,10 @@ impl Occupancy {
             if is_unknown || self.may_run_unseen_code(intent) || env.rules.ask_always {
                 effects |= ANYTHING;
             }
+            if self.ddl.as_ref().is_some_and(Change::defines_opaque) {
+                // The code may be gone again before any catalog has seen it.
+                effects |= Effects::OPAQUE;
+            }
             let is_in_doubt = intent.has(Traits::IN_DOUBT | Traits::UNKNOWN_RELATION);
             if (is_unknown || is_in_doubt || self.ddl.is_some()) && expected.contains(Effects::IMPURE) {
                 expected |= Effects::NEXTVAL;
@@ -240,6 +246,7 @@ impl Occupancy {
             if is_unknown || intent.has(Traits::AWAITS_CATALOG) || self.ddl.as_ref().is_some_and(Change::defines_setter)
             {
                 self.defer(intent.text);
+                self.unresolved.may_be_opaque |= intent.has(Traits::AWAITS_OPAQUE);
             }
         }
         effects |= intent.lasting_effects() & Effects::OPAQUE;

@@ -21,8 +21,6 @@ pub(super) struct OwnMarks {
     libraries: Vec<Library>,
     /// The path under which it first called each function whose types depend on that.
     first_calls: Vec<(FunctionId, Path)>,
-    /// A mark has stopped a statement, and it has called no such function since. Its retry may change the path again.
-    was_refused: bool,
 }
 
 /// A client, as far as marks are concerned.
@@ -44,16 +42,8 @@ pub(super) enum Owner {
 
 impl Default for OwnMarks {
     fn default() -> Self {
-        let (names, unsure, computes_names, libraries, first_calls, was_refused) = Default::default();
-        Self {
-            owner: Owner::Client(rand::random()),
-            names,
-            unsure,
-            computes_names,
-            libraries,
-            first_calls,
-            was_refused,
-        }
+        let (names, unsure, computes_names, libraries, first_calls) = Default::default();
+        Self { owner: Owner::Client(rand::random()), names, unsure, computes_names, libraries, first_calls }
     }
 }
 
@@ -83,16 +73,11 @@ impl OwnMarks {
     /// Records the libraries that a statement may load, and whether it computes names.
     pub fn note(&mut self, memory: &Memory) {
         self.computes_names |= memory.defines.any;
-        self.was_refused &= memory.compiles.is_empty();
         for library in &memory.loads {
             if self.libraries.iter().all(|known| known.prefix != library.prefix) {
                 self.libraries.push(library.clone());
             }
         }
-    }
-
-    pub fn note_refusal(&mut self) {
-        self.was_refused = true;
     }
 
     /// It may call this function under this path.
@@ -143,10 +128,6 @@ impl Observer<'_> {
 
     pub fn is(&self, owner: Owner) -> bool {
         self.own.is_some_and(|own| own.owner == owner)
-    }
-
-    pub fn was_refused(&self) -> bool {
-        self.own.is_some_and(|own| own.was_refused)
     }
 
     pub fn has_library(&self, prefix: &[u8]) -> bool {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use bitflags::bitflags;
 
-use super::intent::Intent;
+use super::intent::{CHANGES_SETTINGS, Intent};
 use super::message::{Message, violation};
 use super::owed::{Audience, Note, Owed};
 use super::run::Chore;
@@ -198,9 +198,13 @@ impl Pipeline {
         self.is_withholding() || self.owed.iter().any(|owed| owed.audience != Audience::Private)
     }
 
-    /// Whether the server has been given all that it needs to answer, so that silence is its own.
+    /// Whether the server has a whole message to answer, so that silence is its own once that has been flushed.
     pub fn owes_an_answer(&self) -> bool {
-        !self.owed.is_empty() && self.is_flushed && !self.is_copying && self.unsent == 0
+        self.owed.len() > usize::from(self.unsent > 0) && !self.is_copying
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.is_flushed
     }
 
     /// Whether a transaction block is open, or may be once all that has been sent has run.
@@ -217,6 +221,14 @@ impl Pipeline {
     pub fn may_be_leaving_block(&self) -> bool {
         let may_end = self.flight.may_have_ended || self.flight.effects.contains(Effects::COMMITS);
         self.is_enclosed() && may_end && !self.owed.is_empty()
+    }
+
+    /// Whether what has been sent may end a transaction in which settings may have been made.
+    pub fn may_end_with_settings(&self) -> bool {
+        match self.is_enclosed() {
+            true => self.flight.may_have_ended || self.flight.effects.contains(Effects::COMMITS),
+            false => self.flight.effects.intersects(CHANGES_SETTINGS | Effects::SET_BRIEFLY | Effects::SET_CONTEXT),
+        }
     }
 
     /// Whether the client has been sent only part of a message.

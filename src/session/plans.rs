@@ -1,4 +1,6 @@
-//! The plans that a backend's functions have cached, which can keep the role, the settings or the time of their making.
+//! The plans that a backend has cached, which can keep the role, the settings or the time of their making.
+//!
+//! They also keep what their names stood for. Postgres replans nothing when a new object merely hides an older one.
 
 use std::hash::{BuildHasher, Hash, Hasher};
 
@@ -6,8 +8,8 @@ use foldhash::quality::FixedState;
 
 use super::changes::Overlay;
 use super::settings::{AUTHORIZATION, ROLE, Settings};
-use crate::sql::Traits;
 use crate::sql::settings::is_among;
+use crate::sql::{Catalog, Traits};
 
 /// What a plan can keep.
 const KEPT: [Traits; 4] =
@@ -24,6 +26,10 @@ pub(super) struct Plans {
     made_under: [Option<u64>; KEPT.len()],
     /// Counts the backend's clients, and so stands for the time.
     turn: u64,
+    /// Some may be an earlier client's.
+    are_inherited: bool,
+    /// What [`Catalog::namesakes`] gave when they were last discarded, or first made.
+    namesakes: [Option<u64>; 2],
 }
 
 impl Plans {
@@ -47,6 +53,28 @@ impl Plans {
         are_foreign
     }
 
+    /// Whether a statement could find an earlier client's plan in which a name stands for another object than it does now.
+    #[inline]
+    pub fn may_name_others(&self, traits: Traits, catalog: &Catalog) -> bool {
+        let ([known, pending], [known_then, pending_then]) = (catalog.namesakes(), self.namesakes);
+        self.are_inherited
+            && (traits.contains(Traits::HIDES_RELATION)
+                || known.zip(known_then).is_some_and(|(now, then)| now != then)
+                || (traits.contains(Traits::IN_DOUBT) && pending.is_some() && pending != pending_then))
+    }
+
+    /// The same of a statement that is being sent. If so, the plans count as discarded.
+    #[inline]
+    pub fn note_names(&mut self, traits: Traits, catalog: &Catalog) -> bool {
+        let names_others = self.may_name_others(traits, catalog);
+        if names_others {
+            (self.are_inherited, self.namesakes) = (false, catalog.namesakes());
+        } else if self.namesakes[0].is_none() {
+            self.namesakes[0] = catalog.namesakes()[0];
+        }
+        names_others
+    }
+
     /// A statement with these traits has run, and nothing is known of the settings that it ran under.
     pub fn note_unseen(&mut self, traits: Traits) {
         for (made_under, _) in self.made_under.iter_mut().zip(KEPT).filter(|(_, kept)| traits.contains(*kept)) {
@@ -56,11 +84,13 @@ impl Plans {
 
     pub fn end_turn(&mut self) {
         self.turn += 1;
+        self.are_inherited = true;
     }
 
     /// A discard that was sent may not have run.
     pub fn forget(&mut self) {
         self.note_unseen(KEEPS_ANYTHING);
+        (self.are_inherited, self.namesakes) = (true, [Some(rand::random()), None]);
     }
 
     fn keys(&self, traits: Traits, settings: &Settings, overlay: &Overlay) -> impl Iterator<Item = (usize, u64)> {

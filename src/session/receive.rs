@@ -421,7 +421,12 @@ impl Backend {
     #[inline]
     pub(super) fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
         self.occupancy.has_told_results = false;
-        self.settings.report(&mut session.settings, !self.is_in_transaction(), client);
+        let (is_idle, before) = (!self.is_in_transaction(), client.len());
+        self.settings.report(&mut session.settings, is_idle, client);
+        if client.len() > before {
+            // The server says nothing of a local value that is the one which it had before the replay.
+            self.occupancy.work.hear_parameter();
+        }
         backend::put_ready(client, self.pipeline.status());
     }
 

@@ -10,7 +10,7 @@ use super::pipeline::Batch;
 use super::quote::{parse_duration, set_sql, text_sql};
 use super::rules::{DEFERRABLE, ISOLATION, IdleKind, Rules};
 use super::run::Chore;
-use super::settings::{AUTHORIZATION, ROLE, Settings};
+use super::settings::{AS_LOGIN_ROLE, AUTHORIZATION, ROLE, Settings};
 use super::writer::{Internal, Purpose, Writer};
 use crate::sql::Memory;
 use crate::sql::settings::is_among;
@@ -220,7 +220,7 @@ impl ServerSettings {
         for (name, value) in session.current().iter().filter(|&(name, _)| marks.may_check(name)) {
             if self.verdict(name, value).is_none() && writer.pipeline.batch() == Batch::Closed {
                 let sql = format!(
-                    "{};SET LOCAL session_authorization TO DEFAULT;SET LOCAL role TO DEFAULT;{};SELECT FROM \
+                    "{};{AS_LOGIN_ROLE};{};SELECT FROM \
                      pg_catalog.pg_show_all_settings() s WHERE pg_catalog.lower(s.name) OPERATOR(pg_catalog.=) {}",
                     PLAIN_TRANSACTION.join(";"),
                     set_sql("LOCAL", name, value, false),

@@ -13,6 +13,9 @@ use crate::sql::Isolation;
 use crate::wire::Params;
 
 pub const ISOLATION: &str = "default_transaction_isolation";
+
+/// The settings that end a wait for a lock.
+pub const WAIT_LIMITS: [&str; 2] = ["lock_timeout", "statement_timeout"];
 pub const DEFERRABLE: &str = "default_transaction_deferrable";
 
 #[derive(Clone, Debug, Default)]

@@ -40,6 +40,8 @@ const COMPUTES_NAMES: Tag = Tag(b'C');
 const LIBRARY: Tag = Tag(b'L');
 /// A function's id, and the path of its first call.
 const FIRST_CALL: Tag = Tag(b'F');
+/// The timeouts that the client itself has given.
+const OWN_LIMITS: Tag = Tag(b'G');
 const DDL_NAMES: Tag = Tag(b'D');
 const UNWANTED_NAMES: Tag = Tag(b'U');
 const VOLATILE_WRITES: Tag = Tag(b'W');
@@ -105,6 +107,7 @@ pub(super) fn write(
     put_names(&mut out, UNWANTED_NAMES, unwanted.iter().map(|name| &**name));
     put_flag(&mut out, VOLATILE_WRITES, *has_volatile_writes);
     put_flag(&mut out, READS_SEQUENCES, *reads_sequences);
+    put_names(&mut out, OWN_LIMITS, settings.own_limits().map(str::as_bytes));
     out
 }
 
@@ -144,7 +147,7 @@ pub(super) fn read(
     known: &KnownStatements,
 ) -> Result<(Settings, Statements, Option<OwnMarks>, Extras), Malformed> {
     let mut frames = all_frames(bytes)?;
-    let settings = read_settings(frames.next().filter(|(tag, _)| *tag == SETTINGS).ok_or(Malformed)?.1)?;
+    let mut settings = read_settings(frames.next().filter(|(tag, _)| *tag == SETTINGS).ok_or(Malformed)?.1)?;
     let (mut statements, mut marks, mut extras) = (Statements::default(), None::<OwnMarks>, Extras::default());
     let (mut parsed_under, mut last) = (settings.reported().clone(), None::<Statement>);
     let (mut dialect, mut memory) = (settings.dialect(), Memory::default());
@@ -178,6 +181,7 @@ pub(super) fn read(
                 let path = Path(Params::read(&mut Fields(path))?);
                 marks.get_or_insert_default().note_call(FunctionId(u64::from_be_bytes(*id)), &path);
             }
+            OWN_LIMITS => read_names(fields)?.iter().for_each(|name| settings.note_given(name)),
             DDL_NAMES => extras.ddl_names = read_names(fields)?.into_iter().map(|name| (name, "")).collect(),
             UNWANTED_NAMES => extras.unwanted = read_names(fields)?,
             VOLATILE_WRITES => extras.has_volatile_writes = true,
@@ -237,7 +241,7 @@ mod tests {
     fn sample() -> Vec<u8> {
         let settings = b"a.b\x001\0\0a.b\x002\0\0jit\0off\0\0DateStyle\0ISO, DMY\0\0\
             \xff\xff\xff\xff\0\0\0\0\0\0\x03\xe8\0\0\0\0";
-        let messages: [(u8, &[u8]); 17] = [
+        let messages: [(u8, &[u8]); 18] = [
             (b'S', settings),
             (b'P', b"\0SELECT 1\0\0\0"),
             (b'O', b"12345678"),
@@ -255,6 +259,7 @@ mod tests {
             (b'U', b"a.e\0"),
             (b'W', b""),
             (b'Q', b""),
+            (b'G', b"lock_timeout\0"),
         ];
         let mut out = Vec::new();
         messages.into_iter().for_each(|(tag, body)| put_frame(&mut out, Tag(tag), |out| out.put_slice(body)));

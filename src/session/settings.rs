@@ -6,14 +6,15 @@ use std::time::Duration;
 use foldhash::quality::FixedState;
 
 use super::quote::parse_duration;
-use super::rules::{ISOLATION, IdleKind, IdleLimits, Rules};
-use crate::sql::Dialect;
-use crate::sql::Isolation;
+use super::rules::{ISOLATION, IdleKind, IdleLimits, Rules, WAIT_LIMITS};
 use crate::sql::settings::{REPORTED_CONTEXT, UNREPORTED_CONTEXT, is_among};
+use crate::sql::{Dialect, Isolation};
 use crate::wire::{Params, PgError, SqlState};
 
 pub(super) const ROLE: &[u8] = b"role";
 pub(super) const AUTHORIZATION: &[u8] = b"session_authorization";
+/// Makes the rest of a transaction run as the role that logged in.
+pub(super) const AS_LOGIN_ROLE: &str = "SET LOCAL session_authorization TO DEFAULT;SET LOCAL role TO DEFAULT";
 
 /// The settings that only a superuser may make and that change what a statement does.
 const PRIVILEGED: [&str; 2] = ["session_replication_role", "lo_compat_privileges"];
@@ -35,6 +36,8 @@ pub(super) struct Settings {
     /// A backend's idle timers hold the lease, so the client's own values are never replayed.
     startup_idle: IdleLimits,
     idle: IdleLimits,
+    /// For each of the [`WAIT_LIMITS`], whether the client itself has given it, so that the config no longer does.
+    own_limits: [bool; 2],
 }
 
 impl Settings {
@@ -56,6 +59,7 @@ impl Settings {
             application: 0,
             startup_idle: idle,
             idle,
+            own_limits: [false; 2],
         };
         settings.refresh_context();
         settings
@@ -77,6 +81,7 @@ impl Settings {
             application: 0,
             startup_idle,
             idle,
+            own_limits: [false; 2],
         };
         settings.refresh_context();
         settings
@@ -186,8 +191,20 @@ impl Settings {
         self.adopt(&Params::default());
     }
 
+    /// The client has given this setting, at startup or with `SET`.
+    pub fn note_given(&mut self, name: &[u8]) {
+        self.own_limits.iter_mut().zip(WAIT_LIMITS).for_each(|(is_own, limit)| *is_own |= is_among(name, &[limit]));
+    }
+
+    pub fn own_limits(&self) -> impl Iterator<Item = &'static str> {
+        WAIT_LIMITS.into_iter().zip(self.own_limits).filter_map(|(name, is_own)| is_own.then_some(name))
+    }
+
     /// A setting that the config gives every session has changed.
     pub fn change_default(&mut self, name: &str, old: Option<&[u8]>, new: Option<&[u8]>) {
+        if self.own_limits().any(|own| own == name) {
+            return;
+        }
         for settings in [&mut self.startup, &mut self.current] {
             if settings.get(name) != old {
                 return;

@@ -244,8 +244,10 @@ impl Backend {
             chores.extend(statements.into_iter().map(|sql| (Chore::Other, sql)));
         }
         let (mut effects, mut traits) = (intent.effects, intent.traits);
-        if intent.has(Traits::ONLY_RESETS) || (intent.hints.lone && intent.hints.head == Head::NoSnapshot) {
-            // It runs no code, and a discard would take the snapshot that it does not.
+        let runs_no_code =
+            intent.has(Traits::ONLY_RESETS) || (intent.hints.lone && intent.hints.head == Head::NoSnapshot);
+        if runs_no_code {
+            // A discard would take the snapshot that it does not.
         } else if effects.intersects(Effects::UNKNOWN | Effects::EXECUTE) || occupancy.may_run_unseen_code(intent) {
             traits |= KEEPS_IF_UNSEEN;
             effects |= if effects.contains(Effects::UNKNOWN) { Effects::LASTVAL } else { Effects::NEXTVAL };
@@ -255,7 +257,8 @@ impl Backend {
         if self.sequences.must_discard(&session.sequences, effects, intent.hints.shape as u32, env.known.lessons()) {
             chores.push((Chore::DiscardSequences, Internal::DiscardSequences.text().into()));
         }
-        if self.plans.note(traits, &session.settings, &occupancy.changes.overlay) {
+        let names_others = !runs_no_code && self.plans.note_names(traits, env.catalog);
+        if self.plans.note(traits, &session.settings, &occupancy.changes.overlay) || names_others {
             chores.push((Chore::DiscardPlans, Internal::DiscardPlans.text().into()));
         }
         if let Some(memory) = memory {
@@ -342,6 +345,10 @@ impl Backend {
             }
         }
         self.occupancy.note_ddl(session, intent, false, env.rules);
+        if intent.has(Traits::CREATES_VARIABLES) && self.pooler.is_none() {
+            session.marks();
+            self.marks.note_creation(session.observer(None, env.catalog));
+        }
         self.occupancy.ran_foreign_code |= intent.has(Traits::RUNS_FOREIGN_CODE);
 
         let writes = effects.contains(Effects::IMPURE) && expected.is_some() && !intent.only_controls();
@@ -349,7 +356,12 @@ impl Backend {
             session.note_volatile_writes();
         }
         self.pipeline.note_statement(intent, writes);
-        if self.occupancy.may_need_repairs() || (env.rules.forbid_transactions && effects.contains(Effects::OPENS)) {
+        // The end of this batch may undo settings by which the next one would be judged.
+        let may_undo_settings = self.occupancy.changes.overlay.any != 0 && self.pipeline.may_end_with_settings();
+        if self.occupancy.may_need_repairs()
+            || may_undo_settings
+            || (env.rules.forbid_transactions && effects.contains(Effects::OPENS))
+        {
             self.pipeline.unsettle(Unsettled::NEXT_BATCH);
         }
         if let Some(pooler) = &mut self.pooler {

@@ -163,6 +163,7 @@ impl<'a> StateCheck<'a> {
         }
         marks.deny_unconfirmed();
         settings.adopt(&found, answers.subject == Subject::ClientInFull, &mut session.settings, env.rules);
+        occupancy.changes.names().iter().for_each(|name| session.settings.note_given(name));
         occupancy.changes.settle();
         if is_disarmed {
             occupancy.timers.disarm();

@@ -92,7 +92,7 @@ impl Statement {
         if statement.analysis.hints.effects.contains(Effects::NOW_LITERAL) || (depends && !settled) {
             return statement.into_private();
         }
-        // Postgres analyses a statement again when these differ, so they are in the key only to save it that work.
+        // These are in the key only to save work. Postgres analyses a statement again under another path, and `Plans` sees to roles.
         let lookup = ["search_path", "role", "session_authorization"].map(|name| settings.current().get(name));
         statement.key = FixedState::default().hash_one((&statement.definition, settings.context(), lookup));
         statement.sharing = if depends { Sharing::InContext } else { Sharing::Always };

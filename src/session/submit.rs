@@ -284,6 +284,11 @@ impl Backend {
     }
 
     fn send_bind(&mut self, bind: Bind<'_>, message: Message<'_>, run: Run, out: &mut dyn Sink, env: &mut Env<'_>) {
+        if message.missing > 0 {
+            // The rest may take longer than the lease, so the server must show that it has got this far.
+            Writer::new(&mut self.pipeline, out)
+                .close(Target::Portal(b"pgpin is sending a long message"), Purpose::Prefix);
+        }
         stop_idle_timer(message, out.buffer());
         bind.put_names(out.buffer(), message.missing);
         out.relay(bind.arguments);
@@ -371,7 +376,7 @@ impl Backend {
             Target::Statement(name) => {
                 match session.statements.remove(name) {
                     Some(statement) => {
-                        self.prepared.forget_alias(&statement.name);
+                        self.prepared.close(&statement);
                         note = Note::Closed(statement);
                     }
                     None => self.occupancy.holdings.suspect(Effects::DEALLOCATE),

@@ -7,6 +7,8 @@ const MAX_BYTES: usize = 16 << 20;
 pub(super) struct Unresolved {
     texts: Vec<Box<[u8]>>,
     bytes: usize,
+    /// One of them may have left state that cannot be reset.
+    pub may_be_opaque: bool,
 }
 
 impl Unresolved {

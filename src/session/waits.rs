@@ -13,12 +13,10 @@ use super::client::Session;
 use super::intent::Intent;
 use super::locks::{LockKey, awaited_call, lock_key};
 use super::quote::parse_duration;
+use super::rules::WAIT_LIMITS;
 use crate::sql::{self, Catalog, Dialect, Effects, Traits, Verb};
 use crate::wire::frames;
 use crate::wire::frontend::{self, Bind, Parse};
-
-/// The settings that end a wait for a lock.
-pub const WAIT_LIMITS: [&str; 2] = ["lock_timeout", "statement_timeout"];
 
 /// How many statements are looked through.
 const HORIZON: usize = 8;
@@ -117,6 +115,8 @@ impl Search {
         if left < 2 && !may_wait {
             return None;
         }
+        // Without its Sync, the batch may yet go on with other work.
+        let is_whole = frames(input).nth(messages().count()).is_some_and(|(tag, _)| tag == frontend::SYNC);
         let mut parsed = None;
         for (position, (tag, body)) in messages().enumerate() {
             match tag {
@@ -134,7 +134,8 @@ impl Search {
                             .map(|it| (&it.analysis.hints, it.text()))?,
                     };
                     left -= 1;
-                    if let Step::End(found) = self.visit(&Intent::new(hints, text, Some(bind)), left == 0, dialect) {
+                    let is_last = left == 0 && is_whole;
+                    if let Step::End(found) = self.visit(&Intent::new(hints, text, Some(bind)), is_last, dialect) {
                         return found;
                     }
                 }

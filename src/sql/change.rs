@@ -13,6 +13,11 @@ pub struct Change {
 }
 
 impl Change {
+    /// DDL of which nothing is known.
+    pub fn unknown() -> Self {
+        Self { targets: vec![Target::EVERYTHING], traits: Traits::DEFINES_SETTER, ..Self::default() }
+    }
+
     /// Adds the DDL of a statement, if it has any.
     pub fn add(&mut self, hints: &Hints) {
         if hints.effects.contains(Effects::DDL) {
@@ -32,6 +37,11 @@ impl Change {
     /// Whether it may have put code that sets a custom setting within some statement's reach.
     pub fn defines_setter(&self) -> bool {
         self.traits.contains(Traits::DEFINES_SETTER)
+    }
+
+    /// The same for code that leaves state which cannot be reset.
+    pub fn defines_opaque(&self) -> bool {
+        self.traits.contains(Traits::DEFINES_OPAQUE)
     }
 
     /// Whether it may have changed what a new session starts with, or whether there can be one.
@@ -54,12 +64,15 @@ impl Change {
 
     /// The traits of a statement that reaches a target.
     pub(super) fn traits_in_doubt(&self) -> Traits {
-        let awaits = if self.defines_setter() { Traits::AWAITS_CATALOG } else { Traits::empty() };
+        let mut awaits = if self.defines_setter() { Traits::AWAITS_CATALOG } else { Traits::empty() };
+        let is_unknown = self.defines_setter() && self.targets == [Target::EVERYTHING];
+        awaits.set(Traits::AWAITS_OPAQUE, self.defines_opaque() || is_unknown);
         Traits::IN_DOUBT | awaits | self.traits & Traits::WRITES_UNLOGGED
     }
 
     fn extend(&mut self, targets: &[Target], traits: Traits) {
-        self.traits |= traits & (Traits::DEFINES_SETTER | Traits::ALTERS_DEFAULTS | Traits::WRITES_UNLOGGED);
+        self.traits |= traits
+            & (Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE | Traits::ALTERS_DEFAULTS | Traits::WRITES_UNLOGGED);
         targets.iter().for_each(|target| target.add_to(&mut self.targets));
     }
 }

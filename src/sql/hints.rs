@@ -202,8 +202,8 @@ bitflags! {
     /// What else is true of a text, or of the code that it reaches. Unlike an effect, a trait leaves a read pure.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
     pub struct Traits: u64 {
-        /// Runs a function whose cached plans name a schema that not every role may use. A plan that was made under
-        /// another role skips that check.
+        /// Has cached plans that name a schema, or inline a function, that not every role may use. A plan that was made
+        /// under another role skips that check.
         const PLANS = 1 << 0;
         /// Runs a function with a literal whose value depends on `TimeZone`, `DateStyle`, `lc_monetary` and the like.
         const PLANS_KEEP_CONTEXT = 1 << 1;
@@ -278,6 +278,18 @@ bitflags! {
         const UNKNOWN_SOURCE = 1 << 32;
         /// Runs a procedure or a block that commits or rolls back, which it cannot do beside other statements.
         const ENDS_INSIDE = 1 << 33;
+        /// Creates a temporary relation that has the name of a lasting one.
+        const HIDES_RELATION = 1 << 34;
+        /// Changes, where no other session can see it, what a PL/pgSQL function would be compiled to: it creates or
+        /// alters a relation whose columns' types some function copies, or sets `plpgsql.variable_conflict`.
+        const CHANGES_COMPILATION = 1 << 35;
+        /// Creates a function that declares variables.
+        const CREATES_VARIABLES = 1 << 36;
+        /// Its DDL may put code that leaves state which cannot be reset within some statement's reach. Implies
+        /// `DEFINES_SETTER`.
+        const DEFINES_OPAQUE = 1 << 37;
+        /// It may reach such code, as only a newer snapshot can tell. Implies `AWAITS_CATALOG`.
+        const AWAITS_OPAQUE = 1 << 38;
     }
 }
 
@@ -289,6 +301,10 @@ impl Traits {
         .union(Self::DEPENDS_ON_CONTEXT)
         .union(Self::HAS_BACKSLASH)
         .union(Self::SHOWS);
+
+    /// Those that tie a session to its backend for good. Rows that are found by the backend's pid belong to whoever has
+    /// the backend, and so do its compiled functions and a session that it has on another server.
+    pub const TIES_TO_BACKEND: Self = Self::KEYS_BY_PID.union(Self::USES_REMOTE).union(Self::CHANGES_COMPILATION);
 
     /// Those of setting a built-in setting whose name is not known.
     pub(super) const OF_ANY_SETTING: Self = Self::SETS_SYNCHRONOUS_COMMIT

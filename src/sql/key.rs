@@ -64,6 +64,16 @@ impl Key {
         Self(mix(self.0, 0x5c4e))
     }
 
+    /// Stands for changing the relation of this name under the functions that copy its columns' types.
+    pub fn copied(self) -> Self {
+        Self(mix(self.0, 0xc091))
+    }
+
+    /// Stands for creating a temporary relation of this name. Of such a key, it gives the name's again.
+    pub fn temporary(self) -> Self {
+        Self(self.0 ^ 0x7e39_0a41_5bd2_c6f8)
+    }
+
     /// Stands for running code in the language of this name.
     pub fn language(self) -> Self {
         Self(mix(self.0, 0x1a96))

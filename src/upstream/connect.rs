@@ -69,13 +69,14 @@ impl Attempt {
 
     /// Logs in to the first host that matches `target_session_attrs`.
     pub async fn run(&self) -> Result<Connection, PgError> {
+        let began = Instant::now();
         let outcome = match self.search().await {
             Err(error) if self.make_room(&error).await => self.search().await,
             outcome => outcome,
         };
         // An optional connection that finds the server full keeps no client waiting.
         if self.makes_room || !outcome.as_ref().is_err_and(is_full) {
-            self.target.common.outages.note(&self.target.url, outcome.as_ref().err(), Instant::now());
+            self.target.common.outages.note(&self.target.url, outcome.as_ref().err(), began..Instant::now());
         }
         outcome
     }
@@ -100,7 +101,7 @@ impl Attempt {
         while let Some((host, address)) = candidates.next() {
             let error = match self.log_in_at(host, &address, target.connect_limit()).await {
                 Ok(connection) if target.admit(&connection.facts) => {
-                    target.note_outcome(&address, false);
+                    target.note_outcome(&address, None);
                     let is_last = candidates.len() == 0 && fallback.is_none() && !self.needs_standby;
                     if attrs != TargetSessionAttrs::PreferStandby || connection.facts.is_standby || is_last {
                         return Ok(connection);
@@ -119,7 +120,7 @@ impl Attempt {
                 Err(error) if is_transient(&error) || fallback.is_some() => error,
                 Err(error) => return Err(error),
             };
-            target.note_outcome(&address, true);
+            target.note_outcome(&address, Some(&error));
             errors.push(error);
         }
         let (host, address) = fallback.filter(|_| !self.needs_standby).ok_or_else(|| summary(errors))?;

@@ -46,13 +46,15 @@ pub(super) struct Hosts {
     tried: Mutex<LruCache<(Endpoint, Option<Address>), Host>>,
     /// Where older processes have seen the servers that their clients keep to.
     inherited: Mutex<HashMap<ServerId, Address>>,
+    /// The addresses whose last login got no answer, and when that was.
+    silent: Mutex<Vec<(Address, Instant)>>,
 }
 
 impl Default for Hosts {
     fn default() -> Self {
         let mut hosts = LruCache::unbounded();
         hosts.resize(CAPACITY);
-        Self { tried: Mutex::new(hosts), inherited: Mutex::default() }
+        Self { tried: Mutex::new(hosts), inherited: Mutex::default(), silent: Mutex::default() }
     }
 }
 
@@ -69,6 +71,19 @@ impl Hosts {
             Ok(_) => {}
             Err(error) => host.last_error = Some((at, error.clone())),
         }
+    }
+
+    pub fn note_silence(&self, address: &Address, is_silent: bool) {
+        let mut silent = self.silent.lock();
+        silent.retain(|(other, _)| other != address);
+        if is_silent {
+            silent.truncate(CAPACITY.get() - 1);
+            silent.insert(0, (address.clone(), Instant::now()));
+        }
+    }
+
+    pub fn silent_at(&self, address: &Address) -> Option<Instant> {
+        self.silent.lock().iter().find(|(other, _)| other == address).map(|(_, at)| *at)
     }
 
     pub fn note_unresolved(&self, endpoint: &Endpoint, error: &PgError) {

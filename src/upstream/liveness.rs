@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 
 use super::access::{Access, As};
-use super::at_work;
+use super::at_work::{self, Doing};
 use super::database::Database;
 use super::errors::{is_stalled, is_unanswered};
 use super::identity::Identity;
@@ -25,7 +25,7 @@ pub enum Evidence {
     Seen {
         at: Instant,
         /// For each backend that was asked about.
-        at_work: Vec<bool>,
+        doing: Vec<Doing>,
         /// The control connection has fallen silent, so their links may be lost even if they are at work.
         doubts_links: bool,
     },
@@ -53,7 +53,7 @@ async fn ask_control(access: &Access, first: &Identity, backends: &[Arc<Identity
     let mut control = access.control_on(first.server, As::OwnRole, wait).await?;
     let asked = first.target.common.run(async move {
         let at = Instant::now();
-        Ok(Evidence::Seen { at, at_work: at_work::ask(&mut control, &backends).await?, doubts_links: false })
+        Ok(Evidence::Seen { at, doing: at_work::ask(&mut control, &backends).await?, doubts_links: false })
     });
     timeout(wait, asked).await.ok()?.ok()
 }
@@ -77,12 +77,12 @@ async fn ask_spare(access: &Access, first: &Identity, backends: &[Arc<Identity>]
         timeout(limit, at_work::ask(&mut spare, backends)).await.ok().transpose()
     };
     match asked.await {
-        Ok(Some(at_work)) => {
+        Ok(Some(doing)) => {
             let is_slow = match silent_control() {
                 Some(control) => is_at_work(&access.database, control).await,
                 None => false,
             };
-            Evidence::Seen { at, at_work, doubts_links: !is_slow && silent_control().is_some() }
+            Evidence::Seen { at, doing, doubts_links: !is_slow && silent_control().is_some() }
         }
         // A lock on a catalog, which the long query itself may hold, stops logins and the control connection alike.
         Err(error) if is_stalled(&error) && !first.is_indirect() => {
@@ -113,7 +113,7 @@ async fn is_at_work(database: &Arc<Database>, control: &Arc<Identity>) -> bool {
     };
     let Some(role) = database.owner_of(control).filter(has_known_pid) else { return false };
     match (Access { role, database: database.clone() }).beside(control, Spare::On(control.server)).await {
-        Ok(mut spare) => at_work::ask(&mut spare, std::slice::from_ref(control)).await == Ok(vec![true]),
+        Ok(mut spare) => at_work::ask(&mut spare, std::slice::from_ref(control)).await == Ok(vec![Doing::Work]),
         Err(_) => false,
     }
 }

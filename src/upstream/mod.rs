@@ -81,6 +81,7 @@ use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
 pub use self::activity::{Activity, Holder, Lock, Object, Session};
+pub use self::at_work::Doing;
 pub use self::blocking::{Blocking, WaitGraph};
 pub use self::caps::{Cap, Permit};
 pub use self::catalog::{CatalogWatch, Refresh};
@@ -210,7 +211,7 @@ impl Upstreams {
     /// a password, as under `trust`, `peer` or `cert`.
     pub async fn verify(&self, url: &Url, pool: &PoolConfig, credential: Credential) -> Result<bool, PgError> {
         let target = Arc::new(Target::new(url, pool, self.0.clone()));
-        let database = self.0.databases.lock().get(&DatabaseKey::of(&target)).and_then(Weak::upgrade);
+        let database = self.0.find_database(&target);
         let has_backends = database
             .iter()
             .flat_map(|database| database.roles())
@@ -254,6 +255,10 @@ impl Upstreams {
 }
 
 impl Common {
+    fn find_database(&self, target: &Target) -> Option<Arc<Database>> {
+        self.databases.lock().get(&DatabaseKey::of(target)).and_then(Weak::upgrade)
+    }
+
     /// Runs `work` on the service runtime. It goes on to its end even if the caller loses interest.
     fn run<T: Send + 'static, F: Future<Output = Result<T, PgError>> + Send + 'static>(
         &self,

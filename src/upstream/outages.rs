@@ -3,6 +3,7 @@
 //! The time counts from the first failed login and not from each request, so a long outage fails fast.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -13,7 +14,8 @@ use crate::config::{Endpoint, TargetSessionAttrs, Url};
 use crate::wire::PgError;
 
 /// A server that nobody has tried for this long may have been back meanwhile, so its next failure is a new outage.
-const FORGOTTEN_AFTER: Duration = Duration::from_secs(60);
+const FORGOTTEN_AFTER: Duration = Duration::from_secs(5);
+const KEPT_FOR: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct Outages(Mutex<HashMap<Key, Outage>>);
@@ -28,9 +30,12 @@ struct Outage {
 
 impl Outages {
     /// Takes in the end of a login that has tried every host. A server that refuses a login for good is up.
-    pub fn note(&self, url: &Url, error: Option<&PgError>, now: Instant) {
-        let mut outages = self.0.lock();
-        outages.retain(|_, outage| now - outage.last_failure < FORGOTTEN_AFTER);
+    pub fn note(&self, url: &Url, error: Option<&PgError>, login: Range<Instant>) {
+        let (mut outages, now) = (self.0.lock(), login.end);
+        outages.retain(|other, outage| {
+            // Another server's next login may still be under way.
+            login.start - outage.last_failure < if *other == key(url) { FORGOTTEN_AFTER } else { KEPT_FOR }
+        });
         if error.is_some_and(may_be_cured) {
             outages.entry(key(url)).or_insert(Outage { began: now, last_failure: now }).last_failure = now;
         } else if !outages.is_empty() {
@@ -68,11 +73,12 @@ mod tests {
             (PgError::new(SqlState::UNABLE_TO_CONNECT, ""), PgError::new(SqlState::INVALID_PASSWORD, ""));
         let fails_at = |seconds, error| {
             let now = start + Duration::from_secs(seconds);
-            outages.note(&url, Some(error), now);
+            outages.note(&url, Some(error), now..now);
             outages.may_wait(&url, error, Duration::from_secs(10), now)
         };
-        let steps =
-            [(0, &down), (9, &down), (10, &down), (60, &down), (61, &wrong), (62, &down), (72, &down), (200, &down)];
-        assert_eq!(steps.map(|(at, error)| fails_at(at, error)), [true, true, false, false, false, true, false, true]);
+        let outage = [0, 4, 8, 10, 14].map(|at| fails_at(at, &down));
+        assert_eq!(outage, [true, true, true, false, false]);
+        let later = [(15, &wrong), (16, &down), (30, &down)].map(|(at, error)| fails_at(at, error));
+        assert_eq!(later, [false, true, true]);
     }
 }

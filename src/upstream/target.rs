@@ -10,7 +10,7 @@ use rand::seq::SliceRandom;
 
 use super::Common;
 use super::caps::Permit;
-use super::errors::timed_out;
+use super::errors::{is_unanswered, timed_out};
 use super::facts::{Facts, ServerId};
 use crate::config::{Endpoint, Limit, LoadBalance, PoolConfig, TargetSessionAttrs, Timeout, Url};
 use crate::net::{self, Address};
@@ -173,7 +173,9 @@ impl Target {
     }
 
     /// An address that has failed goes last for a while.
-    pub fn note_outcome(&self, address: &Address, has_failed: bool) {
+    pub fn note_outcome(&self, address: &Address, error: Option<&PgError>) {
+        let has_failed = error.is_some();
+        self.common.hosts.note_silence(address, error.is_some_and(is_unanswered));
         let mut failures = self.failures.lock();
         failures.retain(|(failed, at)| failed != address && at.elapsed() < SHUNNED_FOR);
         failures.extend(has_failed.then(|| (address.clone(), Instant::now())));
@@ -201,7 +203,12 @@ impl Target {
         }
         let failures = self.failures.lock();
         let failed_at = |address: &Address| failures.iter().find(|(failed, _)| failed == address).map(|(_, at)| *at);
-        candidates.sort_by_key(|(_, address)| failed_at(address).filter(|at| at.elapsed() < SHUNNED_FOR));
+        let is_recent = |at: &Instant| at.elapsed() < SHUNNED_FOR;
+        // Silence costs every pool a timeout. Where only one server can be right, nothing is gained by trying again.
+        let silent_at = |address: &Address| {
+            self.common.hosts.silent_at(address).filter(|at| self.wants_the_primary() || is_recent(at))
+        };
+        candidates.sort_by_key(|(_, address)| (silent_at(address), failed_at(address).filter(is_recent)));
         candidates
     }
 }

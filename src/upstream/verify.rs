@@ -8,7 +8,7 @@ use super::errors::is_refusal;
 use super::passwords::PasswordId;
 use super::refresh::Place;
 use super::role::Role;
-use super::target::Target;
+use super::target::{Order, Target};
 use crate::auth::keys::Credential;
 use crate::wire::PgError;
 
@@ -19,6 +19,9 @@ use crate::wire::PgError;
 pub(super) async fn verify(target: &Arc<Target>, credential: Credential, has_backends: bool) -> Result<bool, PgError> {
     let mut attempt = Attempt::new(target, credential, Purpose::PasswordCheck);
     attempt.makes_room = !has_backends;
+    if let Some(control) = target.common.find_database(target).and_then(|database| database.control.occupant()) {
+        attempt.order = Order::Near(control.identity.address.clone());
+    }
     match attempt.run().await {
         Ok(connection) => connection.close().await,
         Err(error) if has_backends && attempt.was_password_accepted() && Cap::of_refusal(&error).is_some() => {}

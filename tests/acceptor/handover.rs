@@ -14,7 +14,7 @@ use pgpin::config::Config;
 use pgpin::server::acceptor::{Lobby, Predecessor};
 use pgpin::server::handover::{self, Note};
 
-use crate::rig::{APP, Stop, config, launch, replace, serve, wait_for_sleep};
+use crate::rig::{APP, Stop, config, launch, reload, replace, serve, wait_for_sleep};
 use crate::support::message::{describe_statement, parse, query, run, sync};
 use crate::support::process::Undertaker;
 use crate::support::{
@@ -622,4 +622,49 @@ fn a_reload_starts_a_changed_program_in_the_same_unit() {
     kill(main, Signal::SIGTERM).unwrap();
     hear("STOPPING=");
     eventually("the last process's exit", || !dir.join("pid").exists());
+}
+
+#[test]
+fn a_client_that_moves_just_after_its_ddl_keeps_what_that_takes() {
+    let lines = format!("{APP}\npool_size = 1");
+    let (mut old, db) = serve(&lines);
+    db.connect().sql(
+        "CREATE TABLE t (n int); CREATE FUNCTION take() RETURNS trigger LANGUAGE plpgsql
+         AS $$BEGIN PERFORM pg_advisory_lock(7); RETURN NULL; END$$",
+    );
+    let mut migrator = old.connect("db");
+    migrator.sql("BEGIN; CREATE TRIGGER take AFTER INSERT ON t EXECUTE FUNCTION take()");
+    let new = replace(&old, &db, &lines);
+    let mut rival = new.connect("db");
+    rival.sql("SELECT 1");
+    migrator.sql("COMMIT");
+    assert!(old.process.wait().success());
+    migrator.sql("INSERT INTO t VALUES (1)");
+    assert_eq!(rival.sql("SELECT pg_try_advisory_lock(7)"), "f");
+}
+
+#[test]
+fn an_upgrade_to_another_server_leaves_no_client_on_the_old_one() {
+    let (mut pgpin, db) = serve(APP);
+    db.connect().sql("CREATE UNLOGGED TABLE t (n int)");
+    let mut writer = pgpin.connect("db");
+    writer.sql("INSERT INTO t VALUES (1)");
+    let other = Cluster::builder().start_unrelated();
+    upgrade(&mut pgpin, &other.database(), APP);
+    assert!(matches!(writer.try_query("SELECT 1"), Err(Failure::Closed(_))));
+}
+
+#[test]
+fn a_clients_own_timeout_outlasts_a_new_default_though_it_equals_the_old() {
+    let lines = |limit| format!("{APP}\ntimeouts.statement = '{limit}'");
+    let (mut pgpin, db) = serve(&lines("off"));
+    let mut clients =
+        [pgpin.connect("db"), pgpin.connect("db"), pgpin.login("db").param("statement_timeout", "0").connect()];
+    clients[1].sql("SET statement_timeout = 0");
+    upgrade(&mut pgpin, &db, &lines("7s"));
+    assert_eq!(clients.each_mut().map(|client| client.sql("SHOW statement_timeout")), ["7s", "0", "0"]);
+    reload(&pgpin, &config(&db, &lines("off")));
+    reload(&pgpin, &config(&db, &lines("9s")));
+    eventually_eq("the new default", "9s", || clients[0].sql("SHOW statement_timeout"));
+    assert_eq!([1, 2].map(|at| clients[at].sql("SHOW statement_timeout")), ["0"; 2]);
 }

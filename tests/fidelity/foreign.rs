@@ -18,8 +18,9 @@ fn the_globals_of_plpython_stay_with_their_client() {
 #[test]
 fn the_globals_of_plperl_stay_with_their_client() {
     let schema = "CREATE EXTENSION plperl;
-        CREATE FUNCTION by_shared() RETURNS int LANGUAGE plperl AS $$return ++$_SHARED{n}$$";
-    assert_counts_apart(schema, &["SELECT by_shared()"]);
+        CREATE FUNCTION by_shared() RETURNS int LANGUAGE plperl AS $$return ++$_SHARED{n}$$;
+        CREATE FUNCTION by_global() RETURNS int LANGUAGE plperl AS $$my ($step) = (1); $n += $step; return $n$$";
+    assert_counts_apart(schema, &["SELECT by_shared()", "SELECT by_global()"]);
 }
 
 fn assert_counts_apart(schema: &str, calls: &[&str]) {
@@ -60,7 +61,7 @@ fn a_setting_that_a_loaded_library_refuses_disconnects_nobody() {
     let schema = function("f()", "int", "", "RETURN 1");
     let world = World::builder(2).superuser_schema("CREATE EXTENSION pg_trgm").schema(&schema).start();
     let settings =
-        ["pg_trgm.similarity_threshold = 'high'", "pg_trgm.unknown = 1", "plpgsql.variable_conflict = use_column"];
+        ["pg_trgm.similarity_threshold = 'high'", "pg_trgm.unknown = 1", "plpgsql.print_strict_params = maybe"];
     let mut client = world.connect();
     client.sql("SET pg_trgm.word_similarity_threshold = 0.9");
     settings.iter().for_each(|setting| drop(client.sql(format!("SET {setting}"))));
@@ -106,4 +107,22 @@ fn rows_that_a_policy_finds_by_pid_stay_with_their_client() {
         drop(clients);
         scene.visit(&["TABLE docs"]);
     });
+}
+
+#[test]
+fn a_seed_from_a_function_that_has_just_been_defined_stays_with_its_client() {
+    let world = World::builder(1).schema(&function("old()", "void", "", "NULL")).start();
+    let seeded = world.db.connect().sql("SELECT setseed(0.5); SELECT random()");
+    let define = |name| function(name, "void", "", "PERFORM setseed(0.5)").replace("CREATE", "CREATE OR REPLACE");
+    let scripts = [
+        vec![define("new()"), "SELECT new()".into()],
+        vec![define("old()"), "SELECT old()".into(), "DISCARD ALL".into()],
+        vec![define("brief()") + "SELECT brief(); DROP FUNCTION brief"],
+    ];
+    for script in scripts {
+        let mut client = world.connect();
+        script.iter().for_each(|sql| drop(client.sql(sql)));
+        client.close();
+        assert_ne!(world.connect().sql("SELECT random()"), seeded, "{script:?}");
+    }
 }

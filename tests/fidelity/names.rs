@@ -334,3 +334,25 @@ fn a_session_of_its_own_starts_with_no_names() {
         scene.visit(&["SELECT 1", "SELECT current_setting('app.actor', true)"]);
     });
 }
+
+#[test]
+fn a_clause_or_from_current_counts_as_naming_a_setting() {
+    let world = World::new(1);
+    let is_unset = |name| world.connect().sql(format!("SELECT current_setting('{name}', true) IS NULL"));
+    let admin = || world.login().user("postgres").connect();
+    admin().sql("CREATE FUNCTION f() RETURNS int LANGUAGE sql SET app.mode = 'x' AS 'SELECT 1'");
+    assert_eq!(admin().sql("SELECT current_setting('app.mode', true) IS NULL"), "t");
+    world.connect().sql("SET app.other = 'x'");
+    assert_eq!(world.connect().query("SET app.other FROM CURRENT").outcome(), "42704");
+    assert_eq!(is_unset("app.other"), "t");
+}
+
+#[test]
+fn a_setting_that_the_clients_role_cannot_read_reaches_no_other_client() {
+    let world = World::new(1);
+    let admin = || world.login().user("postgres").connect();
+    let mut client = admin();
+    client.sql("SET dynamic_library_path = '/x'; RESET work_mem; SET ROLE tenant");
+    assert_eq!(admin().sql("SHOW dynamic_library_path"), world.observe("SHOW dynamic_library_path"));
+    assert_eq!(client.sql("RESET ROLE; SHOW dynamic_library_path"), "/x");
+}

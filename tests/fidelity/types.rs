@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use crate::oracle::{function, same_as_direct};
 use crate::support::World;
+use crate::support::message::{extended, parse, query, run, sync};
 
 const SCHEMAS: &str = "CREATE SCHEMA whole; CREATE SCHEMA cents; CREATE SCHEMA twin;
     CREATE TABLE whole.prices AS SELECT 20::numeric(9, 0) AS p; CREATE DOMAIN whole.amount AS numeric(9, 0);
@@ -94,14 +95,125 @@ fn a_transaction_that_changes_its_path_late_succeeds_on_its_retry() {
     let world = pricing();
     let whole = || world.login().param("search_path", "whole").connect();
     whole().sql("SELECT public.by_type()");
-    let mut client = whole();
     let outcomes = [(); 2].map(|()| {
+        let mut client = whole();
         ["BEGIN", "SELECT 1", "SET LOCAL search_path = cents"].iter().for_each(|sql| drop(client.sql(sql)));
-        let outcome = client.query("SELECT public.by_type()").outcome();
-        client.sql("ROLLBACK");
-        outcome
+        client.query("SELECT public.by_type()").outcome()
     });
     assert!(["40001", "19.99"].contains(&&*outcomes[0]) && outcomes[1] == "19.99", "{outcomes:?}");
+}
+
+#[test]
+fn a_pinned_client_that_has_lost_its_first_call_is_refused_only_once() {
+    const CALL: &str = "SELECT public.by_type()";
+    let world = pricing();
+    world.connect().sql("CREATE SCHEMA dimes; CREATE TABLE dimes.prices AS SELECT 7.5::numeric(9, 1) AS p");
+    let mut client = world.login().param("search_path", "whole").connect();
+    client.sql(CALL);
+    world.login().param("search_path", "dimes").connect().sql(CALL);
+    for sql in ["SET search_path = dimes", "SELECT pg_advisory_lock(1)", "SET search_path = cents"] {
+        client.sql(sql);
+    }
+    let outcomes = [(); 3].map(|()| client.query(CALL).outcome());
+    assert!(outcomes[0] == "40001" && outcomes[1] != "40001" && outcomes[2] == outcomes[1], "{outcomes:?}");
+}
+
+#[test]
+fn a_batch_is_not_judged_by_the_settings_of_the_one_in_front() {
+    const CALL: &str = "SELECT public.by_type()";
+    let batch = |statements: &[&str]| [statements.iter().flat_map(|sql| extended(sql, &[])).collect(), sync()].concat();
+    let in_front = [
+        (batch(&["SELECT set_config('search_path', 'cents', true)", "TABLE prices"]), 1),
+        (batch(&["SET search_path = cents", "SELECT 1 / 0"]), 1),
+        (["BEGIN", "SET search_path = cents", "SELECT 1 / 0", "COMMIT"].map(query).concat(), 4),
+    ];
+    same_as_direct(&pricing(), |scene| {
+        for (requests, count) in &in_front {
+            let mut client = scene.connect_with("search_path", "whole");
+            client.send(&[requests.clone(), batch(&[CALL])]);
+            (0..*count).for_each(|_| drop(client.reply()));
+            scene.send(&mut client, CALL, &[]);
+            client.close();
+            scene.run(&mut scene.connect_with("search_path", "cents"), &[CALL]);
+        }
+    });
+}
+
+#[test]
+fn types_that_only_one_session_could_see_stay_with_it() {
+    let world = pricing();
+    let staged = function("staged()", "numeric", "v stage.p%TYPE;", "SELECT p INTO v FROM stage; RETURN v");
+    world.connect().sql(format!("SET check_function_bodies = off; {staged}"));
+    same_as_direct(&world, |scene| {
+        for value in ["20::int", "19.99"] {
+            scene.visit(&[&format!("CREATE TEMP TABLE stage AS SELECT {value} AS p"), "SELECT staged()"]);
+        }
+        let (cents, call) = ("SET search_path = cents", "SELECT public.by_type()");
+        scene.visit(&[cents, call]);
+        scene.visit(&[cents, "CREATE TEMP TABLE prices AS SELECT 3.125 AS p", call]);
+        scene.visit(&[cents, call]);
+        scene.visit(&[cents, "BEGIN; ALTER TABLE prices ALTER p TYPE int", call, "ROLLBACK"]);
+        scene.visit(&[cents, call]);
+    });
+}
+
+#[test]
+fn a_function_is_compiled_under_its_own_clients_rule_for_conflicts() {
+    let schema = function("f()", "int", "p int = 5;", "RETURN (SELECT p FROM (SELECT 20 AS p) t)");
+    let world = World::builder(1).schema(&schema).start();
+    for (rule, value) in [("use_column", "20"), ("use_variable", "5")] {
+        let mut client = world.login().user("postgres").connect();
+        client.sql(format!("SET plpgsql.variable_conflict = {rule}"));
+        assert_eq!(client.sql("SELECT f()"), value);
+    }
+}
+
+#[test]
+fn a_function_keeps_no_types_of_the_client_that_created_it() {
+    let body = "DECLARE v prices.p%TYPE; BEGIN SELECT p INTO v FROM prices; RETURN v; END";
+    for option in ["", "#variable_conflict use_column\n"] {
+        let world = pricing();
+        let create = format!("CREATE FUNCTION public.price() RETURNS numeric LANGUAGE plpgsql AS $${option}{body}$$");
+        world.login().param("search_path", "whole").connect().sql(create);
+        assert_eq!(world.login().param("search_path", "cents").connect().sql("SELECT public.price()"), "19.99");
+        assert_eq!(world.login().param("search_path", "whole").connect().sql("SELECT public.price()"), "20");
+    }
+}
+
+#[test]
+fn a_new_object_hides_an_old_one_from_a_new_client() {
+    let schema = "CREATE SCHEMA own; CREATE TABLE public.t AS SELECT 'shared' AS v;";
+    let world = World::builder(1).schema(schema).schema(&function("first()", "text", "", "RETURN (TABLE t)")).start();
+    let read = |made: &str| {
+        let mut client = world.login().param("search_path", "own, public").connect();
+        client.ask(&[parse("s", "TABLE t"), sync()]).ok();
+        client.sql(made);
+        let values = [client.ask(&[run("s", &[]), sync()]).value(), client.sql("SELECT first()")];
+        client.close();
+        values
+    };
+    assert_eq!(read("CREATE TEMP TABLE other ()"), ["shared"; 2]);
+    assert_eq!(read("CREATE TEMP TABLE t AS SELECT 'temporary' AS v"), ["temporary"; 2]);
+    assert_eq!(read("SELECT"), ["shared"; 2]);
+    world.connect().sql("CREATE TABLE own.t AS SELECT 'own' AS v");
+    assert_eq!(read("SELECT"), ["own"; 2]);
+}
+
+#[test]
+fn a_plan_of_another_roles_inlines_no_function_that_it_may_not_call() {
+    let secret =
+        "CREATE FUNCTION secret() RETURNS int LANGUAGE sql AS 'SELECT 7'; REVOKE ALL ON FUNCTION secret FROM PUBLIC;";
+    let world = World::builder(1).schema(secret).schema(&function("api()", "int", "", "RETURN secret()")).start();
+    same_as_direct(&world, |scene| {
+        for call in ["SELECT api()", "SELECT secret()"] {
+            for role in ["RESET ROLE", "SET ROLE tenant"] {
+                let mut client = scene.connect();
+                scene.run(&mut client, &[role]);
+                scene.send(&mut client, call, &[parse("s", call), run("s", &[]), sync()]);
+                client.close();
+            }
+        }
+    });
 }
 
 #[test]

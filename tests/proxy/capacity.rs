@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::load::{beside, in_parallel, started};
+use crate::support::link::Admission;
 use crate::support::message::*;
 use crate::support::{Client, Cluster, PASSWORD, World, eventually, eventually_eq};
 
@@ -349,4 +350,25 @@ fn a_single_connection_serves_both_a_new_function_and_the_catalog() {
     author.sql(format!("{}; SELECT new()", enter("new")));
     assert_eq!(other.sql("SELECT coalesce(current_setting('app.new', true), 'unset')"), "unset");
     assert_eq!(author.sql("SHOW app.new"), "in");
+}
+
+#[test]
+fn holders_leave_the_pool_just_after_the_control_connection_has_given_way() {
+    let cluster = Cluster::start();
+    let world = World::builder(2).top(AUTO).database("max_backends = 5").start_on(&cluster);
+    let mut holders = holders(&world, 3);
+    world.crowd("SELECT 1").members.into_iter().for_each(|(_, mut client)| drop(client.sql("COMMIT")));
+    holders.iter_mut().for_each(|holder| drop(holder.sql("SELECT pg_advisory_unlock_all()")));
+    eventually("the spares to close", || world.sessions(BACKENDS) <= 2);
+    let _holders = self::holders(&world, 2);
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}
+
+#[test]
+fn a_dial_that_hangs_keeps_no_client_from_another_threads_backend() {
+    let world = World::builder(10).top("threads = 2").timeout("connect", "10min").link().start();
+    let mut clients = [(); 2].map(|()| world.connect());
+    let pid = clients[0].sql("SELECT pg_backend_pid()");
+    world.link().set_admission(Admission::Ignore);
+    assert_eq!(clients[1].sql("SELECT pg_backend_pid()"), pid);
 }

@@ -157,3 +157,18 @@ fn its_locks_are_gone_before_anybody_can_ask_for_them() {
     });
     assert_eq!(outcomes, [(true, false); 60]);
 }
+
+#[test]
+fn a_client_hears_of_the_end_of_a_local_value_that_its_backend_had_before() {
+    let world = World::new(1);
+    let zone = world.connect().sql("SHOW TimeZone");
+    let told = |login: crate::support::Login| {
+        let mut client = login.param("TimeZone", "Asia/Tokyo").connect();
+        let statements = ["BEGIN", &format!("SET LOCAL TimeZone = '{zone}'"), "SELECT 1", "COMMIT"];
+        statements.map(|sql| client.query(sql).tagged(b'S').map(|status| status.strings(0)).collect::<Vec<_>>())
+    };
+    for _ in 0..5 {
+        world.connect().sql("SELECT 1");
+        assert_eq!(told(world.login()), told(world.db.login()));
+    }
+}

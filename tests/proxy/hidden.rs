@@ -261,3 +261,24 @@ pub fn expect_pinned_by_lock(world: &World, owner: &mut crate::support::Client) 
     drop(crowd);
     eventually("the lock to be free", || world.advisory_locks(true) == 0);
 }
+
+#[test]
+fn a_lock_is_found_behind_a_functions_options() {
+    let take = "CREATE FUNCTION take() RETURNS bool LANGUAGE plpgsql AS $$#variable_conflict use_column
+        DECLARE n int; lock bool := pg_try_advisory_lock(7); BEGIN RETURN lock; END$$";
+    let world = World::builder(3).schema(take).start();
+    let mut clients = [(); 2].map(|()| world.connect());
+    assert_eq!(clients.each_mut().map(|client| client.sql("SELECT take()")), ["t", "f"]);
+}
+
+#[test]
+fn do_nothing_in_a_function_is_no_block() {
+    // The body is never run, so that servers without `MERGE` take it too.
+    let merge =
+        "SET check_function_bodies = off; CREATE TABLE t (id int); CREATE FUNCTION f() RETURNS int LANGUAGE plpgsql
+        AS $$BEGIN MERGE INTO t USING (SELECT 1 AS id) s ON t.id = s.id WHEN MATCHED THEN DO NOTHING; RETURN 1; END$$";
+    let world = World::builder(1).top("pinned_pool_size = 0").schema(merge).start();
+    let mut client = world.connect();
+    client.sql("SELECT f() WHERE false");
+    assert_eq!(world.connect().sql("SELECT 1"), "1");
+}

@@ -440,3 +440,26 @@ fn statements_stay_right_under_load() {
         }
     });
 }
+
+#[test]
+fn long_statements_leave_the_backend_when_they_are_closed_or_too_many() {
+    let world = World::new(1);
+    let text = |n: usize, len: usize| format!("SELECT {n} /* {} */", "x".repeat(len));
+    let mut client = world.connect();
+    let kept = || {
+        let mut client = world.connect();
+        client.sql("SELECT 1");
+        let servers = world.pgpin().console().query("SHOW SERVERS").ok().records();
+        servers.iter().map(|server| server["prepared_statements"].parse::<usize>().unwrap_or(0)).sum::<usize>()
+    };
+    let before = kept();
+    for n in 0..20 {
+        client.ask(&[parse("s", text(n, 20_000)), run("s", &[]), close_statement("s"), sync()]).ok();
+    }
+    assert!(kept() <= before + 5);
+    for n in 0..20 {
+        client.ask(&[parse(&format!("s{n}"), text(n, 1_000_000)), run(&format!("s{n}"), &[]), sync()]).ok();
+    }
+    assert!(kept() <= before + 10);
+    assert_eq!(client.ask(&[run("s0", &[]), sync()]).value(), "0");
+}

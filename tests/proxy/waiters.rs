@@ -402,3 +402,25 @@ fn a_call_that_may_not_run_or_may_mean_another_key_stands_in_no_line() {
     eventually_eq("waiters in Postgres", 5, || world.advisory_locks(false));
     with_key("8").reply().ok();
 }
+
+#[test]
+fn work_that_follows_a_lock_call_in_an_open_batch_holds_up_no_shared_holder() {
+    let world = World::builder(6).top(ALLOWANCE).start();
+    world.observe("SELECT pg_advisory_lock(8)");
+    let mut clients = [(); 4].map(|()| world.connect());
+    for (count, client) in (1..).zip(&mut clients) {
+        client.send(&[extended("SELECT pg_advisory_xact_lock_shared(7)", &[])]);
+        eventually_eq("holders", count + 1, || world.advisory_locks(true));
+        client.send(&[extended("SELECT pg_advisory_xact_lock_shared(8)", &[]), sync()]);
+    }
+    world.observe("SELECT pg_advisory_unlock(8)");
+    clients.iter_mut().for_each(|client| _ = client.reply().ok());
+}
+
+#[test]
+fn a_lock_call_that_lacks_only_a_backend_obeys_the_queue_timeout() {
+    let world = World::builder(2).top(ALLOWANCE).timeout("queue", "2s").start();
+    let mut client = world.login().param("lock_timeout", "50ms").connect();
+    let _crowd = world.crowd("SELECT 1");
+    assert_eq!(client.query(WAIT).outcome(), "53300");
+}

@@ -90,6 +90,22 @@ fn a_read_does_not_wait_for_a_lock_whose_release_is_not_replayed() {
     assert_eq!(client.reply().value(), "primary");
 }
 
+/// A checkpoint logs the lock again for the whole transaction, so the standby keeps it.
+#[test]
+fn nor_for_one_that_was_rolled_back_to_a_savepoint() {
+    let scene = Scene::new();
+    let mut client = scene.reader();
+    let mut locker = scene.world.db.connect();
+    locker.sql("BEGIN; SAVEPOINT a; LOCK t");
+    scene.world.observe("CHECKPOINT");
+    locker.sql("ROLLBACK TO a");
+    scene.world.observe("CREATE TABLE flushed ()");
+    eventually_eq("reads that have waited on the standby", true, || {
+        assert_eq!(count(&mut client).1, ROWS);
+        scene.world.pgpin().log().contains("held up by the replica")
+    });
+}
+
 #[test]
 fn a_pause_does_not_wait_for_such_a_read_either() {
     let scene = Scene::new();

@@ -410,6 +410,7 @@ fn foreign_code_and_its_state() {
             is_backend_bound: false,
             takes_one: false,
             returns_set: false,
+            is_open: true,
             config: b"",
             source: source.as_bytes(),
             library: library.as_bytes(),

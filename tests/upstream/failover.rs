@@ -143,3 +143,21 @@ fn a_name_is_resolved_for_each_connection() {
         assert_eq!(dialer.sql("SELECT host(inet_server_addr())"), "127.0.0.2");
     });
 }
+
+#[test]
+fn a_silent_host_costs_one_login_its_timeout_and_no_other() {
+    let db = Cluster::shared().database();
+    let silent = Link::to(db.port);
+    silent.set_admission(Admission::Ignore);
+    let url = format!(
+        "postgres://127.0.0.1:{},127.0.0.1:{}/{}?target_session_attrs=read-write",
+        silent.port, db.port, db.name
+    );
+    let pgpin = Pgpin::toml(&format!(
+        "listen = ['127.0.0.1:{{port}}']\nauth.method = 'postgres'\ntimeouts.connect = '2s'\ndatabases.db.url = '{url}'"
+    ));
+    for user in ["app", "other", "postgres"] {
+        assert_eq!(pgpin.login("db").user(user).connect().sql("SELECT 1"), "1");
+    }
+    assert_eq!(silent.accepted(), 1);
+}

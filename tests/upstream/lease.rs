@@ -82,6 +82,23 @@ fn so_does_one_whose_owner_heard_of_its_lock_before_any_sync() {
     expect_owners_told_first(&world, &mut owners);
 }
 
+/// The server never sees the batch begin, so its idle timer runs on.
+#[test]
+fn a_pipeline_with_no_sync_does_not_renew_its_own_lease() {
+    let world = leased(3).start();
+    let mut owners = [1, 2].map(|key| after(&world, &format!("SELECT pg_advisory_lock({key})")));
+    owners[1].ask(&[parse("s", "SELECT $1::text"), sync()]).ok();
+    world.link().forget();
+    let long = run("s", &[&"x".repeat(1 << 20)]);
+    owners[1].send(&[long[..long.len() / 2].to_vec()]);
+    eventually_eq("advisory locks", 0, || {
+        let _ = owners[0].try_send(&[extended("SELECT 1", &[])]);
+        let held = world.advisory_locks(true);
+        assert!(owners.iter_mut().map(Client::is_closed).filter(|is_closed| !is_closed).count() <= held);
+        held
+    });
+}
+
 #[test]
 fn one_forgotten_link_is_noticed_when_its_answer_is_due() {
     let world = leased(3).start();

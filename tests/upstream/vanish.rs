@@ -64,3 +64,24 @@ fn a_partition_ends_the_owners_and_then_the_server_lets_go_in_every_state() {
         println!("freed after {:.1?}", began.elapsed());
     });
 }
+
+/// The control connection still sees the holder's backend at work, and pgpin's heartbeats turn its keepalive off.
+#[test]
+fn a_flow_that_is_dropped_in_mid_query_ends_its_client() {
+    in_a_namespace(|| {
+        let world = world();
+        let mut owner = sleeping_holder(&world, 1, Duration::from_secs(600));
+        let mut bystander = world.connect();
+        bystander.send(&[query("SELECT 2 FROM pg_sleep(600)")]);
+        eventually_eq("queries", 2, || world.sessions("wait_event = 'PgSleep'"));
+        let ports = world
+            .observe("SELECT string_agg(client_port::text, ' ') FROM pg_stat_activity WHERE wait_event = 'PgSleep'");
+        ports.split(' ').for_each(|port| drop_packets(port.parse().unwrap()));
+        eventually_eq("advisory locks", 0, || {
+            let held = world.advisory_locks(true);
+            assert!(held == 1 || owner.is_closed(), "the owner believes in a lock that is free");
+            held
+        });
+        assert!(bystander.wait_for_close().unwrap().code().starts_with("08"));
+    });
+}

@@ -264,8 +264,9 @@ impl Scheduler {
     fn grow(&mut self, pool: PoolKey, sessions: &impl Sessions) -> Option<Action> {
         let is_exhausted = !self.has_free(pool);
         let shard = &mut self.shards[pool];
-        let short = if is_exhausted { shard.queue.demand().saturating_sub(shard.growth.dialling()) } else { 0 };
-        if short == 0 && shard.growth.stop_asking() {
+        let demand = if is_exhausted { shard.queue.demand() } else { 0 };
+        let short = demand.saturating_sub(shard.growth.dialling());
+        if demand == 0 && shard.growth.stop_asking() {
             shard.capacity.for_backends.withdraw(self.worker);
         }
         if is_exhausted && !shard.holders_inside.is_empty() {
@@ -276,11 +277,15 @@ impl Scheduler {
         }
         let shard = &mut self.shards[pool];
         let (rules, quota) = (&shard.rules, &shard.capacity.quota);
-        let Some(since) = (short > 0).then(|| shard.queue.demand_since()).flatten() else {
+        let Some(since) = (demand > 0).then(|| shard.queue.demand_since()).flatten() else {
             let is_low = self.worker == 0 && quota.pooled() < rules.min_size && shard.growth.dialling() == 0;
             let permit = (is_low && shard.growth.may_dial(self.now).is_ok()).then(|| quota.permit(false).ok())??;
             return Some(Action::Dial(pool, shard.growth.start_dial(permit, None)));
         };
+        if short == 0 {
+            // The dials may hang while another worker has a backend free.
+            return self.ask_others(pool, demand, since, None);
+        }
         let with_reserve = rules.reserve_size > 0 && self.now >= since + rules.reserve_timeout;
         let mut cap = None;
         if quota.pooled() < rules.size || with_reserve {

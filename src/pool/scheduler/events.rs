@@ -110,7 +110,9 @@ impl Scheduler {
     pub fn relieve(&mut self, client: ClientKey) {
         let Some((pool, ClientState::Waiting(waiter))) = self.client(client) else { return };
         let shard = &mut self.shards[pool];
-        shard.relieved.insert(client);
+        if shard.queue.get(waiter).request.mode != Mode::Internal {
+            shard.relieved.insert(client);
+        }
         if shard.queue.get(waiter).stage == Stage::Ready {
             shard.queue.advance(waiter, Stage::Relief);
             self.wake(pool);
@@ -187,8 +189,8 @@ impl Scheduler {
             admission.holder = shard.try_hold(self.worker, self.now);
             stage = if admission.holder.is_some() { Stage::Ready } else { stage };
         }
-        admission.was_held = matches!(stage, Stage::Line | Stage::Allowance);
-        let waiter = shard.queue.push(Waiting { client, since: self.now, stage, request }, admission, end);
+        let was_held = matches!(stage, Stage::Line | Stage::Allowance);
+        let waiter = shard.queue.push(Waiting { client, since: self.now, stage, request, was_held }, admission, end);
         self.assignments.start_waiting(client, waiter);
     }
 

@@ -325,10 +325,10 @@ impl Scheduler {
     /// Gives a free backend to a waiter.
     #[inline]
     pub(super) fn attach(&mut self, pool: PoolKey, waiter: WaiterKey, backend: BackendKey) -> Action {
-        let (Waiting { client, request, .. }, admission) = self.dequeue(pool, waiter);
+        let (Waiting { client, request, was_held, .. }, admission) = self.dequeue(pool, waiter);
         self.transition(backend, BackendState::Serving(client, Tenure::new(&request, admission.ticket, self.now)));
         self.set_holder(backend, admission.holder);
-        Action::Attach { client, backend, request, has_awaited_lock: admission.was_held }
+        Action::Attach { client, backend, request, has_awaited_lock: was_held }
     }
 
     /// Puts the riders from this position on back at the head of the queue, to run again.
@@ -340,7 +340,7 @@ impl Scheduler {
             self.assignments.make_idle(client);
             let shard = &mut self.shards[pool];
             let since = shard.queue.first_since(Stage::Ready).unwrap_or(self.now);
-            let waiting = Waiting { client, since, stage: Stage::Ready, request };
+            let waiting = Waiting { client, since, stage: Stage::Ready, request, was_held: false };
             self.assignments.start_waiting(client, shard.queue.push(waiting, Admission::default(), End::Front));
             shard.convoys.note_rerun();
         }

@@ -35,9 +35,11 @@ impl<T: Clone> AnswerCache<T> {
     ) -> Result<T, E> {
         let new = || Arc::new(Slot { answer: Mutex::new(None), turns: Default::default() });
         let slot = self.0.lock().get_or_insert((database.into(), user.into()), new).clone();
+        // An answer that took long is still good for those who have waited for it.
+        let arrived = Instant::now();
         let known = || {
             let answer = slot.answer.lock().clone();
-            answer.filter(|(answer, asked)| asked.elapsed() < LIFETIME && suits(answer)).map(|(answer, _)| answer)
+            answer.filter(|(answer, asked)| arrived - *asked < LIFETIME && suits(answer)).map(|(answer, _)| answer)
         };
         if let Some(answer) = known() {
             return Ok(answer);

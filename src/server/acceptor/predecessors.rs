@@ -23,6 +23,7 @@ use crate::server::handover::{Call, Link, Lobby, MoveId, Note, Outbox, Overhead,
 use crate::server::worker::{Adoption, Handover, Message};
 use crate::server::{ClientId, ClientPermit, Shared};
 use crate::session::Session;
+use crate::sql::Change;
 use crate::upstream::{Permit, password_revoked};
 use crate::wire::{Malformed, Params, PgError, SqlState};
 
@@ -243,14 +244,19 @@ async fn prepare(acceptor: &Acceptor, record: &[u8], id: ClientId, worker: usize
             None => upstream.outdated_password(),
         };
     }
-    // Only the old process can tell a crash from a reset by hand, once it has run something for the client.
     let resets = upstream.stats_resets();
-    if !record.stats_resets.is_empty()
-        && (resets.is_empty() || resets.iter().any(|at| !record.stats_resets.contains(at)))
+    let has_lost_writes = !record.stats_resets.is_empty()
+        && (resets.is_empty() || resets.iter().any(|at| !record.stats_resets.contains(at)));
+    // Only the old process can tell a crash from a reset by hand, once it has run something for the client. But it will
+    // never see the server of another URL.
+    if has_lost_writes && record.server.as_ref().is_none_or(|it| *it == Record::server_of(&permit.pool().config().url))
     {
         return Err(PgError::new(SqlState::CONNECTION_FAILURE, "the server may have crashed and lost its writes"));
     }
     let pool = permit.pool().twin.load_full().filter(|_| record.is_on_session_route).unwrap_or(permit.pool().clone());
+    if record.follows_ddl {
+        pool.upstream().catalog().doubt(&Change::unknown());
+    }
 
     let (saved, of_pool) = (std::mem::take(&mut record.session), pool.clone());
     let is_long = saved.len() >= READ_ASIDE_FROM;
@@ -269,7 +275,7 @@ async fn prepare(acceptor: &Acceptor, record: &[u8], id: ClientId, worker: usize
         _ => return Err(cannot_listen()),
     };
     let (placed, is_placed) = oneshot::channel();
-    let adoption = Adoption { id, record, session, permit, greeting, subscription, placed };
+    let adoption = Adoption { id, record, session, permit, greeting, subscription, has_lost_writes, placed };
     acceptor.shared.post(worker, Message::Handover(Handover::Adopt(Box::new(adoption))));
     is_placed.await.map_err(|_| cannot_listen())
 }

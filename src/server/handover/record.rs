@@ -8,7 +8,7 @@ use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use crate::auth::keys::Credential;
-use crate::config::{PoolMode, Word};
+use crate::config::{PoolMode, Url, Word};
 use crate::net::Address;
 use crate::server::pools::SESSION_DEFAULTS;
 use crate::server::{CancelKey, Peer};
@@ -34,6 +34,10 @@ pub struct Record {
     pub is_interrupted: bool,
     /// If a crash could lose its writes: the [times](crate::upstream::Upstream::stats_resets) that a crash would change.
     pub stats_resets: Vec<i64>,
+    /// With those: where its pool leads, as [`server_of`](Self::server_of) says it.
+    pub server: Option<String>,
+    /// DDL has just been committed in its database, perhaps by itself.
+    pub follows_ddl: bool,
     pub is_on_session_route: bool,
     /// With `load_balance_hosts`: the server that it keeps to, so that its reads do not go back in time.
     pub home: Option<(ServerId, Address)>,
@@ -46,6 +50,10 @@ pub struct Record {
 }
 
 impl Record {
+    pub fn server_of(url: &Url) -> String {
+        url.hosts.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+    }
+
     pub fn to_bytes(&self, now: Instant) -> Vec<u8> {
         let millis = |since| Some(now.saturating_duration_since(since).as_millis().to_string());
         let flag = |is_set: bool| is_set.then(String::new);
@@ -68,6 +76,8 @@ impl Record {
             ("outdated_password", flag(self.has_outdated_password)),
             ("interrupted", flag(self.is_interrupted)),
             ("stats_resets", (!resets.is_empty()).then(|| resets.join(" "))),
+            ("server", self.server.clone()),
+            ("follows_ddl", flag(self.follows_ddl)),
             ("session_route", flag(self.is_on_session_route)),
             ("home", self.home.as_ref().map(|(server, _)| server.0.to_string())),
             ("home_address", self.home.as_ref().map(|(_, address)| address.to_string())),
@@ -107,6 +117,8 @@ impl Record {
             has_outdated_password: values.text("outdated_password").is_some(),
             is_interrupted: values.text("interrupted").is_some(),
             stats_resets: resets.split_whitespace().map(str::parse).collect::<Result<_, _>>().map_err(|_| Malformed)?,
+            server: values.text("server"),
+            follows_ddl: values.text("follows_ddl").is_some(),
             is_on_session_route: values.text("session_route").is_some(),
             home,
             idle_since,

@@ -15,7 +15,7 @@ use tokio::task::JoinHandle;
 use super::site::{Site, scan};
 use crate::server::{BackendId, BackendState, BackendView, ClientState, ClientView, Command, Shared};
 use crate::session::Pins;
-use crate::upstream::{Evidence, Object};
+use crate::upstream::{Doing, Evidence, Object};
 use crate::wire::{PgError, SqlState};
 
 /// What the lease protects.
@@ -131,8 +131,15 @@ impl Leases {
         let (shared, seen_idle) = (shared.clone(), self.seen_idle.clone());
         self.check = Some(tokio::spawn(async move {
             match upstream.check_on(identities, may_hold_locks).await {
-                Evidence::Seen { at, at_work, doubts_links } => {
-                    let (busy, idle): (Vec<_>, Vec<_>) = asked.into_iter().zip(at_work).partition(|&(_, works)| works);
+                Evidence::Seen { at, doing, doubts_links } => {
+                    let (busy, idle): (Vec<_>, Vec<_>) =
+                        asked.into_iter().zip(doing).partition(|&(_, doing)| doing == Doing::Work);
+                    // A holder may have been renewed on trust, while the server could not be asked.
+                    let timers = idle.iter().filter_map(|&((id, stake), doing)| match (stake, doing) {
+                        (Stake::Holdings, Doing::Idle(time)) => Some((id, Instant::now().checked_sub(time)?)),
+                        _ => None,
+                    });
+                    timers.for_each(|(backend, since)| shared.tell(Command::CorrectLease { backend, since, at }));
                     seen_idle.lock().extend(idle.into_iter().map(|((id, _), _)| (id, at)));
                     let cleared =
                         busy.into_iter().filter(|&((_, stake), _)| !doubts_links || stake == Stake::Statement);

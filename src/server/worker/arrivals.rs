@@ -29,6 +29,8 @@ pub struct Adoption {
     pub permit: ClientPermit,
     pub greeting: Greeting,
     pub subscription: Option<Subscription>,
+    /// Its server has been replaced by one that may lack its writes.
+    pub has_lost_writes: bool,
     /// Told once the worker has a place for it.
     pub placed: oneshot::Sender<()>,
 }
@@ -40,7 +42,7 @@ pub struct Arrivals(HashMap<ClientId, ClientKey>);
 impl Arrivals {
     /// The client has no socket yet, but its notifications are kept for it.
     pub fn prepare(&mut self, relay: &mut Relay, pools: &mut Pools, adoption: Adoption) {
-        let Adoption { id, record, mut session, permit, greeting, subscription, placed } = adoption;
+        let Adoption { id, record, mut session, permit, greeting, subscription, has_lost_writes, placed } = adoption;
         if subscription.as_ref().is_some_and(Subscription::is_lost) || placed.send(()).is_err() {
             return;
         }
@@ -56,6 +58,9 @@ impl Arrivals {
         if let Some(((server, address), client)) = record.home.zip(relay.client_mut(client)) {
             client.info.permit.pool().upstream().inherit_address(server, address);
             client.set_home_server(server);
+        }
+        if let Some(client) = relay.client_mut(client).filter(|_| has_lost_writes) {
+            client.info.crashes = client.info.crashes.map(|seen| seen.wrapping_sub(1));
         }
         relay.freeze(client);
         if let Some((subscription, theirs)) = subscription.zip(record.marker) {

@@ -32,7 +32,7 @@ pub fn admit(relay: &mut Relay, pools: &mut Pools, ready: &Arc<Ready>, id: Clien
         settings = greeting.profile.base.merged(&settings);
     }
     let session = Session::new(&settings.merged(&greeting.profile.login_settings), greeting.reported);
-    let session = session.with_defaults(greeting.profile.defaults.clone());
+    let session = session.with_defaults(greeting.profile.defaults.clone()).with_given(&startup);
     let (mode, now) = (mode_of(&permit), relay.now());
     let needs_session_route = !keeps_backend && (mode == Mode::Session || session.has_untracked_settings());
     relay.context_mut(home).stats.add(Count::Logins, u64::from(mode != Mode::Internal));

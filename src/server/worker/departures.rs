@@ -262,6 +262,8 @@ fn describe(relay: &mut Relay, key: ClientKey) -> io::Result<Vec<u8>> {
         has_outdated_password: upstream.is_outdated(client.info.password),
         is_interrupted: upstream.is_interrupted(),
         stats_resets: if client.session().has_volatile_writes() { upstream.stats_resets() } else { Vec::new() },
+        server: client.session().has_volatile_writes().then(|| Record::server_of(&config.url)),
+        follows_ddl: context.source.pool.upstream().catalog().has_changed_lately(),
         is_on_session_route: context.source.pool.is_session_route(),
         home: home.and_then(|server| Some((server, context.source.pool.upstream().address_of(server)?))),
         idle_since: client.since(),

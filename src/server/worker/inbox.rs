@@ -150,6 +150,11 @@ impl Engine {
                     self.relay.server_mut(backend).into_iter().for_each(|server| server.info.lease.confirm(at));
                 }
             }
+            Command::CorrectLease { backend, since, at } => {
+                for backend in self.find_backends(&[backend]) {
+                    self.relay.server_mut(backend).into_iter().for_each(|server| server.info.lease.correct(since, at));
+                }
+            }
             Command::Recheck { backends } => {
                 for backend in self.find_backends(&backends) {
                     let Some(server) = self.relay.server_mut(backend) else { continue };

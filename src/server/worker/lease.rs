@@ -2,12 +2,14 @@
 
 use std::time::{Duration, Instant};
 
-use crate::session::Backend;
+use crate::session::{Backend, Pins};
 
 #[derive(Clone, Copy)]
 pub struct Lease {
-    /// When the connection was last known to work.
+    /// When the connection was last known, or assumed, to work.
     confirmed_at: Instant,
+    /// When bytes last came from the server.
+    heard_at: Instant,
     /// Reads that the connection may have although its client is behind.
     read_credit: u8,
 }
@@ -31,7 +33,7 @@ pub enum Verdict {
 
 impl Lease {
     pub fn new(now: Instant) -> Self {
-        Self { confirmed_at: now, read_credit: 0 }
+        Self { confirmed_at: now, heard_at: now, read_credit: 0 }
     }
 
     pub fn confirmed_at(&self) -> Instant {
@@ -41,6 +43,26 @@ impl Lease {
     #[inline]
     pub fn confirm(&mut self, at: Instant) {
         self.confirmed_at = self.confirmed_at.max(at);
+    }
+
+    /// Bytes have come that were not there at `before`. The lease counts from the earliest moment at which the server
+    /// may have restarted its own timer: an answer that has ended may have been on its way for long.
+    #[inline]
+    pub fn hear(&mut self, core: &Backend, last_sent: Instant, before: Instant, lease: impl FnOnce() -> Duration) {
+        self.heard_at = before;
+        let sent_at = match core.owed_heartbeats() {
+            None => Some(before),
+            Some(0) => Some(last_sent),
+            Some(later) => last_sent.checked_sub(heartbeat_interval(lease()) * later as u32),
+        };
+        sent_at.into_iter().for_each(|at| self.confirm(at.min(before)));
+    }
+
+    /// The server has said at `at` that its idle timer has been running since `since`, whatever was assumed meanwhile.
+    pub fn correct(&mut self, since: Instant, at: Instant) {
+        if self.heard_at < at {
+            self.confirmed_at = self.confirmed_at.min(since);
+        }
     }
 
     /// The server's `tcp_user_timeout` also cuts a window that stays shut, so the window is opened now and then.
@@ -60,22 +82,33 @@ impl Lease {
         unanswered_for: impl FnOnce() -> Option<Duration>,
         now: Instant,
     ) -> Verdict {
-        let (interval, limit) = (lease / 6, lease * 2 / 3);
-        if seen.is_held_up || !(seen.core.owes_an_answer() || seen.core.is_at_rest()) {
-            // The silence is the client's doing, so only the kernel can say that the connection is lost.
-            let is_lost = unanswered_for().is_some_and(|silence| silence + interval >= limit);
-            let has_missed_heartbeats = seen.lateness >= limit && seen.core.is_between_batches();
-            if is_lost || has_missed_heartbeats {
+        let (core, interval, limit) = (seen.core, heartbeat_interval(lease), lease * 2 / 3);
+        // If the silence is the client's doing, only the kernel can say that the connection is lost.
+        let is_excused = seen.is_held_up || !(core.owes_an_answer() || core.is_at_rest());
+        if is_excused || (core.owes_an_answer() && now >= self.heard_at + interval) {
+            let may_hold = is_excused
+                || core.runs_in_implicit_transaction()
+                || core.possible_pins().intersects(Pins::TRANSACTION | Pins::LOCK);
+            if unanswered_for().is_some_and(|silence| silence >= if may_hold { limit - interval } else { lease }) {
+                return Verdict::Lost;
+            }
+        }
+        if is_excused {
+            if seen.lateness >= limit && core.is_between_batches() {
                 return Verdict::Lost;
             }
             self.confirm(now);
         }
         if now >= self.confirmed_at + limit {
             Verdict::Lost
-        } else if now >= seen.last_sent + interval {
+        } else if now >= seen.last_sent + interval || (core.needs_flush() && now >= self.confirmed_at + interval) {
             Verdict::NeedsHeartbeat
         } else {
             Verdict::Kept
         }
     }
+}
+
+fn heartbeat_interval(lease: Duration) -> Duration {
+    lease / 6
 }

@@ -232,9 +232,10 @@ impl Engine {
             Read::Bytes(len) => self.relay.server_sent(key, &self.scratch[..len]),
         }
         let Some(server) = self.relay.server_mut(key) else { return false };
-        // The lease counts from the earliest moment at which the server may have restarted its own timer.
-        let is_at_rest = server.core().is_at_rest();
-        server.info.lease.confirm(if is_at_rest { server.last_sent().min(self.last_round) } else { self.last_round });
+        let mut lease = server.info.lease;
+        let value = || server.terms.profile.as_ref().map(|profile| profile.lease).unwrap_or_default();
+        lease.hear(server.core(), server.last_sent(), self.last_round, value);
+        server.info.lease = lease;
         true
     }
 

@@ -206,18 +206,24 @@ fn rescue(relay: &mut Relay, pool: PoolKey) {
         let (Some((client, _)), Some(server)) = (relay.client_of(backend), relay.server(backend)) else { continue };
         if server.can_rerun() && is_down(relay, client) {
             relay.lose_server(backend, Loss::Closed("the replica does not answer"));
-        } else if server.can_rerun() && server.attached_at().is_some_and(|since| is_stuck(relay, client, since)) {
-            relay.lose_server(backend, Loss::Closed("the replica has stopped replaying"));
+        } else if server.can_rerun()
+            && server.attached_at().is_some_and(|since| is_stuck(relay, client, server.origin().pid, since))
+        {
+            relay.lose_server(backend, Loss::Closed("the read is held up by the replica's replay"));
         } else if server.core().is_at_rest() && server.core().pins() != Pins::empty() {
             relay.end_client(client, errors::state_on_replica());
         }
     }
 }
 
-/// Whether a read that began then may be waiting for a table lock whose release its replica has yet to replay.
-fn is_stuck(relay: &Relay, key: ClientKey, since: Instant) -> bool {
+/// Whether a read that began then waits for a table lock, or may as its replica lags. The primary may have released the
+/// lock: a standby keeps one that was rolled back to a savepoint, and one whose release it has yet to replay.
+fn is_stuck(relay: &Relay, key: ClientKey, pid: i32, since: Instant) -> bool {
     let overdue = work_of(relay, key).filter(|work| relay.now() >= since + STUCK_AFTER + 4 * work.cost());
-    overdue.is_some_and(|work| work.set.progress.status(work.replica).lag.is_some_and(|(lag, _)| lag >= STUCK_AFTER))
+    overdue.is_some_and(|Work { set, replica, .. }| {
+        set.progress.is_blocked(*replica, pid)
+            || set.progress.status(*replica).lag.is_some_and(|(lag, _)| lag >= STUCK_AFTER)
+    })
 }
 
 fn work_of(relay: &Relay, key: ClientKey) -> Option<&Work> {

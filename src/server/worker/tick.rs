@@ -8,7 +8,7 @@ use super::stall::Program;
 use super::timeouts::{expired_idle_limit, expired_lock_limit};
 use super::{Engine, clients, holders, router};
 use crate::config::{Limit, Timeout};
-use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Occupation, PoolKey, Reach, Waiting};
+use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Mode, Occupation, PoolKey, Reach, Waiting};
 use crate::server::relay::{Loss, Peer, Phase, Socket};
 use crate::server::{errors, throttle};
 use crate::sql::Effects;
@@ -19,6 +19,9 @@ const SWEEP: Duration = Duration::from_millis(250);
 const AUDIT_MARGIN: Duration = Duration::from_secs(2);
 /// How long a login in session mode waits for the backend whose pid it would be told.
 const LOGIN_WAIT: Duration = Duration::from_secs(2);
+/// How long pgpin's own work waits for a backend of the pool before it gets one past `pool_size`. That work may be what
+/// frees the pool, as when it measures the room for the allowance.
+const OWN_WAIT: Duration = Duration::from_millis(200);
 /// The most that is kept for a client that has stopped reading.
 const MAX_BACKLOG: usize = 256 << 20;
 
@@ -126,6 +129,9 @@ impl Engine {
         router::tick(&mut self.relay, pool);
         holders::publish(&self.relay, pool, self.errands.worker());
         for waiting in self.relay.scheduler().waiters(pool).copied().collect::<Vec<_>>() {
+            if waiting.request.mode == Mode::Internal && self.relay.now() >= waiting.since + OWN_WAIT {
+                self.relay.scheduler_mut().relieve(waiting.client);
+            }
             self.check_waiter(pool, &waiting);
             self.retry_upload(waiting.client);
         }
@@ -163,7 +169,8 @@ impl Engine {
         let want = waiting.request.want.unwrap_or_default();
         let may_block = want.runs && want.effects.contains(Effects::WAIT) && !client.session().is_in_transaction();
         let lock_limits = match waiting.request.claim {
-            Claim::Waits(lock) => Some(lock.limits),
+            // One that has stood in no line lacks only a backend, and its lock may well be free.
+            Claim::Waits(lock) => waiting.was_held.then_some(lock.limits),
             _ => may_block.then_some([None; 2]),
         };
         let expired = match lock_limits {

@@ -10,6 +10,7 @@ use crate::sql::catalog::objects::Objects;
 use crate::sql::catalog::reach::{Clues, Reach};
 use crate::sql::catalog::rows::{
     Attribute, Expression, FIRST_USER_OID, ForeignKey, Function, Oid, Operator, Relation, Rule, Type, TypeUse,
+    Volatility,
 };
 use crate::sql::catalog::tree;
 use crate::sql::catalog::wrappers::Wrappers;
@@ -18,7 +19,7 @@ use crate::sql::hints::{Effects, Traits};
 use crate::sql::key::{Key, Use};
 use crate::sql::memory::{CustomNames, Memory};
 use crate::sql::scan::examine;
-use crate::sql::vocabulary::{Keyword, traits_of_built_in};
+use crate::sql::vocabulary::{Keyword, Language, traits_of_built_in};
 
 /// The operators that SQL applies without spelling them: in `IN`, `BETWEEN`, `CASE`, `LIKE`, joins and the like.
 const IMPLIED_OPERATORS: [&str; 12] = ["=", "<>", "<", "<=", ">", ">=", "~", "!~", "~~", "!~~", "~~*", "!~~*"];
@@ -111,6 +112,14 @@ impl Builder {
         let declared = self.functions.add(function, &mut self.graph, &mut self.names, &mut self.libraries);
         if function.oid >= FIRST_USER_OID {
             self.objects.add_function(keys, function.oid);
+            for copied in declared.iter().filter(|declared| declared.column.is_some()) {
+                self.mark(Node::Name(copied.name.copied(), Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
+            }
+            // The planner inlines or folds such a call, and checks the right to make it only then.
+            let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;
+            if may_vanish && !function.is_open {
+                self.mark(Node::Function(function.oid), Effects::empty(), Traits::PLANS);
+            }
             self.forms.add_function(function.oid, keys[0], declared);
             self.forms.add_parameter_types(function.types.iter().skip(1).copied().filter(|&oid| oid >= FIRST_USER_OID));
         }
@@ -330,6 +339,12 @@ impl Builder {
     pub(super) fn into_snapshot(mut self) -> Snapshot {
         for (oid, id) in self.forms.compare(&self.objects) {
             self.graph.mark(Node::Function(oid), Reach::of_memory(Memory { compiles: vec![id], ..Memory::default() }));
+        }
+        let is_relation = |key| self.names.entry(key).is_some_and(|entry| entry.is_relation);
+        let hiding =
+            self.graph.run_nodes().filter(|node| matches!(node, Node::Name(key, _) if is_relation(key.temporary())));
+        for node in hiding.collect::<Vec<_>>() {
+            self.mark(node, Effects::empty(), Traits::HIDES_RELATION);
         }
         if self.hides_functions {
             filing::suspect_hidden_functions(&mut self.graph, &self.read);

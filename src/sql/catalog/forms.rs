@@ -136,6 +136,10 @@ impl Forms {
         self.states.iter().any(|(declared, state)| older.states.get(declared).is_some_and(|old| old != state))
     }
 
+    pub fn has_ambiguous(&self) -> bool {
+        !self.ambiguous.is_empty()
+    }
+
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
         let Some(declarations) = self.ambiguous.get(&id) else { return hash((search_path, role)) };
         let mut form = 0;

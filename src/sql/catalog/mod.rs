@@ -46,13 +46,20 @@ use crate::sql::vocabulary::Special;
 pub struct Catalog {
     generation: u64,
     compiled_epoch: u64,
+    namesakes: [Option<u64>; 2],
     snapshot: Arc<Snapshot>,
     doubt: Option<Doubt>,
 }
 
 impl Default for Catalog {
     fn default() -> Self {
-        Self { generation: 0, compiled_epoch: 0, snapshot: Arc::new(Snapshot::empty()), doubt: Some(Doubt::total()) }
+        Self {
+            generation: 0,
+            compiled_epoch: 0,
+            namesakes: [None; 2],
+            snapshot: Arc::new(Snapshot::empty()),
+            doubt: Some(Doubt::total()),
+        }
     }
 }
 
@@ -64,10 +71,12 @@ impl fmt::Debug for Catalog {
 
 impl Builder {
     pub fn finish(self) -> Catalog {
+        let snapshot = Arc::new(self.into_snapshot());
         Catalog {
             generation: new_generation(),
             compiled_epoch: 0,
-            snapshot: Arc::new(self.into_snapshot()),
+            namesakes: [Some(snapshot.graph().1.namesakes()), None],
+            snapshot,
             doubt: None,
         }
     }
@@ -96,6 +105,7 @@ impl Catalog {
         Self {
             generation: new_generation(),
             compiled_epoch: self.compiled_epoch,
+            namesakes: [self.namesakes[0], (!change.is_harmless()).then(new_generation)],
             snapshot: Arc::clone(&self.snapshot),
             doubt,
         }
@@ -131,6 +141,18 @@ impl Catalog {
     /// different types. A backend that ran PL/pgSQL under a lower value may hold types that a new session would not get.
     pub fn compiled_epoch(&self) -> u64 {
         self.compiled_epoch
+    }
+
+    /// Whether some function's types depend on the search path of its first caller.
+    pub fn has_ambiguous_functions(&self) -> bool {
+        self.snapshot.forms().has_ambiguous()
+    }
+
+    /// Two numbers that change when an object may have come to hide another of the same name: one for the snapshot, if
+    /// it is loaded, and one for the DDL that it has not seen, if there is any.
+    #[inline]
+    pub fn namesakes(&self) -> [Option<u64>; 2] {
+        self.namesakes
     }
 
     /// The C libraries of this database that are known neither as stateless nor as stateful, in order.

@@ -3,13 +3,15 @@
 //! The edges between a table, its names, its row type and its parents are not in the graph, but are told from here on
 //! demand. That keeps a catalog of many plain tables small.
 
+use std::mem::discriminant;
+
 use foldhash::HashMap;
 
 use crate::sql::catalog::graph::Node;
 use crate::sql::catalog::lists::Lists;
 use crate::sql::catalog::rows::{FIRST_USER_OID, Oid, Relation, Type};
 use crate::sql::hints::Target;
-use crate::sql::key::{Key, Use};
+use crate::sql::key::{Key, Use, mix};
 
 #[derive(Clone, Default)]
 pub(super) struct Objects {
@@ -20,6 +22,7 @@ pub(super) struct Objects {
     containers: Lists<Oid, Oid>,
     parents: Lists<Oid, Oid>,
     children: Lists<Oid, Oid>,
+    namesakes: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -75,6 +78,11 @@ impl Objects {
         let relations =
             self.relations.iter().filter(|&(&oid, info)| oid >= FIRST_USER_OID && kinds.contains(&info.kind));
         relations.map(|(&oid, _)| oid)
+    }
+
+    /// A hash of the objects that may hide others of the same name.
+    pub fn namesakes(&self) -> u64 {
+        self.namesakes
     }
 
     pub fn types_named(&self, key: Key) -> impl Iterator<Item = (Oid, TypeInfo)> {
@@ -150,6 +158,12 @@ impl Objects {
     }
 
     fn add(&mut self, keys: [Key; 2], object: Object) {
+        // A function may also hide one that is built in.
+        let is_rival = |other: Object| other != object && discriminant(&other) == discriminant(&object);
+        if matches!(object, Object::Function(_)) || self.named.get(keys[0]).any(is_rival) {
+            let (Object::Relation(oid) | Object::Type(oid) | Object::Function(oid)) = object;
+            self.namesakes = self.namesakes.wrapping_add(mix(keys[0].0, oid.into()));
+        }
         distinct(keys).for_each(|key| self.named.push(key, object));
     }
 }

@@ -21,6 +21,8 @@ pub struct Function<'a> {
     /// It can be called with exactly one argument.
     pub takes_one: bool,
     pub returns_set: bool,
+    /// Every role may call it.
+    pub is_open: bool,
     /// `proconfig`
     pub config: &'a [u8],
     /// `prosrc`: the body, or the symbol of a compiled function.

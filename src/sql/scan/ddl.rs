@@ -1,13 +1,15 @@
 //! Which objects a `CREATE` or an `ALTER` touches, so that the snapshot stays trusted for all the others.
 
 use crate::sql::catalog::Clues;
-use crate::sql::hints::{Target, Traits};
+use crate::sql::hints::{Operand, Target, Traits};
 use crate::sql::key::Key;
 use crate::sql::lexer::{Token, TokenKind, Tokens, is_letter};
 use crate::sql::memory::CustomNames;
 use crate::sql::mentions::mentioned_settings;
 use crate::sql::scan::context::Context;
 use crate::sql::scan::findings::Findings;
+use crate::sql::scan::foreign::SHARED;
+use crate::sql::scan::setting::dotted_name;
 use crate::sql::settings::is_among;
 
 const MODIFIERS: [&str; 7] = ["constraint", "foreign", "global", "local", "materialized", "recursive", "unique"];
@@ -41,8 +43,10 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     while rest.eat_any(&MODIFIERS) {}
     note_unlogged(found, &mut rest);
     if rest.eat_any(&["temp", "temporary"]) {
-        found.note(Traits::NAMES_TEMP);
         rest.eat("recursive");
+        let mut name = rest.clone();
+        name.next();
+        note_temporary_relation(found, context, name);
     }
     let Some(kind) = rest.next() else { return };
     let is = |words: &[&str]| words.iter().any(|word| kind.is(word));
@@ -51,6 +55,9 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     ddl.note_temporary(rest.clone());
     if !is_create && is(&["database", "role", "user"]) {
         ddl.found.note(Traits::ALTERS_DEFAULTS);
+    }
+    if is(&ROUTINES) || is(&["database", "role", "system", "user"]) {
+        ddl.note_clauses(rest.clone());
     }
     let has_elements = is(&["schema"]) && rest.clone().any(|token| token.is("create"));
     if (is(&INERT) && !has_elements) || (!is_create && is(&["index", "rule", "statistics", "trigger"])) {
@@ -66,6 +73,10 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
             ddl.target(name, is_unnamed);
             return ddl.note_code(whole, false);
         }
+        let may_retype = || is_create || rest.clone().any(|token| token.is("type"));
+        if let Some(name) = name.filter(|_| is(&["table", "view"]) && may_retype()) {
+            ddl.found.reshape(context.key(&name));
+        }
         ddl.target(name, false);
         ddl.note_related(rest);
     } else if is(&["index", "policy", "rule", "statistics", "trigger"]) {
@@ -80,7 +91,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
         ddl.found.target(Target::EVERYTHING);
     }
     if is(&["extension"]) {
-        ddl.found.note(Traits::DEFINES_SETTER);
+        ddl.found.note(Traits::DEFINES_SETTER | Traits::CREATES_VARIABLES);
     }
     ddl.note_code(whole, is(&ROUTINES));
     if context.has_holes || ddl.found.is_stored() {
@@ -97,6 +108,13 @@ pub(super) fn note_new_table(found: &mut Findings<'_>, context: Context, mut res
     let mut ddl = Ddl { found, context };
     ddl.note_temporary(rest.within(start..rest.at));
     ddl.target(name, false);
+}
+
+/// `rest` starts at the name of a relation that is created as temporary.
+pub(super) fn note_temporary_relation(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) {
+    found.note(Traits::NAMES_TEMP);
+    rest.eat_phrase("if not exists");
+    rest.take_qualified().into_iter().for_each(|name| found.create_temporary(context.key(&name)));
 }
 
 fn note_unlogged(found: &mut Findings<'_>, rest: &mut Tokens<'_>) {
@@ -121,6 +139,15 @@ impl Ddl<'_, '_> {
     fn note_temporary(&mut self, mut rest: Tokens<'_>) {
         if rest.any(|token| token.name(self.context.dialect).is_some_and(|name| name.starts_with(b"pg_temp"))) {
             self.found.note(Traits::NAMES_TEMP);
+        }
+    }
+
+    /// Postgres brings a custom setting into being when it checks a `SET` clause for it.
+    fn note_clauses(&mut self, mut rest: Tokens<'_>) {
+        while rest.any(|token| token.is("set") || token.is("reset")) {
+            if let Some(name) = dotted_name(&mut rest) {
+                self.found.define(Some(Operand::Value(&name)));
+            }
         }
     }
 
@@ -178,6 +205,10 @@ impl Ddl<'_, '_> {
         for run in body.chunk_by(|left, right| is_letter(left) == is_letter(right)).map(<[u8]>::trim_ascii) {
             if is_among(run, &["execute"]) {
                 self.found.note(Traits::DEFINES_SETTER);
+            } else if is_among(run, &["declare"]) {
+                self.found.note(Traits::CREATES_VARIABLES);
+            } else if SHARED.contains(&run) {
+                self.found.note(Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE);
             } else if is_among(run, &["current_setting", "show"]) {
                 self.found.expose(&CustomNames { any: true, ..CustomNames::default() });
             } else {

@@ -283,10 +283,28 @@ impl<'c> Findings<'c> {
             if reach.sets_custom() || reach.traits.contains(Traits::AWAITS_CATALOG) {
                 self.note(Traits::DEFINES_SETTER);
             }
+            if reach.effects.contains(Effects::OPAQUE) || reach.traits.intersects(Traits::TIES_TO_BACKEND) {
+                self.note(Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE);
+            }
             reach.memory.iter().for_each(|memory| self.expose(&memory.observes));
         }
         if matches!(entry.special, Some(Special::SetConfig | Special::RunsSql(_))) {
             self.note(Traits::DEFINES_SETTER);
+        }
+    }
+
+    /// The statement creates a relation or changes the types of its columns. Stored code does that alike for all callers.
+    pub(super) fn reshape(&mut self, key: Key) {
+        if !self.is_stored() {
+            self.touch(key.copied(), Use::Read);
+        }
+    }
+
+    pub(super) fn create_temporary(&mut self, key: Key) {
+        self.reshape(key);
+        self.link(Node::Name(key.temporary(), Use::Read));
+        if self.names.entry(key).is_some_and(|entry| entry.is_relation) {
+            self.note(Traits::HIDES_RELATION);
         }
     }
 

@@ -17,7 +17,7 @@ use crate::sql::vocabulary::{QUERIES, Special};
 const SQL_RUNNERS: [&str; 7] = ["execute", "prepare", "cursor", "spi_exec", "spi_query", "spi_prepare", "dbgetquery"];
 
 /// The dictionaries that last as long as the backend: those of Python and Tcl, and Perl's.
-const SHARED: [&[u8]; 3] = [b"GD", b"SD", b"_SHARED"];
+pub(super) const SHARED: [&[u8]; 3] = [b"GD", b"SD", b"_SHARED"];
 
 /// The statements of Python, Tcl and Perl that declare a variable which lasts as long.
 const DECLARE_GLOBALS: [&[u8]; 4] = [b"global", b"upvar", b"our", b"state"];
@@ -35,6 +35,7 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
     found.dynamic();
     found.note(Traits::RUNS_FOREIGN_CODE);
     let (mut previous, mut wants_query) = (Vec::new(), false);
+    let mut variables = Variables::default();
     for word in words(body) {
         let run = word.text.to_ascii_lowercase();
         let opens_statement = matches!(word.gap.trim_ascii_end().last(), Some(b'\'' | b'"' | b'`' | b';'));
@@ -49,7 +50,7 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
             found.note(Traits::OF_ANY_SETTING);
         }
         wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
-        if word.keeps_state(&previous) {
+        if variables.sets_global(&word) || word.keeps_state(&previous) {
             found.raise(Effects::OPAQUE);
         }
         match &*run {
@@ -62,6 +63,32 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
         let key = context.key_of_name(&run);
         [Use::Read, Use::Call].iter().chain(Use::WRITES).for_each(|&how| found.touch(key, how));
         previous = run;
+    }
+}
+
+/// The variables that Perl code has declared with `my`. Any other is global.
+#[derive(Default)]
+struct Variables<'a> {
+    declared: foldhash::HashSet<&'a [u8]>,
+    is_declaring: bool,
+}
+
+impl<'a> Variables<'a> {
+    /// Takes the next word, and says whether it is a global that is being assigned.
+    fn sets_global(&mut self, word: &Word<'a>) -> bool {
+        self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte));
+        self.is_declaring |= word.text == b"my";
+        if !matches!((word.gap.last(), word.text), (Some(b'$' | b'@' | b'%'), [b'A'..=b'Z' | b'a'..=b'z', ..])) {
+            return false;
+        } else if self.is_declaring {
+            self.declared.insert(word.text);
+        }
+        let rest = word.rest.trim_ascii_start();
+        let is_assigned = match rest.iter().position(|byte| !b"+-*.|/".contains(byte)).map(|at| &rest[at..]) {
+            Some([b'=', next, ..]) => !b"=~>".contains(next),
+            _ => rest.starts_with(b"++"),
+        };
+        is_assigned && !self.declared.contains(word.text)
     }
 }
 

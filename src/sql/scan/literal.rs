@@ -45,7 +45,7 @@ pub(super) fn kept_in_plans(token: &Token<'_>, dialect: Dialect) -> (Traits, Clu
 
     let numbers: Vec<_> = value.split(|byte| !byte.is_ascii_digit()).map(<[u8]>::len).filter(|&len| len > 0).collect();
     let may_be_time = match numbers[..] {
-        [8] | [4, _] | [_, 4] | [_, _, _, ..] => true,
+        [8] | [8, _] | [4, _] | [_, 4] | [_, _, _, ..] => true,
         [_, _] => value.contains(&b':'),
         _ => false,
     };

@@ -67,6 +67,7 @@ impl Traits {
             _ if is_among(name, &["search_path"]) => Self::SETS_SEARCH_PATH | Self::CHANGES_PATH,
             _ if is_among(name, &["role", "session_authorization"]) => Self::SETS_ROLE,
             _ if is_among(name, &["transaction_isolation", "default_transaction_isolation"]) => Self::SETS_ISOLATION,
+            _ if is_among(name, &["plpgsql.variable_conflict"]) => Self::CHANGES_COMPILATION,
             _ if !name.is_ascii() && !name.contains(&b'.') => Self::OF_ANY_SETTING,
             _ => Self::empty(),
         }
@@ -224,6 +225,9 @@ pub(super) fn set_statement(found: &mut Findings<'_>, context: Context, mut rest
         }
         return None;
     };
+    if rest.clone().eat("current") {
+        found.observe(Some(Operand::Value(&name)));
+    }
     let lasting = if is_default { Change::Reset } else { Change::Set };
     change(found, &name, if is_local { Change::Local } else { lasting }, context.is_clients());
     if context.is_outermost {
@@ -406,7 +410,7 @@ pub(super) fn lone_name(mut rest: Tokens<'_>) -> Option<Vec<u8>> {
     }
 }
 
-fn dotted_name(rest: &mut Tokens<'_>) -> Option<Vec<u8>> {
+pub(super) fn dotted_name(rest: &mut Tokens<'_>) -> Option<Vec<u8>> {
     let mut name = rest.take_name()?.into_vec();
     while rest.eat_symbol(".") {
         name.push(b'.');

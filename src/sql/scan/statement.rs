@@ -58,7 +58,8 @@ pub(super) fn select_into(found: &mut Findings<'_>, context: Context, mut rest: 
     found.touch(Key::EVENT_TRIGGERS, Use::Read);
     found.raise(Effects::TEMP | Effects::IMPURE);
     if name.eat_any(&["temp", "temporary"]) && !name.is_done() && !name.eat_symbol(".") {
-        found.note(Traits::NAMES_TEMP);
+        name.eat("table");
+        ddl::note_temporary_relation(found, context, name);
     } else {
         found.raise(Effects::DDL);
         ddl::note_new_table(found, context, rest);
@@ -118,7 +119,8 @@ impl<'t> Reader<'_, '_> {
             b"declare" => self.declare(rest),
             b"close" => self.is(Kind::Inert, Effects::CLOSE),
             b"fetch" | b"move" => self.is(Kind::Inert, Effects::EXECUTE),
-            b"do" => self.block(rest),
+            // In PL/pgSQL a statement may follow `THEN`, but so does the `DO NOTHING` of a `MERGE`.
+            b"do" if !rest.clone().eat("nothing") => self.block(rest),
             b"copy" => self.copy(rest),
             b"explain" => self.explain(rest),
             b"truncate" => self.is(Kind::Each(Use::Truncate), Effects::empty()),
@@ -281,7 +283,7 @@ impl<'t> Reader<'_, '_> {
         rest.eat_any(&["local", "global"]);
         if rest.eat_phrase("temp table") || rest.eat_phrase("temporary table") {
             self.define(Kind::TemporaryTable, Effects::TEMP);
-            self.found.note(Traits::NAMES_TEMP);
+            ddl::note_temporary_relation(self.found, self.context, rest);
         } else if rest.eat("database") {
             self.is(Kind::Inert, Effects::empty());
             let template = option(rest, "template").unwrap_or_else(|| b"template1"[..].into());

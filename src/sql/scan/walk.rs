@@ -117,6 +117,10 @@ enum Lead {
 
 impl<'t> Walk<'_, '_, 't> {
     fn run(&mut self) {
+        // Options such as `#variable_conflict use_column` stand in front of a PL/pgSQL body.
+        while self.context.is_plpgsql() && self.tokens.eat_symbol("#") {
+            self.tokens.nth(1);
+        }
         let (mut next, mut shape) = (self.tokens.next(), 0);
         let is_long = self.context.is_clients() && self.tokens.text.len() >= bulk::MIN_TEXT_LEN;
         while let Some(token) = next {

@@ -53,6 +53,7 @@ struct State {
     awaited: Change,
     /// The DDL since then.
     later: Change,
+    changed_at: Option<Instant>,
     /// When the last refresh that succeeded began.
     confirmed_at: Option<Instant>,
     /// What the published catalog was made from: a snapshot's generation, DDL, and whether it had expired.
@@ -88,9 +89,17 @@ impl CatalogWatch {
     /// DDL was committed through pgpin. Puts in doubt what it can have touched, until a refresh has seen it.
     pub fn doubt(&self, change: &Change) {
         if !change.is_harmless() {
-            self.update(|state| state.later.merge(change));
+            self.update(|state| {
+                state.later.merge(change);
+                state.changed_at = Some(Instant::now());
+            });
             self.request_refresh();
         }
+    }
+
+    /// Whether there has been such DDL so lately that another process's snapshot may lack it, and still pass for fresh.
+    pub fn has_changed_lately(&self) -> bool {
+        self.state.lock().changed_at.is_some_and(|at| at.elapsed() < 2 * MAX_AGE)
     }
 
     /// Takes the libraries that the configuration calls stateful. Another list than before makes a refresh due.

@@ -143,7 +143,19 @@ impl Board {
         }
     }
 
+    /// Whether this backend of a replica was lately seen waiting for a lock that nobody holds on the primary.
+    pub fn is_blocked(&self, index: usize, pid: i32) -> bool {
+        let (Ok(standby), Some(primary)) = (&self.replicas[index].standby, self.history()) else { return false };
+        let is_released = |relation| primary.server.locks.iter().all(|&(_, held)| held != relation);
+        standby.server.locks.iter().any(|&(waiter, relation)| waiter == pid && is_released(relation))
+    }
+
     // For the watchers.
+
+    /// The primary's latest snapshot, if its commits wait for a standby.
+    pub fn synchronous_snapshot(&self) -> Option<String> {
+        Some(self.history().filter(|history| history.server.is_synchronous)?.latest()?.snapshot.clone())
+    }
 
     pub fn need_of_primary(&self, now: Instant) -> Need {
         let last_asked = self.history().and_then(History::latest).map(|look| look.asked_at);

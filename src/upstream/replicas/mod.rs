@@ -116,6 +116,10 @@ impl Replicas {
         matches!(self.watch.state.lock().board.objection(index), Some(Unfit::Unreachable(error)) if is_outage(error))
     }
 
+    pub fn is_blocked(&self, index: usize, pid: i32) -> bool {
+        self.watch.state.lock().board.is_blocked(index, pid)
+    }
+
     pub fn status(&self, index: usize) -> ReplicaStatus {
         self.watch.state.lock().board.status(index)
     }
@@ -129,7 +133,7 @@ impl Replicas {
             if let Some(look) = Look::take(primary, &source).await? {
                 board.note_look(&source, opened_at, look, Instant::now());
             }
-            let probe = if is_first && standby.is_standby { Probe::take(replica, &standby).await? } else { None };
+            let probe = if is_first && standby.is_standby { Probe::take(replica, &standby, None).await? } else { None };
             board.note_probe(0, &standby, (replica.identity.server, opened_at), probe, Instant::now());
         }
         Ok(board.status(0))

@@ -11,9 +11,11 @@ const LOOK: &str = "SELECT pg_conf_load_time(), s::text, txid_snapshot_xmax(s), 
         pg_current_wal_insert_lsn() - '0/0', pg_current_wal_flush_lsn() - '0/0' \
     FROM txid_current_snapshot() s";
 
-/// The positions stay readable after a promotion, so recovery is checked last.
+/// The positions stay readable after a promotion, so recovery is checked last. The parameter is a snapshot of the primary's.
 const PROBE: &str = "SELECT pg_conf_load_time(), txid_snapshot_xmin(s), txid_snapshot_xmax(s), \
-        pg_last_wal_replay_lsn() - '0/0', pg_last_wal_receive_lsn() - '0/0', pg_is_in_recovery() \
+        pg_last_wal_replay_lsn() - '0/0', pg_last_wal_receive_lsn() - '0/0', pg_is_in_recovery(), \
+        (SELECT min(x) FROM txid_snapshot_xip($1::txid_snapshot) x \
+            WHERE CASE WHEN x < txid_snapshot_xmax(s) THEN txid_status(x) = 'committed' END) \
     FROM txid_current_snapshot() s";
 
 /// A standby's timeline is the latest that any of three sources names. Its control file follows a switch only at the
@@ -23,7 +25,9 @@ const DESCRIBE: &str = "SELECT pg_conf_load_time(), pg_is_in_recovery(), (pg_con
             THEN greatest((pg_control_checkpoint()).timeline_id, (pg_control_recovery()).min_recovery_end_timeline, \
                 (SELECT received_tli FROM pg_stat_wal_receiver)) \
             ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4 END, \
-        current_setting('wal_block_size'), current_setting('synchronous_standby_names') <> '', name, reset_val \
+        current_setting('wal_block_size'), current_setting('synchronous_standby_names') <> '', name, reset_val, \
+        (SELECT string_agg(pid || ':' || relation, ' ') FROM pg_locks \
+            WHERE CASE WHEN pg_is_in_recovery() THEN NOT granted ELSE granted AND mode = 'AccessExclusiveLock' END) \
     FROM pg_settings WHERE name = ANY (string_to_array($1, ' ')) ORDER BY name";
 
 /// The settings whose defaults can change what a read returns.
@@ -35,7 +39,7 @@ const SETTINGS: &str = "DateStyle IntervalStyle TimeZone array_nulls backslash_q
 /// The length of the header of a WAL segment's first page. Other pages have a shorter one.
 const LONGEST_PAGE_HEADER: u64 = 40;
 
-/// What a server is. It changes rarely.
+/// What a server is, and what else need be known of it only once a second.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Description {
     pub conf_loaded: String,
@@ -46,6 +50,9 @@ pub struct Description {
     /// Its commits may wait for a standby before they are visible.
     pub is_synchronous: bool,
     pub settings: Vec<(String, String)>,
+    /// The pids and relations of the table locks that a standby's backends wait for, or that a primary's hold and that
+    /// would stop a read.
+    pub locks: Vec<(i32, u32)>,
 }
 
 /// One look at the primary. Positions are bytes of WAL.
@@ -71,12 +78,15 @@ pub struct Probe {
     pub xmax: u64,
     pub replayed: u64,
     pub received: Option<u64>,
+    /// A transaction that it shows as committed, and that was still running in the primary's snapshot before.
+    pub committed: Option<u64>,
 }
 
 impl Description {
     pub async fn read(connection: &mut Connection) -> Result<Self, PgError> {
         let rows = connection.query_often(DESCRIBE, &[SETTINGS]).await?;
         let row = rows.one()?;
+        let lock = |text: &str| text.split_once(':').and_then(|(pid, oid)| pid.parse().ok().zip(oid.parse().ok()));
         Ok(Self {
             conf_loaded: row.text(0).into(),
             is_standby: row.is_true(1),
@@ -85,6 +95,7 @@ impl Description {
             wal_page_len: row.parse(4)?,
             is_synchronous: row.is_true(5),
             settings: rows.iter().map(|row| (row.text(6).into(), row.text(7).into())).collect(),
+            locks: row.text(8).split_whitespace().filter_map(lock).collect(),
         })
     }
 
@@ -114,6 +125,10 @@ impl Look {
         Ok((!server.is_outdated_by(&row)).then_some(look))
     }
 
+    pub fn is_running(&self, transaction: u64) -> bool {
+        self.snapshot.rsplit(':').take(1).flat_map(|list| list.split(',')).any(|id| id.parse() == Ok(transaction))
+    }
+
     /// The position that a standby must have replayed.
     ///
     /// After a record that fills its page, the insert position is past the next page's header, where no record ends
@@ -126,15 +141,28 @@ impl Look {
 }
 
 impl Probe {
-    /// `None` if the server no longer fits its description, which is that of a standby.
-    pub async fn take(connection: &mut Connection, server: &Description) -> Result<Option<Self>, PgError> {
+    /// `None` if the server no longer fits its description, which is that of a standby. `snapshot` is the primary's latest,
+    /// if its commits may be replayed before they show there.
+    pub async fn take(
+        connection: &mut Connection,
+        server: &Description,
+        snapshot: Option<&str>,
+    ) -> Result<Option<Self>, PgError> {
         let asked_at = Instant::now();
-        let rows = connection.query_often(PROBE, &[]).await?;
+        let rows = connection.query_often(PROBE, &[snapshot.unwrap_or("1:1:")]).await?;
         let row = rows.one()?;
         if server.is_outdated_by(&row) || !row.is_true(5) {
             return Ok(None);
         }
         let (xmin, xmax, replayed, received) = (row.parse(1)?, row.parse(2)?, row.parse(3)?, row.parse_optional(4)?);
-        Ok(Some(Self { asked_at, answered_at: Instant::now(), xmin, xmax, replayed, received }))
+        Ok(Some(Self {
+            asked_at,
+            answered_at: Instant::now(),
+            xmin,
+            xmax,
+            replayed,
+            received,
+            committed: row.parse_optional(6)?,
+        }))
     }
 }

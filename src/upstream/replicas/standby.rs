@@ -90,8 +90,8 @@ impl Standby {
         let Some(look) = primary.latest() else { return };
         if let Some(probe) = self.pending {
             let is_ahead = probe.replayed > look.inserted;
-            // A commit that waits for a synchronous standby is not yet visible on the primary.
-            let shows_more = primary.server.is_synchronous && probe.xmax > look.xmax;
+            // A commit that waits for a synchronous standby is not yet visible on the primary, and one of another history never is.
+            let shows_more = probe.xmax > look.xmax || probe.committed.is_some_and(|id| look.is_running(id));
             self.has_diverged |= is_ahead && look.asked_at >= probe.answered_at;
             if !is_ahead && !shows_more {
                 // A commit shows in the snapshot before its record counts as replayed.
@@ -220,7 +220,15 @@ mod tests {
         fn probe_with(&mut self, xmax: u64, replayed: u64, received: u64) -> &Standby {
             self.now += 2 * STILL_AFTER;
             let (asked_at, received) = (self.now, Some(received));
-            self.standby.add(Probe { asked_at, answered_at: asked_at, xmin: xmax, xmax, replayed, received });
+            self.standby.add(Probe {
+                asked_at,
+                answered_at: asked_at,
+                xmin: xmax,
+                xmax,
+                replayed,
+                received,
+                committed: None,
+            });
             self.standby.settle(&self.primary);
             &self.standby
         }
@@ -269,7 +277,7 @@ mod tests {
             let mut pair = Pair::new(false);
             let read = pair.look(10, 1000, 1000);
             assert!(!pair.probe(12, 2000).meets(&read));
-            pair.look(10, later, later);
+            pair.look(12, later, later);
             assert_eq!(
                 (pair.standby.meets(&read), pair.standby.check(&pair.primary.server)),
                 (verdict.is_ok(), verdict)

@@ -224,7 +224,11 @@ impl Watcher {
                     self.watch.publish(|board, now| board.note_look(&server.0, opened_at, look, now));
                 }
                 Some(index) => {
-                    let probe = if server.0.is_standby { Probe::take(connection, &server.0).await? } else { None };
+                    let snapshot = self.watch.state.lock().board.synchronous_snapshot();
+                    let probe = match server.0.is_standby {
+                        true => Probe::take(connection, &server.0, snapshot.as_deref()).await?,
+                        false => None,
+                    };
                     if probe.is_none() && server.0.is_standby {
                         continue;
                     }

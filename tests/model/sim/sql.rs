@@ -52,6 +52,7 @@ pub fn catalog() -> Catalog {
             is_backend_bound: false,
             takes_one: false,
             returns_set: false,
+            is_open: true,
             config: b"",
             source: body.as_bytes(),
             library: b"",
