@@ -8,8 +8,7 @@ use super::statements::{OWN_PREFIX, Sharing, Statement};
 
 /// The most text that a backend's copies may have. In Postgres they can take forty times as much.
 const MAX_TEXT_LEN: usize = 4 << 20;
-/// A longer statement is unlikely to come again once its client has closed it.
-const MAX_CLOSED_LEN: usize = 16 << 10;
+const MAX_SHARED_LEN: usize = 16 << 10;
 
 /// The name of a statement on a backend.
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +60,14 @@ impl Copies {
 
     /// Names a new copy, which replaces any with the same key and may push out the least recently used.
     pub fn add(&mut self, statement: &Arc<Statement>, limit: usize) -> CopyName {
+        if is_one_off(statement) {
+            let is_abandoned = |it: &Arc<Statement>| is_one_off(it) && Arc::strong_count(it) == 1;
+            let abandoned = self.by_key.iter().filter(|(_, (_, source))| is_abandoned(source)).map(|(&key, _)| key);
+            for key in abandoned.collect::<Vec<_>>() {
+                let removed = self.by_key.pop(&key);
+                self.discard(removed);
+            }
+        }
         self.serial += 1;
         let name = CopyName::new(self.serial);
         let replaced = self.by_key.put(statement.key, (name, Arc::clone(statement)));
@@ -76,13 +83,6 @@ impl Copies {
     pub fn remove(&mut self, statement: &Statement) {
         let removed = self.by_key.pop(&statement.key);
         self.discard(removed);
-    }
-
-    /// Its client has closed it. The copy stays if another client may well want it.
-    pub fn close(&mut self, statement: &Statement) {
-        if statement.sharing == Sharing::Never || statement.text().len() > MAX_CLOSED_LEN {
-            self.remove(statement);
-        }
     }
 
     pub fn garbage(&mut self) -> &mut Vec<Box<[u8]>> {
@@ -107,6 +107,11 @@ impl Copies {
             self.garbage.push(name.as_bytes().into());
         }
     }
+}
+
+/// Whether no other client is likely to want its copy once its own has closed it, or has left.
+fn is_one_off(statement: &Statement) -> bool {
+    statement.sharing == Sharing::Never || statement.text().len() > MAX_SHARED_LEN
 }
 
 #[cfg(test)]

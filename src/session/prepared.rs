@@ -115,12 +115,6 @@ impl Prepared {
     }
 
     /// Its copy was not made, or must not be used.
-    /// The client has closed its statement.
-    pub fn close(&mut self, statement: &Statement) {
-        self.forget_alias(&statement.name);
-        self.copies.close(statement);
-    }
-
     pub fn remove_copy(&mut self, statement: &Statement) {
         self.copies.remove(statement);
     }

@@ -376,7 +376,7 @@ impl Backend {
             Target::Statement(name) => {
                 match session.statements.remove(name) {
                     Some(statement) => {
-                        self.prepared.close(&statement);
+                        self.prepared.forget_alias(&statement.name);
                         note = Note::Closed(statement);
                     }
                     None => self.occupancy.holdings.suspect(Effects::DEALLOCATE),
