@@ -7,6 +7,7 @@ pub fn run(data: &[u8]) {
     let mut builder = Builder::new(b"UTF8");
     for (oid, language) in (FIRST_USER_OID..).zip([Language::Sql, Language::Plpgsql, Language::Other]) {
         let function = Function {
+            schema: 2200,
             oid,
             name: b"f",
             language,

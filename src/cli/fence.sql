@@ -29,6 +29,13 @@ LANGUAGE sql IMMUTABLE AS $$
     SELECT CASE parts WHEN 1 THEN key::text ELSE '(' || (key >> 32)::text || ', ' || (key << 32 >> 32)::text || ')' END
 $$;
 
+-- Postgres lets a new share lock on a row pass a waiting update, so checks that overlap would keep a new token waiting for
+-- ever. Both therefore first take an advisory lock, which lets nobody pass. Its first key is 1885827177, and this is its second.
+CREATE OR REPLACE FUNCTION pgpin.queue_key(lock_key bigint, key_parts integer) RETURNS integer
+LANGUAGE sql IMMUTABLE AS $$
+    SELECT hashtext(key_parts::text || ' ' || lock_key::text)
+$$;
+
 CREATE OR REPLACE FUNCTION pgpin.issue_token(lock_key bigint, key_parts integer) RETURNS bigint
 LANGUAGE plpgsql AS $$
 DECLARE
@@ -47,6 +54,7 @@ BEGIN
         SET LOCAL synchronous_commit = on;
     END IF;
 
+    PERFORM pg_advisory_xact_lock(1885827177, pgpin.queue_key(lock_key, key_parts));
     INSERT INTO pgpin.fences AS fence VALUES (lock_key, key_parts, nextval('pgpin.tokens'), clock_timestamp())
     ON CONFLICT (key, parts) DO UPDATE SET token = greatest(excluded.token, fence.token + 1), issued_at = excluded.issued_at
     RETURNING token INTO issued;
@@ -58,13 +66,18 @@ CREATE OR REPLACE FUNCTION pgpin.check_token(lock_key bigint, key_parts integer,
 LANGUAGE plpgsql AS $$
 DECLARE
     newest bigint;
+    reason text := 'A new token is being issued.';
 BEGIN
-    -- The row lock makes the next token wait for the caller's transaction, so the answer stays true until the commit.
-    SELECT token INTO newest FROM pgpin.fences WHERE key = lock_key AND parts = key_parts FOR SHARE;
+    -- Checks that waited for a new token could fill a pool, only to fail once it is there.
+    IF pg_try_advisory_xact_lock_shared(1885827177, pgpin.queue_key(lock_key, key_parts)) THEN
+        -- The row lock also shows a token that is newer than the snapshot.
+        SELECT token INTO newest FROM pgpin.fences WHERE key = lock_key AND parts = key_parts FOR SHARE;
+        reason := coalesce('The newest token is ' || newest::text || '.', 'No token has been issued for this key.');
+    END IF;
     IF (offered = newest) IS NOT TRUE THEN
         RAISE EXCEPTION 'pgpin: stale fencing token % for advisory lock %', offered, pgpin.show_key(lock_key, key_parts)
             USING ERRCODE = 'PF002',
-                DETAIL = coalesce('The newest token is ' || newest::text || '.', 'No token has been issued for this key.'),
+                DETAIL = reason,
                 HINT = 'Stop the work that the lock protects. To go on, take the lock again and get a new token.';
     END IF;
     RETURN true;

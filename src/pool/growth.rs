@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::keys::ClientKey;
-use super::quota::Permit;
+use super::quota::{Permit, Place};
 
 /// A burst opens backends this many at a time, as those that are open may well be enough.
 const PARALLEL_DIALS: usize = 8;
@@ -23,6 +23,11 @@ pub struct Dial {
 }
 
 impl Dial {
+    /// Whether it is for a backend past `pool_size`, which the pool can do without.
+    pub fn is_for_relief(&self) -> bool {
+        self.permit.place() == Place::Relief
+    }
+
     /// The client that will get the backend, if no other may.
     pub fn client(&self) -> Option<ClientKey> {
         self.client

@@ -8,6 +8,10 @@ use super::quota::{Holder, Permit, Place, Quota};
 use super::rules::Rules;
 use crate::config::Timeout;
 
+/// From this age on, a holder's backend no longer counts towards its pool's share of a cap. Pools would take places from
+/// each other without end if brief locks moved that share.
+const LASTING: Duration = Duration::from_millis(250);
+
 /// How long a free backend stays outside the pool, in case another backend is pinned and can swap places with it.
 const SPARE_IDLE: Duration = Duration::from_secs(1);
 
@@ -164,6 +168,12 @@ impl Member {
     #[inline]
     pub(super) fn holding_since(&self) -> Option<Instant> {
         self.holder.as_ref().map(|(_, since)| *since)
+    }
+
+    pub(super) fn age_holder(&mut self, quota: &Quota, now: Instant) {
+        if let Some((holder, _)) = self.holder.as_mut().filter(|(_, since)| now >= *since + LASTING) {
+            quota.note_lasting(holder);
+        }
     }
 
     pub(super) fn set_holder(&mut self, holder: Option<Holder>, now: Instant) {

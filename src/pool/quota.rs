@@ -137,6 +137,7 @@ impl Permit {
 pub struct Holder {
     _pool: Counted,
     _shared: [Counted; 3],
+    lasting: Option<Counted>,
 }
 
 /// The backends of one pool, over all workers.
@@ -147,6 +148,8 @@ pub struct Quota {
     pinned: Arc<Counter>,
     relief: Arc<Counter>,
     holders: Arc<Counter>,
+    /// Those that have had their backends for long.
+    lasting: Arc<Counter>,
     /// Its part of the server's allowance: the places that it uses, and those that its holders have been let in on. Other
     /// pools cannot take these, even while no client queues here and so no backend has moved yet.
     share: Mutex<Vec<Counted>>,
@@ -194,6 +197,15 @@ impl Quota {
         self.holders.get()
     }
 
+    /// The backends that serve transactions, or soon will again.
+    pub fn usable(&self) -> usize {
+        self.backends().saturating_sub(self.lasting.get())
+    }
+
+    pub fn note_lasting(&self, holder: &mut Holder) {
+        holder.lasting.get_or_insert_with(|| self.lasting.add());
+    }
+
     /// How many more backends `pool_size` has room for.
     pub fn vacancies(&self) -> usize {
         self.limits.load().size.saturating_sub(self.pooled())
@@ -219,7 +231,8 @@ impl Quota {
     }
 
     pub fn relief_permit(&self) -> Result<Permit, Option<Cap>> {
-        self.permit_in(Place::Relief, self.relief.take(Some(MAX_RELIEF)))
+        let has_room = self.server_limit().is_none_or(|limit| self.backends() < limit);
+        self.permit_in(Place::Relief, self.relief.take(Some(MAX_RELIEF)).filter(|_| has_room))
     }
 
     fn permit_in(&self, place: Place, counted: Option<Counted>) -> Result<Permit, Option<Cap>> {
@@ -289,12 +302,16 @@ impl Quota {
         let shared = limits.caps.take(|usage, limit| {
             usage.holders.take(limit.map(|limit| all_but_last(limit.saturating_sub(usage.own.get()))))
         });
-        Some(Holder { _pool, _shared: shared.ok()? })
+        Some(Holder { _pool, _shared: shared.ok()?, lasting: None })
     }
 
     /// Counts a holder that was found out only afterwards.
     pub fn hold(&self) -> Holder {
-        Holder { _pool: self.holders.add(), _shared: self.limits.load().caps.add(|usage| &usage.holders) }
+        Holder {
+            _pool: self.holders.add(),
+            _shared: self.limits.load().caps.add(|usage| &usage.holders),
+            lasting: None,
+        }
     }
 
     /// Whether a backend must close because a shared cap has been lowered, or pgpin needs a place under it.

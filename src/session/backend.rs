@@ -118,7 +118,7 @@ impl Backend {
             need = need.for_whole_session();
         }
         let overlay = Overlay::default();
-        let observer = session.observer(Some(&overlay).filter(|_| !session.has_moved()), catalog);
+        let observer = session.observer(Some(session.moved_with().unwrap_or(&overlay)), catalog);
         if self.marks.is_unfit(&need, observer) {
             Fit::Unfit
         } else if session.reads_sequences() && self.sequences.is_of(&session.sequences) {
@@ -172,12 +172,12 @@ impl Backend {
 
     pub fn standing(&self, now: Instant) -> Standing {
         let (pipeline, occupancy) = (&self.pipeline, &self.occupancy);
-        let affinity = occupancy.affinity().filter(|&(_, until)| now < until && self.pooler.is_none());
+        let affinity = occupancy.stays_until().filter(|&until| now < until && self.pooler.is_none());
         if !pipeline.is_drained() || pipeline.batch() == Batch::Open {
             Standing::Busy
         } else if self.is_in_transaction() || !occupancy.holdings.certain().is_empty() {
             Standing::Pinned
-        } else if let Some((_, until)) = affinity {
+        } else if let Some(until) = affinity {
             Standing::Lingering(until)
         } else if pipeline.batch() == Batch::Inert {
             Standing::Doubtful
@@ -193,6 +193,7 @@ impl Backend {
     /// Takes it from a client with which its standing is free. Returns the refusal that the client's next statement
     /// was to get.
     pub fn vacate(&mut self) -> Option<PgError> {
+        self.is_spoiled |= self.occupancy.has_created();
         self.statement.clear();
         self.meter.vacate();
         self.prepared.drop_aliases();
@@ -248,6 +249,11 @@ impl Backend {
 
     pub fn is_in_transaction(&self) -> bool {
         self.pipeline.status() != Status::Idle
+    }
+
+    /// The same, or a `BEGIN` has been sent. Its client may have had the answer to that already.
+    pub fn is_enclosed(&self) -> bool {
+        self.pipeline.is_enclosed()
     }
 
     /// Whether a statement runs in a batch or a Query of whose earlier statements the client has had results. They
@@ -353,6 +359,7 @@ impl Backend {
         let lasting = self.occupancy.holdings.lasting();
         let is_beyond_reset = self.occupancy.unresolved.may_be_opaque
             || lasting.contains(Pins::OPAQUE)
+            || self.occupancy.has_created()
             || (lasting.contains(Pins::SESSION) && self.occupancy.ran_foreign_code);
         // A polite client's last write runs to its end all the same.
         if self.is_spoiled || (is_beyond_reset && !self.may_have_committed()) {
@@ -483,6 +490,11 @@ impl Backend {
     /// Whether something may be committed for which the client has no answer yet.
     pub fn may_have_committed(&self) -> bool {
         self.pipeline.flight().may_commit
+    }
+
+    /// Whether something may have been committed whose ReadyForQuery pgpin is holding back.
+    pub fn has_untold_commit(&self) -> bool {
+        self.occupancy.has_untold_commit
     }
 
     /// Whether the client has been sent only part of a message, so that nothing else can be said to it.

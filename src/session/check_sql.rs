@@ -150,7 +150,7 @@ pub(super) fn pins(doubts: Pins) -> String {
 }
 
 /// Custom settings and roles are absent from `pg_settings`, so they are always read by name.
-pub(super) fn settings(sql: &mut String, named: &[Box<[u8]>], known: &Params, scan: bool) {
+pub(super) fn settings(sql: &mut String, named: &[Box<[u8]>], known: &Params, login: &str, scan: bool) {
     let is_unlisted = |name: &[u8]| name.contains(&b'.');
     let mut names: Vec<_> = named
         .iter()
@@ -162,14 +162,19 @@ pub(super) fn settings(sql: &mut String, named: &[Box<[u8]>], known: &Params, sc
     };
     let columns = format!("{}, {}", hex("s.name"), hex("pg_catalog.current_setting(s.name, true)"));
     if scan {
-        // The client's role may be unable to see what the role that logged in has set.
-        let roles = [ROLE, AUTHORIZATION].map(text_sql).join("), (");
-        write!(sql, "SELECT 'named', {columns} FROM (VALUES ({roles})) s(name);{AS_LOGIN_ROLE};")
-            .expect("a string takes any write");
+        // Either of the client's role and the one that logged in may be unable to see what the other has set.
+        let (roles, login) = ([ROLE, AUTHORIZATION].map(text_sql).join("), ("), text_sql(login.as_bytes()));
+        let all = format!(
+            "SELECT s.source, {columns} FROM pg_catalog.pg_show_all_settings() s \
+             WHERE (s.source OPERATOR(pg_catalog.=) 'session' OR s.name OPERATOR(pg_catalog.~~) '%.%')"
+        );
+        write!(
+            sql,
+            "SELECT 'named', {columns} FROM (VALUES ({roles})) s(name);\
+             {all} AND current_user OPERATOR(pg_catalog.<>) {login};{AS_LOGIN_ROLE};{all};"
+        )
+        .expect("a string takes any write");
         names.extend(known.iter().map(|(name, _)| name).filter(|name| is_unlisted(name)).map(text_sql));
-        let rows = "pg_catalog.pg_show_all_settings() s WHERE s.source OPERATOR(pg_catalog.=) 'session' \
-                    OR s.name OPERATOR(pg_catalog.~~) '%.%'";
-        write!(sql, "SELECT s.source, {columns} FROM {rows};").expect("a string takes any write");
     }
     if !names.is_empty() {
         let rows = names.join("), (");

@@ -54,6 +54,7 @@ struct Rare {
     has_moved: bool,
     /// What its transaction had run there.
     prologue: Option<Prologue>,
+    overlay: Overlay,
     /// While the shared connection listens for it.
     channels: Option<Channels>,
     /// The custom settings that its DDL has spelled out, with no values.
@@ -141,7 +142,7 @@ impl Session {
             ..Extras::default()
         };
         let marks = rare.as_deref().map(|rare| {
-            let Rare { marks, channels, ddl_names, unwanted, need: _, has_moved: _, prologue: _ } = rare;
+            let Rare { marks, channels, ddl_names, unwanted, need: _, has_moved: _, prologue: _, overlay: _ } = rare;
             (extras.channels, extras.ddl_names, extras.unwanted) =
                 (channels.clone(), ddl_names.clone(), unwanted.clone());
             marks
@@ -331,12 +332,17 @@ impl Session {
     }
 
     /// It leaves a backend for one that meets `need`, with the transaction that it had there, if any.
-    pub(super) fn move_on(&mut self, need: Need, prologue: Option<Prologue>) {
+    pub(super) fn move_on(&mut self, need: Need, prologue: Option<Prologue>, overlay: Overlay) {
         if prologue.is_some() {
             self.transaction = Unsent::Moved;
         }
         let rare = self.rare();
-        (rare.need, rare.has_moved, rare.prologue) = (need, true, prologue);
+        (rare.need, rare.has_moved, rare.prologue, rare.overlay) = (need, true, prologue, overlay);
+    }
+
+    /// The changes that it had made to its settings on the backend that it has moved from.
+    pub(super) fn moved_with(&self) -> Option<&Overlay> {
+        self.rare.as_ref().filter(|rare| rare.has_moved).map(|rare| &rare.overlay)
     }
 
     pub(super) fn take_prologue(&mut self) -> Option<Prologue> {

@@ -12,8 +12,6 @@ pub(super) struct Compiled {
     /// The search path and the role of a session that has set neither.
     base: Params,
     functions: Vec<Function>,
-    /// Who has created functions here. Postgres compiles each to check it, and keeps the result.
-    creator: Option<Owner>,
 }
 
 #[derive(Debug)]
@@ -46,15 +44,7 @@ impl Compiled {
     }
 
     pub fn has_foreign(&self, observer: Observer<'_>) -> bool {
-        self.has_foreign_creator(observer) || self.functions.iter().any(|function| !observer.is(function.owner))
-    }
-
-    pub fn has_foreign_creator(&self, observer: Observer<'_>) -> bool {
-        self.creator.is_some_and(|creator| !observer.is(creator))
-    }
-
-    pub fn note_creator(&mut self, owner: Owner) {
-        self.creator = Some(self.creator.map_or(owner, |earlier| earlier.and(owner)));
+        self.functions.iter().any(|function| !observer.is(function.owner))
     }
 
     /// Whether another client has left one of the `called` functions with types that this client would not have.

@@ -98,10 +98,15 @@ impl<'a, 'w> Editor<'a, 'w> {
         // They count as done from now on, unless an error shows otherwise.
         self.writer.pipeline.unsettle(Unsettled::NEXT_BATCH);
         if self.is_script() && (must_join || !is_at_boundary) {
-            // Transaction control may be all that can run, and `SET TRANSACTION` must come before any snapshot.
+            // Transaction control may be all that can run, and `SET TRANSACTION` and `LOCK` must come before any
+            // snapshot.
+            let only_discards =
+                chores.iter().all(|(it, _)| matches!(it, Chore::DiscardPlans | Chore::DiscardSequences));
             let (mut at, mut behind) = (0, 0);
             for (end, hints) in statements(self.intent.text, session, env) {
-                if hints.first == Verb::Other && !hints.traits.contains(Traits::ONLY_SETS) {
+                let goes_first =
+                    hints.traits.contains(Traits::ONLY_SETS) || (only_discards && hints.head == Head::NoSnapshot);
+                if hints.first == Verb::Other && !goes_first {
                     break;
                 }
                 (at, behind) = (end, behind + 1);
@@ -124,7 +129,7 @@ impl<'a, 'w> Editor<'a, 'w> {
     /// Runs chores behind the statement and in its transaction, if it could not tell.
     pub fn follow_with(&mut self, chores: Vec<(Chore, String)>) {
         let Intent { hints, text, bind, .. } = self.intent;
-        let may_end = self.intent.has(Traits::ENDS_INSIDE | Traits::RUNS_FOREIGN_CODE | Traits::AWAITS_CATALOG);
+        let may_end = self.intent.has(Traits::MAY_END_INSIDE);
         let bears_company = match hints.head {
             Head::Routine => !may_end || self.writer.pipeline.is_enclosed(),
             head => matches!(head, Head::Other | Head::Execute),

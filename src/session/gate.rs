@@ -211,7 +211,7 @@ impl<'a> Gate<'a> {
             }
             _ => writer.abandon_batch(),
         }
-        session.move_on(need, prologue);
+        session.move_on(need, prologue, backend.occupancy.changes.overlay.clone());
         backend.occupancy.stage = Stage::Leaving;
         backend.occupancy.begin_statement();
         backend.occupancy.end_affinity();

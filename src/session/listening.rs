@@ -127,8 +127,9 @@ impl Marker {
         format!("NOTIFY {}, '{}'", self.channel, self.number)
     }
 
+    /// Its commit waits for that of any other `NOTIFY`, which the client's timeout must not end.
     fn sql(&self) -> String {
-        format!("LISTEN {};{}", self.channel, self.notify_sql())
+        format!("SET LOCAL lock_timeout TO 0;LISTEN {};{}", self.channel, self.notify_sql())
     }
 }
 

@@ -19,7 +19,7 @@ use super::quote::text_sql;
 use super::rules::Rules;
 use super::run::Chore;
 use super::settings::{AUTHORIZATION, Settings};
-use crate::sql::{Catalog, Effects, FunctionId, Library, Memory, Traits};
+use crate::sql::{Catalog, CompiledEpoch, Effects, FunctionId, Library, Memory, Traits};
 use crate::wire::Params;
 
 const PLPGSQL: &[u8] = b"plpgsql";
@@ -104,8 +104,8 @@ pub(super) struct Marks {
     /// By the prefix of their settings, with whether each is surely loaded.
     libraries: Vec<(Box<[u8]>, bool)>,
     types: Compiled,
-    /// The catalog's [`compiled_epoch`](Catalog::compiled_epoch) when it first ran PL/pgSQL.
-    compiled_at: Option<u64>,
+    /// When it first ran PL/pgSQL.
+    compiled_at: Option<CompiledEpoch>,
     buffers: Buffers,
     /// The names that were absent until the present client ran something that may have set them.
     unconfirmed: Vec<Box<[u8]>>,
@@ -184,7 +184,8 @@ impl Marks {
         };
         refuses_size
             || self.compiled_at.is_some_and(|epoch| {
-                epoch < observer.catalog.compiled_epoch() || need.traits.contains(Traits::CHANGES_COMPILATION)
+                epoch.is_outdated_by(observer.catalog.compiled_epoch())
+                    || need.traits.contains(Traits::CHANGES_COMPILATION)
             })
             || need.memory.as_ref().is_some_and(is_observed)
             || (need.outlook != Outlook::Nothing && self.may_be_observed_later(need, observer))
@@ -200,8 +201,7 @@ impl Marks {
     pub fn objection(&self, memory: &Memory, traits: Traits, observer: Observer<'_>) -> Option<&'static str> {
         // Clients that all compute the names which they set, and those which they read, must still share backends.
         let computes_names = memory.defines.any || observer.own.is_some_and(|own| own.computes_names());
-        let may_be_created = !memory.compiles.is_empty() && self.types.has_foreign_creator(observer);
-        if may_be_created || self.types.differs(|id| memory.compiles.contains(id), traits, observer) {
+        if self.types.differs(|id| memory.compiles.contains(id), traits, observer) {
             Some("A function was compiled here with the types of another schema")
         } else if memory.observes.any && !computes_names && self.any_name.is_some() {
             Some("Settings were made here under computed names")
@@ -373,11 +373,7 @@ impl Marks {
         news
     }
 
-    /// A statement that creates a function with variables is being sent.
-    pub fn note_creation(&mut self, observer: Observer<'_>) {
-        self.types.note_creator(observer.owner());
-    }
-
+    /// A pinned client has been refused. It would be on every retry, so it takes the created functions as they are.
     /// A statement with these effects is being sent.
     pub fn note_buffers(&mut self, effects: Effects, settings: &Settings, lessons: &Arc<Lessons>) {
         if effects.contains(Effects::SIZES_BUFFERS) && matches!(self.buffers, Buffers::Unused) {
@@ -482,7 +478,6 @@ impl Marks {
             || (has_any_name && need.outlook > Outlook::Likely)
             || (has_any_name && observer.catalog.observed_names().names.iter().any(|name| is_at_risk(name)))
             || (need.outlook >= Outlook::Retry && self.types.has_foreign(observer))
-            || (self.types.has_foreign_creator(observer) && observer.catalog.has_ambiguous_functions())
             || self.types.differs(|_| true, need.traits, observer)
     }
 }

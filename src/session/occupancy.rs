@@ -22,6 +22,8 @@ use crate::wire::PgError;
 
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
 const BIND_WAIT: Duration = Duration::from_millis(5);
+/// So that a script which creates many functions does not cost a new backend for each.
+const AFTER_CREATION: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Occupancy {
@@ -40,8 +42,13 @@ pub(super) struct Occupancy {
     pub mobility: Mobility,
     pub attempts: Attempts,
     pub ran_foreign_code: bool,
+    /// When the client last created a function with variables. Postgres compiles that to check it, and keeps the types
+    /// that it finds, so the backend serves no other client.
+    created_at: Option<Instant>,
     /// The client has had a statement's result since its last ReadyForQuery.
     pub has_told_results: bool,
+    /// Something may have been committed, and its ReadyForQuery is being held back.
+    pub has_untold_commit: bool,
     pub admission: Admission,
     /// What the client is told if its statement is cancelled.
     pub cancel_reason: Option<Box<PgError>>,
@@ -127,6 +134,19 @@ impl Occupancy {
 
     pub fn affinity(&self) -> Option<(Reason, Instant)> {
         self.affinity.and_then(|affinity| Some((affinity.reason, affinity.until?)))
+    }
+
+    /// Until when the client keeps the backend though it holds nothing.
+    pub fn stays_until(&self) -> Option<Instant> {
+        self.affinity().map(|(_, until)| until).max(self.created_at.map(|at| at + AFTER_CREATION))
+    }
+
+    pub fn note_creation(&mut self, now: Instant) {
+        self.created_at = Some(now);
+    }
+
+    pub fn has_created(&self) -> bool {
+        self.created_at.is_some()
     }
 
     pub fn stay(&mut self, reason: Reason, until: Instant) {

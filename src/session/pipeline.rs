@@ -212,6 +212,11 @@ impl Pipeline {
         self.status != Status::Idle || self.flight.effects.contains(Effects::OPENS)
     }
 
+    /// Whether one is open, and nothing that has been sent can end it.
+    pub fn is_surely_enclosed(&self) -> bool {
+        self.status != Status::Idle && !self.flight.may_have_ended && !self.flight.effects.contains(Effects::COMMITS)
+    }
+
     /// Whether the next statement surely is the first of its transaction.
     pub fn is_at_boundary(&self) -> bool {
         !self.is_enclosed() && self.batch != Batch::Open

@@ -58,7 +58,7 @@ impl Plans {
     pub fn may_name_others(&self, traits: Traits, catalog: &Catalog) -> bool {
         let ([known, pending], [known_then, pending_then]) = (catalog.namesakes(), self.namesakes);
         self.are_inherited
-            && (traits.contains(Traits::HIDES_RELATION)
+            && (traits.contains(Traits::HIDES_NAMESAKE)
                 || known.zip(known_then).is_some_and(|(now, then)| now != then)
                 || (traits.contains(Traits::IN_DOUBT) && pending.is_some() && pending != pending_then))
     }

@@ -7,7 +7,7 @@ use super::intent::Intent;
 use super::pins::STATEFUL;
 use super::pipeline::{Pipeline, Unsettled};
 use super::quote::set_sql;
-use super::replay::Scope;
+use super::replay::{Scope, in_order};
 use super::sequences::SequenceUse;
 use super::settings::Settings;
 use crate::sql::settings::is_among;
@@ -46,10 +46,10 @@ impl Pooler {
             && !discards_sequences(intent.hints, pipeline);
         let will_read = effects.contains(Effects::NEXTVAL) && sequences.reads() && movable;
         let escapes_settings = || {
-            let may_commit_inside = pipeline.status() == Status::Idle && intent.hints.head == Head::Routine;
+            let may_commit_inside = intent.hints.head == Head::Routine || intent.has(Traits::REFUSES_BLOCK);
             local_settings(settings).any(|(name, _)| name.to_ascii_lowercase().starts_with(b"default_transaction_"))
                 || effects.contains(Effects::RESET)
-                || may_commit_inside
+                || (may_commit_inside && !pipeline.is_surely_enclosed())
                 || intent.has(Traits::GOES_ON_AFTER_ENDING)
         };
         effects.intersects(stateful)
@@ -65,10 +65,17 @@ impl Pooler {
         if local_settings(settings).next().is_some() {
             // The next batch must know whether this one has ended the transaction.
             pipeline.unsettle(Unsettled::NEXT_BATCH);
-            let only_controls = hints.lone && hints.first != Verb::Other;
-            let must_be_alone = matches!(hints.head, Head::Definition | Head::Routine | Head::Maintenance)
-                && !has_untracked_settings(settings);
-            if !self.is_localized && !only_controls && pipeline.status() != Status::Failed && !must_be_alone {
+            // They must come before the first savepoint, so that no return to one undoes them.
+            let is_savepoint = pipeline.is_enclosed()
+                && hints.first == Verb::OtherTransaction
+                && hints.begin.is_none()
+                && !hints.traits.contains(Traits::ENDS);
+            let only_controls = hints.lone && hints.first != Verb::Other && !is_savepoint;
+            let must_be_alone =
+                hints.may_need_own_transaction() && !pipeline.is_surely_enclosed() && !has_untracked_settings(settings);
+            // A failed transaction can go on only from a savepoint, which has them.
+            self.is_localized |= pipeline.status() == Status::Failed && !pipeline.flight().may_recover;
+            if !self.is_localized && !only_controls && !must_be_alone {
                 self.is_localized = true;
                 statements.extend(local_settings(settings).map(|(name, value)| set_sql("LOCAL", name, value, false)));
             }
@@ -83,7 +90,7 @@ impl Pooler {
 
     /// A statement has been sent.
     pub fn note(&mut self, hints: &Hints, pipeline: &mut Pipeline) {
-        self.is_localized &= hints.lone && hints.first == Verb::Other;
+        self.is_localized &= !hints.traits.contains(Traits::ENDS);
         if self.has_own_sequences && (pipeline.flight().may_have_ended || pipeline.flight().may_commit) {
             pipeline.unsettle(Unsettled::NEXT_BATCH);
         }
@@ -101,7 +108,7 @@ pub(super) fn has_untracked_settings(settings: &Settings) -> bool {
 }
 
 fn local_settings(settings: &Settings) -> impl Iterator<Item = (&[u8], &[u8])> {
-    settings.current().iter().filter(|&(name, value)| {
+    in_order(settings.current()).filter(|&(name, value)| {
         // Since Postgres 12, every positive `extra_float_digits` means what the default does.
         let is_default = is_among(name, &["extra_float_digits"]) && matches!(value, b"1" | b"2" | b"3");
         !is_default && !Scope::Tracked.includes(name)

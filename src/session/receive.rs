@@ -367,6 +367,7 @@ impl Backend {
     }
 
     fn hear_ready(&mut self, status: Status, owed: Owed, peers: &mut Peers<'_, '_>) -> Result<Verdict, PgError> {
+        self.occupancy.has_untold_commit |= owed.audience == Audience::Client && self.may_have_committed();
         let is_last = self.pipeline.hear_ready(status, owed.audience);
         if owed.is_call() {
             self.meter.end();
@@ -420,7 +421,7 @@ impl Backend {
     /// ParameterStatus messages are never forwarded as they come. The client hears of every change here instead.
     #[inline]
     pub(super) fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
-        self.occupancy.has_told_results = false;
+        (self.occupancy.has_told_results, self.occupancy.has_untold_commit) = (false, false);
         let (is_idle, before) = (!self.is_in_transaction(), client.len());
         self.settings.report(&mut session.settings, is_idle, client);
         if client.len() > before {

@@ -10,7 +10,7 @@ use super::pipeline::Batch;
 use super::quote::{parse_duration, set_sql, text_sql};
 use super::rules::{DEFERRABLE, ISOLATION, IdleKind, Rules};
 use super::run::Chore;
-use super::settings::{AS_LOGIN_ROLE, AUTHORIZATION, ROLE, Settings};
+use super::settings::{AS_LOGIN_ROLE, AUTHORIZATION, ROLE, Settings, TEXT_SEARCH};
 use super::writer::{Internal, Purpose, Writer};
 use crate::sql::Memory;
 use crate::sql::settings::is_among;
@@ -137,7 +137,7 @@ impl ServerSettings {
     /// that goes on. No check can be made there, as it would take values that are local to it for the session's.
     pub fn restore_if_reset_sql(&self, session: &Settings, changes: &Changes, rules: &Rules) -> Vec<String> {
         let values = self.reset_values(session, rules).filtered(|name| IdleKind::named(name).is_none());
-        let statements = role_last(&values).filter_map(|(name, value)| {
+        let statements = in_order(&values).filter_map(|(name, value)| {
             Some(format!(
                 "SELECT pg_catalog.set_config(n, {}, {}) IS NULL FROM {} n WHERE {}",
                 text_sql(value),
@@ -275,8 +275,12 @@ impl ServerSettings {
         let names = had.merged(&unsure).merged(&wanted);
         let is_last =
             |name: &[u8]| [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT].iter().any(|it| it.eq_ignore_ascii_case(name));
-        for (name, _) in names.iter().filter(|&(name, _)| !is_last(name) && differs(name)) {
-            set_config(name, wanted.get(name), writer, why);
+        for (name, _) in in_order(&names) {
+            // Under another path, the same value may name another object.
+            let follows_path = name == TEXT_SEARCH && differs(SEARCH_PATH);
+            if !is_last(name) && (differs(name) || follows_path) {
+                set_config(name, wanted.get(name), writer, why);
+            }
         }
         let mut is_own_role = true;
         for name in [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT] {
@@ -383,12 +387,14 @@ fn set_config(name: &[u8], value: Option<&[u8]>, writer: &mut Writer<'_>, why: P
 
 /// The statements that follow a `RESET` of these settings, to give them these values.
 pub(super) fn restore_sql(values: &Params, scope: &str) -> Vec<String> {
-    role_last(values).map(|(name, value)| set_sql(scope, name, value, true)).collect()
+    in_order(values).map(|(name, value)| set_sql(scope, name, value, true)).collect()
 }
 
-/// The role may lack the right to make the other settings.
-fn role_last(settings: &Params) -> impl Iterator<Item = (&[u8], &[u8])> {
-    settings.iter().filter(|(name, _)| *name != ROLE).chain(settings.get(ROLE).map(|role| (ROLE, role)))
+/// The path is first, as a value may name an object. The role is last, as it may lack the right to make the others.
+pub(super) fn in_order(settings: &Params) -> impl Iterator<Item = (&[u8], &[u8])> {
+    let only = |name| settings.get(name).map(|value| (name, value));
+    let others = settings.iter().filter(|(name, _)| *name != ROLE && *name != SEARCH_PATH);
+    only(SEARCH_PATH).into_iter().chain(others).chain(only(ROLE))
 }
 
 #[cfg(test)]

@@ -12,12 +12,16 @@ use crate::sql::{Dialect, Isolation};
 use crate::wire::{Params, PgError, SqlState};
 
 pub(super) const ROLE: &[u8] = b"role";
+pub(super) const TEXT_SEARCH: &[u8] = b"default_text_search_config";
 pub(super) const AUTHORIZATION: &[u8] = b"session_authorization";
 /// Makes the rest of a transaction run as the role that logged in.
 pub(super) const AS_LOGIN_ROLE: &str = "SET LOCAL session_authorization TO DEFAULT;SET LOCAL role TO DEFAULT";
 
 /// The settings that only a superuser may make and that change what a statement does.
 const PRIVILEGED: [&str; 2] = ["session_replication_role", "lo_compat_privileges"];
+
+/// The settings that only a superuser may even see. The role that logged in may be unable to list or to reset them.
+const HIDDEN: [&str; 3] = ["dynamic_library_path", "extension_control_path", "session_preload_libraries"];
 
 pub(super) struct Settings {
     /// Those to which `RESET` returns, as far as they differ from `defaults`.
@@ -157,9 +161,9 @@ impl Settings {
     pub fn can_be_carried(&self, rules: &Rules) -> bool {
         let is_stuck = |(name, value): (&[u8], &[u8])| {
             // Its value names an object, which the role that logged in may be unable to see.
-            let needs_role = is_among(name, &["default_text_search_config"]) && self.current.get(ROLE).is_some();
+            let needs_role = name.eq_ignore_ascii_case(TEXT_SEARCH) && self.current.get(ROLE).is_some();
             self.startup.get(name) != Some(value)
-                && (needs_role || rules.unmovable.contains(&*name.to_ascii_lowercase()))
+                && (needs_role || is_among(name, &HIDDEN) || rules.unmovable.contains(&*name.to_ascii_lowercase()))
         };
         self.current.iter().count() <= rules.settings_per_client && !self.current.iter().any(is_stuck)
     }

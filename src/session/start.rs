@@ -244,8 +244,8 @@ impl Backend {
             chores.extend(statements.into_iter().map(|sql| (Chore::Other, sql)));
         }
         let (mut effects, mut traits) = (intent.effects, intent.traits);
-        let runs_no_code =
-            intent.has(Traits::ONLY_RESETS) || (intent.hints.lone && intent.hints.head == Head::NoSnapshot);
+        let runs_no_code = intent.has(Traits::ONLY_RESETS | Traits::NO_SNAPSHOT)
+            || (intent.hints.lone && intent.hints.head == Head::NoSnapshot);
         if runs_no_code {
             // A discard would take the snapshot that it does not.
         } else if effects.intersects(Effects::UNKNOWN | Effects::EXECUTE) || occupancy.may_run_unseen_code(intent) {
@@ -346,8 +346,7 @@ impl Backend {
         }
         self.occupancy.note_ddl(session, intent, false, env.rules);
         if intent.has(Traits::CREATES_VARIABLES) && self.pooler.is_none() {
-            session.marks();
-            self.marks.note_creation(session.observer(None, env.catalog));
+            self.occupancy.note_creation(env.now);
         }
         self.occupancy.ran_foreign_code |= intent.has(Traits::RUNS_FOREIGN_CODE);
 

@@ -38,7 +38,7 @@ impl<'a> StateCheck<'a> {
         let (mut sql, needs_scan) = (check_sql::pins(doubts), changes.needs_scan(env.rules));
         if doubts.contains(Pins::SETTING) {
             let known = env.rules.base.merged(session.settings.current());
-            check_sql::settings(&mut sql, changes.names(), &known, needs_scan);
+            check_sql::settings(&mut sql, changes.names(), &known, &env.rules.user, needs_scan);
             marks.unconfirmed().iter().for_each(|name| check_sql::defined(&mut sql, name));
             let observer = session.observer(None, env.catalog);
             let foreign = changes.names().iter().filter(|name| marks.is_foreign(name, observer));

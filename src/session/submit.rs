@@ -175,6 +175,7 @@ impl Backend {
         // A fast-path call is not judged until it has a backend, so nothing is kept for it in the pool.
         self.clear();
         Gate::new(self, session, &intent, out, env).admit(false)?;
+        self.prepare_to_parse(session, &hints, false, out, env);
         let (run, _) = self.start(session, &intent, &[], out, env);
         self.meter.send_function_call(&session.settings, env);
         out.relay(message.frame);
@@ -247,6 +248,7 @@ impl Backend {
             let effects = Effects::UNKNOWN | Effects::IMPURE;
             let hints = Hints { effects, first: Verb::Other, lone: true, ..Hints::default() };
             let intent = Intent::new(&hints, b"", Some(bind));
+            self.prepare_to_parse(session, &hints, false, out, env);
             let (run, _) = self.start(session, &intent, &[], out, env);
             let call = self.meter.call(&intent, &self.occupancy.holdings, &session.settings, env);
             self.meter.bind(bind.portal, call);

@@ -32,6 +32,18 @@ pub struct Hints {
     pub details: Option<Box<Details>>,
 }
 
+impl Hints {
+    /// Whether it may fail if it shares its transaction with another statement.
+    pub fn may_need_own_transaction(&self) -> bool {
+        self.lone
+            && match self.head {
+                Head::Routine => self.traits.intersects(Traits::MAY_END_INSIDE),
+                Head::Maintenance => true,
+                _ => self.traits.contains(Traits::REFUSES_BLOCK),
+            }
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Verb {
     /// Only blanks, comments and semicolons.
@@ -278,8 +290,8 @@ bitflags! {
         const UNKNOWN_SOURCE = 1 << 32;
         /// Runs a procedure or a block that commits or rolls back, which it cannot do beside other statements.
         const ENDS_INSIDE = 1 << 33;
-        /// Creates a temporary relation that has the name of a lasting one.
-        const HIDES_RELATION = 1 << 34;
+        /// Creates a relation or a function that has the name of another, and may hide that.
+        const HIDES_NAMESAKE = 1 << 34;
         /// Changes, where no other session can see it, what a PL/pgSQL function would be compiled to: it creates or
         /// alters a relation whose columns' types some function copies, or sets `plpgsql.variable_conflict`.
         const CHANGES_COMPILATION = 1 << 35;
@@ -290,6 +302,12 @@ bitflags! {
         const DEFINES_OPAQUE = 1 << 37;
         /// It may reach such code, as only a newer snapshot can tell. Implies `AWAITS_CATALOG`.
         const AWAITS_OPAQUE = 1 << 38;
+        /// Has a statement that ends a whole transaction, even if it begins another.
+        const ENDS = 1 << 39;
+        /// The text has several statements, and each controls the transaction or is of [`Head::NoSnapshot`].
+        const NO_SNAPSHOT = 1 << 40;
+        /// Has a statement that Postgres may refuse in a transaction block, such as `VACUUM` or `CREATE DATABASE`.
+        const REFUSES_BLOCK = 1 << 41;
     }
 }
 
@@ -298,9 +316,15 @@ impl Traits {
     pub const OF_TEXT: Self = Self::ONLY_SETS
         .union(Self::ONLY_RESETS)
         .union(Self::GOES_ON_AFTER_ENDING)
+        .union(Self::ENDS)
+        .union(Self::NO_SNAPSHOT)
+        .union(Self::REFUSES_BLOCK)
         .union(Self::DEPENDS_ON_CONTEXT)
         .union(Self::HAS_BACKSLASH)
         .union(Self::SHOWS);
+
+    /// A procedure or a block with one of these may commit or roll back.
+    pub const MAY_END_INSIDE: Self = Self::ENDS_INSIDE.union(Self::RUNS_FOREIGN_CODE).union(Self::AWAITS_CATALOG);
 
     /// Those that tie a session to its backend for good. Rows that are found by the backend's pid belong to whoever has
     /// the backend, and so do its compiled functions and a session that it has on another server.

@@ -69,6 +69,11 @@ impl Key {
         Self(mix(self.0, 0xc091))
     }
 
+    /// Stands for hiding the relation of this name from the functions that declare its row type.
+    pub fn declared(self) -> Self {
+        Self(mix(self.0, 0xdec1))
+    }
+
     /// Stands for creating a temporary relation of this name. Of such a key, it gives the name's again.
     pub fn temporary(self) -> Self {
         Self(self.0 ^ 0x7e39_0a41_5bd2_c6f8)

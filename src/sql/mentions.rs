@@ -7,16 +7,29 @@ const MAX_LEN: usize = 256;
 
 /// The dotted names that follow `SET` or `set_config` anywhere in `bytes`, at any depth of quoting, in lower case.
 pub fn mentioned_settings(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let words = bytes.split(|byte| !byte.is_ascii_alphanumeric() && !b"_.$\"".contains(byte));
     // An `E` is the prefix of a string.
-    let words = words.filter(|word| !matches!(word, [] | [b'e' | b'E']) && !word.eq_ignore_ascii_case(b"session"));
+    let words =
+        words(bytes).filter(|word| !matches!(word, [] | [b'e' | b'E']) && !word.eq_ignore_ascii_case(b"session"));
     let mut is_expected = false;
     words.filter_map(move |word| {
         let last = word.rsplit(|byte| b".$".contains(byte)).next().unwrap_or_default();
         let sets = last.eq_ignore_ascii_case(b"set") || last.eq_ignore_ascii_case(b"set_config");
-        let is_name = std::mem::replace(&mut is_expected, sets) && word.len() <= MAX_LEN && word.contains(&b'.');
-        is_name.then(|| word.iter().filter(|&&byte| byte != b'"').map(u8::to_ascii_lowercase).collect())
+        std::mem::replace(&mut is_expected, sets).then_some(word).and_then(dotted_name)
     })
+}
+
+/// All dotted names in `bytes`, likewise.
+pub fn dotted_names(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    words(bytes).filter_map(dotted_name)
+}
+
+fn words(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    bytes.split(|byte| !byte.is_ascii_alphanumeric() && !b"_.$\"".contains(byte))
+}
+
+fn dotted_name(word: &[u8]) -> Option<Vec<u8>> {
+    (word.len() <= MAX_LEN && word.contains(&b'.'))
+        .then(|| word.iter().filter(|&&byte| byte != b'"').map(u8::to_ascii_lowercase).collect())
 }
 
 /// Whether these digits stand anywhere in `bytes` with no others beside them.

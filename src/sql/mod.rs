@@ -15,7 +15,7 @@ mod scan;
 pub mod settings;
 mod vocabulary;
 
-pub use catalog::Catalog;
+pub use catalog::{Catalog, CompiledEpoch};
 pub use change::Change;
 pub use dialect::Dialect;
 pub use hints::{
@@ -24,7 +24,7 @@ pub use hints::{
 };
 pub use lexer::{Quoting, Token, TokenKind, Tokens, tokens};
 pub use memory::{CustomNames, FunctionId, Library, Memory};
-pub use mentions::{mentioned_settings, mentions_number, starts_with_write};
+pub use mentions::{dotted_names, mentioned_settings, mentions_number, starts_with_write};
 pub use normal::{Normal, normalize};
 pub use redact::redact;
 pub use scan::{analyze, first_statement_end, reset_tags};

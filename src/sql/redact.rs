@@ -46,23 +46,25 @@ enum Place {
     Name,
     Value,
     AfterValue,
-    /// Behind `PASSWORD`, where the wrong kind of quotes is a common slip.
+    /// Behind `PASSWORD`, where missing quotes, or the wrong kind, are a common slip.
     Password,
 }
 
 /// The tokens of `text`. A word or a quoted name that is the value of a setting counts as a string, as it does in Postgres.
 pub(super) fn with_bare_values(text: &[u8]) -> impl Iterator<Item = Token<'_>> {
-    let mut place = Place::Start;
+    let (mut place, mut is_of_role, mut follows_verb) = (Place::Start, false, false);
     tokens(text, Dialect::default()).map(move |mut token| {
+        if std::mem::replace(&mut follows_verb, matches!(place, Place::Start)) {
+            is_of_role = ["role", "user", "group", "server"].iter().any(|kind| token.is(kind));
+        }
         place = match place {
             _ if token.is_punct(b';') => Place::Start,
-            Place::Start | Place::BeforeSet | Place::AfterValue if token.is("set") => Place::Name,
-            Place::BeforeSet if token.is("password") => Place::Password,
+            Place::Start | Place::BeforeSet | Place::AfterValue | Place::Password if token.is("set") => Place::Name,
+            Place::BeforeSet if is_of_role && token.is("password") => Place::Password,
+            Place::Password if token.is("null") || matches!(token.kind, TokenKind::String(_)) => Place::BeforeSet,
             Place::Password => {
-                if token.text.starts_with(b"\"") {
-                    token.kind = TokenKind::String(Quoting::Standard);
-                }
-                Place::BeforeSet
+                token.kind = if token.is_name() { TokenKind::String(Quoting::Standard) } else { token.kind };
+                Place::Password
             }
             Place::Start if token.is("alter") || token.is("create") => Place::BeforeSet,
             Place::Start | Place::Elsewhere => Place::Elsewhere,

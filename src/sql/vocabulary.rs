@@ -8,6 +8,7 @@ pub enum Language {
     C,
     Sql,
     Plpgsql,
+    Perl,
     Other,
 }
 
@@ -18,6 +19,7 @@ impl Language {
             b"c" => Self::C,
             b"sql" => Self::Sql,
             b"plpgsql" => Self::Plpgsql,
+            b"plperl" | b"plperlu" => Self::Perl,
             _ => Self::Other,
         }
     }

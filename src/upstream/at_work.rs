@@ -10,10 +10,11 @@ use super::identity::Identity;
 use super::rows::array;
 use crate::wire::{PgError, SqlState};
 
-/// An idle backend is not at work even while it handles a signal, since its idle timer runs. The last row, which has no
-/// pid, names the server.
+/// An idle backend is not at work even while it handles a signal, since its idle timer runs. But a Describe leaves
+/// the state as it was, and may wait for a lock. The last row, which has no pid, names the server.
 const AT_WORK: &str = "SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8, \
-        CASE WHEN state LIKE 'idle%' THEN (extract(epoch FROM clock_timestamp() - state_change) * 1000000)::int8 END \
+        CASE WHEN state LIKE 'idle%' AND wait_event_type IS DISTINCT FROM 'Lock' \
+            THEN (extract(epoch FROM clock_timestamp() - state_change) * 1000000)::int8 END \
     FROM pg_stat_get_activity(NULL) WHERE pid = ANY ($1::int4[]) \
         AND (state LIKE 'idle%' OR coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')) \
     UNION ALL SELECT 0, (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8, NULL";

@@ -3,9 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use super::activity::{Activity, Lock, Object};
+use crate::session::LockKey;
 
 /// The modes that `SELECT`, `SELECT FOR UPDATE` and the plain writes take on a table.
 const PLAIN_MODES: [&str; 3] = ["AccessShareLock", "RowShareLock", "RowExclusiveLock"];
+
+/// The first key of the advisory locks that stand for rows of `pgpin.fences`.
+const FENCE_ROW: i32 = 1_885_827_177;
 
 /// The waits that go back to one session.
 #[derive(Debug, Default)]
@@ -37,7 +41,8 @@ impl<'a> WaitGraph<'a> {
         let is_table = |wait: &Lock| matches!(wait.object, Object::Relation(_) | Object::ForeignRelation(_));
         let mut by_table = self.behind(pid, is_table);
         by_table.retain(|wait| is_table(wait) && PLAIN_MODES.contains(&wait.mode.as_str()));
-        let by_row = self.behind(pid, |wait| wait.object == Object::Row);
+        let by_row =
+            self.behind(pid, |wait| matches!(wait.object, Object::Row | Object::Advisory(LockKey::Two(FENCE_ROW, _))));
         Blocking { by_table, by_row, direct: self.waiters(pid).collect() }
     }
 
@@ -61,7 +66,6 @@ impl<'a> WaitGraph<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::session::LockKey;
 
     fn wait(pid: i32, object: &Object, mode: &str, blocked_by: &[i32]) -> Lock {
         let (object, mode, blocked_by) = (object.clone(), format!("{mode}Lock"), blocked_by.to_vec());

@@ -101,7 +101,7 @@ impl Attempt {
         while let Some((host, address)) = candidates.next() {
             let error = match self.log_in_at(host, &address, target.connect_limit()).await {
                 Ok(connection) if target.admit(&connection.facts) => {
-                    target.note_outcome(&address, None);
+                    target.note_outcome(&address, false);
                     let is_last = candidates.len() == 0 && fallback.is_none() && !self.needs_standby;
                     if attrs != TargetSessionAttrs::PreferStandby || connection.facts.is_standby || is_last {
                         return Ok(connection);
@@ -120,7 +120,7 @@ impl Attempt {
                 Err(error) if is_transient(&error) || fallback.is_some() => error,
                 Err(error) => return Err(error),
             };
-            target.note_outcome(&address, Some(&error));
+            target.note_outcome(&address, true);
             errors.push(error);
         }
         let (host, address) = fallback.filter(|_| !self.needs_standby).ok_or_else(|| summary(errors))?;
@@ -138,16 +138,19 @@ impl Attempt {
             connection.patience = target.connect_limit().map(|limit| limit.value);
             Ok(connection)
         };
+        let mut is_silent = false;
         let outcome = match limit {
             None => attempt.await,
             Some(limit) => tokio::time::timeout(limit.value, attempt).await.unwrap_or_else(|_| {
-                let (code, awaited) = match answered.load(Relaxed) {
-                    true => (SqlState::CANNOT_CONNECT_NOW, " to be ready"),
-                    false => (SqlState::UNABLE_TO_CONNECT, ""),
+                is_silent = !answered.load(Relaxed);
+                let (code, awaited) = match is_silent {
+                    false => (SqlState::CANNOT_CONNECT_NOW, " to be ready"),
+                    true => (SqlState::UNABLE_TO_CONNECT, ""),
                 };
                 Err(timed_out(code, format_args!("the server at {address}{awaited}"), &limit))
             }),
         };
+        target.common.hosts.note_silence(address, is_silent);
         let is_the_clients_fault = |error| self.purpose == Purpose::PasswordCheck && !is_transient(error);
         if !outcome.as_ref().is_err_and(is_the_clients_fault) {
             target.common.hosts.note(&target.url.hosts[host], address, outcome.as_ref().map(|it| &it.facts));
@@ -172,7 +175,8 @@ impl Attempt {
     }
 
     async fn learn_facts(&self, connection: &mut Connection) -> Result<(), PgError> {
-        let must_match = self.target.url.target_session_attrs != TargetSessionAttrs::Any;
+        let takes_sql = self.startup.get("replication").is_none();
+        let must_match = takes_sql && self.target.url.target_session_attrs != TargetSessionAttrs::Any;
         let arm = match self.purpose {
             Purpose::Own => strays::arm(connection.identity.pid, self.target.lease),
             Purpose::PasswordCheck if must_match => strays::arm(connection.identity.pid, self.target.lease),

@@ -176,7 +176,7 @@ async fn prepare(connection: &mut Connection, probe: &Probe, wish: &Wish) -> Res
         return Ok(None);
     }
     let connect_query = target.connect_query.as_deref().filter(|_| wish.listener.is_none());
-    let made = setup::run(connection, probe.triggers.as_ref(), connect_query, false).await?;
+    let made = setup::run(connection, probe.facts.version, probe.triggers.as_ref(), connect_query, false).await?;
     if wish.listener.is_none() && !expected.leaves_state {
         if made.leaves_state || arming.others(&made.at_login) != arming.others(&expected.at_login) {
             return Ok(Some(Surprise::Trigger));

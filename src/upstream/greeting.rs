@@ -104,8 +104,11 @@ pub(super) async fn try_out(control: &mut Connection, probe: &Probe, startup: &P
     // Here they would be refused.
     let is_idle = |name: &[u8]| PER_TRANSACTION.iter().any(|other| is(name, other));
     let mut tried: Vec<_> = settings.iter().filter(|(name, _)| !is_idle(name)).collect();
-    // Last, as they take privileges away.
-    tried.sort_by_key(|(name, _)| (is(name, "role"), is(name, "session_authorization")));
+    if settings.get("default_text_search_config").is_some() && settings.get("search_path").is_none() {
+        tried.push((b"search_path", &probe.profile.search_path));
+    }
+    // The path is first, as a value may name an object. The roles are last, as they take privileges away.
+    tried.sort_by_key(|(name, _)| (is(name, "role"), is(name, "session_authorization"), !is(name, "search_path")));
     let tried = tried.into_iter().flat_map(|(name, value)| {
         let off = DANGEROUS.iter().any(|other| is(name, other)).then_some((name, &b"0"[..]));
         [Some((name, value)), off].into_iter().flatten()

@@ -209,7 +209,13 @@ impl Upstreams {
 
     /// Logs in once with exactly this credential, and leaves. `Ok(false)`: the server let pgpin in without asking for
     /// a password, as under `trust`, `peer` or `cert`.
-    pub async fn verify(&self, url: &Url, pool: &PoolConfig, credential: Credential) -> Result<bool, PgError> {
+    pub async fn verify(
+        &self,
+        url: &Url,
+        pool: &PoolConfig,
+        credential: Credential,
+        is_physical: bool,
+    ) -> Result<bool, PgError> {
         let target = Arc::new(Target::new(url, pool, self.0.clone()));
         let database = self.0.find_database(&target);
         let has_backends = database
@@ -219,7 +225,11 @@ impl Upstreams {
         let login = async move {
             let once = || async {
                 let _permit = target.demand_permit().await?;
-                verify::verify(&target, credential.clone(), has_backends).await
+                let mut attempt = Attempt::new(&target, credential.clone(), Purpose::PasswordCheck);
+                if is_physical {
+                    attempt.startup = attempt.startup.with(b"replication", b"true");
+                }
+                verify::verify(attempt, has_backends).await
             };
             target.through_outage(once).await
         };

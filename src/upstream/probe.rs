@@ -67,7 +67,7 @@ impl Probe {
         let mut setup = Outcome::default();
         if triggers.is_some() || target.connect_query.is_some() {
             connection.close().await;
-            setup = rehearse(&identity, kind, triggers.as_ref(), &premises).await?;
+            setup = rehearse(&identity, kind, facts.version, triggers.as_ref(), &premises).await?;
             connection = log_in_beside(&identity, premises.credential, Purpose::Own).await?;
             shield(&mut connection, kind, Some(target.lease)).await?;
         }
@@ -160,12 +160,13 @@ async fn tell_kind(first: &mut Connection, premises: &Premises<'_>) -> Result<Ki
 async fn rehearse(
     beside: &Identity,
     kind: Kind,
+    version: u32,
     triggers: Option<&LoginTriggers>,
     premises: &Premises<'_>,
 ) -> Result<Outcome, PgError> {
     let run = async |connect_query| {
         let mut connection = log_in_beside(beside, premises.credential, Purpose::Bare).await?;
-        let outcome = setup::run(&mut connection, triggers, connect_query, !kind.keeps_backend()).await;
+        let outcome = setup::run(&mut connection, version, triggers, connect_query, !kind.keeps_backend()).await;
         connection.close().await;
         outcome
     };

@@ -24,15 +24,25 @@ const HOLDS_STATE: &str = "SET LOCAL role = none; SET LOCAL search_path = pg_cat
         OR EXISTS (SELECT FROM pg_cursor() WHERE is_holdable) OR EXISTS (SELECT FROM pg_prepared_statement()) \
         OR EXISTS (SELECT FROM pg_lock_status() WHERE pid = pg_backend_pid() AND locktype = 'advisory')";
 
-/// The bodies of the login triggers' functions, and of the users' functions that those may call.
-const TRIGGER_BODIES: &str = r#"WITH RECURSIVE called (oid, body) AS (
-        SELECT p.oid, p.prosrc FROM pg_event_trigger e JOIN pg_proc p ON p.oid = e.evtfoid
-        WHERE e.evtevent = 'login' AND e.evtenabled <> 'D'
-    UNION
-        SELECT p.oid, coalesce(pg_get_function_sqlbody(p.oid), p.prosrc) COLLATE "C"
-        FROM called, regexp_matches(body, '([\w$]+)\s*\(|"([^"]+)"\s*\(', 'g') AS word, pg_proc p
-        WHERE p.proname = coalesce(lower(word[1]), word[2])::name AND p.oid >= 16384
-    ) SELECT body FROM called ORDER BY oid"#;
+/// The OIDs and bodies of the login triggers' functions.
+const TRIGGERS: &str = "SELECT p.oid, p.prosrc FROM pg_event_trigger e JOIN pg_proc p ON p.oid = e.evtfoid \
+    WHERE e.evtevent = 'login' AND e.evtenabled <> 'D'";
+
+/// The query for the bodies that `first` selects, and for those of the users' functions that they may call.
+fn bodies_sql(first: &str, version: u32) -> String {
+    let standard = if version >= 140_000 { "pg_catalog.pg_get_function_sqlbody(p.oid)" } else { "NULL" };
+    format!(
+        r#"WITH RECURSIVE called (oid, body) AS ({first} UNION
+            SELECT p.oid, coalesce({standard}, p.prosrc) COLLATE "C"
+            FROM called, pg_catalog.regexp_matches(body, $re$([\w$]+)\s*\(|"([^"]+)"\s*\($re$, 'g') AS word, pg_catalog.pg_proc p
+            WHERE p.proname = coalesce(pg_catalog.lower(word[1]), word[2])::name AND p.oid >= 16384
+        ) SELECT body FROM called ORDER BY oid"#
+    )
+}
+
+fn analyze_body(body: &[u8]) -> sql::Hints {
+    sql::analyze(&[b"DO $pgpin_body$", body, b"$pgpin_body$"].concat(), Dialect::default(), &Catalog::default())
+}
 
 /// The code that Postgres 17 and later runs at each login.
 #[derive(Clone, Default, PartialEq)]
@@ -47,7 +57,7 @@ pub(super) struct LoginTriggers {
 impl LoginTriggers {
     /// `None` if there are none that fire.
     pub async fn read(connection: &mut Connection) -> Result<Option<Self>, PgError> {
-        let rows = match connection.query_often(TRIGGER_BODIES, &[]).await {
+        let rows = match connection.query(&bodies_sql(TRIGGERS, connection.facts.version), &[]).await {
             Err(error) if error.code() == SqlState::INSUFFICIENT_PRIVILEGE => {
                 return Ok(Some(Self { is_opaque: true, ..Self::default() }));
             }
@@ -57,8 +67,7 @@ impl LoginTriggers {
         for row in rows.iter() {
             let body = row.bytes(0).unwrap_or_default();
             body.hash(&mut hasher);
-            let block = [b"DO $pgpin_body$", body, b"$pgpin_body$"].concat();
-            let hints = sql::analyze(&block, Dialect::default(), &Catalog::default());
+            let hints = analyze_body(body);
             triggers.is_opaque |= hints.effects.intersects(Effects::SET_COMPUTED | Effects::OPAQUE);
             triggers.unlisted.extend(unlisted_names(&hints).chain(sql::mentioned_settings(body).map(Vec::into)));
         }
@@ -95,6 +104,7 @@ impl Outcome {
 /// An error refuses the connection, which would otherwise serve clients with the wrong role or settings.
 pub(super) async fn run(
     connection: &mut Connection,
+    version: u32,
     triggers: Option<&LoginTriggers>,
     connect_query: Option<&str>,
     undo: bool,
@@ -110,6 +120,7 @@ pub(super) async fn run(
         outcome.leaves_state = triggers.is_opaque || connection.batch(HOLDS_STATE).await?.one()?.is_true(0);
     }
     if let Some(sql) = connect_query {
+        names.extend(unlisted_in_calls(connection, version, sql).await?);
         let text = if undo { format!("BEGIN; {sql}") } else { sql.to_owned() };
         connection.batch(&text).await.map_err(|error| if is_unanswered(&error) { error } else { failed(&error) })?;
         names.extend(unlisted_names(&sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default())));
@@ -119,6 +130,22 @@ pub(super) async fn run(
         }
     }
     Ok(outcome)
+}
+
+/// The settings outside `pg_settings` that the functions which `sql` calls may make, as far as they can be read.
+async fn unlisted_in_calls(connection: &mut Connection, version: u32, sql: &str) -> Result<Vec<Box<[u8]>>, PgError> {
+    if !sql.contains('(') {
+        return Ok(Vec::new());
+    }
+    let bodies = bodies_sql(r#"SELECT 0::oid, $1::text COLLATE "C""#, version);
+    let rows = match connection.query(&bodies, &[sql]).await {
+        Err(error) if error.code() == SqlState::INSUFFICIENT_PRIVILEGE => return Ok(vec![Box::from(*b"role")]),
+        rows => rows?,
+    };
+    // A name may be passed to the function that sets it. Asking for one that is no setting does no harm.
+    let names =
+        |body| unlisted_names(&analyze_body(body)).chain(sql::dotted_names(body).map(Vec::into)).collect::<Vec<_>>();
+    Ok(rows.iter().filter_map(|row| row.bytes(0)).flat_map(names).collect())
 }
 
 fn unlisted_names(hints: &sql::Hints) -> impl Iterator<Item = Box<[u8]>> {

@@ -10,7 +10,7 @@ use rand::seq::SliceRandom;
 
 use super::Common;
 use super::caps::Permit;
-use super::errors::{is_unanswered, timed_out};
+use super::errors::timed_out;
 use super::facts::{Facts, ServerId};
 use crate::config::{Endpoint, Limit, LoadBalance, PoolConfig, TargetSessionAttrs, Timeout, Url};
 use crate::net::{self, Address};
@@ -173,9 +173,7 @@ impl Target {
     }
 
     /// An address that has failed goes last for a while.
-    pub fn note_outcome(&self, address: &Address, error: Option<&PgError>) {
-        let has_failed = error.is_some();
-        self.common.hosts.note_silence(address, error.is_some_and(is_unanswered));
+    pub fn note_outcome(&self, address: &Address, has_failed: bool) {
         let mut failures = self.failures.lock();
         failures.retain(|(failed, at)| failed != address && at.elapsed() < SHUNNED_FOR);
         failures.extend(has_failed.then(|| (address.clone(), Instant::now())));

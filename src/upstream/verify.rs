@@ -1,14 +1,12 @@
 //! Asks Postgres whether a password is right, by logging in with it.
 
-use std::sync::Arc;
-
 use super::caps::Cap;
 use super::connect::{Attempt, Purpose};
 use super::errors::is_refusal;
 use super::passwords::PasswordId;
 use super::refresh::Place;
 use super::role::Role;
-use super::target::{Order, Target};
+use super::target::Order;
 use crate::auth::keys::Credential;
 use crate::wire::PgError;
 
@@ -16,8 +14,8 @@ use crate::wire::PgError;
 ///
 /// Postgres checks its limits for a role and a database after the password. If the role `has_backends`, they may be what
 /// fills those limits, and they can serve the client.
-pub(super) async fn verify(target: &Arc<Target>, credential: Credential, has_backends: bool) -> Result<bool, PgError> {
-    let mut attempt = Attempt::new(target, credential, Purpose::PasswordCheck);
+pub(super) async fn verify(mut attempt: Attempt, has_backends: bool) -> Result<bool, PgError> {
+    let target = &attempt.target;
     attempt.makes_room = !has_backends;
     if let Some(control) = target.common.find_database(target).and_then(|database| database.control.occupant()) {
         attempt.order = Order::Near(control.identity.address.clone());
@@ -44,7 +42,7 @@ pub(super) async fn settle_replaced_password(role: &Role, place: Place) {
     };
     let _turn = role.passwords.turn.lock().await;
     let Some(old) = role.passwords.replaced() else { return };
-    let is_valid = permit.is_ok() && verify(&target, old, true).await.is_ok();
+    let is_valid = permit.is_ok() && verify(Attempt::new(&target, old, Purpose::PasswordCheck), true).await.is_ok();
     if role.passwords.settle(is_valid) {
         role.profiles.raise_epoch();
     }
@@ -60,7 +58,7 @@ pub(super) async fn try_inherited(role: &Role, credential: Credential) -> Result
         return Ok(known);
     }
     let current = role.passwords.issue();
-    let id = match verify(&target, credential.clone(), true).await {
+    let id = match verify(Attempt::new(&target, credential.clone(), Purpose::PasswordCheck), true).await {
         Ok(_) => Some(current),
         Err(error) if is_refusal(&error) => None,
         Err(error) => return Err(error),

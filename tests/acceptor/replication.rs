@@ -35,6 +35,16 @@ fn a_logical_connection_has_its_own_unarmed_backend_and_can_cancel() {
 }
 
 #[test]
+fn postgres_can_check_the_password_of_a_physical_connection() {
+    let (cluster, db) = (Cluster::start(), Cluster::shared().database());
+    cluster.admin().sql("ALTER ROLE postgres PASSWORD 'its own'");
+    let pgpin = launch(&db, &format!("databases.'*'.url = 'postgres://127.0.0.1:{}'", cluster.port)).start();
+    let login = || pgpin.login("replication").user("postgres").param("replication", "true");
+    assert_eq!(login().password("its own").connect().query("IDENTIFY_SYSTEM").records()[0]["timeline"], "1");
+    assert_eq!(login().refusal().code(), "28P01");
+}
+
+#[test]
 fn a_base_backup_arrives_whole() {
     let cluster = Cluster::start();
     let (db, scratch) = (cluster.database(), Scratch::new());

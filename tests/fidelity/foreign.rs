@@ -19,8 +19,13 @@ fn the_globals_of_plpython_stay_with_their_client() {
 fn the_globals_of_plperl_stay_with_their_client() {
     let schema = "CREATE EXTENSION plperl;
         CREATE FUNCTION by_shared() RETURNS int LANGUAGE plperl AS $$return ++$_SHARED{n}$$;
-        CREATE FUNCTION by_global() RETURNS int LANGUAGE plperl AS $$my ($step) = (1); $n += $step; return $n$$";
-    assert_counts_apart(schema, &["SELECT by_shared()", "SELECT by_global()"]);
+        CREATE FUNCTION by_global() RETURNS int LANGUAGE plperl AS $$my ($step) = (1); $n += $step; return $n$$;
+        CREATE FUNCTION by_hash() RETURNS int LANGUAGE plperl AS $$$seen{n}{m} += 1; return $seen{n}{m}$$;
+        CREATE FUNCTION by_array() RETURNS int LANGUAGE plperl AS $$push @all, 1; return scalar @all$$;
+        CREATE FUNCTION by_list() RETURNS int LANGUAGE plperl AS $$($k, $m) = ($k - 1, 1); return $k$$;
+        CREATE FUNCTION by_package() RETURNS int LANGUAGE plperl AS $$return $main::p--$$";
+    let calls = ["shared", "global", "hash", "array", "list", "package"].map(|how| format!("SELECT by_{how}()"));
+    assert_counts_apart(schema, &calls.each_ref().map(String::as_str));
 }
 
 fn assert_counts_apart(schema: &str, calls: &[&str]) {
@@ -125,4 +130,17 @@ fn a_seed_from_a_function_that_has_just_been_defined_stays_with_its_client() {
         client.close();
         assert_ne!(world.connect().sql("SELECT random()"), seeded, "{script:?}");
     }
+}
+
+#[test]
+fn the_globals_of_a_function_that_is_called_at_once_reach_no_other_client() {
+    let world = World::builder(1).superuser_schema("CREATE EXTENSION plpython3u").start();
+    let admin = || world.login().user("postgres").connect();
+    let mut first = admin();
+    first.sql(
+        "CREATE FUNCTION keep(x text) RETURNS text LANGUAGE plpython3u AS $$\nglobal g\nif x: g = x\nreturn globals().get('g')$$",
+    );
+    assert_eq!(first.sql("SELECT keep('alice')"), "alice");
+    first.close();
+    assert_eq!(admin().sql("SELECT keep(NULL) IS NULL"), "t");
 }

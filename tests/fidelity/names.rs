@@ -349,7 +349,7 @@ fn a_clause_or_from_current_counts_as_naming_a_setting() {
 
 #[test]
 fn a_setting_that_the_clients_role_cannot_read_reaches_no_other_client() {
-    let world = World::new(1);
+    let world = World::new(2);
     let admin = || world.login().user("postgres").connect();
     let mut client = admin();
     client.sql("SET dynamic_library_path = '/x'; RESET work_mem; SET ROLE tenant");

@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use crate::oracle::{function, same_as_direct};
-use crate::support::World;
 use crate::support::message::{extended, parse, query, run, sync};
+use crate::support::{World, eventually_eq};
 
 const SCHEMAS: &str = "CREATE SCHEMA whole; CREATE SCHEMA cents; CREATE SCHEMA twin;
     CREATE TABLE whole.prices AS SELECT 20::numeric(9, 0) AS p; CREATE DOMAIN whole.amount AS numeric(9, 0);
@@ -320,4 +320,127 @@ fn a_wrongly_immutable_function_that_nobody_calls_discards_no_plans() {
         assert_eq!(world.login().param("app.tenant", tenant).connect().sql("SELECT tenant()"), tenant);
     }
     assert!(has_discarded());
+}
+
+#[test]
+fn a_revoked_right_is_checked_at_once() {
+    let secret = "CREATE SCHEMA vault; GRANT USAGE ON SCHEMA vault TO PUBLIC;
+        CREATE FUNCTION vault.secret() RETURNS int LANGUAGE sql AS 'SELECT 7';";
+    for right in ["EXECUTE ON FUNCTION vault.secret", "USAGE ON SCHEMA vault"] {
+        let world =
+            World::builder(1).schema(secret).schema(&function("api()", "int", "", "RETURN vault.secret()")).start();
+        let (mut owner, mut tenant) = (world.connect(), world.login().param("role", "tenant").connect());
+        owner.sql(format!("REVOKE {right} FROM PUBLIC"));
+        for _ in 0..3 {
+            assert_eq!(owner.sql("SELECT api()"), "7");
+            assert_eq!(tenant.query("SELECT api()").outcome(), "42501", "{right}");
+        }
+    }
+}
+
+#[test]
+fn a_temporary_table_hides_a_row_type() {
+    same_as_direct(&pricing(), |scene| {
+        let (whole, call) = ("SET search_path = whole", "SELECT public.by_rowtype()");
+        scene.visit(&[whole, call]);
+        scene.visit(&[whole, "CREATE TEMP TABLE prices AS SELECT 1.5 AS p", call]);
+        scene.visit(&[whole, call]);
+    });
+}
+
+#[test]
+fn ddl_that_changes_no_copied_type_pins_nobody() {
+    let world = pricing();
+    let mut client = world.login().param("search_path", "whole").connect();
+    for sql in ["CREATE TABLE IF NOT EXISTS prices (p int)", "ALTER TABLE prices ADD COLUMN type text"] {
+        client.sql(sql);
+        assert_eq!(world.connect().sql("SELECT 1"), "1");
+    }
+}
+
+#[test]
+fn discarding_plans_takes_no_snapshot_in_front_of_a_lock() {
+    let world = World::builder(1).schema("CREATE TABLE t AS SELECT 0 AS n").start();
+    for (n, script) in [(1, "SET LOCAL lock_timeout = '1h'; LOCK t"), (2, "LOCK t; TABLE t")] {
+        let mut client = world.connect();
+        client.sql("TABLE t");
+        world.connect().sql(function(&format!("f{n}()"), "int", "", "RETURN 1"));
+        world.connect().sql(format!("SELECT f{n}()"));
+        world.connect().sql(function(&format!("g{n}()"), "int", "", "RETURN 1"));
+        let mut writer = world.db.connect();
+        writer.sql(format!("BEGIN; UPDATE t SET n = {n}"));
+        sleep(Duration::from_millis(200));
+        client.sql("BEGIN ISOLATION LEVEL REPEATABLE READ");
+        client.send(&[query(script)]);
+        world.wait_until_blocked();
+        writer.sql("COMMIT");
+        client.reply().ok();
+        assert_eq!(client.sql("TABLE t"), n.to_string(), "{script}");
+    }
+}
+
+#[test]
+fn a_table_hides_another_within_the_transaction_that_creates_it() {
+    let schema = "CREATE SCHEMA own; CREATE TABLE public.t AS SELECT 'shared' AS v;";
+    let world = World::builder(1).schema(schema).schema(&function("first()", "text", "", "RETURN (TABLE t)")).start();
+    same_as_direct(&world, |scene| {
+        let (path, call) = ("SET search_path = own, public", "SELECT first()");
+        scene.visit(&[path, call]);
+        scene.visit(&[path, "BEGIN", "CREATE TABLE own.t AS SELECT 'own' AS v", call, "ROLLBACK"]);
+    });
+}
+
+fn one_and_a_half(name: &str, declaration: &str) -> String {
+    function(&format!("{name}()"), "text", declaration, "r.c := 1.5; RETURN r.c")
+}
+
+#[test]
+fn a_call_just_after_ddl_has_the_types_that_it_left() {
+    let copies = function("copies()", "text", "v t.c%TYPE;", "v := 1.5; RETURN v");
+    let fixed = one_and_a_half("fixed", "r t%ROWTYPE;") + "ALTER FUNCTION fixed SET search_path = public;";
+    let schema = format!("CREATE SCHEMA own; CREATE TABLE t (c int); {copies}{fixed}");
+    for (ddl, call) in [
+        ("DROP TABLE t; CREATE TABLE IF NOT EXISTS public.t (c numeric)", "copies"),
+        ("CREATE TABLE IF NOT EXISTS own.t (c numeric)", "copies"),
+        ("ALTER TABLE t DROP c, ADD c numeric", "copies"),
+        ("CREATE TABLE own.t (c numeric)", "declares"),
+        ("CREATE TABLE pg_temp.t (c numeric)", "declares"),
+        ("CREATE TEMP TABLE t (c numeric)", "fixed"),
+    ] {
+        let world = World::builder(1).schema(&schema).schema(&one_and_a_half("declares", "r t%ROWTYPE;")).start();
+        let (connect, call) =
+            (|| world.login().param("search_path", "own, public").connect(), format!("SELECT {call}()"));
+        assert_eq!(connect().sql(&call), "2");
+        let mut client = connect();
+        client.sql(ddl);
+        assert_eq!(client.sql(&call), "1.5", "{ddl}");
+    }
+}
+
+#[test]
+fn a_migration_that_creates_a_function_and_then_retypes_its_column_leaves_no_old_type() {
+    let world = World::new(1);
+    let copies = function("copies()", "text", "v t.c%TYPE;", "v := 1.5; RETURN v");
+    let mut migration = world.connect();
+    for sql in ["BEGIN", "CREATE TABLE t (c int)", &copies, "ALTER TABLE t ALTER c TYPE numeric", "COMMIT"] {
+        migration.sql(sql);
+    }
+    let mut holder = world.connect();
+    holder.sql("SELECT pg_advisory_lock(1)");
+    assert_eq!(holder.sql("SELECT copies()"), "1.5");
+}
+
+#[test]
+fn an_object_that_is_moved_to_another_schema_hides_an_old_one() {
+    let schema = "CREATE SCHEMA own; CREATE SCHEMA staging;
+        CREATE TABLE staging.t AS SELECT 'new' AS v; CREATE TABLE public.t AS SELECT 'old' AS v;
+        CREATE FUNCTION public.f() RETURNS text RETURN 'old'; CREATE FUNCTION staging.f() RETURNS text RETURN 'new';";
+    let both = function("both_of()", "text", "", "RETURN (TABLE t) || f()");
+    let world = World::builder(1).schema(schema).schema(&both).start();
+    let read = || world.login().param("search_path", "own, public").connect().sql("SELECT both_of()");
+    assert_eq!(read(), "oldold");
+    for (moved, expected) in [("TABLE staging.t", "newold"), ("FUNCTION staging.f", "newnew")] {
+        world.observe(&format!("ALTER {moved} SET SCHEMA own"));
+        eventually_eq(moved, expected, read);
+    }
 }

@@ -238,3 +238,29 @@ fn the_cure_for_an_asynchronous_failover_outdates_lost_tokens() {
     assert_eq!(check(&mut after, "1", replicated), STALE);
     assert!(draw(&mut after, "1") > lost);
 }
+
+#[test]
+fn a_new_check_does_not_pass_a_fence_that_waits() {
+    let world = world();
+    let [mut leader, mut first, mut second] = [(); 3].map(|()| world.db.connect());
+    let old = draw(&mut leader, "1");
+    first.sql("BEGIN");
+    assert_eq!(check(&mut first, "1", old), "t");
+    leader.send(&[query("SELECT pg_advisory_xact_lock(1); SELECT pgpin.fence(1)")]);
+    world.wait_until_blocked();
+    assert_eq!(check(&mut second, "1", old), STALE);
+    assert_eq!(check(&mut first, "1", old), "t");
+    first.sql("COMMIT");
+    leader.reply().ok();
+}
+
+#[test]
+fn a_frozen_transaction_that_keeps_a_fence_waiting_counts_as_blocking_a_row() {
+    let world = World::builder(3).schema(&install_sql()).timeout("idle_row_blocker", "1s").start();
+    let (mut leader, mut frozen) = (world.connect(), world.connect());
+    let old = draw(&mut leader, "1");
+    frozen.sql("BEGIN");
+    assert_eq!(check(&mut frozen, "1", old), "t");
+    assert!(draw(&mut leader, "1") > old);
+    assert!(frozen.wait_for_close().is_some());
+}

@@ -1,5 +1,7 @@
 //! Holders stop nobody, and a cap is a cap.
 
+use std::collections::HashSet;
+use std::sync::Mutex;
 use std::time::Duration;
 
 use crate::load::{beside, in_parallel, started};
@@ -142,6 +144,20 @@ fn a_stall_is_relieved_beside_long_statements_and_after_relief_backends_were_pin
 }
 
 #[test]
+fn a_stalled_pool_for_which_the_server_has_no_further_room_keeps_its_clients_waiting() {
+    let cluster = Cluster::start();
+    cluster.admin().sql("ALTER ROLE app CONNECTION LIMIT 3");
+    let world = World::builder(2).schema("CREATE TABLE t ()").start_on(&cluster);
+    let mut locker = world.connect();
+    let mut readers = [(); 3].map(|()| world.connect());
+    locker.sql("BEGIN; LOCK t");
+    readers.iter_mut().for_each(|reader| reader.send(&[query("SELECT count(*) FROM t")]));
+    assert_eq!(readers[2].reply_within(Duration::from_millis(1500)), None);
+    locker.sql("COMMIT");
+    readers.iter_mut().for_each(|reader| _ = reader.reply().ok());
+}
+
+#[test]
 fn a_pool_that_is_only_full_is_not_stalled() {
     let world = World::new(2);
     let _idle = world.crowd_of(1, "SELECT 1");
@@ -190,6 +206,23 @@ fn under_a_servers_cap_a_busy_pool_takes_an_idle_ones_backends_and_shares_with_a
         others.iter_mut().for_each(|other| drop(other.sql("BEGIN; SELECT 1")));
         assert!(world.sessions("true") <= 5);
     });
+}
+
+#[test]
+fn pools_that_take_brief_locks_under_one_cap_do_not_keep_taking_each_others_places() {
+    let world = World::builder(6).top(AUTO).database("max_backends = 7").start();
+    let pids = Mutex::new(HashSet::new());
+    in_parallel(&world, 12, |index, _| {
+        let mut client = world.login().user(["app", "other"][index % 2]).connect();
+        for _ in 0..100 {
+            client.sql(format!("SELECT pg_advisory_lock({index})"));
+            let pid = client.sql("SELECT pg_backend_pid() FROM pg_sleep(0.002)");
+            pids.lock().unwrap().insert(pid);
+            client.sql(format!("SELECT pg_advisory_unlock({index})"));
+        }
+    });
+    let backends = pids.into_inner().unwrap().len();
+    assert!(backends <= 30, "1200 jobs ran on {backends} backends");
 }
 
 #[test]

@@ -423,4 +423,8 @@ fn a_lock_call_that_lacks_only_a_backend_obeys_the_queue_timeout() {
     let mut client = world.login().param("lock_timeout", "50ms").connect();
     let _crowd = world.crowd("SELECT 1");
     assert_eq!(client.query(WAIT).outcome(), "53300");
+
+    let world = World::builder(1).database("pool_mode = 'session'").timeout("queue", "2s").start();
+    let _crowd = world.crowd("SELECT 1");
+    assert_eq!(world.connect().query(WAIT).outcome(), "53300");
 }

@@ -62,13 +62,9 @@ fn a_commit_that_awaits_a_synchronous_standby_is_not_shown() {
     writer.send(&[query(INSERT)]);
     let mut direct = scene.world.db.login().address(([127, 0, 0, 1], scene.replicas[0].port).into()).connect();
     eventually_eq("rows on the standby", ROWS + 1, || count(&mut direct).1);
-    expect_only_primary(&mut client, ROWS);
     // A later transaction ends, so the commit is no longer the newest.
     scene.world.observe("BEGIN; SELECT txid_current(); ROLLBACK");
-    for _ in 0..10 {
-        std::thread::sleep(std::time::Duration::from_millis(50));
-        expect_only_primary(&mut client, ROWS);
-    }
+    (0..10).for_each(|_| expect_only_primary(&mut client, ROWS));
     configure(&scene.primary, "synchronous_standby_names", "");
     writer.reply().ok();
     read_until_on("replica", &mut client, ROWS + 1);

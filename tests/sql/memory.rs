@@ -275,7 +275,7 @@ fn the_epoch_rises_when_ddl_outdates_what_a_backend_has_compiled() {
             used.sql(&call) != rig.database.connect().sql(&call)
         });
         assert_eq!(
-            (differs, rig.catalog().compiled_epoch() > epoch),
+            (differs, epoch.is_outdated_by(rig.catalog().compiled_epoch())),
             (is_outdated, is_outdated),
             "{declaration}: {ddl}"
         );

@@ -408,6 +408,7 @@ fn foreign_code_and_its_state() {
             language: if library.contains("/pl") { Language::Other } else { Language::C },
             volatility: Volatility::Stable,
             is_backend_bound: false,
+            schema: 2200,
             takes_one: false,
             returns_set: false,
             is_open: true,

@@ -123,3 +123,34 @@ fn open_sessions_keep_the_defaults_that_they_logged_in_under() {
         }
     }
 }
+
+#[test]
+fn what_connect_query_sets_through_a_function_holds_for_every_client() {
+    let schema = "CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql
+            AS $$BEGIN PERFORM set_config('app.region', 'eu', false); SET ROLE tenant; END$$;
+        CREATE FUNCTION standard() RETURNS text RETURN set_config('app.a', '1', false);
+        CREATE FUNCTION put(name text) RETURNS text LANGUAGE sql AS 'SELECT set_config(name, ''2'', false)';
+        DO $$BEGIN
+            EXECUTE format('ALTER DATABASE %I SET standard_conforming_strings = off', current_database());
+        END$$";
+    let connect_query = "connect_query = \"SELECT standard(), put('app.b'), enter()\"";
+    let world = World::builder(1).schema(schema).database(connect_query).start();
+    let read = "SELECT current_user, current_setting('app.region'), current_setting('app.a'), current_setting('app.b')";
+    for _ in 0..3 {
+        let mut client = world.connect();
+        assert_eq!(client.query(read).rows(), [["tenant", "eu", "1", "2"]]);
+        client.sql("SET lock_timeout = 5000; CREATE TEMP TABLE t ()");
+        client.close();
+    }
+}
+
+#[test]
+fn a_startup_setting_may_name_an_object_on_the_search_path() {
+    let world = World::builder(1).schema("CREATE TEXT SEARCH CONFIGURATION mine (COPY = simple)").start();
+    let mut client = world.login().param("default_text_search_config", "mine").connect();
+    assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine");
+    client.sql("CREATE SCHEMA own; CREATE TEXT SEARCH CONFIGURATION own.mine (COPY = simple)");
+    let mut other = world.login().param("default_text_search_config", "mine").param("search_path", "own").connect();
+    assert_eq!(other.sql("SHOW default_text_search_config"), "own.mine");
+    assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine");
+}

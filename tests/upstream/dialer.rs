@@ -60,7 +60,7 @@ impl Dialer {
 
     /// One login. `Ok(true)` if the server asked for the password.
     pub fn verify(&self, credential: Credential) -> Result<bool, PgError> {
-        self.run(self.upstreams.verify(&self.pool.url, &self.pool, credential))
+        self.run(self.upstreams.verify(&self.pool.url, &self.pool, credential, false))
     }
 
     #[track_caller]

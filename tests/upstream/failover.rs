@@ -161,3 +161,15 @@ fn a_silent_host_costs_one_login_its_timeout_and_no_other() {
     }
     assert_eq!(silent.accepted(), 1);
 }
+
+#[test]
+fn a_host_that_one_pool_passes_over_stays_first_for_another() {
+    let pair = Pair::new();
+    let url = |query| pair.url(&[pair.primary.port, pair.standby.port], query);
+    let pgpin = Pgpin::toml(&format!(
+        "listen = ['127.0.0.1:{{port}}']\nusers.app.password = 'secret'\ndatabases.any.url = '{}'\ndatabases.reads.url = '{}'",
+        url(""),
+        url("target_session_attrs=standby")
+    ));
+    assert_eq!(["reads", "any"].map(|name| pgpin.connect(name).sql("SELECT pg_is_in_recovery()")), ["t", "f"]);
+}

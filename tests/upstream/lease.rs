@@ -8,7 +8,9 @@ use nix::unistd::Pid;
 
 use crate::scene::{CONTROL, LEASE, PAST_THE_LEASE, after, blocked, expect_end, leased, sleeping_holder};
 use crate::support::link::{Admission, Fault};
-use crate::support::message::{bind, copy_data, copy_done, execute, extended, flush, parse, query, run, sync};
+use crate::support::message::{
+    bind, copy_data, copy_done, describe_statement, execute, extended, flush, parse, query, run, sync,
+};
 use crate::support::{Client, Cluster, World, eventually, eventually_eq};
 
 const TABLE: &str = "CREATE TABLE t (id int)";
@@ -149,6 +151,35 @@ fn a_slow_reader_is_not_cut() {
     sleep(2 * LEASE);
     assert_eq!(reader.reply().commands(), ["SELECT 800"]);
     assert_eq!(reader.sql("SELECT pg_advisory_unlock(7)"), "t");
+}
+
+#[test]
+fn nor_is_one_that_goes_on_sending_or_that_listens() {
+    let world = World::builder(3).timeout("lease", "3s").start();
+    let mut listener = world.login().param("pgpin.pool_mode", "session").connect();
+    listener.sql("LISTEN news");
+    world.observe("SELECT count(pg_notify('news', n || repeat('x', 7000))) FROM generate_series(1, 3000) n");
+    let mut reader = world.connect();
+    reader.send(&[extended("SELECT repeat('x', 100000) FROM generate_series(1, 800)", &[]), flush()]);
+    for _ in 0..30 {
+        reader.send(&[extended("SELECT 1", &[])]);
+        sleep(LEASE / 15);
+    }
+    assert_eq!(reader.ask(&[sync()]).commands().len(), 31);
+    assert_eq!(listener.query("SELECT 1").ok().tagged(b'A').count(), 3000);
+}
+
+#[test]
+fn a_describe_may_wait_for_a_lock() {
+    let world = leased(1).schema(TABLE).start();
+    let mut client = world.connect();
+    client.ask(&[parse("s", "TABLE t"), run("s", &[]), sync()]).ok();
+    let mut gate = world.db.admin();
+    gate.sql("BEGIN; LOCK t");
+    client.send(&[describe_statement("s"), sync()]);
+    sleep(PAST_THE_LEASE);
+    gate.sql("COMMIT");
+    assert_eq!(client.reply().tags(), "tTZ");
 }
 
 #[test]
@@ -373,4 +404,25 @@ fn a_commit_whose_answer_is_lost_is_unknown_and_not_repeated() {
         let rows = world.observe(&format!("LOCK t; SELECT count(*) FROM t r WHERE r::text = '({value})'"));
         assert!(rows == "0" || (rows == "1" && code == "08007"), "{rows} rows after {code}");
     }
+}
+
+#[test]
+fn a_begin_that_was_answered_early_is_not_lost_with_its_backend() {
+    let world = leased(1).schema(TABLE).start();
+    let mut client = after(&world, "SELECT 1");
+    world.link().break_after("pgpin_", Fault::Cut);
+    if client.try_query("BEGIN").is_ok() {
+        eventually("the loss", || world.pgpin().log().contains("backend disconnected"));
+        let _ = client.try_query("INSERT INTO t VALUES (1)").and_then(|_| client.try_query("ROLLBACK"));
+    }
+    assert_eq!(world.observe("SELECT count(*) FROM t"), "0");
+}
+
+#[test]
+fn a_commit_is_not_denied_while_pgpin_puts_things_right_behind_it() {
+    let world = leased(1).schema(TABLE).start();
+    let mut client = after(&world, "SELECT 1");
+    world.link().break_after("SHOW idle_session_timeout", Fault::Cut);
+    client.send(&[query("INSERT INTO t VALUES (1); SET idle_session_timeout = '1h'")]);
+    expect_end(&mut client, "08007", "pgpin:");
 }

@@ -6,8 +6,9 @@ use nix::sys::signal::Signal;
 
 use crate::dialer::url;
 use crate::scene::{PAST_THE_LEASE, assert_contains};
-use crate::support::message::{extended, parse, query, run, sync};
-use crate::support::{Client, Cluster, Database, Login, PgBouncer, Pgpin, Reply, World, eventually_eq};
+use crate::support::link::Fault;
+use crate::support::message::{extended, function_call, parse, query, run, sync};
+use crate::support::{Client, Cluster, Database, Link, Login, PgBouncer, Pgpin, Reply, World, eventually_eq};
 
 const SCHEMA: &str = "CREATE TABLE t (id serial); \
     CREATE FUNCTION take(k bigint) RETURNS boolean LANGUAGE sql AS 'SELECT pg_try_advisory_lock(k)'";
@@ -130,8 +131,14 @@ fn settings_hold_in_every_transaction_or_the_statement_is_refused() {
             &["BEGIN", "{}", "COMMIT AND CHAIN", "{}"],
             &["BEGIN", "{}", "ROLLBACK AND CHAIN", "{}"],
             &["BEGIN", "SAVEPOINT s", "{}", "ROLLBACK TO s", "{}"],
+            &["BEGIN", "SET LOCAL ROLE app", "SAVEPOINT s", "{}", "ROLLBACK TO s", "{}", "RELEASE s", "{}"],
+            &["BEGIN; SET LOCAL work_mem = '9MB'", "{}"],
             &["BEGIN", "SELECT 1 / 0", "ROLLBACK", "{}"],
+            &["BEGIN", "SET LOCAL ROLE app", "SAVEPOINT s", "SELECT 1 / 0; COMMIT", "ROLLBACK TO s", "{}"],
             &[TOLD],
+            &["BEGIN", "{}", "COMMIT", TOLD],
+            &["BEGIN", "SELECT 1 / 0", "COMMIT AND CHAIN", "{}"],
+            &["VACUUM t"],
         ] {
             let statements = script.iter().map(|sql| sql.replace("{}", READ));
             let simple: Vec<_> = statements.clone().map(|sql| vec![query(sql)]).collect();
@@ -139,7 +146,11 @@ fn settings_hold_in_every_transaction_or_the_statement_is_refused() {
                 true => vec![extended(sql, &[])],
                 false => sql.split("; ").map(|sql| extended(sql, &[])).collect(),
             });
-            for (form, writes) in [("simple", simple), ("one batch", vec![parts.chain([sync()]).collect()])] {
+            let batch: Vec<_> = parts.chain([sync()]).collect();
+            let last_two = script.iter().skip(script.len().saturating_sub(2)).map(|sql| sql.replace("{}", READ));
+            let mut late_batch = simple[..script.len().saturating_sub(2)].to_vec();
+            late_batch.push(last_two.map(|sql| extended(sql, &[])).chain([sync()]).collect());
+            for (form, writes) in [("simple", simple), ("one batch", vec![batch]), ("late batch", late_batch)] {
                 let play = |login: Login| {
                     let mut client = login.param("options", options).connect();
                     let seen = |reply: Reply| {
@@ -259,4 +270,45 @@ fn a_session_pooler_counts_as_direct_and_the_lease_holds_through_it() {
     assert!(chain.is_locked());
     chain.pgpin.signal(Signal::SIGSTOP);
     eventually_eq("the lock", false, || chain.is_locked());
+}
+
+#[test]
+fn a_fast_path_call_has_the_startup_settings() {
+    const CURRENT_USER: u32 = 745;
+    let chain = Chain::new("transaction", 1, false);
+    let mut client = chain.pgpin.login(&chain.db.name).param("role", "tenant").connect();
+    let reply = client.ask(&[function_call(CURRENT_USER, &[])]);
+    assert!(reply.ok().tagged(b'V').any(|result| result.body.ends_with(b"tenant")));
+}
+
+#[test]
+fn a_write_whose_answer_the_pooler_loses_is_unknown() {
+    let db = Cluster::shared().database();
+    db.connect().sql(SCHEMA);
+    let link = Link::to(db.port);
+    let pooler = PgBouncer::start(link.port, "transaction", 2, "");
+    let pgpin = Pgpin::toml(&World::builder(2).config(&db.name, pooler.port));
+    let mut client = pgpin.connect(&db.name);
+    link.break_after("-- in flight", Fault::Cut);
+    client.send(&[query("INSERT INTO t DEFAULT VALUES -- in flight")]);
+    assert_eq!(client.wait_for_close().unwrap().code(), "08007");
+}
+
+#[test]
+fn a_migration_has_its_lock_timeout_unless_it_needs_a_transaction_to_itself() {
+    let chain = Chain::new("transaction", 2, false);
+    let mut client = chain.pgpin.login(&chain.db.name).param("lock_timeout", "50").connect();
+    let mut reader = chain.db.connect();
+    reader.sql("BEGIN; TABLE t");
+    for sql in ["ALTER TABLE t ADD n int", "DROP TABLE t", "DO $$BEGIN TRUNCATE t; END$$"] {
+        assert_eq!(client.query(sql).outcome(), "55P03", "{sql}");
+        client.sql("BEGIN");
+        assert_eq!(client.query(sql).outcome(), "55P03", "{sql} in a transaction");
+        client.sql("ROLLBACK");
+    }
+    reader.sql("COMMIT");
+    for sql in ["CREATE UNIQUE INDEX CONCURRENTLY i ON t (id)", "DROP INDEX CONCURRENTLY i", "VACUUM t", "CLUSTER"] {
+        client.sql(sql);
+    }
+    client.sql("DO $$BEGIN COMMIT; END$$");
 }

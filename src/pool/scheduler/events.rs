@@ -77,12 +77,18 @@ impl Scheduler {
         self.wake(pool);
     }
 
+    /// To be called now and then for each backend.
+    pub fn age_holder(&mut self, backend: BackendKey) {
+        if let Some(pool) = self.assignments.pool_of(backend) {
+            self.members[backend].age_holder(&self.shards[pool].capacity.quota, self.now);
+        }
+    }
+
     /// Gives up a place under a cap for another pool: that of a backend which is not needed, or else of a pool that has
     /// more than its fair share.
     pub fn make_room(&mut self, asker: &Quota, cap: Cap) -> Vacancy {
-        let usable = |quota: &Quota| quota.backends().saturating_sub(quota.holders());
         let is_rival = |quota: &Quota| !std::ptr::eq(quota, asker) && quota.shares(asker, cap);
-        let is_fair = |quota: &Quota| usable(asker) == 0 || usable(quota) > usable(asker) + 1;
+        let is_fair = |quota: &Quota| asker.usable() == 0 || quota.usable() > asker.usable() + 1;
         let rivals = self.shards.iter().map(|(pool, shard)| (pool, &shard.capacity.quota));
         let rivals: Vec<_> = rivals.filter(|(_, it)| is_rival(it)).map(|(pool, it)| (pool, is_fair(it))).collect();
         let now = self.now;

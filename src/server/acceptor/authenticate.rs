@@ -11,6 +11,7 @@ use super::State;
 use super::passwords::{Found, wrong_password};
 use super::pending::{Failure, PendingClient};
 use crate::auth::keys::Credential;
+use crate::auth::startup::Replication;
 use crate::auth::{Account, AuthRequest, LoginAttempt, Scram};
 use crate::config::hba::Rule;
 use crate::config::{AuthMethod, CONSOLE_DATABASES, Secret, SslMode};
@@ -113,7 +114,12 @@ async fn ask_postgres(client: &mut PendingClient, who: LoginAttempt<'_>, state: 
         return Err(unauthorized("refusing to ask for a cleartext password over an open network").hint(hint).into());
     }
     let password = ask_for(client, AuthRequest::Cleartext, b"").await?;
-    state.sources.check_on_server(&state.config, who.database, who.user, &password).await.map(Proven::Password)
+    let is_physical = who.replication == Some(Replication::Physical);
+    state
+        .sources
+        .check_on_server(&state.config, who.database, is_physical, who.user, &password)
+        .await
+        .map(Proven::Password)
 }
 
 async fn ask_ldap(

@@ -230,7 +230,7 @@ impl Acceptor {
         let (method, rule) = state.method(LoginAttempt { user, database, replication: None, ip, tls });
         match method {
             AuthMethod::Ldap => sources.check_in_ldap(config.auth.ldap_of(rule), user, password).await.is_ok(),
-            AuthMethod::Postgres => sources.check_on_server(config, database, user, password).await.is_ok(),
+            AuthMethod::Postgres => sources.check_on_server(config, database, false, user, password).await.is_ok(),
             AuthMethod::Cert | AuthMethod::Peer | AuthMethod::Reject | AuthMethod::Hba => false,
             method => match sources.find(config, database, user, method).await {
                 Ok(found) => sources.check_stored(&found.account, user, password).await,

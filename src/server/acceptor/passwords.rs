@@ -160,11 +160,13 @@ impl PasswordSources {
         }
     }
 
-    /// Logs in to Postgres with a client's password, unless that has just been done.
+    /// Logs in to Postgres with a client's password, unless that has just been done. With `is_physical` it asks for
+    /// physical replication, which needs no database on the server and has its own lines in pg_hba.conf.
     pub async fn check_on_server(
         &self,
         config: &Config,
         database: &str,
+        is_physical: bool,
         user: &str,
         password: &[u8],
     ) -> Result<Secret, Failure> {
@@ -172,11 +174,19 @@ impl PasswordSources {
         let password = as_text(user, password)?;
         let log_in = async |is_renewal: bool| {
             let mut pool = config.route(database, user).ok_or_else(|| wrong_password(user, "no such database"))?.pool;
+            if let Some(url) = pool.session_url.take_if(|_| is_physical) {
+                pool.url = url;
+            }
             (pool.user, pool.url.user, pool.url.password) = (user.into(), None, None);
             let new = || Arc::new(Semaphore::new(CHECKS));
             let checks = self.checks_on_servers.lock().entry(pool.url.hosts.clone()).or_insert_with(new).clone();
             let _turn = if is_renewal { None } else { Some(checks.acquire().await) };
-            match self.shared.upstreams().verify(&pool.url, &pool, Credential::Password(password.clone())).await {
+            match self
+                .shared
+                .upstreams()
+                .verify(&pool.url, &pool, Credential::Password(password.clone()), is_physical)
+                .await
+            {
                 Ok(true) => Ok(password.clone()),
                 Ok(false) => Err(unchecked().into()),
                 Err(error) if error.code() == SqlState::INVALID_PASSWORD => {
@@ -185,6 +195,10 @@ impl PasswordSources {
                 Err(error) => Err(error.into()),
             }
         };
+        // Its answer says nothing about the database.
+        if is_physical {
+            return log_in(false).await;
+        }
         let is_same = |known: &Secret| same_password(known.expose().as_bytes(), password.expose().as_bytes());
         self.accepted.get(database, user, is_same, &log_in).await
     }

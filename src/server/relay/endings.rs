@@ -201,7 +201,8 @@ impl<H: Host> Relay<H> {
         self.scheduler.evacuate(backend, matches!(loss, Loss::Fatal(_) | Loss::Closed(_) | Loss::Silent(_)));
         let (server, occupation) = (&self.table.servers[backend], self.scheduler.occupation(backend));
         let (core, stats) = (server.core(), &mut self.table.pools[server.pool()].stats);
-        let may_hold = !core.possible_pins().is_empty() || core.is_running() || !core.is_between_batches();
+        let may_hold =
+            !core.possible_pins().is_empty() || core.is_enclosed() || core.is_running() || !core.is_between_batches();
         let is_orphan = match loss {
             Loss::Fatal(_) => false,
             Loss::Closed(_) => may_hold,
@@ -363,13 +364,21 @@ fn is_moot(waiting: &Waiting, unread: &[u8]) -> bool {
 
 /// What the client of a lost backend is told.
 fn explain<H: Host>(loss: Loss, server: &Server<H>) -> PgError {
+    let core = server.core();
     let error = match loss {
         Loss::Fault(error) => return error,
-        // As on a direct connection, unless a commit may have slipped through before it.
-        Loss::Fatal(error) if !server.core().effects_in_flight().contains(Effects::COMMITS) => return error,
+        // As on a direct connection, unless a commit may have slipped through before it, or the error is that of a
+        // pooler which has lost its own connection.
+        Loss::Fatal(error)
+            if !core.effects_in_flight().contains(Effects::COMMITS)
+                && !core.has_untold_commit()
+                && !error.code().0.starts_with(b"08") =>
+        {
+            return error;
+        }
         Loss::Fatal(error) | Loss::Retired(error) => error,
         Loss::Closed(reason) => errors::server_closed(reason),
         Loss::Silent(lease) => errors::server_silent(&lease),
     };
-    if server.core().may_have_committed() { errors::outcome_unknown(&error) } else { error }
+    if core.may_have_committed() || core.has_untold_commit() { errors::outcome_unknown(&error) } else { error }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::io::AsyncReadExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tracing::{debug, warn};
 
 use super::holders;
@@ -27,6 +27,10 @@ const HOLDER_WAIT: Duration = Duration::from_secs(1);
 const MAY_EMPTY: &str = "SELECT FROM pg_database d, pg_roles r \
     WHERE d.datname = $1 AND pg_has_role(session_user, r.oid, 'MEMBER') \
         AND (r.rolsuper OR r.oid = d.datdba OR r.rolcreatedb AND d.datistemplate) LIMIT 1";
+
+/// Has a row if a backend's statement has run for so many seconds.
+const STILL_RUNS: &str = "SELECT 1 FROM pg_stat_get_activity($1::int4) \
+    WHERE state = 'active' AND query_start < now() - make_interval(secs => $2::float8)";
 
 pub struct Errands {
     shared: Arc<Shared>,
@@ -153,7 +157,8 @@ impl Errands {
 
     /// Closes the free backends and the control connections of a database, for a statement of `asker`'s on that server.
     /// Postgres drops, renames or copies a database only when nobody is connected to it, and waits five seconds for that.
-    pub fn empty_database(&self, asker: Arc<Pool>, server: ServerId, database: &[u8]) {
+    /// A connection that was being opened just then is missed, so this is repeated while the backend `pid` still waits.
+    pub fn empty_database(&self, asker: Arc<Pool>, server: ServerId, pid: i32, database: &[u8]) {
         let mut pools = self.shared.pools();
         pools.retain(|pool| pool.upstream().database().as_bytes() == database && pool.upstream().may_be_on(server));
         let Some(database) = pools.first().map(|pool| pool.upstream().database()) else { return };
@@ -164,8 +169,15 @@ impl Errands {
             let is_entitled = rows.is_ok_and(|rows| rows.first().is_some());
             // With no backend in it, it may be gone already. Its next client must hear that when it logs in.
             pools.retain(|pool| is_entitled || pool.backend_count() == 0);
-            pools.iter().for_each(|pool| pool.upstream().evict());
-            shared.tell(Command::Evict { pools: pools.into() });
+            for seconds in 1..5 {
+                pools.iter().for_each(|pool| pool.upstream().evict());
+                shared.tell(Command::Evict { pools: pools.clone().into() });
+                sleep(Duration::from_secs(1)).await;
+                let rows = asker.upstream().query(STILL_RUNS, &[&pid.to_string(), &seconds.to_string()]).await;
+                if !is_entitled || !rows.is_ok_and(|rows| rows.first().is_some()) {
+                    break;
+                }
+            }
         });
     }
 

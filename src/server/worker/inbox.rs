@@ -136,7 +136,10 @@ impl Engine {
         match command {
             Command::EndClient { client, error } => self.end_clients(|it| it.id() == client, &error),
             Command::EndIdleClient { client, idle_since, timeout, error } => {
-                if let Some(client) = self.find_clients(|it| it.id() == client && it.since() <= idle_since).pop() {
+                if let Some(client) = self
+                    .find_clients(|it| it.id() == client && it.since() <= idle_since && it.unread().is_empty())
+                    .pop()
+                {
                     self.relay.time_out(client, timeout, error);
                 }
             }
@@ -232,8 +235,11 @@ impl Engine {
 
     /// A failed login to Postgres reaches those who wait for it, with the real reason, unless the outage is still young.
     fn fail_dial(&mut self, pool: PoolKey, dial: Dial, error: PgError) {
-        let earmarked = dial.client();
+        let (earmarked, is_for_relief) = (dial.client(), dial.is_for_relief());
         self.relay.scheduler_mut().dial_failed(pool, dial);
+        if is_for_relief && error.code() == SqlState::TOO_MANY_CONNECTIONS {
+            return;
+        }
         let context = self.relay.context_mut(pool);
         context.stats.add(Count::FailedDials, 1);
         let source = &mut context.source;

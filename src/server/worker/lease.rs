@@ -2,6 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use super::host::Relay;
+use crate::pool::BackendKey;
+use crate::server::relay::Socket;
 use crate::session::{Backend, Pins};
 
 #[derive(Clone, Copy)]
@@ -12,6 +15,7 @@ pub struct Lease {
     heard_at: Instant,
     /// Reads that the connection may have although its client is behind.
     read_credit: u8,
+    credited_at: Instant,
 }
 
 /// What is known of a connection at a tick.
@@ -33,7 +37,7 @@ pub enum Verdict {
 
 impl Lease {
     pub fn new(now: Instant) -> Self {
-        Self { confirmed_at: now, heard_at: now, read_credit: 0 }
+        Self { confirmed_at: now, heard_at: now, read_credit: 0, credited_at: now }
     }
 
     pub fn confirmed_at(&self) -> Instant {
@@ -65,9 +69,17 @@ impl Lease {
         }
     }
 
-    /// The server's `tcp_user_timeout` also cuts a window that stays shut, so the window is opened now and then.
-    pub fn grant_read_credit(&mut self) {
-        self.read_credit = 2;
+    /// The server's `tcp_user_timeout` also cuts a window that stays shut, so the window is opened now and then. Says
+    /// whether that is due.
+    ///
+    /// A backend that listens may have finished, and be writing notifications with its idle timer running. So both kernels'
+    /// buffers must be emptied within half a lease.
+    pub fn grant_read_credit(&mut self, lease: Duration, listens: bool, now: Instant) -> bool {
+        let is_due = now >= self.credited_at + heartbeat_interval(lease);
+        if is_due {
+            (self.read_credit, self.credited_at) = (if listens { 16 } else { 2 }, now);
+        }
+        is_due
     }
 
     pub fn take_read_credit(&mut self) -> bool {
@@ -107,6 +119,14 @@ impl Lease {
             Verdict::Kept
         }
     }
+}
+
+/// Whether a backend is not being read, as its client is behind with an answer. One that owes nothing is always read:
+/// Postgres writes notifications with its idle timer running, and would never get to the heartbeats.
+#[inline]
+pub fn is_held_up(relay: &Relay, backend: BackendKey) -> bool {
+    relay.client_of(backend).is_some_and(|(_, client)| client.socket.is_blocked())
+        && relay.server(backend).is_some_and(|server| server.core().is_running())
 }
 
 fn heartbeat_interval(lease: Duration) -> Duration {

@@ -223,7 +223,7 @@ impl Engine {
                 self.relay.resume_server(key);
             }
         }
-        let is_held_up = self.relay.client_of(key).is_some_and(|(_, client)| client.socket.is_blocked());
+        let is_held_up = lease::is_held_up(&self.relay, key);
         let Some(server) = self.relay.server_mut(key) else { return false };
         let has_room = !is_held_up || server.info.lease.take_read_credit();
         match server.socket.read(&mut self.scratch, has_room, turn + 1 == READS_PER_TURN) {

@@ -71,7 +71,12 @@ impl Engine {
             }
             Task::EmptyDatabase(backend, database) => {
                 let Some(server) = self.relay.server(backend) else { return };
-                self.errands.empty_database(self.pool(server.pool()), server.origin().server, &database);
+                self.errands.empty_database(
+                    self.pool(server.pool()),
+                    server.origin().server,
+                    server.origin().pid,
+                    &database,
+                );
             }
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::lease::{Observation, Verdict};
+use super::lease::{Observation, Verdict, is_held_up};
 use super::stall::Program;
 use super::timeouts::{expired_idle_limit, expired_lock_limit};
 use super::{Engine, clients, holders, router};
@@ -11,6 +11,7 @@ use crate::config::{Limit, Timeout};
 use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Mode, Occupation, PoolKey, Reach, Waiting};
 use crate::server::relay::{Loss, Peer, Phase, Socket};
 use crate::server::{errors, throttle};
+use crate::session::Pins;
 use crate::sql::Effects;
 
 /// How often the clients that have no backend are checked.
@@ -37,6 +38,7 @@ impl Engine {
                 if starts_period {
                     engine.relay.start_audit_period(backend);
                 }
+                engine.relay.scheduler_mut().age_holder(backend);
                 if engine.keep_lease(backend, lateness) {
                     engine.check_served(backend, sweeps);
                 }
@@ -62,7 +64,7 @@ impl Engine {
 
     /// Says whether the backend is still here.
     fn keep_lease(&mut self, backend: BackendKey, lateness: Duration) -> bool {
-        let is_held_up = self.relay.client_of(backend).is_some_and(|(_, client)| client.socket.is_blocked());
+        let is_held_up = is_held_up(&self.relay, backend);
         let now = self.relay.now();
         let Some(server) = self.relay.server_mut(backend) else { return false };
         let profile = server.terms.profile.as_ref().filter(|_| server.terms.policy.keeps_backend);
@@ -71,12 +73,12 @@ impl Engine {
         let seen = Observation { core: server.core(), last_sent: server.last_sent(), is_held_up, lateness };
         let verdict = lease.check(value, &seen, || server.socket.stream.unanswered_for(), now);
         server.info.lease = lease;
+        let listens = server.core().possible_pins().contains(Pins::LISTEN);
+        if is_held_up && server.info.lease.grant_read_credit(value, listens, now) {
+            server.socket.wake();
+        }
         if verdict == Verdict::NeedsHeartbeat && !server.socket.is_blocked() {
             server.heartbeat(now);
-            if is_held_up {
-                server.info.lease.grant_read_credit();
-                server.socket.wake();
-            }
         } else if verdict == Verdict::Lost {
             let pool = server.pool();
             let configured = self.relay.context(pool).source.config.timeouts.get(Timeout::Lease);
@@ -166,16 +168,12 @@ impl Engine {
             clients::welcome(&mut self.relay, waiting.client, None);
             return self.relay.resume_client(waiting.client);
         }
-        let want = waiting.request.want.unwrap_or_default();
-        let may_block = want.runs && want.effects.contains(Effects::WAIT) && !client.session().is_in_transaction();
-        let lock_limits = match waiting.request.claim {
-            // One that has stood in no line lacks only a backend, and its lock may well be free.
-            Claim::Waits(lock) => waiting.was_held.then_some(lock.limits),
-            _ => may_block.then_some([None; 2]),
-        };
-        let expired = match lock_limits {
-            Some(limits) => expired_lock_limit(client, &self.relay.context(pool).terms, limits, waited),
-            None => {
+        let expired = match waiting.request.claim {
+            Claim::Waits(lock) if waiting.was_held => {
+                expired_lock_limit(client, &self.relay.context(pool).terms, lock.limits, waited)
+            }
+            // A lock call that has stood in no line lacks only a backend, and its lock may well be free.
+            _ => {
                 let limit = client.info.permit.timeouts().get(Timeout::Queue).filter(|limit| waited >= limit.value);
                 limit.map(|limit| (Timeout::Queue, limit.clone()))
             }

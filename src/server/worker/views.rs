@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::host::{Client, Relay, Server};
 use crate::pool::{BackendKey, Claim, ClientKey, Occupation, Stage, Waiting};
-use crate::server::relay::{Phase, Socket};
+use crate::server::relay::Phase;
 use crate::server::{BackendState, BackendView, ClientState, ClientView, Count, PoolView, Scope, Snapshot};
 use crate::session::{IdleKind, Pins};
 
@@ -119,7 +119,7 @@ fn backend_view(relay: &Relay, key: BackendKey, server: &Server) -> BackendView 
         connected_at: member.opened_at(),
         last_used: client.map_or(member.last_used(), Client::since),
         confirmed_at: server.info.lease.confirmed_at(),
-        awaited: core.owes_an_answer() && !client.is_some_and(|client| client.socket.is_blocked()),
+        awaited: core.owes_an_answer() && !super::lease::is_held_up(relay, key),
         may_hold_locks: core.possible_pins().contains(Pins::LOCK) || state == BackendState::Cleaning,
         may_have_held_locks: server.may_have_held_locks(),
         is_in_pool: member.is_in_pool(),

@@ -99,6 +99,9 @@ impl Builder {
         self.forms.add_schema(oid, name, is_open);
         for key in Key::all_of(name).into_iter().filter(|_| !is_open) {
             self.mark(Node::Name(key.schema(), Use::Read), Effects::empty(), Traits::PLANS);
+            if !name.starts_with(b"pg_") {
+                self.objects.outdate_plans(oid.into());
+            }
         }
     }
 
@@ -111,14 +114,16 @@ impl Builder {
         self.wrappers.function(keys, function);
         let declared = self.functions.add(function, &mut self.graph, &mut self.names, &mut self.libraries);
         if function.oid >= FIRST_USER_OID {
-            self.objects.add_function(keys, function.oid);
-            for copied in declared.iter().filter(|declared| declared.column.is_some()) {
-                self.mark(Node::Name(copied.name.copied(), Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
+            self.objects.add_function(keys, function.oid, function.schema);
+            for declared in &declared {
+                let key = if declared.column.is_some() { declared.name.copied() } else { declared.name.declared() };
+                self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
             }
             // The planner inlines or folds such a call, and checks the right to make it only then.
             let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;
             if may_vanish && !function.is_open {
                 self.mark(Node::Function(function.oid), Effects::empty(), Traits::PLANS);
+                self.objects.outdate_plans(function.oid.into());
             }
             self.forms.add_function(function.oid, keys[0], declared);
             self.forms.add_parameter_types(function.types.iter().skip(1).copied().filter(|&oid| oid >= FIRST_USER_OID));
@@ -344,7 +349,7 @@ impl Builder {
         let hiding =
             self.graph.run_nodes().filter(|node| matches!(node, Node::Name(key, _) if is_relation(key.temporary())));
         for node in hiding.collect::<Vec<_>>() {
-            self.mark(node, Effects::empty(), Traits::HIDES_RELATION);
+            self.mark(node, Effects::empty(), Traits::HIDES_NAMESAKE);
         }
         if self.hides_functions {
             filing::suspect_hidden_functions(&mut self.graph, &self.read);

@@ -136,8 +136,8 @@ impl Forms {
         self.states.iter().any(|(declared, state)| older.states.get(declared).is_some_and(|old| old != state))
     }
 
-    pub fn has_ambiguous(&self) -> bool {
-        !self.ambiguous.is_empty()
+    pub fn is_declared(&self, name: Key) -> bool {
+        self.states.keys().any(|declared| declared.name == name)
     }
 
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {

@@ -76,7 +76,6 @@ impl Functions {
             graph.link(Node::Name(Key::ANY, Use::Call), node);
         }
         if function.clauses().any(|(name, _)| is_among(name, &["search_path"])) {
-            declared.retain(|declared| declared.column.is_some());
             declared.iter_mut().for_each(|declared| declared.follows_path = false);
         }
         declared

@@ -45,17 +45,33 @@ use crate::sql::vocabulary::Special;
 /// a session: with it, nothing is proven pure, no function counts as unknown, and every statement awaits the catalog.
 pub struct Catalog {
     generation: u64,
-    compiled_epoch: u64,
+    compiled_epoch: CompiledEpoch,
     namesakes: [Option<u64>; 2],
     snapshot: Arc<Snapshot>,
     doubt: Option<Doubt>,
+}
+
+/// Stands for the types that PL/pgSQL would give to the variables of functions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct CompiledEpoch {
+    /// Rises when DDL changes a type that is copied with `%TYPE`, or whether a declared name stands for different types.
+    known: u64,
+    /// DDL that the snapshot has not seen names something that is declared.
+    pending: Option<u64>,
+}
+
+impl CompiledEpoch {
+    /// Whether a backend that ran PL/pgSQL in this epoch may hold types that a new session would not get.
+    pub fn is_outdated_by(self, now: Self) -> bool {
+        self.known < now.known || (now.pending.is_some() && now.pending != self.pending)
+    }
 }
 
 impl Default for Catalog {
     fn default() -> Self {
         Self {
             generation: 0,
-            compiled_epoch: 0,
+            compiled_epoch: CompiledEpoch::default(),
             namesakes: [None; 2],
             snapshot: Arc::new(Snapshot::empty()),
             doubt: Some(Doubt::total()),
@@ -74,7 +90,7 @@ impl Builder {
         let snapshot = Arc::new(self.into_snapshot());
         Catalog {
             generation: new_generation(),
-            compiled_epoch: 0,
+            compiled_epoch: CompiledEpoch::default(),
             namesakes: [Some(snapshot.graph().1.namesakes()), None],
             snapshot,
             doubt: None,
@@ -85,7 +101,8 @@ impl Builder {
     pub fn finish_after(self, older: &Catalog) -> Catalog {
         let catalog = self.finish();
         let is_outdated = catalog.snapshot.forms().outdates(older.snapshot.forms());
-        Catalog { compiled_epoch: older.compiled_epoch + u64::from(is_outdated), ..catalog }
+        let known = older.compiled_epoch.known + u64::from(is_outdated);
+        Catalog { compiled_epoch: CompiledEpoch { known, pending: None }, ..catalog }
     }
 }
 
@@ -102,9 +119,11 @@ impl Catalog {
         }
         let (graph, objects) = self.snapshot.graph();
         let doubt = Some(Doubt::new(change, is_expired, graph, objects));
+        let may_retype =
+            change.targets().iter().any(|it| !it.only_writes && self.snapshot.forms().is_declared(it.name));
         Self {
             generation: new_generation(),
-            compiled_epoch: self.compiled_epoch,
+            compiled_epoch: CompiledEpoch { pending: may_retype.then(new_generation), ..self.compiled_epoch },
             namesakes: [self.namesakes[0], (!change.is_harmless()).then(new_generation)],
             snapshot: Arc::clone(&self.snapshot),
             doubt,
@@ -137,15 +156,8 @@ impl Catalog {
         self.snapshot.forms().compiles_otherwise(id, paths)
     }
 
-    /// Rises when DDL changes a type that PL/pgSQL has copied with `%TYPE`, or whether a declared name stands for
-    /// different types. A backend that ran PL/pgSQL under a lower value may hold types that a new session would not get.
-    pub fn compiled_epoch(&self) -> u64 {
+    pub fn compiled_epoch(&self) -> CompiledEpoch {
         self.compiled_epoch
-    }
-
-    /// Whether some function's types depend on the search path of its first caller.
-    pub fn has_ambiguous_functions(&self) -> bool {
-        self.snapshot.forms().has_ambiguous()
     }
 
     /// Two numbers that change when an object may have come to hide another of the same name: one for the snapshot, if

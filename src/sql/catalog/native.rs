@@ -47,7 +47,6 @@ const PLAIN: &[&str] = &[
     "pgrowlocks",
     "pgstattuple",
     "pgxml",
-    "refint",
     "seg",
     "sslinfo",
     "tablefunc",

@@ -64,7 +64,8 @@ impl Objects {
         }
     }
 
-    pub fn add_function(&mut self, keys: [Key; 2], oid: Oid) {
+    pub fn add_function(&mut self, keys: [Key; 2], oid: Oid, schema: Oid) {
+        self.outdate_plans(mix(oid.into(), schema.into()));
         self.add(keys, Object::Function(oid));
     }
 
@@ -80,7 +81,12 @@ impl Objects {
         relations.map(|(&oid, _)| oid)
     }
 
-    /// A hash of the objects that may hide others of the same name.
+    /// Adds a fact that plans which were made without it would contradict.
+    pub fn outdate_plans(&mut self, fact: u64) {
+        self.namesakes = self.namesakes.wrapping_add(fact);
+    }
+
+    /// A hash of those facts: the objects that may hide others of the same name, and those that not every role may use.
     pub fn namesakes(&self) -> u64 {
         self.namesakes
     }
@@ -161,8 +167,13 @@ impl Objects {
         // A function may also hide one that is built in.
         let is_rival = |other: Object| other != object && discriminant(&other) == discriminant(&object);
         if matches!(object, Object::Function(_)) || self.named.get(keys[0]).any(is_rival) {
-            let (Object::Relation(oid) | Object::Type(oid) | Object::Function(oid)) = object;
-            self.namesakes = self.namesakes.wrapping_add(mix(keys[0].0, oid.into()));
+            let first = self.named.get(keys[0]).find(|&other| is_rival(other));
+            for object in [object].into_iter().chain(first.filter(|it| matches!(it, Object::Type(_)))) {
+                let (Object::Relation(oid) | Object::Type(oid) | Object::Function(oid)) = object;
+                // A relation is in the schema of its row type.
+                let schema = self.types.get(&oid).filter(|_| object == Object::Type(oid)).map_or(0, |it| it.schema);
+                self.outdate_plans(mix(mix(keys[0].0, oid.into()), schema.into()));
+            }
         }
         distinct(keys).for_each(|key| self.named.push(key, object));
     }

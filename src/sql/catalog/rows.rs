@@ -13,6 +13,7 @@ pub const FIRST_USER_OID: Oid = 16384;
 #[derive(Clone, Debug)]
 pub struct Function<'a> {
     pub oid: Oid,
+    pub schema: Oid,
     pub name: &'a [u8],
     pub language: Language,
     pub volatility: Volatility,

@@ -8,7 +8,6 @@ use crate::sql::memory::CustomNames;
 use crate::sql::mentions::mentioned_settings;
 use crate::sql::scan::context::Context;
 use crate::sql::scan::findings::Findings;
-use crate::sql::scan::foreign::SHARED;
 use crate::sql::scan::setting::dotted_name;
 use crate::sql::settings::is_among;
 
@@ -65,7 +64,11 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     }
     let whole = rest.clone();
     if is(&NAMED) || is(&ROUTINES) {
-        _ = rest.eat_phrase("if not exists") || rest.eat_phrase("if exists");
+        let may_exist = rest.eat_phrase("if not exists");
+        rest.eat_phrase("if exists");
+        if is_create && is(&["table", "view"]) && rest.peek().is_some_and(|schema| ddl.is_temporary(&schema)) {
+            note_temporary_relation(ddl.found, context, rest.clone());
+        }
         let name = take_object(&mut rest);
         if is_create && is_table && is_plain_partition(rest.clone()) {
             // It has only its parent's code, so nothing changes for a statement that names the parent.
@@ -73,9 +76,15 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
             ddl.target(name, is_unnamed);
             return ddl.note_code(whole, false);
         }
-        let may_retype = || is_create || rest.clone().any(|token| token.is("type"));
-        if let Some(name) = name.filter(|_| is(&["table", "view"]) && may_retype()) {
-            ddl.found.reshape(context.key(&name));
+        if let Some(key) = name.filter(|_| is(&["table", "view"])).map(|name| context.key(&name)) {
+            let exists = may_exist && ddl.found.names().entry(key).is_some_and(|entry| entry.is_relation);
+            if if is_create { !exists } else { retypes(rest.clone()) } {
+                ddl.found.reshape(key);
+            }
+        }
+        let entry = name.filter(|_| is_create).and_then(|name| ddl.found.names().entry(context.key(&name)));
+        if entry.is_some_and(|entry| if is(&ROUTINES) { entry.is_callable } else { entry.is_relation }) {
+            ddl.found.note(Traits::HIDES_NAMESAKE);
         }
         ddl.target(name, false);
         ddl.note_related(rest);
@@ -137,9 +146,13 @@ impl Ddl<'_, '_> {
     }
 
     fn note_temporary(&mut self, mut rest: Tokens<'_>) {
-        if rest.any(|token| token.name(self.context.dialect).is_some_and(|name| name.starts_with(b"pg_temp"))) {
+        if rest.any(|token| self.is_temporary(&token)) {
             self.found.note(Traits::NAMES_TEMP);
         }
+    }
+
+    fn is_temporary(&self, schema: &Token<'_>) -> bool {
+        schema.name(self.context.dialect).is_some_and(|name| name.starts_with(b"pg_temp"))
     }
 
     /// Postgres brings a custom setting into being when it checks a `SET` clause for it.
@@ -180,7 +193,7 @@ impl Ddl<'_, '_> {
                 _ if is_routine && token.is("language") => {
                     let name = rest.peek().and_then(|it| it.name(rest.dialect).or_else(|| it.string(rest.dialect)));
                     if !name.is_some_and(|name| is_among(&name, &["sql", "plpgsql"])) {
-                        self.found.note(Traits::DEFINES_SETTER);
+                        self.found.note(Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE);
                     }
                 }
                 _ if is_routine && token.is("current_setting") => self.note_body(token.text),
@@ -207,8 +220,6 @@ impl Ddl<'_, '_> {
                 self.found.note(Traits::DEFINES_SETTER);
             } else if is_among(run, &["declare"]) {
                 self.found.note(Traits::CREATES_VARIABLES);
-            } else if SHARED.contains(&run) {
-                self.found.note(Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE);
             } else if is_among(run, &["current_setting", "show"]) {
                 self.found.expose(&CustomNames { any: true, ..CustomNames::default() });
             } else {
@@ -224,6 +235,19 @@ impl Ddl<'_, '_> {
             self.found.note(Traits::DEFINES_SETTER);
         }
     }
+}
+
+/// Whether the rest of an `ALTER TABLE` has `ALTER [COLUMN] name [SET DATA] TYPE`.
+fn retypes(mut rest: Tokens<'_>) -> bool {
+    while rest.any(|token| token.is("alter")) {
+        rest.eat("column");
+        rest.next();
+        rest.eat_phrase("set data");
+        if rest.eat("type") {
+            return true;
+        }
+    }
+    false
 }
 
 fn take_object<'t>(rest: &mut Tokens<'t>) -> Option<Token<'t>> {

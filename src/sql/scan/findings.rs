@@ -304,7 +304,10 @@ impl<'c> Findings<'c> {
         self.reshape(key);
         self.link(Node::Name(key.temporary(), Use::Read));
         if self.names.entry(key).is_some_and(|entry| entry.is_relation) {
-            self.note(Traits::HIDES_RELATION);
+            self.note(Traits::HIDES_NAMESAKE);
+            if !self.is_stored() {
+                self.touch(key.declared(), Use::Read);
+            }
         }
     }
 

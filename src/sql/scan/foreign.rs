@@ -11,13 +11,13 @@ use crate::sql::scan::context::Context;
 use crate::sql::scan::findings::Findings;
 use crate::sql::scan::reading::read_setting;
 use crate::sql::settings::is_among;
-use crate::sql::vocabulary::{QUERIES, Special};
+use crate::sql::vocabulary::{Language, QUERIES, Special};
 
 /// The functions through which these languages run SQL, by the start of their names.
 const SQL_RUNNERS: [&str; 7] = ["execute", "prepare", "cursor", "spi_exec", "spi_query", "spi_prepare", "dbgetquery"];
 
 /// The dictionaries that last as long as the backend: those of Python and Tcl, and Perl's.
-pub(super) const SHARED: [&[u8]; 3] = [b"GD", b"SD", b"_SHARED"];
+const SHARED: [&[u8]; 3] = [b"GD", b"SD", b"_SHARED"];
 
 /// The statements of Python, Tcl and Perl that declare a variable which lasts as long.
 const DECLARE_GLOBALS: [&[u8]; 4] = [b"global", b"upvar", b"our", b"state"];
@@ -50,7 +50,8 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
             found.note(Traits::OF_ANY_SETTING);
         }
         wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
-        if variables.sets_global(&word) || word.keeps_state(&previous) {
+        let is_perl = context.language == Language::Perl;
+        if (is_perl && variables.is_global(&word, &previous)) || word.keeps_state(&previous) {
             found.raise(Effects::OPAQUE);
         }
         match &*run {
@@ -74,25 +75,36 @@ struct Variables<'a> {
 }
 
 impl<'a> Variables<'a> {
-    /// Takes the next word, and says whether it is a global that is being assigned.
-    fn sets_global(&mut self, word: &Word<'a>) -> bool {
-        self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte));
+    /// Takes the next word, and says whether it is a global.
+    fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
+        self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte) || (*byte == b'(' && previous != b"my"));
         self.is_declaring |= word.text == b"my";
-        if !matches!((word.gap.last(), word.text), (Some(b'$' | b'@' | b'%'), [b'A'..=b'Z' | b'a'..=b'z', ..])) {
-            return false;
-        } else if self.is_declaring {
+        let is_variable = word.text[0].is_ascii_alphabetic()
+            && match word.gap {
+                // Those of `sort`.
+                [.., b'$'] => !matches!(word.text, b"a" | b"b") || word.is_assigned() || self.is_declaring,
+                // Not an address in a string.
+                [b'@'] => word.is_first,
+                [.., b'@'] => true,
+                // Not a format, a pattern or a remainder.
+                [.., b'%'] => word.is_assigned() || self.is_declaring,
+                _ => false,
+            };
+        if is_variable && self.is_declaring {
             self.declared.insert(word.text);
         }
-        let rest = word.rest.trim_ascii_start();
-        let is_assigned = match rest.iter().position(|byte| !b"+-*.|/".contains(byte)).map(|at| &rest[at..]) {
-            Some([b'=', next, ..]) => !b"=~>".contains(next),
-            _ => rest.starts_with(b"++"),
-        };
-        is_assigned && !self.declared.contains(word.text)
+        is_variable && !self.declared.contains(word.text)
     }
 }
 
 impl Word<'_> {
+    fn is_assigned(&self) -> bool {
+        matches!(self.rest.trim_ascii_start(), [b'=', next, ..] | [b'+' | b'-' | b'.', next @ b'=', ..] if !b"~>".contains(next))
+            || [b"++", b"--"]
+                .iter()
+                .any(|step| self.rest.starts_with(*step) || self.gap.windows(2).any(|it| it == *step))
+    }
+
     fn keeps_state(&self, previous: &[u8]) -> bool {
         let starts_statement = self.is_first || self.gap.iter().any(|byte| b"\n;{".contains(byte));
         let names_variable = match self.rest {

@@ -29,6 +29,8 @@ pub(super) enum Kind {
     RoutineBody,
 }
 
+const REVOKED_IN_PLANS: [&str; 5] = ["function", "functions", "routine", "routines", "schema"];
+
 /// What the walk needs to know of a statement.
 #[derive(Default)]
 pub(super) struct Opening {
@@ -72,6 +74,22 @@ pub(super) fn execute(found: &mut Findings<'_>, mut rest: Tokens<'_>) -> Option<
     rest.take_name().map(CommandKind::Execute)
 }
 
+/// Postgres also refuses `CLUSTER` and `REINDEX` of a partitioned table, which the text does not show.
+fn refuses_block(verb: &[u8], mut rest: Tokens<'_>) -> bool {
+    let has = |rest: Tokens<'_>, words: &[&str]| rest.statement().any(|token| words.iter().any(|word| token.is(word)));
+    match verb {
+        b"vacuum" => true,
+        b"reindex" => has(rest, &["concurrently", "schema", "database", "system"]),
+        b"alter" if rest.eat("database") => has(rest, &["tablespace"]),
+        b"alter" => rest.eat_any(&["system", "subscription"]) || has(rest, &["concurrently"]),
+        b"create" | b"drop" => {
+            rest.eat("unique");
+            rest.eat_any(&["database", "tablespace", "subscription"]) || (rest.eat("index") && rest.eat("concurrently"))
+        }
+        _ => false,
+    }
+}
+
 struct Reader<'a, 'c> {
     found: &'a mut Findings<'c>,
     context: Context,
@@ -88,6 +106,9 @@ impl<'t> Reader<'_, '_> {
         word.make_ascii_lowercase();
         if matches!(&*word, b"lock" | b"truncate" | b"vacuum" | b"cluster") {
             self.found.note(Traits::SEES_LOCKS);
+        }
+        if refuses_block(word, rest.clone()) {
+            self.found.note(Traits::REFUSES_BLOCK);
         }
         match &*word {
             b"begin" | b"start" | b"commit" | b"end" | b"rollback" | b"abort" | b"savepoint" | b"release" => {
@@ -129,6 +150,11 @@ impl<'t> Reader<'_, '_> {
             b"drop" => self.drop(rest),
             b"import" => {
                 self.define(Kind::Inert, Effects::DDL | Effects::TEMP);
+                self.found.target(Target::EVERYTHING);
+            }
+            // Cached plans may have skipped the check of such a right.
+            b"revoke" if rest.statement().any(|token| REVOKED_IN_PLANS.iter().any(|word| token.is(word))) => {
+                self.define(Kind::Inert, Effects::DDL);
                 self.found.target(Target::EVERYTHING);
             }
             b"grant" | b"revoke" | b"comment" | b"security" | b"reassign" => self.define(Kind::Inert, Effects::empty()),
@@ -197,6 +223,9 @@ impl<'t> Reader<'_, '_> {
                 Some(true) => self.found.raise(Effects::OPENS),
                 Some(false) => _ = self.found.withdraw(Effects::OPENS),
                 None => {}
+            }
+            if self.opening.ends && is_open.is_some() {
+                self.found.note(Traits::ENDS);
             }
             self.found.raise(if commits { Effects::COMMITS } else { Effects::empty() });
         }

@@ -78,6 +78,7 @@ struct Past {
     has_ended_transaction: bool,
     /// Some statement does more than begin a transaction or set settings.
     does_more_than_set: bool,
+    takes_snapshot: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -94,6 +95,7 @@ struct Statement {
     kind: Kind,
     command: Option<CommandKind>,
     only_sets: bool,
+    is_control: bool,
     /// Its first token. In PL/pgSQL, that may also follow a word such as `THEN`.
     start: usize,
     end: usize,
@@ -135,6 +137,9 @@ impl<'t> Walk<'_, '_, 't> {
             self.end_statement();
         }
         self.outline.shape = shape;
+        if self.outline.count > 1 && !self.past.takes_snapshot && self.context.is_clients() {
+            self.found.note(Traits::NO_SNAPSHOT);
+        }
         if !self.context.is_clients() {
             self.calls.conclude(self.found);
         } else if !self.past.does_more_than_set && self.outline.count > 0 {
@@ -457,6 +462,7 @@ impl<'t> Walk<'_, '_, 't> {
         let statement = &mut self.statement;
         statement.kind = opening.kind.unwrap_or(statement.kind);
         (statement.command, statement.only_sets) = (opening.command.take(), opening.only_sets);
+        statement.is_control = opening.verb.is_some();
         if opening.kind == Some(Kind::TemporaryTable) {
             statement.set_aside |= self.found.withdraw(Effects::all());
         }
@@ -464,7 +470,8 @@ impl<'t> Walk<'_, '_, 't> {
     }
 
     fn end_statement(&mut self) {
-        let Statement { kind, mut command, only_sets, start, end, set_aside, .. } = std::mem::take(&mut self.statement);
+        let Statement { kind, mut command, only_sets, is_control, start, end, set_aside, .. } =
+            std::mem::take(&mut self.statement);
         for (text, context) in self.found.take_nested() {
             body(self.found, &text, context);
         }
@@ -492,6 +499,8 @@ impl<'t> Walk<'_, '_, 't> {
             self.calls.check_reset(self.found, self.context, self.tokens.within(start..end));
         }
         self.past.does_more_than_set |= !only_sets && !self.calls.only_sets(start);
+        let needs_none = || self.tokens.within(start..end).next().is_some_and(|it| Head::of(&it) == Head::NoSnapshot);
+        self.past.takes_snapshot |= !is_control && (kind != Kind::Inert || !needs_none());
         self.outline.count += 1;
         self.place = Place::Start;
     }

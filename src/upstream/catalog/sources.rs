@@ -15,7 +15,8 @@ const BUILT_IN_FUNCTIONS: &str = "pg_proc AS MATERIALIZED (SELECT n::oid AS oid,
     btrim(replace(n::regproc::text, 'pg_catalog.', ''), '\"') AS proname, 12::oid AS prolang, 'v' AS provolatile, \
     's' AS proparallel, 0 AS pronargs, 0 AS pronargdefaults, '' AS prosrc, NULL AS probin, 0 AS prorettype, \
     NULL AS proargtypes, NULL AS proallargtypes, false AS proretset, NULL AS proconfig, NULL AS proargdefaults, \
-    NULL AS prosqlbody, NULL::aclitem[] AS proacl FROM generate_series(1, 9999) n WHERE n::regproc::text <> n::text)";
+    NULL AS prosqlbody, NULL::aclitem[] AS proacl, 11::oid AS pronamespace \
+    FROM generate_series(1, 9999) n WHERE n::regproc::text <> n::text)";
 
 /// The catalogs that may have rows for every table, besides `pg_attribute`.
 const PER_TABLE: [&str; 7] =
@@ -219,7 +220,8 @@ pub(super) const SOURCES: &[Source] = &[
             coalesce(probin, (SELECT h.probin FROM pg_language l JOIN pg_proc h ON h.oid = lanplcallfoid \
                 WHERE l.oid = s.prolang AND s.oid >= 16384)), \
             concat_ws(' ', prorettype, proargtypes, proallargtypes), proretset, proconfig, \
-            proacl IS NULL OR has_function_privilege('public', oid, 'EXECUTE') IS TRUE, proargdefaults, {14:prosqlbody}",
+            proacl IS NULL OR has_function_privilege('public', oid, 'EXECUTE') IS TRUE, pronamespace, proargdefaults, \
+            {14:prosqlbody}",
         add: |catalog, row| {
             catalog.function(&Function {
                 oid: row.oid(0),
@@ -238,7 +240,8 @@ pub(super) const SOURCES: &[Source] = &[
                 returns_set: row.is_true(9),
                 config: row.bytes(10),
                 is_open: row.is_true(11),
-                trees: [row.bytes(12), row.bytes(13)],
+                schema: row.oid(12),
+                trees: [row.bytes(13), row.bytes(14)],
             });
         },
     },

@@ -210,14 +210,14 @@ impl Board {
         probe: Option<Probe>,
         now: Instant,
     ) {
-        probe.inspect(|probe| self.note_delay(now.saturating_duration_since(probe.asked_at)));
+        probe.as_ref().inspect(|probe| self.note_delay(now.saturating_duration_since(probe.asked_at)));
         let known = &mut self.replicas[index].standby;
         if !known.as_ref().is_ok_and(|standby| standby.opened_at() == opened_at) {
             *known = Ok(Standby::new(server.clone(), id, opened_at));
         }
         if let Ok(standby) = known {
             standby.server.update(server);
-            probe.inspect(|&probe| standby.add(probe));
+            probe.into_iter().for_each(|probe| standby.add(probe));
         }
         self.settle(index, now);
     }

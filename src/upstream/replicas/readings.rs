@@ -14,9 +14,11 @@ const LOOK: &str = "SELECT pg_conf_load_time(), s::text, txid_snapshot_xmax(s), 
 /// The positions stay readable after a promotion, so recovery is checked last. The parameter is a snapshot of the primary's.
 const PROBE: &str = "SELECT pg_conf_load_time(), txid_snapshot_xmin(s), txid_snapshot_xmax(s), \
         pg_last_wal_replay_lsn() - '0/0', pg_last_wal_receive_lsn() - '0/0', pg_is_in_recovery(), \
-        (SELECT min(x) FROM txid_snapshot_xip($1::txid_snapshot) x \
+        (SELECT string_agg(x::text, ' ' ORDER BY x) FROM (SELECT txid_snapshot_xip(given) UNION ALL \
+            SELECT generate_series(greatest(txid_snapshot_xmax(given), txid_snapshot_xmax(s) - 1000), txid_snapshot_xmax(s)) \
+            WHERE given IS NOT NULL) AS recent (x) \
             WHERE CASE WHEN x < txid_snapshot_xmax(s) THEN txid_status(x) = 'committed' END) \
-    FROM txid_current_snapshot() s";
+    FROM txid_current_snapshot() s, CAST(nullif($1::text, '') AS txid_snapshot) AS given";
 
 /// A standby's timeline is the latest that any of three sources names. Its control file follows a switch only at the
 /// next restartpoint, and its WAL receiver is visible only to `pg_read_all_stats`.
@@ -26,7 +28,7 @@ const DESCRIBE: &str = "SELECT pg_conf_load_time(), pg_is_in_recovery(), (pg_con
                 (SELECT received_tli FROM pg_stat_wal_receiver)) \
             ELSE ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::int4 END, \
         current_setting('wal_block_size'), current_setting('synchronous_standby_names') <> '', name, reset_val, \
-        (SELECT string_agg(pid || ':' || relation, ' ') FROM pg_locks \
+        (SELECT string_agg(pid || ':' || relation, ' ') FROM pg_lock_status() \
             WHERE CASE WHEN pg_is_in_recovery() THEN NOT granted ELSE granted AND mode = 'AccessExclusiveLock' END) \
     FROM pg_settings WHERE name = ANY (string_to_array($1, ' ')) ORDER BY name";
 
@@ -69,7 +71,7 @@ pub struct Look {
 }
 
 /// One look at a standby.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Probe {
     pub asked_at: Instant,
     pub answered_at: Instant,
@@ -78,8 +80,8 @@ pub struct Probe {
     pub xmax: u64,
     pub replayed: u64,
     pub received: Option<u64>,
-    /// A transaction that it shows as committed, and that was still running in the primary's snapshot before.
-    pub committed: Option<u64>,
+    /// The transactions that it shows as committed, and that had not ended in the primary's snapshot before. In order.
+    pub committed: Vec<u64>,
 }
 
 impl Description {
@@ -125,8 +127,11 @@ impl Look {
         Ok((!server.is_outdated_by(&row)).then_some(look))
     }
 
-    pub fn is_running(&self, transaction: u64) -> bool {
-        self.snapshot.rsplit(':').take(1).flat_map(|list| list.split(',')).any(|id| id.parse() == Ok(transaction))
+    /// Whether any of these transactions, which are in order, was still running.
+    pub fn runs_any(&self, transactions: &[u64]) -> bool {
+        let mut running =
+            self.snapshot.rsplit(':').take(1).flat_map(|list| list.split(',')).filter_map(|id| id.parse().ok());
+        !transactions.is_empty() && running.any(|id| transactions.binary_search(&id).is_ok())
     }
 
     /// The position that a standby must have replayed.
@@ -149,7 +154,7 @@ impl Probe {
         snapshot: Option<&str>,
     ) -> Result<Option<Self>, PgError> {
         let asked_at = Instant::now();
-        let rows = connection.query_often(PROBE, &[snapshot.unwrap_or("1:1:")]).await?;
+        let rows = connection.query_often(PROBE, &[snapshot.unwrap_or_default()]).await?;
         let row = rows.one()?;
         if server.is_outdated_by(&row) || !row.is_true(5) {
             return Ok(None);
@@ -162,7 +167,7 @@ impl Probe {
             xmax,
             replayed,
             received,
-            committed: row.parse_optional(6)?,
+            committed: row.text(6).split_whitespace().filter_map(|id| id.parse().ok()).collect(),
         }))
     }
 }

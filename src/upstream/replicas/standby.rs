@@ -88,15 +88,15 @@ impl Standby {
     /// Draws the conclusions from the probes and the looks so far.
     pub fn settle(&mut self, primary: &History) {
         let Some(look) = primary.latest() else { return };
-        if let Some(probe) = self.pending {
+        if let Some(probe) = &self.pending {
             let is_ahead = probe.replayed > look.inserted;
             // A commit that waits for a synchronous standby is not yet visible on the primary, and one of another history never is.
-            let shows_more = probe.xmax > look.xmax || probe.committed.is_some_and(|id| look.is_running(id));
+            let shows_more = probe.xmax > look.xmax || look.runs_any(&probe.committed);
             self.has_diverged |= is_ahead && look.asked_at >= probe.answered_at;
             if !is_ahead && !shows_more {
                 // A commit shows in the snapshot before its record counts as replayed.
                 let state = |probe: &Probe| (probe.replayed, probe.received, probe.xmin, probe.xmax);
-                if self.accepted.is_none_or(|earlier| state(&earlier) != state(&probe)) {
+                if self.accepted.as_ref().is_none_or(|earlier| state(earlier) != state(probe)) {
                     self.still_since = probe.answered_at;
                 }
                 self.accepted = self.pending.take();
@@ -131,7 +131,7 @@ impl Standby {
 
     /// Good only while [`check`](Self::check) passes.
     pub fn clearance(&self) -> Option<Clearance> {
-        let (fresh_as_of, probed_at) = (self.fresh_as_of?, self.accepted?.asked_at);
+        let (fresh_as_of, probed_at) = (self.fresh_as_of?, self.accepted.as_ref()?.asked_at);
         Some(Clearance { fresh_as_of, connection: self.opened_at, server: self.id, probed_at })
     }
 
@@ -145,12 +145,12 @@ impl Standby {
     }
 
     pub fn last_asked(&self) -> Option<Instant> {
-        self.pending.or(self.accepted).map(|probe| probe.asked_at)
+        self.pending.as_ref().or(self.accepted.as_ref()).map(|probe| probe.asked_at)
     }
 
     /// In time and in bytes.
     pub fn lag(&self, primary: &History) -> Option<(Duration, u64)> {
-        self.accepted.map(|probe| primary.lag(&probe, self.is_still(&probe)))
+        self.accepted.as_ref().map(|probe| primary.lag(probe, self.is_still(probe)))
     }
 
     fn is_still(&self, probe: &Probe) -> bool {
@@ -227,7 +227,7 @@ mod tests {
                 xmax,
                 replayed,
                 received,
-                committed: None,
+                committed: Vec::new(),
             });
             self.standby.settle(&self.primary);
             &self.standby

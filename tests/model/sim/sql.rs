@@ -50,6 +50,7 @@ pub fn catalog() -> Catalog {
             language: Language::Sql,
             volatility: Volatility::Stable,
             is_backend_bound: false,
+            schema: 2200,
             takes_one: false,
             returns_set: false,
             is_open: true,
