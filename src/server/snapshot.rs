@@ -155,6 +155,9 @@ pub struct BackendView {
     pub confirmed_at: Instant,
     /// pgpin is waiting to hear from it, so its lease runs out unless it answers or is renewed.
     pub awaited: bool,
+    /// It listens, and is not being read as its client is behind. It may have finished, and be stuck writing notifications
+    /// with its idle timer running.
+    pub may_be_stuck: bool,
     /// Its client holds a session advisory lock, or may, so the audit has no reason to look at it.
     pub may_hold_locks: bool,
     /// The same before the statements that it has yet to answer, so its client may believe in the lock.

@@ -138,7 +138,11 @@ impl<'a> Gate<'a> {
                 return Err(Halt::AwaitAnswers);
             }
         }
-        if intent.hints.memory.is_some() || intent.has(Traits::CHANGES_COMPILATION) || env.known.lessons().has_marks() {
+        if intent.hints.memory.is_some()
+            || intent.has(Traits::CHANGES_COMPILATION)
+            || env.known.lessons().has_marks()
+            || backend.marks.has_outdated_types(env.catalog)
+        {
             return self.admit_to_marks(goes_on);
         }
         Ok(())

@@ -183,12 +183,15 @@ impl Marks {
                 || memory.observes.names.iter().any(|name| self.is_of_foreign_library(name, observer))
         };
         refuses_size
-            || self.compiled_at.is_some_and(|epoch| {
-                epoch.is_outdated_by(observer.catalog.compiled_epoch())
-                    || need.traits.contains(Traits::CHANGES_COMPILATION)
-            })
+            || self.has_outdated_types(observer.catalog)
+            || (self.compiled_at.is_some() && need.traits.contains(Traits::CHANGES_COMPILATION))
             || need.memory.as_ref().is_some_and(is_observed)
             || (need.outlook != Outlook::Nothing && self.may_be_observed_later(need, observer))
+    }
+
+    #[inline]
+    pub fn has_outdated_types(&self, catalog: &Catalog) -> bool {
+        self.compiled_at.is_some_and(|epoch| epoch.is_outdated_by(catalog.compiled_epoch()))
     }
 
     /// Whether the client would leave the first marks here. Such a backend is better kept for clients that need it so.
@@ -373,7 +376,6 @@ impl Marks {
         news
     }
 
-    /// A pinned client has been refused. It would be on every retry, so it takes the created functions as they are.
     /// A statement with these effects is being sent.
     pub fn note_buffers(&mut self, effects: Effects, settings: &Settings, lessons: &Arc<Lessons>) {
         if effects.contains(Effects::SIZES_BUFFERS) && matches!(self.buffers, Buffers::Unused) {

@@ -42,7 +42,7 @@ pub(super) struct Occupancy {
     pub mobility: Mobility,
     pub attempts: Attempts,
     pub ran_foreign_code: bool,
-    /// When the client last created a function with variables. Postgres compiles that to check it, and keeps the types
+    /// When the client first created a function with variables. Postgres compiles that to check it, and keeps the types
     /// that it finds, so the backend serves no other client.
     created_at: Option<Instant>,
     /// The client has had a statement's result since its last ReadyForQuery.
@@ -142,7 +142,7 @@ impl Occupancy {
     }
 
     pub fn note_creation(&mut self, now: Instant) {
-        self.created_at = Some(now);
+        self.created_at.get_or_insert(now);
     }
 
     pub fn has_created(&self) -> bool {

@@ -345,7 +345,7 @@ impl Backend {
             }
         }
         self.occupancy.note_ddl(session, intent, false, env.rules);
-        if intent.has(Traits::CREATES_VARIABLES) && self.pooler.is_none() {
+        if intent.has(Traits::CREATES_VARIABLES) && effects.contains(Effects::DDL) && self.pooler.is_none() {
             self.occupancy.note_creation(env.now);
         }
         self.occupancy.ran_foreign_code |= intent.has(Traits::RUNS_FOREIGN_CODE);

@@ -295,7 +295,7 @@ bitflags! {
         /// Changes, where no other session can see it, what a PL/pgSQL function would be compiled to: it creates or
         /// alters a relation whose columns' types some function copies, or sets `plpgsql.variable_conflict`.
         const CHANGES_COMPILATION = 1 << 35;
-        /// Creates a function that declares variables.
+        /// Its DDL, if it has any, may create a function that declares variables.
         const CREATES_VARIABLES = 1 << 36;
         /// Its DDL may put code that leaves state which cannot be reset within some statement's reach. Implies
         /// `DEFINES_SETTER`.

@@ -226,6 +226,8 @@ const SHOW_STATE: &[(Traits, &[&str])] = &[
         Traits::READS_STATEMENTS.union(Traits::READS_SERVER),
         &["pg_prepared_statement*", "pg_cursor*", "pg_backend_memory_contexts", "pg_get_backend_memory_contexts"],
     ),
+    // Routines that clone a schema execute its result.
+    (Traits::CREATES_VARIABLES, &["pg_get_functiondef"]),
     (Traits::READS_TIMERS.union(Traits::READS_SERVER), &["pg_settings", "pg_show_all_settings"]),
     (
         Traits::SEES_LOCKS.union(Traits::READS_SERVER),

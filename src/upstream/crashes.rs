@@ -22,14 +22,15 @@ pub(super) struct Reading {
     host: Endpoint,
     server: ServerId,
     stats_reset: Option<i64>,
+    auxiliary_pid: Option<i32>,
     is_standby: bool,
     at: Instant,
 }
 
 impl Reading {
     pub fn new(host: &Endpoint, facts: &Facts) -> Self {
-        let Facts { server, stats_reset, is_standby, .. } = *facts;
-        Self { host: host.clone(), server, stats_reset, is_standby, at: Instant::now() }
+        let Facts { server, stats_reset, auxiliary_pid, is_standby, .. } = *facts;
+        Self { host: host.clone(), server, stats_reset, auxiliary_pid, is_standby, at: Instant::now() }
     }
 
     /// Whether anything that was written at the time of `earlier` may be gone.
@@ -49,13 +50,15 @@ impl Crashes {
         self.readings.lock().iter().filter_map(|reading| reading.stats_reset).collect()
     }
 
-    /// `alive_since` is when the backend that gave the reading started, if that is known. No backend outlives a crash,
+    /// `alive_since` is when the backend that gave the reading started, if that is known. No process outlives a crash,
     /// so an old one tells that the statistics were reset by hand. Returns whether there was a crash.
     pub fn note(&self, reading: Reading, alive_since: Option<Instant>, is_balanced: bool) -> bool {
         let mut readings = self.readings.lock();
         let earlier = readings.iter().position(|earlier| !is_balanced || earlier.host == reading.host);
         let has_crashed = earlier.map(|index| readings.swap_remove(index)).is_some_and(|earlier| {
-            let has_survived = earlier.server == reading.server && alive_since.is_some_and(|since| since <= earlier.at);
+            let has_old_process = alive_since.is_some_and(|since| since <= earlier.at)
+                || (reading.auxiliary_pid.is_some() && reading.auxiliary_pid == earlier.auxiliary_pid);
+            let has_survived = earlier.server == reading.server && has_old_process;
             reading.shows_loss_since(&earlier) && !has_survived
         });
         readings.push(reading);

@@ -22,6 +22,7 @@ macro_rules! select_facts {
                 ARRAY(SELECT concat_ws(' ', setdatabase, setrole, xmin) FROM pg_db_role_setting \
                     WHERE setrole IN (0, r.oid) AND setdatabase IN (0, d.oid) ORDER BY 1), \
                 CASE WHEN NOT r.rolsuper THEN least(nullif(r.rolconnlimit, -1), nullif(d.datconnlimit, -1)) END, \
+                CASE WHEN ", $wanted, " THEN (SELECT min(pid) FROM pg_stat_get_activity(NULL) WHERE datid IS NULL) END, \
                 NOT r.rolcanlogin, r.rolvaliduntil <= now(), NOT d.datallowconn, \
                 NOT has_database_privilege(r.oid, d.oid, 'CONNECT'), \
                 NOT r.rolsuper AND 0 IN (r.rolconnlimit, d.datconnlimit) \
@@ -54,6 +55,8 @@ pub(super) struct Facts {
     pub conf_loaded: i64,
     /// When the server's statistics were last reset, which recovery from a crash does.
     pub stats_reset: Option<i64>,
+    /// That of one of the server's own processes, such as the checkpointer. None of them outlives a crash.
+    pub auxiliary_pid: Option<i32>,
     pub origin: Origin,
     /// The lesser of the role's and the database's.
     pub connection_limit: Option<usize>,
@@ -102,7 +105,8 @@ impl Facts {
                 default_rows: row.text(14).into_owned(),
             },
             connection_limit: row.parse_optional(15)?,
-            obstacles: Obstacles((16..row.width()).fold(0, |bits, column| bits << 1 | u8::from(row.is_true(column)))),
+            auxiliary_pid: row.parse_optional(16)?,
+            obstacles: Obstacles((17..row.width()).fold(0, |bits, column| bits << 1 | u8::from(row.is_true(column)))),
         })
     }
 

@@ -16,7 +16,8 @@ const MADE: &str = "SELECT name, pg_catalog.current_setting(name), setting FROM 
     WHERE source OPERATOR(pg_catalog.=) 'session' AND name OPERATOR(pg_catalog.!~) '^transaction_(iso|read|def)' \
     UNION ALL SELECT name, pg_catalog.current_setting(name, true), NULL FROM ( \
         SELECT pg_catalog.convert_from(pg_catalog.decode(digits, 'hex'), 'UTF8') \
-        FROM pg_catalog.unnest($1::pg_catalog.text[]) AS digits) AS named (name)";
+        FROM pg_catalog.unnest($1::pg_catalog.text[]) AS digits) AS named (name) \
+    WHERE name OPERATOR(pg_catalog.<>) ALL (SELECT name FROM pg_catalog.pg_settings)";
 
 /// Whether the session holds anything but settings.
 const HOLDS_STATE: &str = "SET LOCAL role = none; SET LOCAL search_path = pg_catalog, pg_temp; \
@@ -142,10 +143,15 @@ async fn unlisted_in_calls(connection: &mut Connection, version: u32, sql: &str)
         Err(error) if error.code() == SqlState::INSUFFICIENT_PRIVILEGE => return Ok(vec![Box::from(*b"role")]),
         rows => rows?,
     };
-    // A name may be passed to the function that sets it. Asking for one that is no setting does no harm.
-    let names =
-        |body| unlisted_names(&analyze_body(body)).chain(sql::dotted_names(body).map(Vec::into)).collect::<Vec<_>>();
-    Ok(rows.iter().filter_map(|row| row.bytes(0)).flat_map(names).collect())
+    let bodies: Vec<_> = rows.iter().filter_map(|row| row.bytes(0)).map(|body| (body, analyze_body(body))).collect();
+    let computes_names = bodies.iter().any(|(_, hints)| hints.effects.contains(Effects::SET_COMPUTED));
+    let mut names = Vec::new();
+    for (body, hints) in &bodies {
+        names.extend(unlisted_names(hints).chain(sql::mentioned_settings(body).map(Vec::into)));
+        // A name may be passed to the function that sets it.
+        names.extend(sql::dotted_names(body).filter(|_| computes_names).map(Vec::into));
+    }
+    Ok(names)
 }
 
 fn unlisted_names(hints: &sql::Hints) -> impl Iterator<Item = Box<[u8]>> {

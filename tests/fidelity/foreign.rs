@@ -23,8 +23,11 @@ fn the_globals_of_plperl_stay_with_their_client() {
         CREATE FUNCTION by_hash() RETURNS int LANGUAGE plperl AS $$$seen{n}{m} += 1; return $seen{n}{m}$$;
         CREATE FUNCTION by_array() RETURNS int LANGUAGE plperl AS $$push @all, 1; return scalar @all$$;
         CREATE FUNCTION by_list() RETURNS int LANGUAGE plperl AS $$($k, $m) = ($k - 1, 1); return $k$$;
-        CREATE FUNCTION by_package() RETURNS int LANGUAGE plperl AS $$return $main::p--$$";
-    let calls = ["shared", "global", "hash", "array", "list", "package"].map(|how| format!("SELECT by_{how}()"));
+        CREATE FUNCTION by_package() RETURNS int LANGUAGE plperl AS $$return $main::p--$$;
+        CREATE FUNCTION by_braces() RETURNS int LANGUAGE plperl AS 'return ${_q}++';
+        CREATE FUNCTION by_namesake() RETURNS int LANGUAGE plperl AS 'my $r = 1; return $r{$r}++'";
+    let calls = ["shared", "global", "hash", "array", "list", "package", "braces", "namesake"]
+        .map(|how| format!("SELECT by_{how}()"));
     assert_counts_apart(schema, &calls.each_ref().map(String::as_str));
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::oracle::{function, same_as_direct};
 use crate::support::message::{extended, parse, query, run, sync};
-use crate::support::{World, eventually_eq};
+use crate::support::{World, eventually, eventually_eq};
 
 const SCHEMAS: &str = "CREATE SCHEMA whole; CREATE SCHEMA cents; CREATE SCHEMA twin;
     CREATE TABLE whole.prices AS SELECT 20::numeric(9, 0) AS p; CREATE DOMAIN whole.amount AS numeric(9, 0);
@@ -403,6 +403,7 @@ fn a_call_just_after_ddl_has_the_types_that_it_left() {
         ("DROP TABLE t; CREATE TABLE IF NOT EXISTS public.t (c numeric)", "copies"),
         ("CREATE TABLE IF NOT EXISTS own.t (c numeric)", "copies"),
         ("ALTER TABLE t DROP c, ADD c numeric", "copies"),
+        ("DO $$BEGIN EXECUTE format('ALTER TABLE %I ALTER c TYPE numeric', 't'); END$$", "copies"),
         ("CREATE TABLE own.t (c numeric)", "declares"),
         ("CREATE TABLE pg_temp.t (c numeric)", "declares"),
         ("CREATE TEMP TABLE t (c numeric)", "fixed"),
@@ -413,6 +414,7 @@ fn a_call_just_after_ddl_has_the_types_that_it_left() {
         assert_eq!(connect().sql(&call), "2");
         let mut client = connect();
         client.sql(ddl);
+        client.sql("BEGIN; SELECT 1");
         assert_eq!(client.sql(&call), "1.5", "{ddl}");
     }
 }
@@ -443,4 +445,38 @@ fn an_object_that_is_moved_to_another_schema_hides_an_old_one() {
         world.observe(&format!("ALTER {moved} SET SCHEMA own"));
         eventually_eq(moved, expected, read);
     }
+}
+
+#[test]
+fn a_type_that_is_replaced_under_its_name_is_looked_up_again() {
+    let schema = "CREATE TYPE mood AS ENUM ('a'); CREATE DOMAIN amount AS int;";
+    let both = function("both_of()", "text", "m mood := 'a'; v amount := 1.5;", "RETURN m::text || v");
+    let world = World::builder(1).schema(schema).schema(&both).start();
+    let read = || world.connect().query("SELECT both_of()").outcome();
+    assert_eq!(read(), "a2");
+    world.observe(
+        "DROP TYPE mood; CREATE TYPE mood AS ENUM ('a', 'b'); DROP DOMAIN amount; CREATE DOMAIN amount numeric",
+    );
+    eventually_eq("the new types", "a1.5", read);
+}
+
+#[test]
+fn a_function_that_was_cloned_keeps_no_types_of_its_cloner() {
+    let world = pricing();
+    let clone = "DO $$BEGIN EXECUTE replace(pg_get_functiondef('public.by_type'::regproc), 'by_type', 'cloned'); END$$";
+    world.login().param("search_path", "whole").connect().sql(clone);
+    assert_eq!(world.login().param("search_path", "cents").connect().sql("SELECT public.cloned()"), "19.99");
+}
+
+#[test]
+fn a_script_that_keeps_creating_functions_lets_others_have_their_turn() {
+    let world = World::new(1);
+    let (mut script, mut other) = (world.connect(), world.connect());
+    let create = function("f()", "int", "v int;", "RETURN 1").replace("CREATE", "CREATE OR REPLACE");
+    script.sql(&create);
+    other.send(&[query("SELECT 1")]);
+    eventually("the other client's answer", || {
+        script.sql(&create);
+        other.reply_within(Duration::from_millis(1)).is_some()
+    });
 }

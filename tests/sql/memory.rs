@@ -253,11 +253,13 @@ fn a_migration_of_one_tenant_makes_its_form_differ() {
 #[test]
 fn the_epoch_rises_when_ddl_outdates_what_a_backend_has_compiled() {
     let widen = "ALTER TABLE a.prices ALTER p TYPE numeric(9, 3)";
+    let swap = "ALTER SCHEMA a RENAME TO x; CREATE SCHEMA a; CREATE TABLE a.prices (p int)";
     for (options, declaration, ddl, is_outdated) in [
         ("", "prices.p%TYPE := 1.2345", widen, true),
         ("", "a.prices.p%TYPE := 1.2345", widen, true),
         ("SET search_path = a", "prices.p%TYPE := 1.2345", widen, true),
         ("", "prices.same%TYPE := 1", widen, false),
+        ("", "a.prices.p%TYPE := 1.2345", swap, true),
         ("", "prices%ROWTYPE := ROW(1.2345, 1)", "ALTER TABLE b.prices ALTER p TYPE numeric(9, 3)", true),
         ("", "prices%ROWTYPE := ROW(1.2345, 1)", "CREATE SCHEMA d; CREATE TABLE d.prices (LIKE a.prices)", false),
     ] {

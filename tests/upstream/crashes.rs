@@ -23,6 +23,8 @@ fn only_a_crash_is_counted() {
     let dialer = Dialer::new(&url(cluster.port, "postgres"));
     dialer.upstream.set_active(true);
     assert_eq!(crashes(&dialer), 0);
+    cluster.admin().sql("SELECT pg_stat_reset_shared('archiver')");
+    assert_eq!(crashes(&dialer), 0, "after the statistics were reset by hand");
     cluster.restart();
     assert_eq!(crashes(&dialer), 0, "after a clean restart");
     cluster.crash();

@@ -127,7 +127,7 @@ fn open_sessions_keep_the_defaults_that_they_logged_in_under() {
 #[test]
 fn what_connect_query_sets_through_a_function_holds_for_every_client() {
     let schema = "CREATE FUNCTION enter() RETURNS void LANGUAGE plpgsql
-            AS $$BEGIN PERFORM set_config('app.region', 'eu', false); SET ROLE tenant; END$$;
+            AS $$BEGIN /* plpgsql.variable_conflict */ PERFORM set_config('app.region', 'eu', false); SET ROLE tenant; END$$;
         CREATE FUNCTION standard() RETURNS text RETURN set_config('app.a', '1', false);
         CREATE FUNCTION put(name text) RETURNS text LANGUAGE sql AS 'SELECT set_config(name, ''2'', false)';
         DO $$BEGIN

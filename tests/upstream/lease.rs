@@ -170,6 +170,19 @@ fn nor_is_one_that_goes_on_sending_or_that_listens() {
 }
 
 #[test]
+fn nor_is_one_whose_backend_has_finished_and_gets_notifications_behind_the_answer() {
+    let world = World::builder(3).timeout("lease", "3s").start();
+    let mut holder = world.connect();
+    holder.sql("SELECT pg_advisory_lock(7); LISTEN news");
+    holder.send(&[query("SELECT repeat('x', 100000) FROM generate_series(1, 100)")]);
+    world.observe("SELECT count(pg_notify('news', n || repeat('x', 7000))) FROM generate_series(1, 4000) n");
+    sleep(Duration::from_secs(7));
+    assert_eq!(world.advisory_locks(true), 1);
+    assert_eq!(holder.reply().ok().rows().len(), 100);
+    assert_eq!(holder.sql("SELECT pg_advisory_unlock(7)"), "t");
+}
+
+#[test]
 fn a_describe_may_wait_for_a_lock() {
     let world = leased(1).schema(TABLE).start();
     let mut client = world.connect();

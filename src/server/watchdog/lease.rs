@@ -28,6 +28,8 @@ pub(super) struct Leases {
     /// When the server last said of a silent backend that it was not at work.
     seen_idle: Arc<Mutex<HashMap<BackendId, Instant>>>,
     suspects: Suspects,
+    /// The question about backends that may be stuck.
+    search: Option<JoinHandle<()>>,
 }
 
 /// The running statements whose clients may have taken a lock before. At most one scan is under way.
@@ -106,6 +108,7 @@ impl Leases {
         let upstream = site.pool.upstream().clone();
         let pause = upstream.lease() / 6;
         self.suspects.attend(site, pause / 5);
+        self.drain_stuck(shared, site);
         let silent: Vec<_> =
             site.known().filter(|(backend, _)| backend.awaited && site.now - backend.confirmed_at >= pause).collect();
 
@@ -154,6 +157,22 @@ impl Leases {
                     renew(&shared, running.map(|(id, _)| id), at);
                 }
                 Evidence::Silence => {}
+            }
+        }));
+    }
+
+    /// Has those read to the end that Postgres would otherwise end for being idle.
+    fn drain_stuck(&mut self, shared: &Arc<Shared>, site: &Site) {
+        let backends = site.known().filter(|(backend, _)| backend.may_be_stuck);
+        let (identities, ids): (Vec<_>, Vec<_>) = backends.map(|(it, _)| (it.identity.clone(), it.id)).unzip();
+        if ids.is_empty() || self.search.as_ref().is_some_and(|search| !search.is_finished()) {
+            return;
+        }
+        let (shared, upstream) = (shared.clone(), site.pool.upstream().clone());
+        self.search = Some(tokio::spawn(async move {
+            if let Evidence::Seen { doing, .. } = upstream.check_on(identities, false).await {
+                let idle = ids.into_iter().zip(doing).filter(|(_, doing)| matches!(doing, Doing::Idle(_)));
+                shared.tell(Command::Drain { backends: idle.map(|(id, _)| id).collect() });
             }
         }));
     }

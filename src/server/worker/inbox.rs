@@ -158,6 +158,13 @@ impl Engine {
                     self.relay.server_mut(backend).into_iter().for_each(|server| server.info.lease.correct(since, at));
                 }
             }
+            Command::Drain { backends } => {
+                for backend in self.find_backends(&backends) {
+                    let Some(server) = self.relay.server_mut(backend) else { continue };
+                    server.info.lease.grant_drain();
+                    server.socket.wake();
+                }
+            }
             Command::Recheck { backends } => {
                 for backend in self.find_backends(&backends) {
                     let Some(server) = self.relay.server_mut(backend) else { continue };

@@ -54,6 +54,9 @@ impl Lease {
     #[inline]
     pub fn hear(&mut self, core: &Backend, last_sent: Instant, before: Instant, lease: impl FnOnce() -> Duration) {
         self.heard_at = before;
+        if self.read_credit > 0 && !core.is_running() {
+            self.read_credit = 0;
+        }
         let sent_at = match core.owed_heartbeats() {
             None => Some(before),
             Some(0) => Some(last_sent),
@@ -71,15 +74,17 @@ impl Lease {
 
     /// The server's `tcp_user_timeout` also cuts a window that stays shut, so the window is opened now and then. Says
     /// whether that is due.
-    ///
-    /// A backend that listens may have finished, and be writing notifications with its idle timer running. So both kernels'
-    /// buffers must be emptied within half a lease.
-    pub fn grant_read_credit(&mut self, lease: Duration, listens: bool, now: Instant) -> bool {
+    pub fn grant_read_credit(&mut self, lease: Duration, now: Instant) -> bool {
         let is_due = now >= self.credited_at + heartbeat_interval(lease);
         if is_due {
-            (self.read_credit, self.credited_at) = (if listens { 16 } else { 2 }, now);
+            (self.read_credit, self.credited_at) = (self.read_credit.max(2), now);
         }
         is_due
+    }
+
+    /// The backend has finished, so all that is left to read is on its way.
+    pub fn grant_drain(&mut self) {
+        self.read_credit = u8::MAX;
     }
 
     pub fn take_read_credit(&mut self) -> bool {

@@ -120,6 +120,7 @@ fn backend_view(relay: &Relay, key: BackendKey, server: &Server) -> BackendView 
         last_used: client.map_or(member.last_used(), Client::since),
         confirmed_at: server.info.lease.confirmed_at(),
         awaited: core.owes_an_answer() && !super::lease::is_held_up(relay, key),
+        may_be_stuck: super::lease::is_held_up(relay, key) && core.possible_pins().contains(Pins::LISTEN),
         may_hold_locks: core.possible_pins().contains(Pins::LOCK) || state == BackendState::Cleaning,
         may_have_held_locks: server.may_have_held_locks(),
         is_in_pool: member.is_in_pool(),

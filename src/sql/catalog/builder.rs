@@ -117,7 +117,9 @@ impl Builder {
             self.objects.add_function(keys, function.oid, function.schema);
             for declared in &declared {
                 let key = if declared.column.is_some() { declared.name.copied() } else { declared.name.declared() };
-                self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
+                for key in [key].into_iter().chain(declared.column.map(|_| Key::ANY.copied())) {
+                    self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
+                }
             }
             // The planner inlines or folds such a call, and checks the right to make it only then.
             let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;

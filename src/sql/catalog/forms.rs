@@ -32,8 +32,16 @@ pub(super) struct Forms {
     ambiguous: HashMap<FunctionId, Vec<Declared>>,
     /// Those of them whose name several functions have, as when each tenant's schema has its own.
     namesakes: HashSet<FunctionId>,
-    /// For each declaration, a hash that changes when a backend's compiled form of it can no longer be trusted.
-    states: HashMap<Declared, u64>,
+    states: HashMap<Declared, State>,
+}
+
+/// What a backend may have compiled a declaration to.
+#[derive(Clone)]
+struct State {
+    /// A hash that changes when a new type of that name could be found in place of an old one.
+    choice: u64,
+    /// For each type that it can stand for, a hash of its schema's name and of what a function would keep. Sorted.
+    types: Vec<u64>,
 }
 
 #[derive(Clone, Copy)]
@@ -111,8 +119,8 @@ impl Forms {
             let candidates = self.candidates_of(declared, objects);
             let mut forms = Vec::new();
             candidates.values().for_each(|candidate| insert(&mut forms, &candidate.form));
-            // Postgres follows a change to a row type or a domain, but a column's type is copied.
-            self.states.insert(declared, if declared.column.is_some() { hash(&forms) } else { hash(forms.len() > 1) });
+            let choice = if declared.column.is_some() { hash(&forms) } else { hash(forms.len() > 1) };
+            self.states.insert(declared, State { choice, types: self.kept_types(declared, objects) });
             if forms.len() > 1 && declared.follows_path {
                 self.candidates.insert(declared, candidates);
             }
@@ -133,7 +141,9 @@ impl Forms {
 
     /// Whether a function that was compiled while `older` held may now be compiled otherwise, and no form would tell.
     pub fn outdates(&self, older: &Self) -> bool {
-        self.states.iter().any(|(declared, state)| older.states.get(declared).is_some_and(|old| old != state))
+        self.states.iter().filter_map(|(declared, new)| Some((older.states.get(declared)?, new))).any(|(old, new)| {
+            old.choice != new.choice || old.types.iter().any(|it| new.types.binary_search(it).is_err())
+        })
     }
 
     pub fn is_declared(&self, name: Key) -> bool {
@@ -189,6 +199,19 @@ impl Forms {
             }
         }
         candidates
+    }
+
+    /// Postgres follows a change to a type, but keeps its OID whatever has its name later. A column's type is copied.
+    fn kept_types(&self, declared: Declared, objects: &Objects) -> Vec<u64> {
+        let kept = objects.types_named(declared.name).map(|(oid, info)| {
+            let schema = self.schemas.get(&info.schema).map(|schema| schema.key);
+            let Some(column) = declared.column else { return hash((schema, oid)) };
+            let columns = self.columns.get(&info.relation).into_iter().flatten();
+            hash((schema, columns.filter(|(_, keys, _)| keys.contains(&column)).map(|it| it.2).collect::<Vec<_>>()))
+        });
+        let mut kept: Vec<_> = kept.collect();
+        kept.sort_unstable();
+        kept
     }
 
     fn form_of(&self, declared: Declared, oid: Oid, info: TypeInfo) -> u64 {

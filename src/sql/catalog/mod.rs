@@ -54,7 +54,7 @@ pub struct Catalog {
 /// Stands for the types that PL/pgSQL would give to the variables of functions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct CompiledEpoch {
-    /// Rises when DDL changes a type that is copied with `%TYPE`, or whether a declared name stands for different types.
+    /// Rises when DDL changes what a declared name stands for, or a type that is copied with `%TYPE`.
     known: u64,
     /// DDL that the snapshot has not seen names something that is declared.
     pending: Option<u64>,

@@ -78,7 +78,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
         }
         if let Some(key) = name.filter(|_| is(&["table", "view"])).map(|name| context.key(&name)) {
             let exists = may_exist && ddl.found.names().entry(key).is_some_and(|entry| entry.is_relation);
-            if if is_create { !exists } else { retypes(rest.clone()) } {
+            if if is_create { !exists && key != Key::ANY } else { retypes(rest.clone()) } {
                 ddl.found.reshape(key);
             }
         }

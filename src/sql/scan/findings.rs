@@ -301,7 +301,9 @@ impl<'c> Findings<'c> {
     }
 
     pub(super) fn create_temporary(&mut self, key: Key) {
-        self.reshape(key);
+        if key != Key::ANY {
+            self.reshape(key);
+        }
         self.link(Node::Name(key.temporary(), Use::Read));
         if self.names.entry(key).is_some_and(|entry| entry.is_relation) {
             self.note(Traits::HIDES_NAMESAKE);

@@ -16,8 +16,8 @@ use crate::sql::vocabulary::{Language, QUERIES, Special};
 /// The functions through which these languages run SQL, by the start of their names.
 const SQL_RUNNERS: [&str; 7] = ["execute", "prepare", "cursor", "spi_exec", "spi_query", "spi_prepare", "dbgetquery"];
 
-/// The dictionaries that last as long as the backend: those of Python and Tcl, and Perl's.
-const SHARED: [&[u8]; 3] = [b"GD", b"SD", b"_SHARED"];
+/// What lasts as long as the backend: the dictionaries of Python, Tcl and Perl, and Perl's seed.
+const SHARED: [&[u8]; 5] = [b"GD", b"SD", b"_SHARED", b"globals", b"srand"];
 
 /// The statements of Python, Tcl and Perl that declare a variable which lasts as long.
 const DECLARE_GLOBALS: [&[u8]; 4] = [b"global", b"upvar", b"our", b"state"];
@@ -70,7 +70,8 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
 /// The variables that Perl code has declared with `my`. Any other is global.
 #[derive(Default)]
 struct Variables<'a> {
-    declared: foldhash::HashSet<&'a [u8]>,
+    /// Each with its sigil.
+    declared: foldhash::HashSet<(u8, &'a [u8])>,
     is_declaring: bool,
 }
 
@@ -79,25 +80,38 @@ impl<'a> Variables<'a> {
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
         self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte) || (*byte == b'(' && previous != b"my"));
         self.is_declaring |= word.text == b"my";
-        let is_variable = word.text[0].is_ascii_alphabetic()
-            && match word.gap {
-                // Those of `sort`.
-                [.., b'$'] => !matches!(word.text, b"a" | b"b") || word.is_assigned() || self.is_declaring,
-                // Not an address in a string.
-                [b'@'] => word.is_first,
-                [.., b'@'] => true,
-                // Not a format, a pattern or a remainder.
-                [.., b'%'] => word.is_assigned() || self.is_declaring,
-                _ => false,
-            };
-        if is_variable && self.is_declaring {
-            self.declared.insert(word.text);
+        let Some(variable) = word.sigil(self.is_declaring).map(|sigil| (sigil, word.text)) else { return false };
+        if self.is_declaring {
+            self.declared.insert(variable);
         }
-        is_variable && !self.declared.contains(word.text)
+        !self.declared.contains(&variable)
     }
 }
 
 impl Word<'_> {
+    /// The sigil with which it would be declared, if it is a Perl variable and none of the language's own.
+    fn sigil(&self, is_declared: bool) -> Option<u8> {
+        if self.text[0].is_ascii_digit() || matches!(self.text, b"_" | b"_TD") {
+            return None;
+        }
+        let is_target = || is_declared || self.is_assigned();
+        match (self.gap, self.rest) {
+            ([.., b'$', b'{'], [b'}', ..]) => Some(b'$'),
+            // A reference.
+            ([.., b'$' | b'@', b'$'], _) => Some(b'$'),
+            ([.., b'$' | b'@'], [b'{', ..]) if !is_declared => Some(b'%'),
+            ([.., b'$'], [b'[', ..]) => Some(b'@'),
+            // `sort` has `$a` and `$b`.
+            ([.., b'$'], _) if !matches!(self.text, b"a" | b"b") || is_target() => Some(b'$'),
+            // An address in a string.
+            ([b'@'], _) if !self.is_first => None,
+            ([.., b'@'], _) => Some(b'@'),
+            // Any other may be a format, a pattern or a remainder.
+            ([.., b'%'], _) if is_target() => Some(b'%'),
+            _ => None,
+        }
+    }
+
     fn is_assigned(&self) -> bool {
         matches!(self.rest.trim_ascii_start(), [b'=', next, ..] | [b'+' | b'-' | b'.', next @ b'=', ..] if !b"~>".contains(next))
             || [b"++", b"--"]
