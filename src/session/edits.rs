@@ -10,7 +10,7 @@ use super::occupancy::Occupancy;
 use super::pins::{ANYTHING, Pins};
 use super::pipeline::{Retention, Unsettled};
 use super::prepared::Prepared;
-use super::replay::{ServerSettings, restore_sql};
+use super::replay::ServerSettings;
 use super::run::{Chore, Edit, Run, Splices};
 use super::settings::AUTHORIZATION;
 use super::signal::{self, Signal};
@@ -65,13 +65,21 @@ impl<'a, 'w> Editor<'a, 'w> {
         self.insert(0, 0, others(statements));
     }
 
+    /// Runs statements behind each one in a Query that ends a transaction.
+    pub fn follow_endings(&mut self, sequel: Vec<String>, session: &Session, env: &Env<'_>) {
+        for (index, (end, hints)) in statements(self.intent.text, session, env).enumerate() {
+            if hints.traits.contains(Traits::ENDS) {
+                self.insert(end, index + 1, others(sequel.clone()));
+            }
+        }
+    }
+
     /// Gives the idle timers the client's values in front of each statement that may read them.
     pub fn reveal_timers(&mut self, timers: &mut Timers, session: &Session, env: &Env<'_>) {
         let (intent, settings, is_enclosed) = (self.intent, &session.settings, self.writer.pipeline.is_enclosed());
         let may_set = intent.effects.intersects(Effects::GUARDED | Effects::RESET | Effects::SET_COMPUTED);
-        // A function's body has semicolons that end no statement.
-        if !self.is_script() || intent.effects.contains(Effects::DDL) {
-            let statements = timers.reveal(self.is_script() || is_enclosed, Since::Nothing, settings, env.rules);
+        if !self.is_script() {
+            let statements = timers.reveal(is_enclosed, Since::Nothing, settings, env.rules);
             return self.put_chores(others(statements), true, session, env);
         }
         let (mut at, mut since) = (0, Since::Nothing);
@@ -152,13 +160,7 @@ impl<'a, 'w> Editor<'a, 'w> {
         if !self.is_script() {
             return self.follow_with(guards);
         }
-        let (text, mut start) = (self.intent.text, 0);
-        for (index, (end, hints)) in statements(text, session, env).enumerate() {
-            let mut tokens = sql::tokens(&text[std::mem::replace(&mut start, end)..end], session.settings.dialect());
-            // Their bodies have semicolons that end no statement.
-            if hints.head == Head::Definition && tokens.any(|token| token.is("atomic") || token.is("rule")) {
-                return;
-            }
+        for (index, (end, hints)) in statements(self.intent.text, session, env).enumerate() {
             let resets = hints.details.is_some_and(|details| !details.resets.is_empty());
             if resets || hints.memory.is_some_and(|memory| !memory.nullable.is_empty()) {
                 self.follow_statement(index, end, guards.clone());
@@ -206,8 +208,7 @@ impl<'a, 'w> Editor<'a, 'w> {
                     has_reset |= reset != AUTHORIZATION && scope == "SESSION";
                     // The backend resets to its own defaults, and the client expects those of its startup packet.
                     let (was_reset, settings) = (|name: &[u8]| resets(reset, name), &session.settings);
-                    let mut statements =
-                        restore_sql(&server.reset_values(settings, env.rules).filtered(was_reset), scope);
+                    let mut statements = server.restore_sql(was_reset, scope, settings, env.rules);
                     statements.extend(occupancy.timers.follow_reset(intent, was_reset, scope, settings, env.rules));
                     self.follow(command, statements);
                 }

@@ -102,9 +102,14 @@ impl<'a> Gate<'a> {
         if intent.has(Traits::SEES_LOCKS) && backend.occupancy.stage != Stage::Convoy && !env.endings.complete() {
             return Err(if backend.pipeline.owes_nothing() { Halt::Stop(Stop::Endings) } else { Halt::AwaitAnswers });
         }
+        let missed_setting = || {
+            let mut reset = startup_settings_reset_by(intent, &session.settings, env.rules).into_iter();
+            reset.find(|(name, value)| backend.settings.would_miss(name, value, env.rules)).map(|(name, _)| name)
+        };
         if let Some(pooler) = &backend.pooler {
-            let needs_session =
-                pooler.needs_session(intent, &session.settings, &session.sequences, &backend.pipeline, movable);
+            let resets = intent.has(Traits::RESETS_INSIDE) || effects.contains(Effects::RESET);
+            let needs_session = (resets && missed_setting().is_some())
+                || pooler.needs_session(intent, &session.settings, &session.sequences, &backend.pipeline, movable);
             let is_unsure = effects.contains(Effects::UNKNOWN)
                 || (intent.has(Traits::IN_DOUBT) && intent.hints.first == Verb::Other);
             return if needs_session || (is_unsure && !is_cleared) { gate(needs_session) } else { Ok(()) };
@@ -112,13 +117,8 @@ impl<'a> Gate<'a> {
         if effects.intersects(env.gated) && movable && !is_cleared && backend.occupancy.holdings.certain().is_empty() {
             return gate(false);
         }
-        if intent.has(Traits::RESETS_EARLY) {
-            let reset = startup_settings_reset_by(intent, &session.settings, env.rules);
-            if let Some((name, _)) =
-                reset.iter().find(|(name, value)| backend.settings.would_miss(name, value, env.rules))
-            {
-                return Err(Halt::Refuse(early_reset(name)));
-            }
+        if let Some(name) = intent.has(Traits::RESETS_EARLY).then(missed_setting).flatten() {
+            return Err(Halt::Refuse(early_reset(name)));
         }
         if backend.occupancy.stage == Stage::Convoy {
             return Ok(());
@@ -163,7 +163,8 @@ impl<'a> Gate<'a> {
         let observer = session.observer(Some(&backend.occupancy.changes.overlay), env.catalog);
         let first_call = backend.marks.first_call(&need, observer);
         // A pinned client would be refused on every retry, so it is offered the types that are here.
-        let takes_types = first_call >= FirstCall::Shared && !backend.occupancy.holdings.certain().is_empty();
+        let is_pinned = !backend.occupancy.holdings.certain().is_empty();
+        let takes_types = first_call >= FirstCall::Shared && is_pinned;
         if !takes_types && backend.marks.is_unfit(&need, observer) {
             if !backend.pipeline.owes_nothing() {
                 return Err(Halt::AwaitAnswers);
@@ -175,6 +176,11 @@ impl<'a> Gate<'a> {
                 backend.marks.note_refusal();
                 lessons.note_mark();
                 return Err(Halt::Refuse(foreign_mark(what)));
+            } else if backend.marks.has_replaced_types(intent.traits, observer) {
+                if is_pinned {
+                    backend.marks.claim_replaced_types(session.marks().owner());
+                }
+                return Err(Halt::Refuse(foreign_mark("A function was compiled here before its types were changed")));
             }
         }
         if let Some(name) = need.memory.as_ref().and_then(|memory| backend.marks.unsure_name(memory, observer)) {

@@ -104,8 +104,8 @@ pub(super) struct Marks {
     /// By the prefix of their settings, with whether each is surely loaded.
     libraries: Vec<(Box<[u8]>, bool)>,
     types: Compiled,
-    /// When it first ran PL/pgSQL.
-    compiled_at: Option<CompiledEpoch>,
+    /// When it first ran PL/pgSQL, and for whom it has run any.
+    compiled_at: Option<(CompiledEpoch, Owner)>,
     buffers: Buffers,
     /// The names that were absent until the present client ran something that may have set them.
     unconfirmed: Vec<Box<[u8]>>,
@@ -191,7 +191,20 @@ impl Marks {
 
     #[inline]
     pub fn has_outdated_types(&self, catalog: &Catalog) -> bool {
-        self.compiled_at.is_some_and(|epoch| epoch.is_outdated_by(catalog.compiled_epoch()))
+        self.compiled_at.is_some_and(|(epoch, _)| epoch.is_outdated_by(catalog.compiled_epoch()))
+    }
+
+    /// Whether the statement calls a function that another client may have compiled with a type that has been replaced.
+    pub fn has_replaced_types(&self, traits: Traits, observer: Observer<'_>) -> bool {
+        let is_old = |(epoch, owner): (CompiledEpoch, Owner)| {
+            epoch.is_retyped_by(observer.catalog.compiled_epoch()) && !observer.is(owner)
+        };
+        traits.contains(Traits::RETYPED) && self.compiled_at.is_some_and(is_old)
+    }
+
+    /// The client has been told of those, and takes them for its own.
+    pub fn claim_replaced_types(&mut self, owner: Owner) {
+        self.compiled_at = self.compiled_at.map(|(epoch, _)| (epoch, owner));
     }
 
     /// Whether the client would leave the first marks here. Such a backend is better kept for clients that need it so.
@@ -367,8 +380,10 @@ impl Marks {
         for Library { prefix, .. } in &memory.loads {
             if self.libraries.iter().all(|(loaded, _)| loaded != prefix) {
                 self.libraries.push((prefix.clone(), false));
-                self.compiled_at =
-                    self.compiled_at.or((**prefix == *PLPGSQL).then(|| observer.catalog.compiled_epoch()));
+            }
+            if **prefix == *PLPGSQL {
+                let (epoch, earlier) = self.compiled_at.unwrap_or((observer.catalog.compiled_epoch(), owner));
+                self.compiled_at = Some((epoch, earlier.and(owner)));
             }
         }
         memory.compiles.iter().for_each(|&id| self.types.note(id, traits, observer));

@@ -48,6 +48,10 @@ impl Default for OwnMarks {
 }
 
 impl OwnMarks {
+    pub fn owner(&self) -> Owner {
+        self.owner
+    }
+
     pub fn doubt(&mut self, name: &[u8]) {
         if !self.unsure.iter().any(|unsure| **unsure == *name) && self.unsure.len() < MAX_NAMES {
             self.unsure.push(name.into());

@@ -315,7 +315,8 @@ impl Pipeline {
         if self.unsettled.contains(Unsettled::NAMES_AFTER_BATCH) {
             self.unsettled = (self.unsettled - Unsettled::NAMES_AFTER_BATCH) | Unsettled::NAMES;
         }
-        if self.unsettled.contains(Unsettled::NEXT_BATCH) {
+        // A pooler may give its backend away at a ReadyForQuery, even with part of the next batch running there.
+        if self.unsettled.contains(Unsettled::NEXT_BATCH) || self.retention == Retention::Batch {
             self.block(Blocked::Answers);
         }
         let on_server = self.unnamed.on_server.take().filter(|_| self.retention == Retention::Session);

@@ -5,7 +5,7 @@
 
 use super::intent::Intent;
 use super::pins::STATEFUL;
-use super::pipeline::{Pipeline, Unsettled};
+use super::pipeline::Pipeline;
 use super::quote::set_sql;
 use super::replay::{Scope, in_order};
 use super::sequences::SequenceUse;
@@ -50,7 +50,6 @@ impl Pooler {
             local_settings(settings).any(|(name, _)| name.to_ascii_lowercase().starts_with(b"default_transaction_"))
                 || effects.contains(Effects::RESET)
                 || (may_commit_inside && !pipeline.is_surely_enclosed())
-                || intent.has(Traits::GOES_ON_AFTER_ENDING)
         };
         effects.intersects(stateful)
             || intent.has(Traits::KEYS_BY_PID)
@@ -60,11 +59,9 @@ impl Pooler {
     }
 
     /// The statements that must run in front of one with these hints, in the same transaction.
-    pub fn statements_before(&mut self, hints: &Hints, settings: &Settings, pipeline: &mut Pipeline) -> Vec<String> {
+    pub fn statements_before(&mut self, hints: &Hints, settings: &Settings, pipeline: &Pipeline) -> Vec<String> {
         let mut statements = Vec::new();
         if local_settings(settings).next().is_some() {
-            // The next batch must know whether this one has ended the transaction.
-            pipeline.unsettle(Unsettled::NEXT_BATCH);
             // They must come before the first savepoint, so that no return to one undoes them.
             let is_savepoint = pipeline.is_enclosed()
                 && hints.first == Verb::OtherTransaction
@@ -77,11 +74,10 @@ impl Pooler {
             self.is_localized |= pipeline.status() == Status::Failed && !pipeline.flight().may_recover;
             if !self.is_localized && !only_controls && !must_be_alone {
                 self.is_localized = true;
-                statements.extend(local_settings(settings).map(|(name, value)| set_sql("LOCAL", name, value, false)));
+                statements.extend(local_sql(settings));
             }
         }
         if !self.has_own_sequences && discards_sequences(hints, pipeline) {
-            pipeline.unsettle(Unsettled::NEXT_BATCH);
             self.has_own_sequences = true;
             statements.push("DISCARD SEQUENCES".into());
         }
@@ -89,11 +85,15 @@ impl Pooler {
     }
 
     /// A statement has been sent.
-    pub fn note(&mut self, hints: &Hints, pipeline: &mut Pipeline) {
-        self.is_localized &= !hints.traits.contains(Traits::ENDS);
-        if self.has_own_sequences && (pipeline.flight().may_have_ended || pipeline.flight().may_commit) {
-            pipeline.unsettle(Unsettled::NEXT_BATCH);
+    pub fn note(&mut self, hints: &Hints) {
+        if hints.traits.contains(Traits::ENDS) {
+            self.is_localized = repeats_settings(hints);
         }
+    }
+
+    /// Whether the open transaction has all of the client's settings.
+    pub fn has_applied(&self, settings: &Settings) -> bool {
+        self.is_localized || local_settings(settings).next().is_none()
     }
 
     /// The error may have come before a `DISCARD SEQUENCES`.
@@ -105,6 +105,16 @@ impl Pooler {
 /// Whether a session has settings that a transaction pooler does not keep, and that decide what its statements do.
 pub(super) fn has_untracked_settings(settings: &Settings) -> bool {
     local_settings(settings).any(|(name, _)| !is_among(name, &LIMITS))
+}
+
+/// Whether a text needs [`local_sql`] again behind each statement that ends a transaction.
+pub(super) fn repeats_settings(hints: &Hints) -> bool {
+    hints.traits.contains(Traits::ENDS | Traits::GOES_ON_AFTER_ENDING)
+}
+
+/// The statements that give a transaction the client's settings.
+pub(super) fn local_sql(settings: &Settings) -> impl Iterator<Item = String> {
+    local_settings(settings).map(|(name, value)| set_sql("LOCAL", name, value, false))
 }
 
 fn local_settings(settings: &Settings) -> impl Iterator<Item = (&[u8], &[u8])> {

@@ -14,6 +14,7 @@ use super::owed::{Audience, Mismatch, Note, Owed};
 use super::peers::{Peers, Recipient};
 use super::pins::Pins;
 use super::pipeline::Blocked;
+use super::pooler::Pooler;
 use super::repairs;
 use super::replay::Verdict as Trial;
 use super::run::{Chore, Edit, Run};
@@ -422,8 +423,10 @@ impl Backend {
     #[inline]
     pub(super) fn put_ready(&mut self, session: &mut Session, client: &mut Vec<u8>) {
         (self.occupancy.has_told_results, self.occupancy.has_untold_commit) = (false, false);
-        let (is_idle, before) = (!self.is_in_transaction(), client.len());
-        self.settings.report(&mut session.settings, is_idle, client);
+        let is_applied =
+            |pooler: &Pooler| self.pipeline.status() == Status::InTransaction && pooler.has_applied(&session.settings);
+        let (has_all, before) = (self.pooler.as_ref().is_none_or(is_applied), client.len());
+        self.settings.report(&mut session.settings, has_all, client);
         if client.len() > before {
             // The server says nothing of a local value that is the one which it had before the replay.
             self.occupancy.work.hear_parameter();

@@ -45,6 +45,8 @@ pub(super) struct ServerSettings {
     reported: Params,
     /// Those of the login.
     first_reported: Params,
+    /// Behind a transaction pooler, what the client had been told before its transaction changed any.
+    told_before: Option<Params>,
     is_replica: bool,
 }
 
@@ -98,6 +100,7 @@ impl ServerSettings {
             before: Default::default(),
             trials: Vec::new(),
             first_reported: reported.clone(),
+            told_before: None,
             is_replica: rules.replica,
             reported,
         }
@@ -125,18 +128,23 @@ impl ServerSettings {
         !self.serves(session)
     }
 
-    /// The values that a `RESET` must be followed by.
-    pub fn reset_values(&self, session: &Settings, rules: &Rules) -> Params {
-        match self.scope {
-            Scope::All => rules.base.merged(session.startup()),
-            Scope::Tracked => self.actual.clone(),
-        }
+    /// The statements that follow a `RESET` of the settings that pass `was_reset`, to give them their startup values.
+    pub fn restore_sql(
+        &self,
+        was_reset: impl Fn(&[u8]) -> bool,
+        scope: &str,
+        session: &Settings,
+        rules: &Rules,
+    ) -> Vec<String> {
+        let scope_of = |name| if self.scope.includes(name) { scope } else { "LOCAL" };
+        let values = reset_values(session, rules).filtered(was_reset);
+        in_order(&values).map(|(name, value)| set_sql(scope_of(name), name, value, true)).collect()
     }
 
     /// The statements that give those values to the settings that a function may or may not have reset, in a transaction
     /// that goes on. No check can be made there, as it would take values that are local to it for the session's.
     pub fn restore_if_reset_sql(&self, session: &Settings, changes: &Changes, rules: &Rules) -> Vec<String> {
-        let values = self.reset_values(session, rules).filtered(|name| IdleKind::named(name).is_none());
+        let values = reset_values(session, rules).filtered(|name| IdleKind::named(name).is_none());
         let statements = in_order(&values).filter_map(|(name, value)| {
             Some(format!(
                 "SELECT pg_catalog.set_config(n, {}, {}) IS NULL FROM {} n WHERE {}",
@@ -157,7 +165,7 @@ impl ServerSettings {
         session: &Settings,
         rules: &Rules,
     ) -> Vec<(Chore, String)> {
-        let values = self.reset_values(session, rules);
+        let values = reset_values(session, rules);
         let at_risk =
             values.iter().filter(|(name, value)| memory.may_nullify(name) && self.would_miss(name, value, rules));
         let guards = at_risk.filter_map(|(name, _)| {
@@ -315,6 +323,7 @@ impl ServerSettings {
     }
 
     pub fn vacate(&mut self) {
+        self.told_before = None;
         if self.unnamed != Unnamed::Nobody {
             (self.unnamed, self.serves) = (Unnamed::EarlierClient, None);
         }
@@ -345,18 +354,26 @@ impl ServerSettings {
         self.needs_replay(session, rules);
     }
 
-    /// Tells the client of each parameter whose value here is not the one that it last heard.
+    /// Tells the client of each parameter whose value here is not the one that it last heard. Unless the server `has_all`
+    /// of the client's settings just now, only those in scope count.
     #[inline]
-    pub fn report(&mut self, session: &mut Settings, is_idle: bool, client: &mut Vec<u8>) {
-        if self.reported.unite(session.reported()) || self.is_replica || (self.scope == Scope::Tracked && !is_idle) {
+    pub fn report(&mut self, session: &mut Settings, has_all: bool, client: &mut Vec<u8>) {
+        if (self.reported.unite(session.reported()) && self.told_before.is_none()) || self.is_replica {
             return;
         }
-        for (name, value) in self.reported.iter() {
-            if session.reported().get(name) != Some(value) && self.scope.includes(name) {
-                backend::put_parameter_status(client, name, value);
+        let current = if has_all {
+            if self.scope == Scope::Tracked {
+                self.told_before.get_or_insert_with(|| session.reported().clone());
             }
+            self.reported.clone()
+        } else {
+            let before = self.told_before.take().unwrap_or_else(|| session.reported().clone());
+            before.merged(&self.reported.filtered(|name| self.scope.includes(name)))
+        };
+        for (name, value) in current.iter().filter(|&(name, value)| session.reported().get(name) != Some(value)) {
+            backend::put_parameter_status(client, name, value);
         }
-        session.report(&self.reported);
+        session.report(&current);
     }
 
     fn wanted(&self, session: &Settings, rules: &Rules) -> Params {
@@ -385,9 +402,9 @@ fn set_config(name: &[u8], value: Option<&[u8]>, writer: &mut Writer<'_>, why: P
     }
 }
 
-/// The statements that follow a `RESET` of these settings, to give them these values.
-pub(super) fn restore_sql(values: &Params, scope: &str) -> Vec<String> {
-    in_order(values).map(|(name, value)| set_sql(scope, name, value, true)).collect()
+/// The values that a `RESET` must be followed by.
+fn reset_values(session: &Settings, rules: &Rules) -> Params {
+    rules.base.merged(session.startup())
 }
 
 /// The path is first, as a value may name an object. The role is last, as it may lack the right to make the others.

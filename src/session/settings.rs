@@ -46,12 +46,17 @@ pub(super) struct Settings {
 
 impl Settings {
     /// `startup` are the settings that the client logged in with, and `reported` what it was told in return.
-    pub fn new(startup: &Params, reported: Params) -> Self {
+    pub fn new(startup: &Params, mut reported: Params) -> Self {
         let idle = IdleLimits::read(startup);
         let mut startup = startup.filtered(|name| IdleKind::named(name).is_none());
         // A `DateStyle` may name just the format or just the order, and would take the rest from the last client.
         if let (Some(_), Some(whole)) = (startup.get("datestyle"), reported.get("DateStyle")) {
             startup = startup.with(b"datestyle", whole);
+        }
+        // Postgres looks this name up once, under the login's search path, and does not report it.
+        if let Some(qualified) = reported.get(TEXT_SEARCH) {
+            startup = startup.with(TEXT_SEARCH, qualified);
+            reported = reported.filtered(|name| name != TEXT_SEARCH);
         }
         let mut settings = Self {
             current: startup.clone(),

@@ -16,6 +16,7 @@ use super::occupancy::{Reason, Stage};
 use super::owed::Audience;
 use super::pipeline::{Batch, Unsettled};
 use super::plans::KEEPS_IF_UNSEEN;
+use super::pooler;
 use super::preamble;
 use super::run::{Chore, Run, Splices};
 use super::sequences::AFTER_READ;
@@ -150,27 +151,28 @@ impl Backend {
         let step = Step::of(intent, &self.pipeline, &session.settings, env.rules);
         self.occupancy.mobility.note(step, types, has_foreign_marks);
 
-        let memory = intent.memory().filter(|_| self.pooler.is_none());
         // Postgres will refuse it, with an error of its own.
         let is_doomed = self.pipeline.status() == Status::Failed
             && (intent.hints.lone || intent.bind.is_some())
             && !intent.only_controls()
             && !self.pipeline.flight().may_recover;
+        let memory = intent.memory();
+        let null_guards = match &memory {
+            Some(memory) if !memory.nullable.is_empty() && !is_doomed => {
+                self.settings.null_guards(memory, &self.marks, &session.settings, env.rules)
+            }
+            _ => Vec::new(),
+        };
+        let memory = memory.filter(|_| self.pooler.is_none());
         let (chores, spliced) = match &mut self.pooler {
             Some(pooler) if intent.bind.is_none() && !intent.text.is_empty() => {
-                (Vec::new(), pooler.statements_before(intent.hints, &session.settings, &mut self.pipeline))
+                (Vec::new(), pooler.statements_before(intent.hints, &session.settings, &self.pipeline))
             }
             None if !is_doomed => (self.chores(session, intent, memory.as_deref(), env), Vec::new()),
             _ => Default::default(),
         };
         let probes = match (&memory, intent.setter()) {
             (Some(memory), Some(shape)) if !is_doomed => self.doubt_names(session, memory, shape, intent, env),
-            _ => Vec::new(),
-        };
-        let null_guards = match &memory {
-            Some(memory) if !memory.nullable.is_empty() && !is_doomed => {
-                self.settings.null_guards(memory, &self.marks, &session.settings, env.rules)
-            }
             _ => Vec::new(),
         };
         let defines = memory.map(|memory| self.note_marks(session, &memory, intent.traits, env));
@@ -180,6 +182,9 @@ impl Backend {
 
         let mut editor = Editor::new(intent, Writer::new(&mut self.pipeline, out));
         editor.splice_in_front(spliced);
+        if self.pooler.is_some() && pooler::repeats_settings(intent.hints) {
+            editor.follow_endings(pooler::local_sql(&session.settings).collect(), session, env);
+        }
         if !chores.is_empty() {
             let must_join = chores.iter().any(|(chore, _)| matches!(chore, Chore::Guard(_)));
             editor.put_chores(chores, must_join, session, env);
@@ -364,7 +369,7 @@ impl Backend {
             self.pipeline.unsettle(Unsettled::NEXT_BATCH);
         }
         if let Some(pooler) = &mut self.pooler {
-            pooler.note(intent.hints, &mut self.pipeline);
+            pooler.note(intent.hints);
             if effects.contains(Effects::NEXTVAL) {
                 session.sequences.disown();
             }

@@ -49,9 +49,13 @@ impl Change {
         self.traits.contains(Traits::ALTERS_DEFAULTS)
     }
 
+    pub(super) fn changes_compilation(&self) -> bool {
+        self.traits.contains(Traits::CHANGES_COMPILATION)
+    }
+
     /// Whether no statement can do more than before, as after a `DROP`.
     pub fn is_harmless(&self) -> bool {
-        self.targets.is_empty()
+        self.targets.is_empty() && !self.changes_compilation()
     }
 
     pub(super) fn targets(&self) -> &[Target] {
@@ -72,7 +76,11 @@ impl Change {
 
     fn extend(&mut self, targets: &[Target], traits: Traits) {
         self.traits |= traits
-            & (Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE | Traits::ALTERS_DEFAULTS | Traits::WRITES_UNLOGGED);
+            & (Traits::DEFINES_SETTER
+                | Traits::DEFINES_OPAQUE
+                | Traits::ALTERS_DEFAULTS
+                | Traits::WRITES_UNLOGGED
+                | Traits::CHANGES_COMPILATION);
         targets.iter().for_each(|target| target.add_to(&mut self.targets));
     }
 }

@@ -293,7 +293,8 @@ bitflags! {
         /// Creates a relation or a function that has the name of another, and may hide that.
         const HIDES_NAMESAKE = 1 << 34;
         /// Changes, where no other session can see it, what a PL/pgSQL function would be compiled to: it creates or
-        /// alters a relation whose columns' types some function copies, or sets `plpgsql.variable_conflict`.
+        /// alters a relation whose columns' types some function copies, creates a type that one declares, or sets
+        /// `plpgsql.variable_conflict`.
         const CHANGES_COMPILATION = 1 << 35;
         /// Its DDL, if it has any, may create a function that declares variables.
         const CREATES_VARIABLES = 1 << 36;
@@ -308,6 +309,8 @@ bitflags! {
         const NO_SNAPSHOT = 1 << 40;
         /// Has a statement that Postgres may refuse in a transaction block, such as `VACUUM` or `CREATE DATABASE`.
         const REFUSES_BLOCK = 1 << 41;
+        /// Calls a PL/pgSQL function that declares a type which has been replaced since the first snapshot.
+        const RETYPED = 1 << 42;
     }
 }
 

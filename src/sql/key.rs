@@ -69,7 +69,7 @@ impl Key {
         Self(mix(self.0, 0xc091))
     }
 
-    /// Stands for hiding the relation of this name from the functions that declare its row type.
+    /// Stands for hiding the type of this name from the functions that declare it.
     pub fn declared(self) -> Self {
         Self(mix(self.0, 0xdec1))
     }

@@ -11,6 +11,11 @@ use super::rows::array;
 use crate::sql::{self, Catalog, Dialect, Effects};
 use crate::wire::{Params, PgError, SqlState};
 
+type Names = Vec<Box<[u8]>>;
+
+/// Like custom settings, these are not in `pg_settings`.
+const ROLES: [&[u8]; 2] = [b"role", b"session_authorization"];
+
 /// The session's own settings. Those that are not in `pg_settings` are asked for by name.
 const MADE: &str = "SELECT name, pg_catalog.current_setting(name), setting FROM pg_catalog.pg_settings \
     WHERE source OPERATOR(pg_catalog.=) 'session' AND name OPERATOR(pg_catalog.!~) '^transaction_(iso|read|def)' \
@@ -49,7 +54,7 @@ fn analyze_body(body: &[u8]) -> sql::Hints {
 #[derive(Clone, Default, PartialEq)]
 pub(super) struct LoginTriggers {
     /// The names that it may set and that are not in `pg_settings`.
-    unlisted: Vec<Box<[u8]>>,
+    unlisted: Names,
     /// It cannot be read, or may set a name that its text does not show.
     is_opaque: bool,
     digest: u64,
@@ -121,41 +126,49 @@ pub(super) async fn run(
         outcome.leaves_state = triggers.is_opaque || connection.batch(HOLDS_STATE).await?.one()?.is_true(0);
     }
     if let Some(sql) = connect_query {
-        names.extend(unlisted_in_calls(connection, version, sql).await?);
-        let text = if undo { format!("BEGIN; {sql}") } else { sql.to_owned() };
-        connection.batch(&text).await.map_err(|error| if is_unanswered(&error) { error } else { failed(&error) })?;
-        names.extend(unlisted_names(&sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default())));
-        (outcome.shown, outcome.raw) = session_settings(connection, &names).await?;
+        let (named, guessed) = unlisted_in(connection, version, sql).await?;
+        names.extend(named);
+        let asked = [&names[..], &guessed].concat();
+        if undo {
+            connection.batch("BEGIN").await?;
+        }
+        let (before, _) = session_settings(connection, &asked).await?;
+        connection.batch(sql).await.map_err(|error| if is_unanswered(&error) { error } else { failed(&error) })?;
+        let (shown, raw) = session_settings(connection, &asked).await?;
         if undo {
             connection.batch("ROLLBACK").await?;
         }
+        let is_wrong_guess = |name: &[u8]| {
+            let is_among = |names: &[Box<[u8]>]| names.iter().any(|it| it.eq_ignore_ascii_case(name));
+            let is_unchanged = before.get(name).unwrap_or_default() == shown.get(name).unwrap_or_default();
+            is_unchanged && is_among(&guessed) && !is_among(&names) && outcome.at_login.get(name).is_none()
+        };
+        (outcome.shown, outcome.raw) = (shown.filtered(|name| !is_wrong_guess(name)), raw);
     }
     Ok(outcome)
 }
 
-/// The settings outside `pg_settings` that the functions which `sql` calls may make, as far as they can be read.
-async fn unlisted_in_calls(connection: &mut Connection, version: u32, sql: &str) -> Result<Vec<Box<[u8]>>, PgError> {
-    if !sql.contains('(') {
-        return Ok(Vec::new());
+/// The settings outside `pg_settings` that `sql` and the functions which it calls may make: those that their code names
+/// as such, and guesses from any word in it.
+async fn unlisted_in(connection: &mut Connection, version: u32, sql: &str) -> Result<(Names, Names), PgError> {
+    let mut bodies = vec![sql.as_bytes().to_vec()];
+    match connection.query(&bodies_sql(r#"SELECT 0::oid, $1::text COLLATE "C""#, version), &[sql]).await {
+        Err(error) if error.code() == SqlState::INSUFFICIENT_PRIVILEGE => {}
+        rows => bodies.extend(rows?.iter().skip(1).filter_map(|row| row.bytes(0)).map(<[u8]>::to_vec)),
     }
-    let bodies = bodies_sql(r#"SELECT 0::oid, $1::text COLLATE "C""#, version);
-    let rows = match connection.query(&bodies, &[sql]).await {
-        Err(error) if error.code() == SqlState::INSUFFICIENT_PRIVILEGE => return Ok(vec![Box::from(*b"role")]),
-        rows => rows?,
-    };
-    let bodies: Vec<_> = rows.iter().filter_map(|row| row.bytes(0)).map(|body| (body, analyze_body(body))).collect();
-    let computes_names = bodies.iter().any(|(_, hints)| hints.effects.contains(Effects::SET_COMPUTED));
-    let mut names = Vec::new();
-    for (body, hints) in &bodies {
-        names.extend(unlisted_names(hints).chain(sql::mentioned_settings(body).map(Vec::into)));
-        // A name may be passed to the function that sets it.
-        names.extend(sql::dotted_names(body).filter(|_| computes_names).map(Vec::into));
+    let hints = sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default());
+    let (mut named, mut guessed): (Names, Names) = (unlisted_names(&hints).collect(), ROLES.map(Box::from).into());
+    for body in &bodies {
+        named.extend(unlisted_names(&analyze_body(body)).chain(sql::mentioned_settings(body).map(Vec::into)));
+        guessed.extend(sql::dotted_names(body).map(Vec::into));
     }
-    Ok(names)
+    guessed.sort_unstable();
+    guessed.dedup();
+    Ok((named, guessed))
 }
 
 fn unlisted_names(hints: &sql::Hints) -> impl Iterator<Item = Box<[u8]>> {
-    let is_unlisted = |name: &[u8]| name.contains(&b'.') || matches!(name, b"role" | b"session_authorization");
+    let is_unlisted = |name: &[u8]| name.contains(&b'.') || ROLES.contains(&name);
     hints.details.iter().flat_map(|details| &details.settings).filter(move |name| is_unlisted(name)).cloned()
 }
 

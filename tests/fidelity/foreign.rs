@@ -25,10 +25,14 @@ fn the_globals_of_plperl_stay_with_their_client() {
         CREATE FUNCTION by_list() RETURNS int LANGUAGE plperl AS $$($k, $m) = ($k - 1, 1); return $k$$;
         CREATE FUNCTION by_package() RETURNS int LANGUAGE plperl AS $$return $main::p--$$;
         CREATE FUNCTION by_braces() RETURNS int LANGUAGE plperl AS 'return ${_q}++';
-        CREATE FUNCTION by_namesake() RETURNS int LANGUAGE plperl AS 'my $r = 1; return $r{$r}++'";
-    let calls = ["shared", "global", "hash", "array", "list", "package", "braces", "namesake"]
-        .map(|how| format!("SELECT by_{how}()"));
-    assert_counts_apart(schema, &calls.each_ref().map(String::as_str));
+        CREATE FUNCTION by_namesake() RETURNS int LANGUAGE plperl AS 'my $r = 1; return $r{$r}++';
+        CREATE FUNCTION by_prose() RETURNS int LANGUAGE plperl AS '# my counter\n$s++';
+        CREATE FUNCTION by_block() RETURNS int LANGUAGE plperl AS '{ my $t = 0; } return $t++';
+        CREATE FUNCTION by_default() RETURNS int LANGUAGE plperl AS '$a ||= [0]; return $a->[0]++';
+        CREATE FUNCTION by_sub() RETURNS int LANGUAGE plperl AS 'my $u = 0; sub step { $u++ } return step()'";
+    let ways = "shared global hash array list package braces namesake prose block default sub";
+    let calls: Vec<_> = ways.split(' ').map(|how| format!("SELECT by_{how}()")).collect();
+    assert_counts_apart(schema, &calls.iter().map(String::as_str).collect::<Vec<_>>());
 }
 
 fn assert_counts_apart(schema: &str, calls: &[&str]) {

@@ -404,6 +404,7 @@ fn a_call_just_after_ddl_has_the_types_that_it_left() {
         ("CREATE TABLE IF NOT EXISTS own.t (c numeric)", "copies"),
         ("ALTER TABLE t DROP c, ADD c numeric", "copies"),
         ("DO $$BEGIN EXECUTE format('ALTER TABLE %I ALTER c TYPE numeric', 't'); END$$", "copies"),
+        ("DO $$BEGIN EXECUTE 'ALTER TABLE ' || lower('T') || ' ALTER c TYPE numeric'; END$$", "copies"),
         ("CREATE TABLE own.t (c numeric)", "declares"),
         ("CREATE TABLE pg_temp.t (c numeric)", "declares"),
         ("CREATE TEMP TABLE t (c numeric)", "fixed"),
@@ -450,22 +451,72 @@ fn an_object_that_is_moved_to_another_schema_hides_an_old_one() {
 #[test]
 fn a_type_that_is_replaced_under_its_name_is_looked_up_again() {
     let schema = "CREATE TYPE mood AS ENUM ('a'); CREATE DOMAIN amount AS int;";
-    let both = function("both_of()", "text", "m mood := 'a'; v amount := 1.5;", "RETURN m::text || v");
-    let world = World::builder(1).schema(schema).schema(&both).start();
-    let read = || world.connect().query("SELECT both_of()").outcome();
-    assert_eq!(read(), "a2");
-    world.observe(
-        "DROP TYPE mood; CREATE TYPE mood AS ENUM ('a', 'b'); DROP DOMAIN amount; CREATE DOMAIN amount numeric",
-    );
-    eventually_eq("the new types", "a1.5", read);
+    for declarations in ["m mood := 'a'; v amount := 1.5;", "m public.mood := 'a'; v public.amount := 1.5;"] {
+        let both = function("both_of()", "text", declarations, "RETURN m::text || v");
+        let world = World::builder(1).schema(schema).schema(&both).start();
+        let read = || world.connect().query("SELECT both_of()").outcome();
+        assert_eq!(read(), "a2");
+        world.observe(
+            "DROP TYPE mood; CREATE TYPE mood AS ENUM ('a', 'b'); DROP DOMAIN amount; CREATE DOMAIN amount numeric",
+        );
+        eventually_eq(declarations, "a1.5", read);
+    }
+}
+
+#[test]
+fn a_client_that_cannot_move_is_told_of_types_that_were_replaced_meanwhile() {
+    let copies = function("copies()", "text", "v t.c%TYPE;", "v := 1.5; RETURN v");
+    let schema = format!("CREATE TABLE t (c int); {copies}{}", function("other()", "int", "v int;", "RETURN 1"));
+    for (stay, is_pinned) in [("BEGIN; SELECT 1", false), ("SELECT pg_advisory_lock(1)", true)] {
+        let world = World::builder(2).schema(&schema).start();
+        assert_eq!(world.connect().sql("SELECT copies()"), "2");
+        let mut client = world.connect();
+        client.sql(stay);
+        let mut migration = world.connect();
+        migration.sql("ALTER TABLE t ALTER c TYPE numeric");
+        migration.close();
+        sleep(Duration::from_millis(1500));
+        assert_eq!(client.sql("SELECT other()"), "1");
+        assert_eq!(client.query("SELECT copies()").outcome(), "40001", "{stay}");
+        client.sql("ROLLBACK");
+        assert_eq!(client.sql("SELECT copies()"), if is_pinned { "2" } else { "1.5" });
+    }
+}
+
+#[test]
+fn a_type_that_a_client_has_rolled_back_stays_with_it() {
+    let schema = "CREATE SCHEMA own; CREATE DOMAIN public.amount AS int;";
+    let rounds = function("rounds()", "text", "v amount := 1.5;", "RETURN v");
+    same_as_direct(&World::builder(1).schema(schema).schema(&rounds).start(), |scene| {
+        let (path, call) = ("SET search_path = own, public", "SELECT rounds()");
+        scene.visit(&[path, "BEGIN", "CREATE DOMAIN own.amount AS numeric", call, "ROLLBACK"]);
+        scene.visit(&[path, call]);
+    });
+}
+
+#[test]
+fn a_call_just_after_schemas_have_swapped_names_has_the_new_types() {
+    let copies = function("copies()", "numeric", "v whole.prices.p%TYPE;", "v := 1.5; RETURN v");
+    same_as_direct(&World::builder(1).schema(SCHEMAS).schema(&copies).start(), |scene| {
+        let swap = "ALTER SCHEMA whole RENAME TO x; ALTER SCHEMA cents RENAME TO whole; ALTER SCHEMA x RENAME TO cents";
+        for _ in 0..2 {
+            scene.visit(&["SELECT copies()"]);
+            scene.visit(&[swap]);
+        }
+    });
 }
 
 #[test]
 fn a_function_that_was_cloned_keeps_no_types_of_its_cloner() {
-    let world = pricing();
-    let clone = "DO $$BEGIN EXECUTE replace(pg_get_functiondef('public.by_type'::regproc), 'by_type', 'cloned'); END$$";
-    world.login().param("search_path", "whole").connect().sql(clone);
-    assert_eq!(world.login().param("search_path", "cents").connect().sql("SELECT public.cloned()"), "19.99");
+    for text in [
+        "replace(pg_get_functiondef('public.by_type'::regproc), 'by_type', 'cloned')",
+        "format('CREATE FUNCTION public.cloned() RETURNS numeric LANGUAGE plpgsql AS %L', \
+            (SELECT prosrc FROM pg_proc WHERE proname = 'by_type'))",
+    ] {
+        let world = pricing();
+        world.login().param("search_path", "whole").connect().sql(format!("DO $$BEGIN EXECUTE {text}; END$$"));
+        assert_eq!(world.login().param("search_path", "cents").connect().sql("SELECT public.cloned()"), "19.99");
+    }
 }
 
 #[test]

@@ -260,6 +260,7 @@ fn the_epoch_rises_when_ddl_outdates_what_a_backend_has_compiled() {
         ("SET search_path = a", "prices.p%TYPE := 1.2345", widen, true),
         ("", "prices.same%TYPE := 1", widen, false),
         ("", "a.prices.p%TYPE := 1.2345", swap, true),
+        ("", "a.prices.p%TYPE := 1.2345", "ALTER TABLE b.prices ALTER p TYPE numeric(9, 3)", false),
         ("", "prices%ROWTYPE := ROW(1.2345, 1)", "ALTER TABLE b.prices ALTER p TYPE numeric(9, 3)", true),
         ("", "prices%ROWTYPE := ROW(1.2345, 1)", "CREATE SCHEMA d; CREATE TABLE d.prices (LIKE a.prices)", false),
     ] {

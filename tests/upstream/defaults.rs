@@ -145,6 +145,21 @@ fn what_connect_query_sets_through_a_function_holds_for_every_client() {
 }
 
 #[test]
+fn what_connect_query_sets_under_a_computed_name_holds_too() {
+    let schema = "CREATE FUNCTION put(name text, value text) RETURNS void LANGUAGE plpgsql
+        AS $$BEGIN EXECUTE format('SET %s = %L', name, value); END$$";
+    let connect_query = "connect_query = \"SELECT put('app.a', '1.5'), put('role', 'tenant') -- app.unset\"";
+    let world = World::builder(1).schema(schema).database(connect_query).start();
+    let read = "SELECT current_user, current_setting('app.a'), current_setting('app.unset', true) IS NULL";
+    for _ in 0..3 {
+        let mut client = world.connect();
+        assert_eq!(client.query(read).rows(), [["tenant", "1.5", "t"]]);
+        client.sql("SET lock_timeout = 5000; CREATE TEMP TABLE t ()");
+        client.close();
+    }
+}
+
+#[test]
 fn a_startup_setting_may_name_an_object_on_the_search_path() {
     let world = World::builder(1).schema("CREATE TEXT SEARCH CONFIGURATION mine (COPY = simple)").start();
     let mut client = world.login().param("default_text_search_config", "mine").connect();
@@ -153,4 +168,10 @@ fn a_startup_setting_may_name_an_object_on_the_search_path() {
     let mut other = world.login().param("default_text_search_config", "mine").param("search_path", "own").connect();
     assert_eq!(other.sql("SHOW default_text_search_config"), "own.mine");
     assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine");
+    for sql in ["SET search_path = own", "RESET default_text_search_config"] {
+        client.sql(sql);
+        other.sql("SELECT 1");
+        assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine", "{sql}");
+    }
+    assert!(!client.parameters.contains_key("default_text_search_config"));
 }

@@ -171,7 +171,15 @@ fn nor_is_one_that_goes_on_sending_or_that_listens() {
 
 #[test]
 fn nor_is_one_whose_backend_has_finished_and_gets_notifications_behind_the_answer() {
-    let world = World::builder(3).timeout("lease", "3s").start();
+    // Without `track_activities`, nothing shows that it has finished.
+    ["on", "off"].into_iter().for_each(assert_slow_listener_keeps_its_lock);
+}
+
+fn assert_slow_listener_keeps_its_lock(track_activities: &str) {
+    let setting = format!(
+        "DO $$BEGIN EXECUTE format('ALTER DATABASE %I SET track_activities = {track_activities}', current_database()); END$$"
+    );
+    let world = World::builder(3).superuser_schema(&setting).timeout("lease", "3s").start();
     let mut holder = world.connect();
     holder.sql("SELECT pg_advisory_lock(7); LISTEN news");
     holder.send(&[query("SELECT repeat('x', 100000) FROM generate_series(1, 100)")]);

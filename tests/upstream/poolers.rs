@@ -139,10 +139,14 @@ fn settings_hold_in_every_transaction_or_the_statement_is_refused() {
             &["BEGIN", "{}", "COMMIT", TOLD],
             &["BEGIN", "SELECT 1 / 0", "COMMIT AND CHAIN", "{}"],
             &["VACUUM t"],
+            &["BEGIN", "SET LOCAL ROLE TO DEFAULT", "{}"],
+            &["BEGIN", "SET LOCAL SESSION AUTHORIZATION DEFAULT; SET LOCAL work_mem TO DEFAULT; {}"],
+            &["BEGIN", "SELECT set_config('work_mem', NULL, true) IS NULL", "{}"],
+            &["BEGIN", "DO $$BEGIN SET LOCAL ROLE TO DEFAULT; END$$", "{}"],
         ] {
             let statements = script.iter().map(|sql| sql.replace("{}", READ));
             let simple: Vec<_> = statements.clone().map(|sql| vec![query(sql)]).collect();
-            let parts = statements.flat_map(|sql| match sql == TOLD {
+            let parts = statements.flat_map(|sql| match sql.starts_with("DO") {
                 true => vec![extended(sql, &[])],
                 false => sql.split("; ").map(|sql| extended(sql, &[])).collect(),
             });
@@ -311,4 +315,66 @@ fn a_migration_has_its_lock_timeout_unless_it_needs_a_transaction_to_itself() {
         client.sql(sql);
     }
     client.sql("DO $$BEGIN COMMIT; END$$");
+}
+
+#[test]
+fn no_answer_goes_to_another_client_of_the_pooler() {
+    let chain = Chain::new("transaction", 1, false);
+    let (mut client, mut neighbour) = (chain.connect(), chain.pooler.connect(&chain.db.name));
+    client.ask(&[parse("named", "SELECT 2"), sync()]).ok();
+    let slow = extended("INSERT INTO t SELECT 7 FROM pg_sleep(0.5) RETURNING id", &[]);
+    client.send(&[extended("SELECT 1", &[]), sync(), slow, run("named", &[]), sync()]);
+    assert_eq!(client.reply().value(), "1");
+    assert_eq!(neighbour.query("SELECT 'mine'").rows(), [["mine"]]);
+    assert_eq!(client.reply().rows(), [["7"], ["2"]]);
+}
+
+#[test]
+fn timeouts_hold_after_a_reset_and_after_a_commit_in_the_same_text() {
+    let chain = Chain::new("transaction", 1, false);
+    for (script, expected) in [
+        (&["BEGIN; COMMIT; SHOW lock_timeout"][..], "7s"),
+        (&["BEGIN", "ROLLBACK; BEGIN -- again", "SHOW lock_timeout"], "7s"),
+        (&["BEGIN", "COMMIT; BEGIN; SET LOCAL lock_timeout = '9s'", "SHOW lock_timeout"], "9s"),
+        (&["BEGIN; COMMIT; BEGIN; COMMIT AND CHAIN -- last", "SHOW lock_timeout"], "7s"),
+        (&["BEGIN", "SET LOCAL lock_timeout TO DEFAULT", "SHOW lock_timeout"], "7s"),
+        (&["BEGIN", "RESET ALL", "SHOW lock_timeout"], "7s"),
+    ] {
+        let mut client = chain.pgpin.login(&chain.db.name).param("lock_timeout", "7s").connect();
+        assert_eq!(script.iter().map(|sql| client.sql(sql)).last().unwrap(), expected, "{script:?}");
+        client.sql("COMMIT");
+        assert_eq!(chain.pooler.connect(&chain.db.name).sql("SHOW lock_timeout"), "0", "{script:?}");
+    }
+}
+
+#[test]
+fn a_computed_null_does_not_escape_a_startup_setting() {
+    let chain = Chain::new("transaction", 1, false);
+    let mut client = chain.pgpin.login(&chain.db.name).param("work_mem", "7MB").connect();
+    let set = |value| format!("SELECT set_config('work_mem', nullif('{value}', 'x'), true)");
+    assert_eq!(client.sql(set("9MB")), "9MB");
+    client.sql("BEGIN");
+    assert_eq!(client.query(set("x")).outcome(), "0A000");
+}
+
+#[test]
+fn a_client_is_told_of_its_local_settings() {
+    let chain = Chain::new("transaction", 1, false);
+    let play = |login: Login| {
+        let mut client = login.param("IntervalStyle", "iso_8601").connect();
+        let told = [
+            "BEGIN",
+            "SET LOCAL TimeZone = 'Asia/Tokyo'",
+            "SET LOCAL IntervalStyle = postgres",
+            "COMMIT",
+            "BEGIN; SET LOCAL IntervalStyle = sql_standard; SET LOCAL client_encoding = LATIN1",
+            "SELECT 1 / 0",
+            "ROLLBACK",
+        ];
+        told.map(|sql| {
+            client.query(sql);
+            ["TimeZone", "IntervalStyle", "client_encoding"].map(|name| client.parameters[name].clone())
+        })
+    };
+    assert_eq!(play(chain.pgpin.login(&chain.db.name)), play(chain.db.login()));
 }

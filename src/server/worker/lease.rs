@@ -74,10 +74,13 @@ impl Lease {
 
     /// The server's `tcp_user_timeout` also cuts a window that stays shut, so the window is opened now and then. Says
     /// whether that is due.
-    pub fn grant_read_credit(&mut self, lease: Duration, now: Instant) -> bool {
+    ///
+    /// A backend that listens may have finished where the watchdog cannot see it, and be writing notifications with its
+    /// idle timer running. So both kernels' buffers must be emptied within half a lease.
+    pub fn grant_read_credit(&mut self, lease: Duration, listens: bool, now: Instant) -> bool {
         let is_due = now >= self.credited_at + heartbeat_interval(lease);
         if is_due {
-            (self.read_credit, self.credited_at) = (self.read_credit.max(2), now);
+            (self.read_credit, self.credited_at) = (self.read_credit.max(if listens { 16 } else { 2 }), now);
         }
         is_due
     }

@@ -343,9 +343,13 @@ impl Builder {
         self.forms.add_column(row);
     }
 
-    pub(super) fn into_snapshot(mut self) -> Snapshot {
-        for (oid, id) in self.forms.compare(&self.objects) {
+    /// `older` is of the snapshot whose place it takes.
+    pub(super) fn into_snapshot(mut self, older: &Forms) -> Snapshot {
+        for (oid, id) in self.forms.compare(&self.objects, older) {
             self.graph.mark(Node::Function(oid), Reach::of_memory(Memory { compiles: vec![id], ..Memory::default() }));
+        }
+        for oid in self.forms.retyped_functions() {
+            self.mark(Node::Function(oid), Effects::empty(), Traits::RETYPED);
         }
         let is_relation = |key| self.names.entry(key).is_some_and(|entry| entry.is_relation);
         let hiding =

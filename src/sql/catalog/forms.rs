@@ -40,8 +40,12 @@ pub(super) struct Forms {
 struct State {
     /// A hash that changes when a new type of that name could be found in place of an old one.
     choice: u64,
-    /// For each type that it can stand for, a hash of its schema's name and of what a function would keep. Sorted.
-    types: Vec<u64>,
+    /// By the name of each schema that has such a type, a hash of what a function would keep of it.
+    types: HashMap<Key, u64>,
+    /// Those schemas, and the others that have had one.
+    homes: HashSet<Key>,
+    /// How often one of them has come to have another, where Postgres would not notice.
+    replacements: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -97,7 +101,7 @@ impl Forms {
     /// The relations whose columns must be added before [`compare`](Self::compare), in order. Forgets all columns.
     pub fn relations_to_describe(&mut self, objects: &Objects) -> Vec<Oid> {
         self.columns.clear();
-        let is_shared = |declared: &Declared| objects.types_named(declared.name).nth(1).is_some();
+        let is_shared = |declared: &Declared| self.types_for(*declared, objects).nth(1).is_some();
         let wanted = self.declarations().filter(|declared| declared.column.is_some() || is_shared(declared));
         let names: HashSet<Key> = wanted.map(|declared| declared.name).collect();
         let relations = names.into_iter().flat_map(|name| objects.types_named(name)).map(|(_, info)| info.relation);
@@ -111,16 +115,33 @@ impl Forms {
         insert(self.columns.entry(row.relation).or_default(), &(row.number, Key::all_of(row.name), row.data_type));
     }
 
-    /// Returns the functions that some two search paths would compile differently.
-    pub fn compare(&mut self, objects: &Objects) -> Vec<(Oid, FunctionId)> {
+    /// Returns the functions that some two search paths would compile differently. `older` is of the snapshot before.
+    pub fn compare(&mut self, objects: &Objects, older: &Self) -> Vec<(Oid, FunctionId)> {
         let declarations: HashSet<Declared> = self.declarations().collect();
+        let schemas: HashSet<Key> = self.schemas.values().map(|schema| schema.key).collect();
         (self.candidates, self.states, self.namesakes) = Default::default();
         for declared in declarations {
             let candidates = self.candidates_of(declared, objects);
             let mut forms = Vec::new();
             candidates.values().for_each(|candidate| insert(&mut forms, &candidate.form));
-            let choice = if declared.column.is_some() { hash(&forms) } else { hash(forms.len() > 1) };
-            self.states.insert(declared, State { choice, types: self.kept_types(declared, objects) });
+            let types = self.kept_types(declared, objects);
+            let choice = match declared.column {
+                // No form is recorded for such a call, so any new type counts.
+                _ if forms.len() > 1 && !declared.follows_path => types.iter().map(hash).fold(0, u64::wrapping_add),
+                Some(_) => hash(&forms),
+                None => hash(forms.len() > 1),
+            };
+            let mut state = State { choice, homes: types.keys().copied().collect(), types, replacements: 0 };
+            if let Some(old) = older.states.get(&declared) {
+                // Postgres looks a row type up again by itself.
+                let is_kept = declared.column.is_some()
+                    || declared.is_array
+                    || self.types_for(declared, objects).any(|(_, _, info)| info.relation == 0);
+                let is_new = |(schema, kept)| old.homes.contains(schema) && old.types.get(schema) != Some(kept);
+                state.replacements = old.replacements + u64::from(is_kept && state.types.iter().any(is_new));
+                state.homes.extend(old.homes.intersection(&schemas));
+            }
+            self.states.insert(declared, state);
             if forms.len() > 1 && declared.follows_path {
                 self.candidates.insert(declared, candidates);
             }
@@ -141,9 +162,21 @@ impl Forms {
 
     /// Whether a function that was compiled while `older` held may now be compiled otherwise, and no form would tell.
     pub fn outdates(&self, older: &Self) -> bool {
-        self.states.iter().filter_map(|(declared, new)| Some((older.states.get(declared)?, new))).any(|(old, new)| {
-            old.choice != new.choice || old.types.iter().any(|it| new.types.binary_search(it).is_err())
-        })
+        let has_lost = |old: &State, new: &State| old.types.iter().any(|(key, kept)| new.types.get(key) != Some(kept));
+        // Its creator may have compiled a function that is new.
+        self.ambiguous.keys().any(|id| !older.ambiguous.contains_key(id))
+            || self.states_since(older).any(|(old, new)| old.choice != new.choice || has_lost(old, new))
+    }
+
+    /// Whether a declared name stands for another type than it did, in one and the same schema.
+    pub fn retypes(&self, older: &Self) -> bool {
+        self.states_since(older).any(|(old, new)| old.replacements != new.replacements)
+    }
+
+    /// The functions with a declaration to which that has ever happened.
+    pub fn retyped_functions(&self) -> Vec<Oid> {
+        let is_retyped = |declared| self.states.get(declared).is_some_and(|state| state.replacements > 0);
+        self.functions.iter().filter(|(_, (_, declared))| declared.iter().any(is_retyped)).map(|it| *it.0).collect()
     }
 
     pub fn is_declared(&self, name: Key) -> bool {
@@ -184,13 +217,22 @@ impl Forms {
         self.functions.values().flat_map(|(_, declared)| declared.iter().copied())
     }
 
+    fn states_since<'a>(&'a self, older: &'a Self) -> impl Iterator<Item = (&'a State, &'a State)> {
+        self.states.iter().filter_map(|(declared, new)| Some((older.states.get(declared)?, new)))
+    }
+
+    /// The types that a declaration can stand for, or be copied from.
+    fn types_for(&self, declared: Declared, objects: &Objects) -> impl Iterator<Item = (Schema, Oid, TypeInfo)> {
+        objects.types_named(declared.name).filter_map(move |(oid, info)| {
+            let schema = *self.schemas.get(&info.schema)?;
+            let is_meant = declared.schema.is_none_or(|key| key == schema.key);
+            (is_meant && (declared.column.is_none() || info.relation != 0)).then_some((schema, oid, info))
+        })
+    }
+
     fn candidates_of(&self, declared: Declared, objects: &Objects) -> HashMap<Key, Candidate> {
         let mut candidates: HashMap<Key, Candidate> = HashMap::default();
-        for (oid, info) in objects.types_named(declared.name) {
-            let Some(schema) = self.schemas.get(&info.schema) else { continue };
-            if declared.column.is_some() && info.relation == 0 {
-                continue;
-            }
+        for (schema, oid, info) in self.types_for(declared, objects) {
             let form = self.form_of(declared, oid, info);
             let known = candidates.entry(schema.key).or_insert(Candidate { form, is_open: schema.is_open });
             // Names that differ only in case share a key.
@@ -202,15 +244,16 @@ impl Forms {
     }
 
     /// Postgres follows a change to a type, but keeps its OID whatever has its name later. A column's type is copied.
-    fn kept_types(&self, declared: Declared, objects: &Objects) -> Vec<u64> {
-        let kept = objects.types_named(declared.name).map(|(oid, info)| {
-            let schema = self.schemas.get(&info.schema).map(|schema| schema.key);
-            let Some(column) = declared.column else { return hash((schema, oid)) };
+    fn kept_types(&self, declared: Declared, objects: &Objects) -> HashMap<Key, u64> {
+        let mut kept = HashMap::<Key, u64>::default();
+        for (schema, oid, info) in self.types_for(declared, objects) {
             let columns = self.columns.get(&info.relation).into_iter().flatten();
-            hash((schema, columns.filter(|(_, keys, _)| keys.contains(&column)).map(|it| it.2).collect::<Vec<_>>()))
-        });
-        let mut kept: Vec<_> = kept.collect();
-        kept.sort_unstable();
+            let copy_of = |column| columns.filter(|(_, keys, _)| keys.contains(&column)).map(|it| it.2).collect();
+            let copied: Option<Vec<_>> = declared.column.map(copy_of);
+            // Names that differ only in case share a key.
+            let sum = kept.entry(schema.key).or_default();
+            *sum = sum.wrapping_add(copied.map_or(hash(oid), hash));
+        }
         kept
     }
 

@@ -56,6 +56,8 @@ pub struct Catalog {
 pub struct CompiledEpoch {
     /// Rises when DDL changes what a declared name stands for, or a type that is copied with `%TYPE`.
     known: u64,
+    /// Rises when that is for a function with [`Traits::RETYPED`].
+    retyped: u64,
     /// DDL that the snapshot has not seen names something that is declared.
     pending: Option<u64>,
 }
@@ -64,6 +66,11 @@ impl CompiledEpoch {
     /// Whether a backend that ran PL/pgSQL in this epoch may hold types that a new session would not get.
     pub fn is_outdated_by(self, now: Self) -> bool {
         self.known < now.known || (now.pending.is_some() && now.pending != self.pending)
+    }
+
+    /// Whether it may hold such types for a function with [`Traits::RETYPED`].
+    pub fn is_retyped_by(self, now: Self) -> bool {
+        self.retyped < now.retyped
     }
 }
 
@@ -87,22 +94,24 @@ impl fmt::Debug for Catalog {
 
 impl Builder {
     pub fn finish(self) -> Catalog {
-        let snapshot = Arc::new(self.into_snapshot());
-        Catalog {
-            generation: new_generation(),
-            compiled_epoch: CompiledEpoch::default(),
-            namesakes: [Some(snapshot.graph().1.namesakes()), None],
-            snapshot,
-            doubt: None,
-        }
+        self.finish_after(&Catalog::default())
     }
 
     /// The same for a snapshot that takes the place of `older`.
     pub fn finish_after(self, older: &Catalog) -> Catalog {
-        let catalog = self.finish();
-        let is_outdated = catalog.snapshot.forms().outdates(older.snapshot.forms());
-        let known = older.compiled_epoch.known + u64::from(is_outdated);
-        Catalog { compiled_epoch: CompiledEpoch { known, pending: None }, ..catalog }
+        let (old_forms, epoch) = (older.snapshot.forms(), older.compiled_epoch);
+        let snapshot = Arc::new(self.into_snapshot(old_forms));
+        Catalog {
+            generation: new_generation(),
+            compiled_epoch: CompiledEpoch {
+                known: epoch.known + u64::from(snapshot.forms().outdates(old_forms)),
+                retyped: epoch.retyped + u64::from(snapshot.forms().retypes(old_forms)),
+                pending: None,
+            },
+            namesakes: [Some(snapshot.graph().1.namesakes()), None],
+            snapshot,
+            doubt: None,
+        }
     }
 }
 
@@ -119,8 +128,8 @@ impl Catalog {
         }
         let (graph, objects) = self.snapshot.graph();
         let doubt = Some(Doubt::new(change, is_expired, graph, objects));
-        let may_retype =
-            change.targets().iter().any(|it| !it.only_writes && self.snapshot.forms().is_declared(it.name));
+        let may_retype = change.changes_compilation()
+            || change.targets().iter().any(|it| !it.only_writes && self.snapshot.forms().is_declared(it.name));
         Self {
             generation: new_generation(),
             compiled_epoch: CompiledEpoch { pending: may_retype.then(new_generation), ..self.compiled_epoch },

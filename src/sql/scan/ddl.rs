@@ -58,6 +58,9 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     if is(&ROUTINES) || is(&["database", "role", "system", "user"]) {
         ddl.note_clauses(rest.clone());
     }
+    if !is_create && is(&["schema"]) && rest.clone().any(|token| token.is("rename")) {
+        ddl.found.reshape(Key::ANY);
+    }
     let has_elements = is(&["schema"]) && rest.clone().any(|token| token.is("create"));
     if (is(&INERT) && !has_elements) || (!is_create && is(&["index", "rule", "statistics", "trigger"])) {
         return;
@@ -82,6 +85,9 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
                 ddl.found.reshape(key);
             }
         }
+        if let Some(name) = name.filter(|_| is_create && is(&["domain", "type"])) {
+            ddl.found.hide_type(context.key(&name));
+        }
         let entry = name.filter(|_| is_create).and_then(|name| ddl.found.names().entry(context.key(&name)));
         if entry.is_some_and(|entry| if is(&ROUTINES) { entry.is_callable } else { entry.is_relation }) {
             ddl.found.note(Traits::HIDES_NAMESAKE);
@@ -103,6 +109,9 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
         ddl.found.note(Traits::DEFINES_SETTER | Traits::CREATES_VARIABLES);
     }
     ddl.note_code(whole, is(&ROUTINES));
+    if context.has_holes && is(&ROUTINES) {
+        ddl.found.note(Traits::CREATES_VARIABLES);
+    }
     if context.has_holes || ddl.found.is_stored() {
         ddl.note_unseen_setters();
     }

@@ -7,11 +7,12 @@ use crate::sql::scan::context::Context;
 /// A cursor's parameters are looked for in this many tokens.
 const MAX_CURSOR_TOKENS: usize = 1024;
 
-/// A type that is named without a schema, or that is copied from a column.
+/// A type that is named, or that is copied from a column.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(in crate::sql) struct Declared {
     /// Of a type, or of a relation.
     pub name: Key,
+    pub schema: Option<Key>,
     /// In `name.column%TYPE`.
     pub column: Option<Key>,
     pub is_array: bool,
@@ -42,12 +43,8 @@ fn data_type(context: Context, mut rest: Tokens<'_>) -> Option<Declared> {
     }
     let is_copied = rest.eat_symbol("%") && !rest.eat("rowtype") && rest.eat("type");
     let is_array = rest.eat_symbol("[") || rest.eat("array");
-    match (&parts[..], is_copied) {
-        (&[name], false) => Some(Declared { name, column: None, is_array, follows_path: true }),
-        (&[.., name, column], true) => {
-            Some(Declared { name, column: Some(column), is_array, follows_path: parts.len() == 2 })
-        }
-        // `schema.type` and `variable%TYPE`.
-        _ => None,
-    }
+    let column = if is_copied { parts.pop() } else { None };
+    // `variable%TYPE` has no other part.
+    let (name, schema) = (parts.pop()?, parts.pop());
+    Some(Declared { name, schema, column, is_array, follows_path: schema.is_none() })
 }

@@ -51,7 +51,9 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
         }
         wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
         let is_perl = context.language == Language::Perl;
-        if (is_perl && variables.is_global(&word, &previous)) || word.keeps_state(&previous) {
+        if (is_perl && (variables.is_global(&word, &previous) || word.is_compiled_once()))
+            || word.keeps_state(&previous)
+        {
             found.raise(Effects::OPAQUE);
         }
         match &*run {
@@ -72,17 +74,27 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
 struct Variables<'a> {
     /// Each with its sigil.
     declared: foldhash::HashSet<(u8, &'a [u8])>,
+    /// For each brace that is open, those that end with it.
+    blocks: Vec<Vec<(u8, &'a [u8])>>,
     is_declaring: bool,
 }
 
 impl<'a> Variables<'a> {
     /// Takes the next word, and says whether it is a global.
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
+        for byte in word.gap {
+            match byte {
+                b'{' => self.blocks.push(Vec::new()),
+                b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
+                _ => {}
+            }
+        }
         self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte) || (*byte == b'(' && previous != b"my"));
-        self.is_declaring |= word.text == b"my";
+        self.is_declaring |=
+            word.text == b"my" && matches!(word.rest.trim_ascii_start(), [b'$' | b'@' | b'%' | b'(', ..]);
         let Some(variable) = word.sigil(self.is_declaring).map(|sigil| (sigil, word.text)) else { return false };
-        if self.is_declaring {
-            self.declared.insert(variable);
+        if self.is_declaring && self.declared.insert(variable) {
+            self.blocks.last_mut().into_iter().for_each(|block| block.push(variable));
         }
         !self.declared.contains(&variable)
     }
@@ -113,10 +125,21 @@ impl Word<'_> {
     }
 
     fn is_assigned(&self) -> bool {
-        matches!(self.rest.trim_ascii_start(), [b'=', next, ..] | [b'+' | b'-' | b'.', next @ b'=', ..] if !b"~>".contains(next))
+        let rest = self.rest.trim_ascii_start();
+        let operator = rest.iter().take(2).take_while(|byte| b"+-.*/|&".contains(byte)).count();
+        matches!(rest[operator..], [b'=', next, ..] if !b"~>=".contains(&next))
             || [b"++", b"--"]
                 .iter()
                 .any(|step| self.rest.starts_with(*step) || self.gap.windows(2).any(|it| it == *step))
+    }
+
+    /// Whether in Perl it begins a named subroutine, which keeps the variables of its first call, or is a pattern's `/o`.
+    fn is_compiled_once(&self) -> bool {
+        let are_flags = self.text.len() <= 3 && self.text.iter().all(|flag| b"egimosx".contains(flag));
+        (self.text == b"sub"
+            && self.gap.last().is_none_or(|byte| !b"$@%".contains(byte))
+            && matches!(self.rest, [b' ', next, ..] if is_letter(next)))
+            || (self.gap.ends_with(b"/") && are_flags && self.text.contains(&b'o'))
     }
 
     fn keeps_state(&self, previous: &[u8]) -> bool {
