@@ -487,11 +487,10 @@ fn a_client_that_cannot_move_is_told_of_types_that_were_replaced_meanwhile() {
 fn a_type_that_a_client_has_rolled_back_stays_with_it() {
     let schema = "CREATE SCHEMA own; CREATE DOMAIN public.amount AS int;";
     let rounds = function("rounds()", "text", "v amount := 1.5;", "RETURN v");
-    same_as_direct(&World::builder(1).schema(schema).schema(&rounds).start(), |scene| {
-        let (path, call) = ("SET search_path = own, public", "SELECT rounds()");
-        scene.visit(&[path, "BEGIN", "CREATE DOMAIN own.amount AS numeric", call, "ROLLBACK"]);
-        scene.visit(&[path, call]);
-    });
+    let world = World::builder(1).schema(schema).schema(&rounds).start();
+    let connect = || world.login().param("search_path", "own, public").connect();
+    assert_eq!(connect().sql("BEGIN; CREATE DOMAIN own.amount AS numeric; SELECT rounds(); ROLLBACK"), "1.5");
+    assert_eq!(connect().sql("SELECT rounds()"), "2");
 }
 
 #[test]

@@ -320,7 +320,9 @@ fn a_migration_has_its_lock_timeout_unless_it_needs_a_transaction_to_itself() {
 #[test]
 fn no_answer_goes_to_another_client_of_the_pooler() {
     let chain = Chain::new("transaction", 1, false);
-    let (mut client, mut neighbour) = (chain.connect(), chain.pooler.connect(&chain.db.name));
+    // With no timeout to set in each transaction.
+    let pgpin = Pgpin::toml(&World::builder(2).config(&chain.db.name, chain.pooler.port));
+    let (mut client, mut neighbour) = (pgpin.connect(&chain.db.name), chain.pooler.connect(&chain.db.name));
     client.ask(&[parse("named", "SELECT 2"), sync()]).ok();
     let slow = extended("INSERT INTO t SELECT 7 FROM pg_sleep(0.5) RETURNING id", &[]);
     client.send(&[extended("SELECT 1", &[]), sync(), slow, run("named", &[]), sync()]);
