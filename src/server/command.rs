@@ -96,8 +96,8 @@ pub enum Command {
     Renew { backends: Arc<[BackendId]>, at: Instant },
     /// A check that was sent `at` that instant has found that this backend's idle timer has run `since` the other.
     CorrectLease { backend: BackendId, since: Instant, at: Instant },
-    /// These backends are idle although their answers have yet to be read.
-    Drain { backends: Arc<[BackendId]> },
+    /// These backends are idle although their answers have yet to be read, or may be.
+    Drain { idle: Arc<[BackendId]>, unseen: Arc<[BackendId]> },
     /// These backends may hold state that no client is known to own. Each is asked once it is free; if it does, its
     /// possible owners are disconnected and it is closed.
     Recheck { backends: Arc<[BackendId]> },

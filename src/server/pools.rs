@@ -12,6 +12,7 @@ use crate::auth::keys::Credential;
 use crate::config::{PinnedSize, PoolConfig, PoolMode, Timeout, Timeouts};
 use crate::pool::{Capacity, Caps, Counted, Limits};
 use crate::session::{KnownStatements, show_duration};
+use crate::sql::settings::TEXT_SEARCH;
 use crate::upstream::{Greeting, Upstream, Upstreams};
 use crate::wire::{Params, PgError};
 
@@ -215,7 +216,12 @@ impl ClientPermit {
         let from_url = config.url.settings.iter().map(|(name, value)| (name.as_str(), value.clone()));
         let defaults =
             SESSION_DEFAULTS.iter().filter_map(|&(it, name)| Some((name, session_default(&self.timeouts, it)?)));
-        from_url.chain(defaults).collect::<Params>().merged(startup)
+        let settings = from_url.chain(defaults).collect::<Params>().merged(startup);
+        // Postgres looks this name up once, under a search path that only the middle of a login has.
+        match settings.get(TEXT_SEARCH).filter(|name| !name.contains(&b'.')) {
+            Some(name) => settings.with(TEXT_SEARCH, &[b"pg_catalog.", name].concat()),
+            None => settings,
+        }
     }
 }
 

@@ -4,7 +4,7 @@
 //! a function as its own first call would have left it, or not compiled at all if its path still gives the same types.
 
 use super::own_marks::{Observer, Owner};
-use crate::sql::{FunctionId, Traits};
+use crate::sql::{CompiledEpoch, FunctionId, Traits};
 use crate::wire::Params;
 
 #[derive(Debug, Default)]
@@ -87,6 +87,11 @@ impl Compiled {
             Some(function) => function.owner = function.owner.and(owner),
             None => self.functions.push(Function { id, form, owner }),
         }
+    }
+
+    /// Whether a type that the client's functions may declare has been replaced since that epoch.
+    pub fn is_replaced_since(&self, epoch: CompiledEpoch, traits: Traits, observer: Observer<'_>) -> bool {
+        observer.catalog.has_replaced_types(epoch, observer.path(traits).as_ref().map(|path| path.values(&self.base)))
     }
 
     /// Under the client's present path, if that can be told.

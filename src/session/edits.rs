@@ -74,8 +74,9 @@ impl<'a, 'w> Editor<'a, 'w> {
         }
     }
 
-    /// Gives the idle timers the client's values in front of each statement that may read them.
-    pub fn reveal_timers(&mut self, timers: &mut Timers, session: &Session, env: &Env<'_>) {
+    /// Gives the idle timers the client's values in front of each statement that may read them. Any can, if it
+    /// `follows_ddl` that the catalog has not seen.
+    pub fn reveal_timers(&mut self, timers: &mut Timers, mut follows_ddl: bool, session: &Session, env: &Env<'_>) {
         let (intent, settings, is_enclosed) = (self.intent, &session.settings, self.writer.pipeline.is_enclosed());
         let may_set = intent.effects.intersects(Effects::GUARDED | Effects::RESET | Effects::SET_COMPUTED);
         if !self.is_script() {
@@ -84,7 +85,10 @@ impl<'a, 'w> Editor<'a, 'w> {
         }
         let (mut at, mut since) = (0, Since::Nothing);
         for (behind, (end, hints)) in statements(intent.text, session, env).enumerate() {
-            if hints.traits.contains(Traits::READS_TIMERS) || hints.effects.contains(Effects::EXECUTE) {
+            let runs_new_code = follows_ddl && hints.first == Verb::Other && hints.head != Head::NoSnapshot;
+            follows_ddl |= hints.effects.contains(Effects::DDL);
+            if hints.traits.contains(Traits::READS_TIMERS) || hints.effects.contains(Effects::EXECUTE) || runs_new_code
+            {
                 self.insert(at, behind, others(timers.reveal(true, since, settings, env.rules)));
             }
             since = match hints.first {

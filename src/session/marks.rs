@@ -196,9 +196,7 @@ impl Marks {
 
     /// Whether the statement calls a function that another client may have compiled with a type that has been replaced.
     pub fn has_replaced_types(&self, traits: Traits, observer: Observer<'_>) -> bool {
-        let is_old = |(epoch, owner): (CompiledEpoch, Owner)| {
-            epoch.is_retyped_by(observer.catalog.compiled_epoch()) && !observer.is(owner)
-        };
+        let is_old = |(epoch, owner)| !observer.is(owner) && self.types.is_replaced_since(epoch, traits, observer);
         traits.contains(Traits::RETYPED) && self.compiled_at.is_some_and(is_old)
     }
 

@@ -40,7 +40,8 @@ impl Path {
         self != other && catalog.compiles_otherwise(function, [self.values(base), other.values(base)])
     }
 
-    fn values<'a>(&'a self, base: &'a Params) -> (&'a [u8], &'a [u8]) {
+    /// The search path and the role.
+    pub fn values<'a>(&'a self, base: &'a Params) -> (&'a [u8], &'a [u8]) {
         let value = |name: &[u8]| self.0.get(name).or(base.get(name));
         let role = value(ROLE).filter(|&role| role != b"none").or(value(AUTHORIZATION));
         (value(SEARCH_PATH).unwrap_or_default(), role.unwrap_or_default())

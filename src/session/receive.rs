@@ -448,6 +448,7 @@ impl Backend {
         self.meter.end_transaction();
         occupancy.changes.overlay.end_transaction(occupancy.holdings.doubts().contains(Pins::SETTING));
         self.prepared.drop_aliases();
+        self.settings.end_transaction();
         self.pooler = self.pooler.take().map(|_| Default::default());
         if let Some(until) = self.sequences.end_transaction(env.now) {
             occupancy.stay(Reason::Sequences, until);

@@ -10,17 +10,13 @@ use super::pipeline::Batch;
 use super::quote::{parse_duration, set_sql, text_sql};
 use super::rules::{DEFERRABLE, ISOLATION, IdleKind, Rules};
 use super::run::Chore;
-use super::settings::{AS_LOGIN_ROLE, AUTHORIZATION, ROLE, Settings, TEXT_SEARCH};
+use super::settings::{AS_LOGIN_ROLE, AUTHORIZATION, KEPT_BY_POOLERS, ROLE, Settings};
 use super::writer::{Internal, Purpose, Writer};
 use crate::sql::Memory;
 use crate::sql::settings::is_among;
 use crate::wire::{Params, backend};
 
 const STATEMENT_TIMEOUT: &[u8] = b"statement_timeout";
-
-/// The settings that a transaction pooler keeps for each of its clients.
-const KEPT_BY_POOLERS: [&str; 5] =
-    ["application_name", "client_encoding", "DateStyle", "TimeZone", "standard_conforming_strings"];
 
 /// What a transaction of pgpin's own begins with if a client's defaults may be in force. A deferrable one would wait for
 /// every serializable writer, and a standby refuses a serializable one. Neither statement takes a snapshot.
@@ -207,7 +203,7 @@ impl ServerSettings {
 
     /// The value that the server reported at login, if a `RESET` returns to it.
     fn at_login(&self, name: &[u8], rules: &Rules) -> Option<&[u8]> {
-        self.first_reported.get(name).filter(|_| rules.base.get(name).is_none())
+        self.first_reported.get(name).filter(|_| self.scope == Scope::Tracked || rules.base.get(name).is_none())
     }
 
     /// The statements that a transaction of pgpin's own must begin with. `is_in_doubt` says that the client may have
@@ -284,9 +280,7 @@ impl ServerSettings {
         let is_last =
             |name: &[u8]| [AUTHORIZATION, ROLE, STATEMENT_TIMEOUT].iter().any(|it| it.eq_ignore_ascii_case(name));
         for (name, _) in in_order(&names) {
-            // Under another path, the same value may name another object.
-            let follows_path = name == TEXT_SEARCH && differs(SEARCH_PATH);
-            if !is_last(name) && (differs(name) || follows_path) {
+            if !is_last(name) && differs(name) {
                 set_config(name, wanted.get(name), writer, why);
             }
         }
@@ -320,6 +314,14 @@ impl ServerSettings {
     /// The client has run code that may have made a setting whose name cannot be told.
     pub fn expect_unnamed(&mut self) {
         self.unnamed = self.unnamed.max(Unnamed::PresentClient);
+    }
+
+    /// A transaction has ended. Behind a pooler no check is made, so only a report shows that code has reset a setting.
+    pub fn end_transaction(&mut self) {
+        let is_lost = |(name, value): &(&[u8], &[u8])| self.reported.get(name).is_some_and(|now| now != *value);
+        if self.scope == Scope::Tracked && self.actual.iter().any(|it| is_lost(&it)) {
+            (self.unsure, self.serves) = (self.unsure.merged(&self.actual.iter().filter(is_lost).collect()), None);
+        }
     }
 
     pub fn vacate(&mut self) {

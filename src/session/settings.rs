@@ -7,15 +7,18 @@ use foldhash::quality::FixedState;
 
 use super::quote::parse_duration;
 use super::rules::{ISOLATION, IdleKind, IdleLimits, Rules, WAIT_LIMITS};
-use crate::sql::settings::{REPORTED_CONTEXT, UNREPORTED_CONTEXT, is_among};
+use crate::sql::settings::{REPORTED_CONTEXT, TEXT_SEARCH, UNREPORTED_CONTEXT, is_among};
 use crate::sql::{Dialect, Isolation};
 use crate::wire::{Params, PgError, SqlState};
 
 pub(super) const ROLE: &[u8] = b"role";
-pub(super) const TEXT_SEARCH: &[u8] = b"default_text_search_config";
 pub(super) const AUTHORIZATION: &[u8] = b"session_authorization";
 /// Makes the rest of a transaction run as the role that logged in.
 pub(super) const AS_LOGIN_ROLE: &str = "SET LOCAL session_authorization TO DEFAULT;SET LOCAL role TO DEFAULT";
+
+/// The settings that a transaction pooler keeps for each of its clients.
+pub(super) const KEPT_BY_POOLERS: [&str; 5] =
+    ["application_name", "client_encoding", "DateStyle", "TimeZone", "standard_conforming_strings"];
 
 /// The settings that only a superuser may make and that change what a statement does.
 const PRIVILEGED: [&str; 2] = ["session_replication_role", "lo_compat_privileges"];
@@ -46,17 +49,15 @@ pub(super) struct Settings {
 
 impl Settings {
     /// `startup` are the settings that the client logged in with, and `reported` what it was told in return.
-    pub fn new(startup: &Params, mut reported: Params) -> Self {
+    pub fn new(startup: &Params, reported: Params) -> Self {
         let idle = IdleLimits::read(startup);
         let mut startup = startup.filtered(|name| IdleKind::named(name).is_none());
-        // A `DateStyle` may name just the format or just the order, and would take the rest from the last client.
-        if let (Some(_), Some(whole)) = (startup.get("datestyle"), reported.get("DateStyle")) {
-            startup = startup.with(b"datestyle", whole);
-        }
-        // Postgres looks this name up once, under the login's search path, and does not report it.
-        if let Some(qualified) = reported.get(TEXT_SEARCH) {
-            startup = startup.with(TEXT_SEARCH, qualified);
-            reported = reported.filtered(|name| name != TEXT_SEARCH);
+        // As Postgres spells them, they can be compared. A `DateStyle` may also name just the format or just the order,
+        // and would take the rest from the last client.
+        for name in KEPT_BY_POOLERS {
+            if let (Some(_), Some(whole)) = (startup.get(name), reported.get(name)) {
+                startup = startup.with(name.to_ascii_lowercase().as_bytes(), whole);
+            }
         }
         let mut settings = Self {
             current: startup.clone(),

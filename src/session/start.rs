@@ -195,12 +195,14 @@ impl Backend {
         if !null_guards.is_empty() {
             editor.follow_nullable(null_guards, session, env);
         }
-        // A cursor, or a statement from SQL's `PREPARE`, may have been made to read them.
+        // A cursor, a statement from SQL's `PREPARE` or a new function may have been made to read them.
         self.occupancy.may_read_timers |= intent.has(Traits::READS_TIMERS);
+        let follows_ddl = self.occupancy.ddl.is_some();
         let reads_timers = intent.has(Traits::READS_TIMERS)
-            || (self.occupancy.may_read_timers && intent.effects.contains(Effects::EXECUTE));
+            || (self.occupancy.may_read_timers
+                && (intent.effects.contains(Effects::EXECUTE) || (follows_ddl && !intent.only_controls())));
         if reads_timers && !is_doomed {
-            editor.reveal_timers(&mut self.occupancy.timers, session, env);
+            editor.reveal_timers(&mut self.occupancy.timers, follows_ddl, session, env);
         }
         let (mut expected, mut lock) = (intent.effects, None);
         if intent.hints.details.is_some() {

@@ -3,6 +3,11 @@
 use crate::sql::hints::{Effects, Hints, Target, Traits};
 use crate::sql::memory::CustomNames;
 
+const RETYPES: Traits = Traits::CHANGES_COMPILATION.union(Traits::RENAMES_SCHEMA);
+
+/// What the statements that reach a target may now do.
+const PASSED_ON: Traits = Traits::WRITES_UNLOGGED.union(Traits::READS_TIMERS);
+
 /// The sum of some statements' DDL. Once it is committed, the catalog snapshot cannot vouch for what it touched.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Change {
@@ -49,8 +54,9 @@ impl Change {
         self.traits.contains(Traits::ALTERS_DEFAULTS)
     }
 
+    /// Whether it may have changed what a function would be compiled to, under a name that is none of its targets.
     pub(super) fn changes_compilation(&self) -> bool {
-        self.traits.contains(Traits::CHANGES_COMPILATION)
+        self.traits.intersects(RETYPES)
     }
 
     /// Whether no statement can do more than before, as after a `DROP`.
@@ -71,16 +77,12 @@ impl Change {
         let mut awaits = if self.defines_setter() { Traits::AWAITS_CATALOG } else { Traits::empty() };
         let is_unknown = self.defines_setter() && self.targets == [Target::EVERYTHING];
         awaits.set(Traits::AWAITS_OPAQUE, self.defines_opaque() || is_unknown);
-        Traits::IN_DOUBT | awaits | self.traits & Traits::WRITES_UNLOGGED
+        Traits::IN_DOUBT | awaits | self.traits & PASSED_ON
     }
 
     fn extend(&mut self, targets: &[Target], traits: Traits) {
-        self.traits |= traits
-            & (Traits::DEFINES_SETTER
-                | Traits::DEFINES_OPAQUE
-                | Traits::ALTERS_DEFAULTS
-                | Traits::WRITES_UNLOGGED
-                | Traits::CHANGES_COMPILATION);
+        let defines = Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE;
+        self.traits |= traits & (defines | Traits::ALTERS_DEFAULTS | RETYPES | PASSED_ON);
         targets.iter().for_each(|target| target.add_to(&mut self.targets));
     }
 }

@@ -293,10 +293,9 @@ bitflags! {
         /// Creates a relation or a function that has the name of another, and may hide that.
         const HIDES_NAMESAKE = 1 << 34;
         /// Changes, where no other session can see it, what a PL/pgSQL function would be compiled to: it creates or
-        /// alters a relation whose columns' types some function copies, creates a type that one declares, or sets
-        /// `plpgsql.variable_conflict`.
+        /// alters a relation whose columns' types some function copies, or sets `plpgsql.variable_conflict`.
         const CHANGES_COMPILATION = 1 << 35;
-        /// Its DDL, if it has any, may create a function that declares variables.
+        /// Its DDL, if it has any, may create a function that declares variables, or a type that one declares.
         const CREATES_VARIABLES = 1 << 36;
         /// Its DDL may put code that leaves state which cannot be reset within some statement's reach. Implies
         /// `DEFINES_SETTER`.
@@ -311,6 +310,7 @@ bitflags! {
         const REFUSES_BLOCK = 1 << 41;
         /// Calls a PL/pgSQL function that declares a type which has been replaced since the first snapshot.
         const RETYPED = 1 << 42;
+        const RENAMES_SCHEMA = 1 << 43;
     }
 }
 

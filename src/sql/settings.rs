@@ -1,5 +1,7 @@
 //! The built-in settings that pgpin treats specially.
 
+pub const TEXT_SEARCH: &[u8] = b"default_text_search_config";
+
 /// The settings that fix the meaning of a literal at Parse, and that the server reports.
 pub const REPORTED_CONTEXT: [&str; 5] =
     ["client_encoding", "DateStyle", "IntervalStyle", "TimeZone", "standard_conforming_strings"];

@@ -14,10 +14,11 @@ use crate::wire::{PgError, SqlState};
 /// the state as it was, and may wait for a lock. The last row, which has no pid, names the server.
 const AT_WORK: &str = "SELECT pid, (extract(epoch FROM backend_start) * 1000000)::int8, \
         CASE WHEN state LIKE 'idle%' AND wait_event_type IS DISTINCT FROM 'Lock' \
-            THEN (extract(epoch FROM clock_timestamp() - state_change) * 1000000)::int8 END \
+            THEN (extract(epoch FROM clock_timestamp() - state_change) * 1000000)::int8 END, \
+        wait_event IN ('ClientRead', 'ClientWrite') \
     FROM pg_stat_get_activity(NULL) WHERE pid = ANY ($1::int4[]) \
-        AND (state LIKE 'idle%' OR coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')) \
-    UNION ALL SELECT 0, (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8, NULL";
+        AND (state LIKE 'idle%' OR state = 'disabled' OR coalesce(wait_event, '') NOT IN ('ClientRead', 'ClientWrite')) \
+    UNION ALL SELECT 0, (extract(epoch FROM pg_postmaster_start_time()) * 1000000)::int8, NULL, NULL";
 
 /// What a backend is doing, as the server sees it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,6 +28,8 @@ pub enum Doing {
     Idle(Duration),
     /// It waits for its connection in the middle of a request, or is gone.
     Nothing,
+    /// It waits for its connection, and without `track_activities` nothing tells whether it is idle.
+    Unseen,
 }
 
 /// One answer for each of `backends`, which are all on one server.
@@ -37,9 +40,10 @@ pub(super) async fn ask(connection: &mut Connection, backends: &[Arc<Identity>])
         return Err(PgError::new(SqlState::INTERNAL_ERROR, "the borrowed backend is on another server"));
     }
     let idle = |micros: i64| Doing::Idle(Duration::from_micros(micros.max(0) as u64));
-    let seen = rows
-        .iter()
-        .map(|row| Ok(((row.parse(0)?, row.parse_optional(1)?), row.parse_optional(2)?.map_or(Doing::Work, idle))));
+    let seen = rows.iter().map(|row| {
+        let busy = if row.is_true(3) { Doing::Unseen } else { Doing::Work };
+        Ok(((row.parse(0)?, row.parse_optional(1)?), row.parse_optional(2)?.map_or(busy, idle)))
+    });
     let seen: HashMap<(i32, Option<i64>), Doing> = seen.collect::<Result<_, PgError>>()?;
     Ok(backends.iter().map(|it| seen.get(&(it.pid, it.backend_start)).copied().unwrap_or(Doing::Nothing)).collect())
 }

@@ -16,7 +16,6 @@ use crate::wire::{Params, PgError};
 const CAPACITY: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
 const APPLICATION_NAME: &[u8] = b"application_name";
-const TEXT_SEARCH: &[u8] = b"default_text_search_config";
 
 /// Startup values are bytes in the server's encoding, whatever the client's is.
 const TRY: &str = "SELECT count(set_config(convert_from(decode(name, 'hex'), getdatabaseencoding()), \
@@ -35,7 +34,6 @@ const DANGEROUS: [&str; 5] = [
 #[derive(Clone, Debug)]
 pub struct Greeting {
     pub profile: Arc<Profile>,
-    /// With a startup `default_text_search_config`, also the qualified name that it stands for.
     pub reported: Params,
     /// [`PasswordId::UNRELATED`], until the login puts in the result of
     /// [`confirm_password`](super::Upstream::confirm_password).
@@ -106,11 +104,8 @@ pub(super) async fn try_out(control: &mut Connection, probe: &Probe, startup: &P
     // Here they would be refused.
     let is_idle = |name: &[u8]| PER_TRANSACTION.iter().any(|other| is(name, other));
     let mut tried: Vec<_> = settings.iter().filter(|(name, _)| !is_idle(name)).collect();
-    if settings.get(TEXT_SEARCH).is_some() && settings.get("search_path").is_none() {
-        tried.push((b"search_path", &probe.profile.search_path));
-    }
-    // The path is first, as a value may name an object. The roles are last, as they take privileges away.
-    tried.sort_by_key(|(name, _)| (is(name, "role"), is(name, "session_authorization"), !is(name, "search_path")));
+    // The roles are last, as they take privileges away.
+    tried.sort_by_key(|(name, _)| (is(name, "role"), is(name, "session_authorization")));
     let tried = tried.into_iter().flat_map(|(name, value)| {
         let off = DANGEROUS.iter().any(|other| is(name, other)).then_some((name, &b"0"[..]));
         [Some((name, value)), off].into_iter().flatten()
@@ -119,18 +114,11 @@ pub(super) async fn try_out(control: &mut Connection, probe: &Probe, startup: &P
 
     control.batch("BEGIN").await?;
     let before = control.reported().clone();
-    let mut outcome = control.query(TRY, &[&array(names), &array(values)]).await.map(|_| None);
-    if outcome.is_ok() && startup.get(TEXT_SEARCH).is_some() {
-        outcome = control.batch("SHOW default_text_search_config").await.map(Some);
-    }
+    let outcome = control.query(TRY, &[&array(names), &array(values)]).await;
     let after = control.reported().clone();
     let undone = control.batch("ROLLBACK").await;
-    let shown = outcome?;
-    undone?;
+    outcome.and(undone)?;
     // The connection's own settings are not the baseline's, so a value that equals one of them is not reported.
     let is_set = |name: &[u8]| settings.get(if is(name, "is_superuser") { b"role" } else { name }).is_some();
-    let reported = probe.baseline.merged(&after.filtered(|name| is_set(name) || after.get(name) != before.get(name)));
-    // Any other name is in the client's encoding, and a startup value is in the server's.
-    let qualified = shown.as_ref().and_then(|rows| rows.iter().next()?.bytes(0)).filter(|name| name.is_ascii());
-    Ok(qualified.map_or(reported.clone(), |name| reported.with(TEXT_SEARCH, name)))
+    Ok(probe.baseline.merged(&after.filtered(|name| is_set(name) || after.get(name) != before.get(name))))
 }

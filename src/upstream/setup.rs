@@ -8,7 +8,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use super::connection::Connection;
 use super::errors::is_unanswered;
 use super::rows::array;
-use crate::sql::{self, Catalog, Dialect, Effects};
+use crate::sql::{self, Catalog, Dialect, Effects, Traits};
 use crate::wire::{Params, PgError, SqlState};
 
 type Names = Vec<Box<[u8]>>;
@@ -126,14 +126,17 @@ pub(super) async fn run(
         outcome.leaves_state = triggers.is_opaque || connection.batch(HOLDS_STATE).await?.one()?.is_true(0);
     }
     if let Some(sql) = connect_query {
-        let (named, guessed) = unlisted_in(connection, version, sql).await?;
-        names.extend(named);
-        let asked = [&names[..], &guessed].concat();
-        if undo {
-            connection.batch("BEGIN").await?;
+        let hints = sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default());
+        if undo && hints.traits.contains(Traits::ENDS) {
+            let reason = "it ends a transaction, and so would leave its settings to the pooler's other clients";
+            return Err(failed(&PgError::verbatim(SqlState::FEATURE_NOT_SUPPORTED, reason)));
         }
+        let (named, guessed) = unlisted_in(connection, version, sql).await?;
+        names.extend(unlisted_names(&hints).chain(named));
+        let asked = [&names[..], &guessed].concat();
         let (before, _) = session_settings(connection, &asked).await?;
-        connection.batch(sql).await.map_err(|error| if is_unanswered(&error) { error } else { failed(&error) })?;
+        let text = if undo { format!("BEGIN; {sql}") } else { sql.to_owned() };
+        connection.batch(&text).await.map_err(|error| if is_unanswered(&error) { error } else { failed(&error) })?;
         let (shown, raw) = session_settings(connection, &asked).await?;
         if undo {
             connection.batch("ROLLBACK").await?;
@@ -156,14 +159,20 @@ async fn unlisted_in(connection: &mut Connection, version: u32, sql: &str) -> Re
         Err(error) if error.code() == SqlState::INSUFFICIENT_PRIVILEGE => {}
         rows => bodies.extend(rows?.iter().skip(1).filter_map(|row| row.bytes(0)).map(<[u8]>::to_vec)),
     }
-    let hints = sql::analyze(sql.as_bytes(), Dialect::default(), &Catalog::default());
-    let (mut named, mut guessed): (Names, Names) = (unlisted_names(&hints).collect(), ROLES.map(Box::from).into());
+    let (mut named, mut guessed, mut computes_names) = (Names::new(), Names::new(), false);
     for body in &bodies {
-        named.extend(unlisted_names(&analyze_body(body)).chain(sql::mentioned_settings(body).map(Vec::into)));
+        let hints = analyze_body(body);
+        computes_names |= hints.effects.contains(Effects::SET_COMPUTED);
+        named.extend(unlisted_names(&hints).chain(sql::mentioned_settings(body).map(Vec::into)));
         guessed.extend(sql::dotted_names(body).map(Vec::into));
     }
     guessed.sort_unstable();
     guessed.dedup();
+    // Any of them may then be set to the empty string, which a pooler's backend can have from before.
+    if computes_names {
+        named.append(&mut guessed);
+    }
+    guessed.extend(ROLES.map(Box::from));
     Ok((named, guessed))
 }
 

@@ -93,6 +93,10 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
         let cursor = "DECLARE c CURSOR FOR SELECT current_setting('idle_session_timeout') FROM generate_series(1, 2)";
         let prepare = "PREPARE p AS SELECT current_setting('idle_session_timeout')";
         scene.run(&mut client, &["BEGIN", cursor, "FETCH c", "SELECT 1", "FETCH c", "COMMIT", prepare, "EXECUTE p"]);
+        let read = "current_setting('idle_in_transaction_session_timeout')";
+        let create = format!("CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$SELECT {read}$$");
+        let (call, script) = ("SELECT f()", format!("{create}; SELECT f(); DROP FUNCTION f"));
+        scene.run(&mut client, &["BEGIN", &create, call, "COMMIT", call, "DROP FUNCTION f", &script]);
     });
 }
 

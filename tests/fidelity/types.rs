@@ -12,6 +12,8 @@ const SCHEMAS: &str = "CREATE SCHEMA whole; CREATE SCHEMA cents; CREATE SCHEMA t
     CREATE TABLE cents.prices AS SELECT 19.99::numeric(9, 2) AS p; CREATE DOMAIN cents.amount AS numeric(9, 2);
     CREATE TABLE twin.prices AS SELECT 5.25::numeric(9, 2) AS p; CREATE DOMAIN twin.amount AS numeric(9, 2);";
 
+const SWAP: &str = "ALTER SCHEMA whole RENAME TO x; ALTER SCHEMA cents RENAME TO whole; ALTER SCHEMA x RENAME TO cents";
+
 fn pricing() -> World {
     let functions = [
         function("by_type()", "numeric", "v prices.p%TYPE;", "SELECT p INTO v FROM prices; RETURN v"),
@@ -352,7 +354,8 @@ fn a_temporary_table_hides_a_row_type() {
 fn ddl_that_changes_no_copied_type_pins_nobody() {
     let world = pricing();
     let mut client = world.login().param("search_path", "whole").connect();
-    for sql in ["CREATE TABLE IF NOT EXISTS prices (p int)", "ALTER TABLE prices ADD COLUMN type text"] {
+    let enum_once = "DO $$BEGIN CREATE TYPE amount AS ENUM (); EXCEPTION WHEN duplicate_object THEN END$$";
+    for sql in ["CREATE TABLE IF NOT EXISTS prices (p int)", "ALTER TABLE prices ADD COLUMN type text", enum_once] {
         client.sql(sql);
         assert_eq!(world.connect().sql("SELECT 1"), "1");
     }
@@ -495,14 +498,37 @@ fn a_type_that_a_client_has_rolled_back_stays_with_it() {
 
 #[test]
 fn a_call_just_after_schemas_have_swapped_names_has_the_new_types() {
-    let copies = function("copies()", "numeric", "v whole.prices.p%TYPE;", "v := 1.5; RETURN v");
-    same_as_direct(&World::builder(1).schema(SCHEMAS).schema(&copies).start(), |scene| {
-        let swap = "ALTER SCHEMA whole RENAME TO x; ALTER SCHEMA cents RENAME TO whole; ALTER SCHEMA x RENAME TO cents";
-        for _ in 0..2 {
-            scene.visit(&["SELECT copies()"]);
-            scene.visit(&[swap]);
+    for declaration in ["v whole.prices.p%TYPE;", "v whole.amount;"] {
+        let rounds = function("rounds()", "numeric", declaration, "v := 1.5; RETURN v");
+        same_as_direct(&World::builder(1).schema(SCHEMAS).schema(&rounds).start(), |scene| {
+            for _ in 0..2 {
+                scene.visit(&["SELECT rounds()"]);
+                scene.visit(&[SWAP]);
+            }
+        });
+    }
+}
+
+#[test]
+fn a_migration_refuses_only_the_transactions_of_the_tenant_whose_types_it_replaces() {
+    let provision = ["CREATE SCHEMA new; CREATE TABLE new.prices ()", "ALTER TABLE new.prices ADD p int"];
+    for (migration, call, expected) in [
+        (&["ALTER TABLE twin.prices ALTER p TYPE int"][..], "by_type", "20"),
+        (&provision, "by_type", "20"),
+        (&["ALTER TABLE whole.prices ALTER p TYPE int"], "by_type", "40001"),
+        (&[SWAP], "by_rowtype", "40001"),
+    ] {
+        let (world, call) = (pricing(), format!("SELECT public.{call}()"));
+        let connect = || world.login().param("search_path", "whole").connect();
+        connect().sql(&call);
+        let mut client = connect();
+        client.sql("BEGIN; SELECT 1");
+        for sql in migration {
+            world.observe(sql);
+            sleep(Duration::from_millis(1500));
         }
-    });
+        assert_eq!(client.query(&call).outcome(), expected, "{migration:?}");
+    }
 }
 
 #[test]

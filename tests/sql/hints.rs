@@ -58,7 +58,10 @@ fn statements_are_counted_as_postgres_counts_them() {
         "CREATE FUNCTION f() RETURNS int BEGIN ATOMIC SELECT CASE WHEN true THEN 1 END; SELECT 1 AS end; END; RESET ALL",
         "CREATE PROCEDURE p(begin atomic) BEGIN ATOMIC END; SELECT 1; RESET ALL",
         "CREATE PROCEDURE p() BEGIN ATOMIC ; (SELECT 1 end); END; RESET ALL",
+        "SELECT begin atomic FROM (SELECT 1 AS begin) x; RESET ALL",
     ] {
+        let first = &text[..first_statement_end(text.as_bytes(), Dialect::default())];
+        assert_eq!(first.trim_start_matches([';', ' ']), pg_query::split_with_parser(text).unwrap()[0].trim());
         let commands = details(text).commands;
         assert_eq!(commands.len(), 1, "{text}");
         assert_eq!(commands[0].index, pg_query::split_with_parser(text).unwrap().len() - 1, "{text}");

@@ -160,18 +160,18 @@ fn what_connect_query_sets_under_a_computed_name_holds_too() {
 }
 
 #[test]
-fn a_startup_setting_may_name_an_object_on_the_search_path() {
-    let world = World::builder(1).schema("CREATE TEXT SEARCH CONFIGURATION mine (COPY = simple)").start();
-    let mut client = world.login().param("default_text_search_config", "mine").connect();
-    assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine");
-    client.sql("CREATE SCHEMA own; CREATE TEXT SEARCH CONFIGURATION own.mine (COPY = simple)");
-    let mut other = world.login().param("default_text_search_config", "mine").param("search_path", "own").connect();
-    assert_eq!(other.sql("SHOW default_text_search_config"), "own.mine");
-    assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine");
-    for sql in ["SET search_path = own", "RESET default_text_search_config"] {
-        client.sql(sql);
-        other.sql("SELECT 1");
-        assert_eq!(client.sql("SHOW default_text_search_config"), "public.mine", "{sql}");
+fn a_startup_text_search_configuration_is_qualified_or_built_in() {
+    let schema = "CREATE TEXT SEARCH CONFIGURATION mine (COPY = simple);
+        CREATE SCHEMA own; CREATE TEXT SEARCH CONFIGURATION own.german (COPY = simple)";
+    let world = World::builder(1).schema(schema).start();
+    let login = |name| world.login().param("default_text_search_config", name);
+    for (name, expected) in [("public.mine", "public.mine"), ("german", "pg_catalog.german")] {
+        let mut client = login(name).connect();
+        for sql in ["SET search_path = own, pg_catalog", "RESET default_text_search_config"] {
+            client.sql(sql);
+            world.connect().sql("SELECT 1");
+            assert_eq!(client.sql("SHOW default_text_search_config"), expected, "{sql}");
+        }
     }
-    assert!(!client.parameters.contains_key("default_text_search_config"));
+    assert_eq!(login("mine").refusal().code(), "22023");
 }

@@ -352,6 +352,15 @@ fn timeouts_hold_after_a_reset_and_after_a_commit_in_the_same_text() {
 #[test]
 fn a_computed_null_does_not_escape_a_startup_setting() {
     let chain = Chain::new("transaction", 1, false);
+    // This spelling is asyncpg's, and the pooler has no need to set it.
+    let mut client = chain.pgpin.login(&chain.db.name).param("client_encoding", "'utf-8'").connect();
+    client.sql("SELECT 1");
+    let mut neighbour = chain.pooler.connect(&chain.db.name);
+    neighbour.sql("BEGIN; RESET client_encoding");
+    neighbour.sql("COMMIT");
+    let from_rows = "SELECT set_config(n, v, true) FROM (VALUES ('app.x', '1')) t (n, v)";
+    assert_eq!(client.sql(from_rows), "1");
+
     let mut client = chain.pgpin.login(&chain.db.name).param("work_mem", "7MB").connect();
     let set = |value| format!("SELECT set_config('work_mem', nullif('{value}', 'x'), true)");
     assert_eq!(client.sql(set("9MB")), "9MB");
@@ -379,4 +388,22 @@ fn a_client_is_told_of_its_local_settings() {
         })
     };
     assert_eq!(play(chain.pgpin.login(&chain.db.name)), play(chain.db.login()));
+}
+
+#[test]
+fn a_reset_of_the_applications_name_reaches_no_later_client() {
+    let chain = Chain::new("transaction", 1, false);
+    let connect = || chain.pgpin.login(&chain.db.name).param("application_name", "web").connect();
+    connect().sql("DO $$BEGIN RESET application_name; END$$");
+    assert_eq!(connect().sql("SHOW application_name"), "web");
+}
+
+#[test]
+fn a_connect_query_that_commits_is_refused_before_it_runs() {
+    let db = Cluster::shared().database();
+    let pooler = PgBouncer::start(db.port, "transaction", 1, "");
+    let config = World::builder(1).database("connect_query = \"BEGIN; SET work_mem = '77MB'; COMMIT\"");
+    let pgpin = Pgpin::toml(&config.config(&db.name, pooler.port));
+    assert_contains(pgpin.login(&db.name).refusal().message(), &["connect_query", "ends a transaction"]);
+    assert_eq!(pooler.connect(&db.name).sql("SHOW work_mem"), "4MB");
 }

@@ -170,10 +170,13 @@ impl Leases {
         }
         let (shared, upstream) = (shared.clone(), site.pool.upstream().clone());
         self.search = Some(tokio::spawn(async move {
-            if let Evidence::Seen { doing, .. } = upstream.check_on(identities, false).await {
-                let idle = ids.into_iter().zip(doing).filter(|(_, doing)| matches!(doing, Doing::Idle(_)));
-                shared.tell(Command::Drain { backends: idle.map(|(id, _)| id).collect() });
-            }
+            let doing = match upstream.check_on(identities, false).await {
+                Evidence::Seen { doing, .. } => doing,
+                Evidence::Unable { .. } | Evidence::Silence => vec![Doing::Unseen; ids.len()],
+            };
+            let those = |is: fn(&Doing) -> bool| ids.iter().zip(&doing).filter(|it| is(it.1)).map(|it| *it.0).collect();
+            let (idle, unseen) = (those(|it| matches!(it, Doing::Idle(_))), those(|it| *it == Doing::Unseen));
+            shared.tell(Command::Drain { idle, unseen });
         }));
     }
 }

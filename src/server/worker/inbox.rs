@@ -158,8 +158,11 @@ impl Engine {
                     self.relay.server_mut(backend).into_iter().for_each(|server| server.info.lease.correct(since, at));
                 }
             }
-            Command::Drain { backends } => {
-                for backend in self.find_backends(&backends) {
+            Command::Drain { idle, unseen } => {
+                for backend in self.find_backends(&unseen) {
+                    self.relay.server_mut(backend).into_iter().for_each(|server| server.info.lease.suspect_idle());
+                }
+                for backend in self.find_backends(&idle) {
                     let Some(server) = self.relay.server_mut(backend) else { continue };
                     server.info.lease.grant_drain();
                     server.socket.wake();

@@ -16,6 +16,8 @@ pub struct Lease {
     /// Reads that the connection may have although its client is behind.
     read_credit: u8,
     credited_at: Instant,
+    /// It may be writing notifications with its idle timer running.
+    may_be_idle: bool,
 }
 
 /// What is known of a connection at a tick.
@@ -37,7 +39,7 @@ pub enum Verdict {
 
 impl Lease {
     pub fn new(now: Instant) -> Self {
-        Self { confirmed_at: now, heard_at: now, read_credit: 0, credited_at: now }
+        Self { confirmed_at: now, heard_at: now, read_credit: 0, credited_at: now, may_be_idle: false }
     }
 
     pub fn confirmed_at(&self) -> Instant {
@@ -54,8 +56,8 @@ impl Lease {
     #[inline]
     pub fn hear(&mut self, core: &Backend, last_sent: Instant, before: Instant, lease: impl FnOnce() -> Duration) {
         self.heard_at = before;
-        if self.read_credit > 0 && !core.is_running() {
-            self.read_credit = 0;
+        if (self.read_credit > 0 || self.may_be_idle) && !core.is_running() {
+            (self.read_credit, self.may_be_idle) = (0, false);
         }
         let sent_at = match core.owed_heartbeats() {
             None => Some(before),
@@ -74,13 +76,10 @@ impl Lease {
 
     /// The server's `tcp_user_timeout` also cuts a window that stays shut, so the window is opened now and then. Says
     /// whether that is due.
-    ///
-    /// A backend that listens may have finished where the watchdog cannot see it, and be writing notifications with its
-    /// idle timer running. So both kernels' buffers must be emptied within half a lease.
-    pub fn grant_read_credit(&mut self, lease: Duration, listens: bool, now: Instant) -> bool {
+    pub fn grant_read_credit(&mut self, lease: Duration, now: Instant) -> bool {
         let is_due = now >= self.credited_at + heartbeat_interval(lease);
         if is_due {
-            (self.read_credit, self.credited_at) = (self.read_credit.max(if listens { 16 } else { 2 }), now);
+            (self.read_credit, self.credited_at) = (self.read_credit.max(if self.may_be_idle { 16 } else { 2 }), now);
         }
         is_due
     }
@@ -88,6 +87,11 @@ impl Lease {
     /// The backend has finished, so all that is left to read is on its way.
     pub fn grant_drain(&mut self) {
         self.read_credit = u8::MAX;
+    }
+
+    /// It may have, so both kernels' buffers must be emptied within half a lease.
+    pub fn suspect_idle(&mut self) {
+        self.may_be_idle = true;
     }
 
     pub fn take_read_credit(&mut self) -> bool {

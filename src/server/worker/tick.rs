@@ -11,7 +11,6 @@ use crate::config::{Limit, Timeout};
 use crate::pool::{BackendKey, Claim, ClientKey, ClientState, Mode, Occupation, PoolKey, Reach, Waiting};
 use crate::server::relay::{Loss, Peer, Phase, Socket};
 use crate::server::{errors, throttle};
-use crate::session::Pins;
 use crate::sql::Effects;
 
 /// How often the clients that have no backend are checked.
@@ -73,8 +72,7 @@ impl Engine {
         let seen = Observation { core: server.core(), last_sent: server.last_sent(), is_held_up, lateness };
         let verdict = lease.check(value, &seen, || server.socket.stream.unanswered_for(), now);
         server.info.lease = lease;
-        let listens = server.core().possible_pins().contains(Pins::LISTEN);
-        if is_held_up && server.info.lease.grant_read_credit(value, listens, now) {
+        if is_held_up && server.info.lease.grant_read_credit(value, now) {
             server.socket.wake();
         }
         if verdict == Verdict::NeedsHeartbeat && !server.socket.is_blocked() {

@@ -116,10 +116,18 @@ impl Builder {
         if function.oid >= FIRST_USER_OID {
             self.objects.add_function(keys, function.oid, function.schema);
             for declared in &declared {
-                let key = if declared.column.is_some() { declared.name.copied() } else { declared.name.declared() };
-                for key in [key].into_iter().chain(declared.column.map(|_| Key::ANY.copied())) {
+                let keys = match declared.column {
+                    Some(_) => vec![declared.name.copied(), Key::ANY.copied()],
+                    None => declared.schema.is_none().then(|| declared.name.declared()).into_iter().collect(),
+                };
+                for key in keys {
                     self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
                 }
+                self.mark(
+                    Node::Name(declared.name.recreated(), Use::Read),
+                    Effects::empty(),
+                    Traits::CREATES_VARIABLES,
+                );
             }
             // The planner inlines or folds such a call, and checks the right to make it only then.
             let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;

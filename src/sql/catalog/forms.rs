@@ -9,6 +9,7 @@ use std::hash::{BuildHasher, Hash};
 use foldhash::fast::FixedState;
 use foldhash::{HashMap, HashSet};
 
+use crate::sql::catalog::history::{History, Meaning};
 use crate::sql::catalog::objects::{Objects, TypeInfo};
 use crate::sql::catalog::rows::{Attribute, Oid, TypeUse};
 use crate::sql::key::Key;
@@ -32,21 +33,13 @@ pub(super) struct Forms {
     ambiguous: HashMap<FunctionId, Vec<Declared>>,
     /// Those of them whose name several functions have, as when each tenant's schema has its own.
     namesakes: HashSet<FunctionId>,
-    states: HashMap<Declared, State>,
+    history: History,
 }
 
-/// What a backend may have compiled a declaration to.
-#[derive(Clone)]
-struct State {
-    /// A hash that changes when a new type of that name could be found in place of an old one.
-    choice: u64,
-    /// By the name of each schema that has such a type, a hash of what a function would keep of it.
-    types: HashMap<Key, u64>,
-    /// Those schemas, and the others that have had one.
-    homes: HashSet<Key>,
-    /// How often one of them has come to have another, where Postgres would not notice.
-    replacements: u64,
-}
+/// The types that have a declared name, by that name, and by that name and their schema's.
+struct Index(HashMap<(Key, Option<Key>), Vec<Found>>);
+
+type Found = (Schema, Oid, TypeInfo);
 
 #[derive(Clone, Copy)]
 struct Schema {
@@ -101,10 +94,10 @@ impl Forms {
     /// The relations whose columns must be added before [`compare`](Self::compare), in order. Forgets all columns.
     pub fn relations_to_describe(&mut self, objects: &Objects) -> Vec<Oid> {
         self.columns.clear();
-        let is_shared = |declared: &Declared| self.types_for(*declared, objects).nth(1).is_some();
-        let wanted = self.declarations().filter(|declared| declared.column.is_some() || is_shared(declared));
-        let names: HashSet<Key> = wanted.map(|declared| declared.name).collect();
-        let relations = names.into_iter().flat_map(|name| objects.types_named(name)).map(|(_, info)| info.relation);
+        let (index, declarations) = (self.index(objects), self.declarations().collect::<HashSet<_>>());
+        let is_shared = |declared| index.types_for(declared).nth(1).is_some();
+        let wanted = declarations.into_iter().filter(|&declared| declared.column.is_some() || is_shared(declared));
+        let relations = wanted.flat_map(|declared| index.types_for(declared)).map(|(_, _, info)| info.relation);
         let mut relations: Vec<Oid> = relations.filter(|&oid| oid != 0).collect();
         relations.sort_unstable();
         relations.dedup();
@@ -117,37 +110,32 @@ impl Forms {
 
     /// Returns the functions that some two search paths would compile differently. `older` is of the snapshot before.
     pub fn compare(&mut self, objects: &Objects, older: &Self) -> Vec<(Oid, FunctionId)> {
-        let declarations: HashSet<Declared> = self.declarations().collect();
-        let schemas: HashSet<Key> = self.schemas.values().map(|schema| schema.key).collect();
-        (self.candidates, self.states, self.namesakes) = Default::default();
+        let (index, declarations) = (self.index(objects), self.declarations().collect::<HashSet<_>>());
+        let (mut found, mut meanings, mut counts) = (Vec::new(), Vec::new(), HashMap::<Key, usize>::default());
+        self.functions.values().for_each(|(name, _)| *counts.entry(*name).or_default() += 1);
+        let unique = self.functions.values().filter(|(name, _)| counts[name] == 1);
+        let of_unique: HashSet<Declared> = unique.flat_map(|(_, declared)| declared).copied().collect();
+        (self.candidates, self.namesakes) = Default::default();
         for declared in declarations {
-            let candidates = self.candidates_of(declared, objects);
+            let (candidates, types) = (self.candidates_of(declared, &index), self.kept_types(declared, &index));
             let mut forms = Vec::new();
             candidates.values().for_each(|candidate| insert(&mut forms, &candidate.form));
-            let types = self.kept_types(declared, objects);
             let choice = match declared.column {
                 // No form is recorded for such a call, so any new type counts.
                 _ if forms.len() > 1 && !declared.follows_path => types.iter().map(hash).fold(0, u64::wrapping_add),
                 Some(_) => hash(&forms),
                 None => hash(forms.len() > 1),
             };
-            let mut state = State { choice, homes: types.keys().copied().collect(), types, replacements: 0 };
-            if let Some(old) = older.states.get(&declared) {
-                // Postgres looks a row type up again by itself.
-                let is_kept = declared.column.is_some()
-                    || declared.is_array
-                    || self.types_for(declared, objects).any(|(_, _, info)| info.relation == 0);
-                let is_new = |(schema, kept)| old.homes.contains(schema) && old.types.get(schema) != Some(kept);
-                state.replacements = old.replacements + u64::from(is_kept && state.types.iter().any(is_new));
-                state.homes.extend(old.homes.intersection(&schemas));
-            }
-            self.states.insert(declared, state);
+            let is_row_type = declared.column.is_none()
+                && !declared.is_array
+                && index.types_for(declared).all(|(_, _, info)| info.relation != 0);
+            let is_for_all = !declared.follows_path && of_unique.contains(&declared);
+            meanings.push((declared, Meaning { choice, types, is_row_type, is_for_all }));
             if forms.len() > 1 && declared.follows_path {
                 self.candidates.insert(declared, candidates);
             }
         }
-        let (mut found, mut counts) = (Vec::new(), HashMap::<Key, usize>::default());
-        self.functions.values().for_each(|(name, _)| *counts.entry(*name).or_default() += 1);
+        self.history = older.history.then(self.schemas.iter().map(|(&oid, it)| (oid, it.key)).collect(), meanings);
         for (&oid, (name, declared)) in &self.functions {
             let declared: Vec<_> = declared.iter().copied().filter(|it| self.candidates.contains_key(it)).collect();
             if !declared.is_empty() {
@@ -162,25 +150,18 @@ impl Forms {
 
     /// Whether a function that was compiled while `older` held may now be compiled otherwise, and no form would tell.
     pub fn outdates(&self, older: &Self) -> bool {
-        let has_lost = |old: &State, new: &State| old.types.iter().any(|(key, kept)| new.types.get(key) != Some(kept));
         // Its creator may have compiled a function that is new.
-        self.ambiguous.keys().any(|id| !older.ambiguous.contains_key(id))
-            || self.states_since(older).any(|(old, new)| old.choice != new.choice || has_lost(old, new))
+        self.ambiguous.keys().any(|id| !older.ambiguous.contains_key(id)) || self.history.outdates(&older.history)
     }
 
-    /// Whether a declared name stands for another type than it did, in one and the same schema.
-    pub fn retypes(&self, older: &Self) -> bool {
-        self.states_since(older).any(|(old, new)| old.replacements != new.replacements)
+    pub fn history(&self) -> &History {
+        &self.history
     }
 
-    /// The functions with a declaration to which that has ever happened.
+    /// The functions that declare a type which has been replaced.
     pub fn retyped_functions(&self) -> Vec<Oid> {
-        let is_retyped = |declared| self.states.get(declared).is_some_and(|state| state.replacements > 0);
-        self.functions.iter().filter(|(_, (_, declared))| declared.iter().any(is_retyped)).map(|it| *it.0).collect()
-    }
-
-    pub fn is_declared(&self, name: Key) -> bool {
-        self.states.keys().any(|declared| declared.name == name)
+        let is_retyped = |declared: &[Declared]| declared.iter().any(|it| self.history.was_replaced(it));
+        self.functions.iter().filter(|(_, (_, declared))| is_retyped(declared)).map(|(&oid, _)| oid).collect()
     }
 
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
@@ -217,22 +198,22 @@ impl Forms {
         self.functions.values().flat_map(|(_, declared)| declared.iter().copied())
     }
 
-    fn states_since<'a>(&'a self, older: &'a Self) -> impl Iterator<Item = (&'a State, &'a State)> {
-        self.states.iter().filter_map(|(declared, new)| Some((older.states.get(declared)?, new)))
+    fn index(&self, objects: &Objects) -> Index {
+        let mut index = HashMap::<_, Vec<Found>>::default();
+        for name in self.declarations().map(|declared| declared.name).collect::<HashSet<_>>() {
+            for (oid, info) in objects.types_named(name) {
+                let Some(&schema) = self.schemas.get(&info.schema) else { continue };
+                for key in [(name, None), (name, Some(schema.key))] {
+                    index.entry(key).or_default().push((schema, oid, info));
+                }
+            }
+        }
+        Index(index)
     }
 
-    /// The types that a declaration can stand for, or be copied from.
-    fn types_for(&self, declared: Declared, objects: &Objects) -> impl Iterator<Item = (Schema, Oid, TypeInfo)> {
-        objects.types_named(declared.name).filter_map(move |(oid, info)| {
-            let schema = *self.schemas.get(&info.schema)?;
-            let is_meant = declared.schema.is_none_or(|key| key == schema.key);
-            (is_meant && (declared.column.is_none() || info.relation != 0)).then_some((schema, oid, info))
-        })
-    }
-
-    fn candidates_of(&self, declared: Declared, objects: &Objects) -> HashMap<Key, Candidate> {
+    fn candidates_of(&self, declared: Declared, index: &Index) -> HashMap<Key, Candidate> {
         let mut candidates: HashMap<Key, Candidate> = HashMap::default();
-        for (schema, oid, info) in self.types_for(declared, objects) {
+        for (schema, oid, info) in index.types_for(declared) {
             let form = self.form_of(declared, oid, info);
             let known = candidates.entry(schema.key).or_insert(Candidate { form, is_open: schema.is_open });
             // Names that differ only in case share a key.
@@ -244,12 +225,15 @@ impl Forms {
     }
 
     /// Postgres follows a change to a type, but keeps its OID whatever has its name later. A column's type is copied.
-    fn kept_types(&self, declared: Declared, objects: &Objects) -> HashMap<Key, u64> {
+    fn kept_types(&self, declared: Declared, index: &Index) -> HashMap<Key, u64> {
         let mut kept = HashMap::<Key, u64>::default();
-        for (schema, oid, info) in self.types_for(declared, objects) {
+        for (schema, oid, info) in index.types_for(declared) {
             let columns = self.columns.get(&info.relation).into_iter().flatten();
             let copy_of = |column| columns.filter(|(_, keys, _)| keys.contains(&column)).map(|it| it.2).collect();
             let copied: Option<Vec<_>> = declared.column.map(copy_of);
+            if copied.as_ref().is_some_and(Vec::is_empty) {
+                continue;
+            }
             // Names that differ only in case share a key.
             let sum = kept.entry(schema.key).or_default();
             *sum = sum.wrapping_add(copied.map_or(hash(oid), hash));
@@ -283,6 +267,14 @@ impl Forms {
     }
 }
 
+impl Index {
+    /// The types that a declaration can stand for, or be copied from.
+    fn types_for(&self, declared: Declared) -> impl Iterator<Item = Found> {
+        let named = self.0.get(&(declared.name, declared.schema)).into_iter().flatten().copied();
+        named.filter(move |(_, _, info)| declared.column.is_none() || info.relation != 0)
+    }
+}
+
 /// The types of one name, in the order in which a search path finds them.
 fn on_path<'a>(
     candidates: &'a HashMap<Key, Candidate>,
@@ -295,7 +287,7 @@ fn on_path<'a>(
 }
 
 /// The keys of the schemas in a value of `search_path`, which Postgres splits in `SplitIdentifierString`.
-fn schemas_in<'a>(search_path: &'a [u8], role: &'a [u8]) -> impl Iterator<Item = Key> + 'a {
+pub(super) fn schemas_in<'a>(search_path: &'a [u8], role: &'a [u8]) -> impl Iterator<Item = Key> + 'a {
     let mut is_quoted = false;
     let items = search_path.split(move |&byte| {
         is_quoted ^= byte == b'"';

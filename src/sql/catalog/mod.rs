@@ -11,6 +11,7 @@ mod filing;
 mod forms;
 mod functions;
 mod graph;
+mod history;
 mod lists;
 mod names;
 mod native;
@@ -56,8 +57,8 @@ pub struct Catalog {
 pub struct CompiledEpoch {
     /// Rises when DDL changes what a declared name stands for, or a type that is copied with `%TYPE`.
     known: u64,
-    /// Rises when that is for a function with [`Traits::RETYPED`].
-    retyped: u64,
+    /// Rises when it replaces a type that a function with [`Traits::RETYPED`] declares.
+    replacements: u64,
     /// DDL that the snapshot has not seen names something that is declared.
     pending: Option<u64>,
 }
@@ -66,11 +67,6 @@ impl CompiledEpoch {
     /// Whether a backend that ran PL/pgSQL in this epoch may hold types that a new session would not get.
     pub fn is_outdated_by(self, now: Self) -> bool {
         self.known < now.known || (now.pending.is_some() && now.pending != self.pending)
-    }
-
-    /// Whether it may hold such types for a function with [`Traits::RETYPED`].
-    pub fn is_retyped_by(self, now: Self) -> bool {
-        self.retyped < now.retyped
     }
 }
 
@@ -105,7 +101,7 @@ impl Builder {
             generation: new_generation(),
             compiled_epoch: CompiledEpoch {
                 known: epoch.known + u64::from(snapshot.forms().outdates(old_forms)),
-                retyped: epoch.retyped + u64::from(snapshot.forms().retypes(old_forms)),
+                replacements: snapshot.forms().history().replacements(),
                 pending: None,
             },
             namesakes: [Some(snapshot.graph().1.namesakes()), None],
@@ -129,7 +125,10 @@ impl Catalog {
         let (graph, objects) = self.snapshot.graph();
         let doubt = Some(Doubt::new(change, is_expired, graph, objects));
         let may_retype = change.changes_compilation()
-            || change.targets().iter().any(|it| !it.only_writes && self.snapshot.forms().is_declared(it.name));
+            || change
+                .targets()
+                .iter()
+                .any(|it| !it.only_writes && self.snapshot.forms().history().is_declared(it.name));
         Self {
             generation: new_generation(),
             compiled_epoch: CompiledEpoch { pending: may_retype.then(new_generation), ..self.compiled_epoch },
@@ -163,6 +162,15 @@ impl Catalog {
     /// Whether one and the same function gets other types under the second path and role than under the first.
     pub fn compiles_otherwise(&self, id: FunctionId, paths: [(&[u8], &[u8]); 2]) -> bool {
         self.snapshot.forms().compiles_otherwise(id, paths)
+    }
+
+    /// Whether a type has been replaced since that epoch, in a schema that matters under this search path and role. They
+    /// are `None` if they cannot be told.
+    pub fn has_replaced_types(&self, since: CompiledEpoch, path: Option<(&[u8], &[u8])>) -> bool {
+        let history = self.snapshot.forms().history();
+        path.map_or(since.replacements < history.replacements(), |(search_path, role)| {
+            history.has_replaced_since(since.replacements, forms::schemas_in(search_path, role))
+        })
     }
 
     pub fn compiled_epoch(&self) -> CompiledEpoch {

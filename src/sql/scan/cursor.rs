@@ -17,12 +17,17 @@ impl<'a> Tokens<'a> {
         Self { text: &self.text[..span.end], at: span.start, ..*self }
     }
 
-    /// The tokens up to the end of the statement, past the semicolons of a rule or of a SQL-standard body.
+    /// The tokens up to the end of the statement, past the semicolons of a rule.
     pub(super) fn statement(&self) -> Self {
+        self.statement_or_routine(false)
+    }
+
+    /// The same, and if it `is_routine`, past those of a SQL-standard body. Elsewhere `begin atomic` may be two names.
+    pub(super) fn statement_or_routine(&self, is_routine: bool) -> Self {
         let (mut ahead, mut depth, mut in_body) = (self.clone(), 0, false);
         while let Some(token) = ahead.next() {
             depth += i32::from(token.is_punct(b'(')) - i32::from(token.is_punct(b')'));
-            if depth == 0 && token.is("begin") && ahead.eat("atomic") {
+            if is_routine && depth == 0 && token.is("begin") && ahead.eat("atomic") {
                 in_body = !ahead.eat("end");
             } else if depth <= 0 && token.is_punct(b';') {
                 if !in_body {

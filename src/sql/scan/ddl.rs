@@ -2,14 +2,14 @@
 
 use crate::sql::catalog::Clues;
 use crate::sql::hints::{Operand, Target, Traits};
-use crate::sql::key::Key;
+use crate::sql::key::{Key, Use};
 use crate::sql::lexer::{Token, TokenKind, Tokens, is_letter};
 use crate::sql::memory::CustomNames;
 use crate::sql::mentions::mentioned_settings;
 use crate::sql::scan::context::Context;
 use crate::sql::scan::findings::Findings;
 use crate::sql::scan::setting::dotted_name;
-use crate::sql::settings::is_among;
+use crate::sql::settings::{GUARDED, is_among};
 
 const MODIFIERS: [&str; 7] = ["constraint", "foreign", "global", "local", "materialized", "recursive", "unique"];
 
@@ -49,7 +49,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     }
     let Some(kind) = rest.next() else { return };
     let is = |words: &[&str]| words.iter().any(|word| kind.is(word));
-    let mut rest = whole_statement(found, rest);
+    let mut rest = whole_statement(found, rest, is(&ROUTINES));
     let mut ddl = Ddl { found, context };
     ddl.note_temporary(rest.clone());
     if !is_create && is(&["database", "role", "user"]) {
@@ -59,7 +59,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
         ddl.note_clauses(rest.clone());
     }
     if !is_create && is(&["schema"]) && rest.clone().any(|token| token.is("rename")) {
-        ddl.found.reshape(Key::ANY);
+        ddl.found.note(Traits::RENAMES_SCHEMA);
     }
     let has_elements = is(&["schema"]) && rest.clone().any(|token| token.is("create"));
     if (is(&INERT) && !has_elements) || (!is_create && is(&["index", "rule", "statistics", "trigger"])) {
@@ -86,7 +86,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
             }
         }
         if let Some(name) = name.filter(|_| is_create && is(&["domain", "type"])) {
-            ddl.found.hide_type(context.key(&name));
+            ddl.found.touch(context.key(&name).recreated(), Use::Read);
         }
         let entry = name.filter(|_| is_create).and_then(|name| ddl.found.names().entry(context.key(&name)));
         if entry.is_some_and(|entry| if is(&ROUTINES) { entry.is_callable } else { entry.is_relation }) {
@@ -229,6 +229,8 @@ impl Ddl<'_, '_> {
                 self.found.note(Traits::DEFINES_SETTER);
             } else if is_among(run, &["declare"]) {
                 self.found.note(Traits::CREATES_VARIABLES);
+            } else if is_among(run, &GUARDED) {
+                self.found.note(Traits::READS_TIMERS);
             } else if is_among(run, &["current_setting", "show"]) {
                 self.found.expose(&CustomNames { any: true, ..CustomNames::default() });
             } else {
@@ -272,8 +274,9 @@ fn is_plain_partition(mut rest: Tokens<'_>) -> bool {
         && !rest.any(|token| token.is("partition"))
 }
 
-fn whole_statement<'t>(found: &mut Findings<'_>, rest: Tokens<'t>) -> Tokens<'t> {
-    let whole = if found.fuel.has_run_out() { rest.within(rest.at..rest.at) } else { rest.statement() };
+fn whole_statement<'t>(found: &mut Findings<'_>, rest: Tokens<'t>, is_routine: bool) -> Tokens<'t> {
+    let whole =
+        if found.fuel.has_run_out() { rest.within(rest.at..rest.at) } else { rest.statement_or_routine(is_routine) };
     found.fuel.spend(whole.text.len() - whole.at);
     whole
 }

@@ -307,14 +307,9 @@ impl<'c> Findings<'c> {
         self.link(Node::Name(key.temporary(), Use::Read));
         if self.names.entry(key).is_some_and(|entry| entry.is_relation) {
             self.note(Traits::HIDES_NAMESAKE);
-            self.hide_type(key);
-        }
-    }
-
-    /// The statement creates a type, which may take the place of another.
-    pub(super) fn hide_type(&mut self, key: Key) {
-        if !self.is_stored() && key != Key::ANY {
-            self.touch(key.declared(), Use::Read);
+            if !self.is_stored() {
+                self.touch(key.declared(), Use::Read);
+            }
         }
     }
 

@@ -51,7 +51,7 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
         }
         wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
         let is_perl = context.language == Language::Perl;
-        if (is_perl && (variables.is_global(&word, &previous) || word.is_compiled_once()))
+        if (is_perl && (variables.is_global(&word, &previous) || word.is_compiled_once(&previous)))
             || word.keeps_state(&previous)
         {
             found.raise(Effects::OPAQUE);
@@ -82,8 +82,9 @@ struct Variables<'a> {
 impl<'a> Variables<'a> {
     /// Takes the next word, and says whether it is a global.
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
-        for byte in word.gap {
+        for (at, byte) in word.gap.iter().enumerate() {
             match byte {
+                _ if word.gap[..at].ends_with(b"\\") => {}
                 b'{' => self.blocks.push(Vec::new()),
                 b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
                 _ => {}
@@ -134,12 +135,14 @@ impl Word<'_> {
     }
 
     /// Whether in Perl it begins a named subroutine, which keeps the variables of its first call, or is a pattern's `/o`.
-    fn is_compiled_once(&self) -> bool {
+    fn is_compiled_once(&self, previous: &[u8]) -> bool {
+        let name = self.rest.trim_ascii_start();
+        let (name, after) = name.split_at(name.iter().take_while(|byte| is_letter(byte)).count());
+        let has_body = !name.is_empty() && matches!(after.trim_ascii_start(), [b'{' | b'(' | b':', ..]);
         let are_flags = self.text.len() <= 3 && self.text.iter().all(|flag| b"egimosx".contains(flag));
-        (self.text == b"sub"
-            && self.gap.last().is_none_or(|byte| !b"$@%".contains(byte))
-            && matches!(self.rest, [b' ', next, ..] if is_letter(next)))
-            || (self.gap.ends_with(b"/") && are_flags && self.text.contains(&b'o'))
+        let is_prose = self.gap == b"/" && is_among(previous, &["w", "i"]);
+        (self.text == b"sub" && has_body)
+            || (self.gap.ends_with(b"/") && are_flags && self.text.contains(&b'o') && !is_prose)
     }
 
     fn keeps_state(&self, previous: &[u8]) -> bool {

@@ -56,7 +56,10 @@ pub fn analyze(text: &[u8], dialect: Dialect, catalog: &Catalog) -> Hints {
 pub fn first_statement_end(text: &[u8], dialect: Dialect) -> usize {
     let mut rest = tokens(text, dialect);
     while rest.eat_symbol(";") {}
-    rest.statement().last().map_or(0, |token| token.end())
+    let mut head = rest.clone();
+    let is_routine =
+        (head.eat_phrase("create or replace") || head.eat("create")) && head.eat_any(&["function", "procedure"]);
+    rest.statement_or_routine(is_routine).last().map_or(0, |token| token.end())
 }
 
 /// Analyses code that is stored in the catalog, whose names cannot be looked up yet.
