@@ -91,7 +91,10 @@ impl Compiled {
 
     /// Whether a type that the client's functions may declare has been replaced since that epoch.
     pub fn is_replaced_since(&self, epoch: CompiledEpoch, traits: Traits, observer: Observer<'_>) -> bool {
-        observer.catalog.has_replaced_types(epoch, observer.path(traits).as_ref().map(|path| path.values(&self.base)))
+        // Once all schemas agree, no form shows that a function has kept the old type of another schema.
+        let has_lost_form = |it: &Function| !observer.is(it.owner) && !observer.catalog.is_ambiguous(it.id);
+        let path = observer.path(traits).filter(|_| !self.functions.iter().any(has_lost_form));
+        observer.catalog.has_replaced_types(epoch, path.as_ref().map(|path| path.values(&self.base)))
     }
 
     /// Under the client's present path, if that can be told.

@@ -85,10 +85,9 @@ impl<'a, 'w> Editor<'a, 'w> {
         }
         let (mut at, mut since) = (0, Since::Nothing);
         for (behind, (end, hints)) in statements(intent.text, session, env).enumerate() {
-            let runs_new_code = follows_ddl && hints.first == Verb::Other && hints.head != Head::NoSnapshot;
+            let runs_new_code = follows_ddl && hints.can_follow_query();
             follows_ddl |= hints.effects.contains(Effects::DDL);
-            if hints.traits.contains(Traits::READS_TIMERS) || hints.effects.contains(Effects::EXECUTE) || runs_new_code
-            {
+            if Timers::are_read_by(&hints) || hints.effects.contains(Effects::EXECUTE) || runs_new_code {
                 self.insert(at, behind, others(timers.reveal(true, since, settings, env.rules)));
             }
             since = match hints.first {

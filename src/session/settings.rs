@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use foldhash::quality::FixedState;
 
-use super::quote::parse_duration;
+use super::quote::{NAME_LEN, parse_duration};
 use super::rules::{ISOLATION, IdleKind, IdleLimits, Rules, WAIT_LIMITS};
 use crate::sql::settings::{REPORTED_CONTEXT, TEXT_SEARCH, UNREPORTED_CONTEXT, is_among};
 use crate::sql::{Dialect, Isolation};
@@ -55,7 +55,8 @@ impl Settings {
         // As Postgres spells them, they can be compared. A `DateStyle` may also name just the format or just the order,
         // and would take the rest from the last client.
         for name in KEPT_BY_POOLERS {
-            if let (Some(_), Some(whole)) = (startup.get(name), reported.get(name)) {
+            // An application's name is cut before it is escaped, and would be cut again.
+            if let (Some(_), Some(whole)) = (startup.get(name), reported.get(name).filter(|it| it.len() <= NAME_LEN)) {
                 startup = startup.with(name.to_ascii_lowercase().as_bytes(), whole);
             }
         }

@@ -11,6 +11,7 @@ use super::gate::{Halt, MOVE, Stop};
 use super::intent::{CHANGES_SETTINGS, Intent};
 use super::listening::pid_warning;
 use super::locks::excerpt;
+use super::marks::may_run_plpgsql;
 use super::mobility::Step;
 use super::occupancy::{Reason, Stage};
 use super::owed::Audience;
@@ -20,6 +21,7 @@ use super::pooler;
 use super::preamble;
 use super::run::{Chore, Run, Splices};
 use super::sequences::AFTER_READ;
+use super::timers::Timers;
 use super::writer::{Internal, Purpose, Writer};
 use crate::sql::{self, Effects, Head, Memory, Traits};
 use crate::wire::backend::Status;
@@ -198,9 +200,10 @@ impl Backend {
         // A cursor, a statement from SQL's `PREPARE` or a new function may have been made to read them.
         self.occupancy.may_read_timers |= intent.has(Traits::READS_TIMERS);
         let follows_ddl = self.occupancy.ddl.is_some();
-        let reads_timers = intent.has(Traits::READS_TIMERS)
+        let reads_timers = Timers::are_read_by(intent.hints)
             || (self.occupancy.may_read_timers
-                && (intent.effects.contains(Effects::EXECUTE) || (follows_ddl && !intent.only_controls())));
+                && (intent.effects.contains(Effects::EXECUTE)
+                    || (follows_ddl && (intent.hints.can_follow_query() || !intent.hints.lone))));
         if reads_timers && !is_doomed {
             editor.reveal_timers(&mut self.occupancy.timers, follows_ddl, session, env);
         }
@@ -352,7 +355,10 @@ impl Backend {
             }
         }
         self.occupancy.note_ddl(session, intent, false, env.rules);
-        if intent.has(Traits::CREATES_VARIABLES) && effects.contains(Effects::DDL) && self.pooler.is_none() {
+        // No snapshot will show the types that were compiled, if they were the creator's own or are rolled back.
+        let compiles_unseen = (intent.has(Traits::CREATES_VARIABLES) && effects.contains(Effects::DDL))
+            || self.occupancy.ddl.as_ref().is_some_and(|ddl| may_run_plpgsql(intent) && env.catalog.may_retype(ddl));
+        if compiles_unseen && self.pooler.is_none() {
             self.occupancy.note_creation(env.now);
         }
         self.occupancy.ran_foreign_code |= intent.has(Traits::RUNS_FOREIGN_CODE);

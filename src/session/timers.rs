@@ -14,7 +14,7 @@ use super::intent::Intent;
 use super::quote::parse_duration;
 use super::rules::{IdleKind, IdleLimits, Rules};
 use super::settings::Settings;
-use crate::sql::{Effects, Verb};
+use crate::sql::{Effects, Head, Hints, Traits, Verb};
 use crate::wire::backend::Status;
 
 const NUMBER: &str = "pgpin.idle_limits";
@@ -65,6 +65,14 @@ pub(super) enum Reading {
 }
 
 impl Timers {
+    /// A statement such as `LOCK` may seem to read them only because it names something that DDL has put in doubt.
+    #[inline]
+    pub fn are_read_by(hints: &Hints) -> bool {
+        let is_doubtful =
+            || hints.lone && hints.traits.contains(Traits::IN_DOUBT) && !hints.traits.contains(Traits::SHOWS);
+        hints.traits.contains(Traits::READS_TIMERS) && (!is_doubtful() || hints.head != Head::NoSnapshot)
+    }
+
     /// Whether a check will be needed when the transaction ends, if not before.
     pub fn are_touched(&self) -> bool {
         self.state != State::Armed

@@ -42,6 +42,14 @@ impl Hints {
                 _ => self.traits.contains(Traits::REFUSES_BLOCK),
             }
     }
+
+    /// Whether a query can run in front of it, and in its transaction, with no effect on it.
+    pub fn can_follow_query(&self) -> bool {
+        self.first == Verb::Other
+            && self.head != Head::NoSnapshot
+            && !self.traits.contains(Traits::ONLY_RESETS)
+            && !self.may_need_own_transaction()
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -295,7 +303,7 @@ bitflags! {
         /// Changes, where no other session can see it, what a PL/pgSQL function would be compiled to: it creates or
         /// alters a relation whose columns' types some function copies, or sets `plpgsql.variable_conflict`.
         const CHANGES_COMPILATION = 1 << 35;
-        /// Its DDL, if it has any, may create a function that declares variables, or a type that one declares.
+        /// Its DDL, if it has any, may create a function that declares variables.
         const CREATES_VARIABLES = 1 << 36;
         /// Its DDL may put code that leaves state which cannot be reset within some statement's reach. Implies
         /// `DEFINES_SETTER`.

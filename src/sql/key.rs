@@ -69,14 +69,9 @@ impl Key {
         Self(mix(self.0, 0xc091))
     }
 
-    /// Stands for hiding the relation of this name from the functions that declare its row type.
+    /// Stands for hiding the type of this name from the functions that declare it.
     pub fn declared(self) -> Self {
         Self(mix(self.0, 0xdec1))
-    }
-
-    /// Stands for creating a type with the name of one that functions declare.
-    pub fn recreated(self) -> Self {
-        Self(mix(self.0, 0x2ec2))
     }
 
     /// Stands for creating a temporary relation of this name. Of such a key, it gives the name's again.

@@ -2,7 +2,7 @@
 
 use crate::oracle::same_as_direct;
 use crate::support::World;
-use crate::support::message::{bind, execute, parse, run, sync};
+use crate::support::message::{bind, execute, extended, parse, run, sync};
 
 const LIST: &str = "SELECT name, statement, parameter_types, from_sql FROM pg_prepared_statements ORDER BY 1";
 
@@ -97,6 +97,10 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
         let create = format!("CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$SELECT {read}$$");
         let (call, script) = ("SELECT f()", format!("{create}; SELECT f(); DROP FUNCTION f"));
         scene.run(&mut client, &["BEGIN", &create, call, "COMMIT", call, "DROP FUNCTION f", &script]);
+        let batch = "BEGIN;SELECT FROM pg_settings LIMIT 0;CREATE TABLE t ();DROP TABLE t;COMMIT;\
+            BEGIN;LOCK pg_am IN ACCESS SHARE MODE;SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;COMMIT;DISCARD ALL";
+        let batch: Vec<_> = batch.split(';').map(|sql| extended(sql, &[])).chain([sync()]).collect();
+        scene.send(&mut client, "statements that take no snapshot", &batch);
     });
 }
 

@@ -488,12 +488,30 @@ fn a_client_that_cannot_move_is_told_of_types_that_were_replaced_meanwhile() {
 
 #[test]
 fn a_type_that_a_client_has_rolled_back_stays_with_it() {
-    let schema = "CREATE SCHEMA own; CREATE DOMAIN public.amount AS int;";
-    let rounds = function("rounds()", "text", "v amount := 1.5;", "RETURN v");
-    let world = World::builder(1).schema(schema).schema(&rounds).start();
-    let connect = || world.login().param("search_path", "own, public").connect();
-    assert_eq!(connect().sql("BEGIN; CREATE DOMAIN own.amount AS numeric; SELECT rounds(); ROLLBACK"), "1.5");
-    assert_eq!(connect().sql("SELECT rounds()"), "2");
+    let swap_domains = "ALTER DOMAIN whole.amount RENAME TO old; ALTER DOMAIN cents.amount SET SCHEMA whole";
+    for (declaration, ddl) in [
+        ("v whole.amount;", "DROP DOMAIN whole.amount; CREATE DOMAIN whole.amount AS numeric(9, 2)"),
+        ("v whole.amount;", swap_domains),
+        ("v whole.amount;", SWAP),
+        ("v whole.prices.p%TYPE;", "ALTER TABLE whole.prices DROP p, ADD p numeric(9, 2)"),
+    ] {
+        let rounds = function("rounds()", "text", declaration, "v := 1.5; RETURN v");
+        let world = World::builder(1).schema(SCHEMAS).schema(&rounds).start();
+        let mut client = world.connect();
+        client.sql(format!("BEGIN; {ddl}"));
+        assert_eq!(client.sql("SELECT rounds()"), "1.50", "{ddl}");
+        client.sql("ROLLBACK");
+        assert_eq!(world.connect().sql("SELECT rounds()"), "2", "{ddl}");
+    }
+}
+
+#[test]
+fn a_temporary_domain_hides_a_declared_one() {
+    same_as_direct(&pricing(), |scene| {
+        let (path, call) = ("SET search_path = cents", "SELECT public.by_domain()");
+        scene.visit(&[path, call]);
+        scene.visit(&[path, "CREATE DOMAIN pg_temp.amount AS int", call]);
+    });
 }
 
 #[test]

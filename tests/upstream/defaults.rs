@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::thread;
 
 use crate::dialer::{Dialer, scene, set_defaults, to_map, url};
-use crate::support::{Cluster, World, eventually_eq};
+use crate::support::{Cluster, Login, World, eventually_eq};
 
 fn map<const N: usize>(pairs: [(&str, &str); N]) -> BTreeMap<String, String> {
     pairs.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
@@ -174,4 +174,13 @@ fn a_startup_text_search_configuration_is_qualified_or_built_in() {
         }
     }
     assert_eq!(login("mine").refusal().code(), "22023");
+    assert_eq!(login("german").param("search_path", "own,pg_catalog").refusal().code(), "22023");
+}
+
+#[test]
+fn an_applications_name_is_cut_and_escaped_only_once() {
+    let world = World::new(1);
+    let name =
+        |login: Login| login.param("application_name", "Отчёт по продажам").connect().sql("SHOW application_name");
+    assert_eq!(name(world.login()), name(world.db.login()));
 }

@@ -17,6 +17,7 @@ use crate::auth::{AuthRequest, LoginAttempt};
 use crate::config::{CONSOLE_DATABASES, Config, PoolMode, Word};
 use crate::net::{Address, Stream};
 use crate::server::{Arrival, ClientPermit, Peer};
+use crate::sql::settings::TEXT_SEARCH;
 use crate::upstream::{Greeting, PasswordId};
 use crate::wire::{Params, PgError, Severity, SqlState};
 
@@ -246,6 +247,14 @@ fn settings(startup: &Startup, address: &Address, config: &Config) -> Result<Par
     }
     let settings =
         startup.settings.filtered(|name| !is_ignored(name) && !name.eq_ignore_ascii_case(POOL_MODE.as_bytes()));
+    // An unqualified name is taken to be built in.
+    let path = settings.get("search_path").unwrap_or_default().to_ascii_lowercase();
+    let is_catalog_late =
+        path.split(|&byte| byte == b',').skip(1).any(|it| memchr::memmem::find(it, b"pg_catalog").is_some());
+    if is_catalog_late && settings.get(TEXT_SEARCH).is_some_and(|name| !name.contains(&b'.')) {
+        let message = "default_text_search_config needs its schema when pg_catalog is not first in search_path";
+        return Err(PgError::new(SqlState::INVALID_PARAMETER_VALUE, message));
+    }
     if !config.application_name_add_host {
         return Ok(settings);
     }

@@ -123,11 +123,6 @@ impl Builder {
                 for key in keys {
                     self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
                 }
-                self.mark(
-                    Node::Name(declared.name.recreated(), Use::Read),
-                    Effects::empty(),
-                    Traits::CREATES_VARIABLES,
-                );
             }
             // The planner inlines or folds such a call, and checks the right to make it only then.
             let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;

@@ -154,6 +154,10 @@ impl Forms {
         self.ambiguous.keys().any(|id| !older.ambiguous.contains_key(id)) || self.history.outdates(&older.history)
     }
 
+    pub fn is_ambiguous(&self, id: FunctionId) -> bool {
+        self.ambiguous.contains_key(&id)
+    }
+
     pub fn history(&self) -> &History {
         &self.history
     }

@@ -10,6 +10,8 @@ use crate::sql::scan::Declared;
 pub(super) struct History {
     schemas: HashMap<Oid, Key>,
     states: HashMap<Declared, State>,
+    /// The names in those declarations.
+    declared: HashSet<Key>,
     /// How many snapshots have found a type replaced.
     replacements: u64,
     /// The last of those, by the schema that a caller's search path must have for it to matter.
@@ -43,13 +45,14 @@ impl History {
         let names: HashSet<Key> = schemas.values().copied().collect();
         let is_renamed = |(oid, name): &(&Oid, &Key)| self.schemas.get(oid).is_some_and(|old| old != *name);
         let renamed: HashSet<Key> = schemas.iter().filter(is_renamed).map(|(_, name)| *name).collect();
-        let mut next = Self { schemas, states: HashMap::default(), replaced: self.replaced.clone(), ..*self };
+        let declared = meanings.iter().map(|(declared, _)| declared.name).collect();
+        let mut next = Self { schemas, declared, states: HashMap::default(), replaced: self.replaced.clone(), ..*self };
         next.replaced.retain(|schema, _| schema.is_none_or(|schema| names.contains(&schema)));
         for (declared, meaning) in meanings {
             let mut state = State { homes: meaning.types.keys().copied().collect(), meaning, was_replaced: false };
             if let Some(old) = self.states.get(&declared) {
                 state.was_replaced = old.was_replaced;
-                state.homes.extend(old.homes.iter().filter(|home| names.contains(home)));
+                state.homes.extend(old.homes.iter().filter(|home| declared.schema.is_some() || names.contains(home)));
                 for (&schema, kept) in &state.meaning.types {
                     let is_new = old.homes.contains(&schema) && old.meaning.types.get(&schema) != Some(kept);
                     if (is_new && !state.meaning.is_row_type) || renamed.contains(&schema) {
@@ -76,7 +79,7 @@ impl History {
     }
 
     pub fn is_declared(&self, name: Key) -> bool {
-        self.states.keys().any(|declared| declared.name == name)
+        self.declared.contains(&name)
     }
 
     /// Whether its name has ever come to stand for another type in one and the same schema.

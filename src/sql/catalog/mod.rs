@@ -124,18 +124,23 @@ impl Catalog {
         }
         let (graph, objects) = self.snapshot.graph();
         let doubt = Some(Doubt::new(change, is_expired, graph, objects));
-        let may_retype = change.changes_compilation()
-            || change
-                .targets()
-                .iter()
-                .any(|it| !it.only_writes && self.snapshot.forms().history().is_declared(it.name));
         Self {
             generation: new_generation(),
-            compiled_epoch: CompiledEpoch { pending: may_retype.then(new_generation), ..self.compiled_epoch },
+            compiled_epoch: CompiledEpoch {
+                pending: self.may_retype(change).then(new_generation),
+                ..self.compiled_epoch
+            },
             namesakes: [self.namesakes[0], (!change.is_harmless()).then(new_generation)],
             snapshot: Arc::clone(&self.snapshot),
             doubt,
         }
+    }
+
+    /// Whether this DDL may change the types that a PL/pgSQL function would be compiled with.
+    pub fn may_retype(&self, change: &Change) -> bool {
+        let history = self.snapshot.forms().history();
+        change.changes_compilation()
+            || change.targets().iter().any(|it| !it.only_writes && history.is_declared(it.name))
     }
 
     /// Whether it awaits a refresh.
@@ -157,6 +162,11 @@ impl Catalog {
     /// `role` the name of the current user.
     pub fn compiled_form(&self, id: FunctionId, search_path: &[u8], role: &[u8]) -> u64 {
         self.snapshot.forms().compiled_form(id, search_path, role)
+    }
+
+    /// Whether the function's types still depend on the search path.
+    pub fn is_ambiguous(&self, id: FunctionId) -> bool {
+        self.snapshot.forms().is_ambiguous(id)
     }
 
     /// Whether one and the same function gets other types under the second path and role than under the first.

@@ -69,10 +69,14 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     if is(&NAMED) || is(&ROUTINES) {
         let may_exist = rest.eat_phrase("if not exists");
         rest.eat_phrase("if exists");
-        if is_create && is(&["table", "view"]) && rest.peek().is_some_and(|schema| ddl.is_temporary(&schema)) {
+        let is_temporary = is_create && rest.peek().is_some_and(|schema| ddl.is_temporary(&schema));
+        if is_temporary && is(&["table", "view"]) {
             note_temporary_relation(ddl.found, context, rest.clone());
         }
         let name = take_object(&mut rest);
+        if let Some(name) = name.filter(|_| is_temporary && is(&["domain", "type"])) {
+            ddl.found.touch(context.key(&name).declared(), Use::Read);
+        }
         if is_create && is_table && is_plain_partition(rest.clone()) {
             // It has only its parent's code, so nothing changes for a statement that names the parent.
             let is_unnamed = name.is_some_and(|name| context.key(&name) == Key::ANY);
@@ -84,9 +88,6 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
             if if is_create { !exists && key != Key::ANY } else { retypes(rest.clone()) } {
                 ddl.found.reshape(key);
             }
-        }
-        if let Some(name) = name.filter(|_| is_create && is(&["domain", "type"])) {
-            ddl.found.touch(context.key(&name).recreated(), Use::Read);
         }
         let entry = name.filter(|_| is_create).and_then(|name| ddl.found.names().entry(context.key(&name)));
         if entry.is_some_and(|entry| if is(&ROUTINES) { entry.is_callable } else { entry.is_relation }) {

@@ -24,7 +24,8 @@ const DECLARE_GLOBALS: [&[u8]; 4] = [b"global", b"upvar", b"our", b"state"];
 
 /// A run of letters, with what stands around it.
 struct Word<'a> {
-    /// From the end of the word before it.
+    before: &'a [u8],
+    /// The end of that, from the last word on.
     gap: &'a [u8],
     text: &'a [u8],
     rest: &'a [u8],
@@ -51,7 +52,7 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
         }
         wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
         let is_perl = context.language == Language::Perl;
-        if (is_perl && (variables.is_global(&word, &previous) || word.is_compiled_once(&previous)))
+        if (is_perl && (variables.is_global(&word, &previous) || word.is_compiled_once()))
             || word.keeps_state(&previous)
         {
             found.raise(Effects::OPAQUE);
@@ -84,7 +85,7 @@ impl<'a> Variables<'a> {
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
         for (at, byte) in word.gap.iter().enumerate() {
             match byte {
-                _ if word.gap[..at].ends_with(b"\\") => {}
+                b'}' if word.gap[..at].ends_with(b"\\") => {}
                 b'{' => self.blocks.push(Vec::new()),
                 b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
                 _ => {}
@@ -135,12 +136,12 @@ impl Word<'_> {
     }
 
     /// Whether in Perl it begins a named subroutine, which keeps the variables of its first call, or is a pattern's `/o`.
-    fn is_compiled_once(&self, previous: &[u8]) -> bool {
+    fn is_compiled_once(&self) -> bool {
         let name = self.rest.trim_ascii_start();
         let (name, after) = name.split_at(name.iter().take_while(|byte| is_letter(byte)).count());
         let has_body = !name.is_empty() && matches!(after.trim_ascii_start(), [b'{' | b'(' | b':', ..]);
         let are_flags = self.text.len() <= 3 && self.text.iter().all(|flag| b"egimosx".contains(flag));
-        let is_prose = self.gap == b"/" && is_among(previous, &["w", "i"]);
+        let is_prose = matches!(self.before, [.., b' ', b'w' | b'i', b'/']);
         (self.text == b"sub" && has_body)
             || (self.gap.ends_with(b"/") && are_flags && self.text.contains(&b'o') && !is_prose)
     }
@@ -176,6 +177,6 @@ fn words(body: &[u8]) -> impl Iterator<Item = Word<'_>> {
         let (gap, from_word) = rest.split_at(rest.iter().position(is_letter)?);
         let text;
         (text, rest) = from_word.split_at(from_word.iter().take_while(|byte| is_letter(byte)).count());
-        Some(Word { gap, text, rest, is_first })
+        Some(Word { before: &body[..body.len() - from_word.len()], gap, text, rest, is_first })
     })
 }
