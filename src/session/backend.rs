@@ -193,7 +193,7 @@ impl Backend {
     /// Takes it from a client with which its standing is free. Returns the refusal that the client's next statement
     /// was to get.
     pub fn vacate(&mut self) -> Option<PgError> {
-        self.is_spoiled |= self.occupancy.has_created();
+        self.is_spoiled |= self.occupancy.is_spent();
         self.statement.clear();
         self.meter.vacate();
         self.prepared.drop_aliases();
@@ -359,7 +359,7 @@ impl Backend {
         let lasting = self.occupancy.holdings.lasting();
         let is_beyond_reset = self.occupancy.unresolved.may_be_opaque
             || lasting.contains(Pins::OPAQUE)
-            || self.occupancy.has_created()
+            || self.occupancy.is_spent()
             || (lasting.contains(Pins::SESSION) && self.occupancy.ran_foreign_code);
         // A polite client's last write runs to its end all the same.
         if self.is_spoiled || (is_beyond_reset && !self.may_have_committed()) {

@@ -497,10 +497,6 @@ impl Marks {
     }
 }
 
-pub(super) fn may_run_plpgsql(intent: &Intent<'_>) -> bool {
-    intent.hints.memory.iter().flat_map(|memory| &memory.loads).any(|library| *library.prefix == *PLPGSQL)
-}
-
 fn is_observed(name: &[u8], catalog: &Catalog, lessons: &Lessons) -> bool {
     catalog.observed_names().covers(name) || lessons.is_observed(name)
 }

@@ -23,7 +23,7 @@ use crate::wire::PgError;
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
 const BIND_WAIT: Duration = Duration::from_millis(5);
 /// So that a script which creates many functions does not cost a new backend for each.
-const AFTER_CREATION: Duration = Duration::from_millis(100);
+pub(super) const AFTER_CREATION: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Occupancy {
@@ -42,9 +42,9 @@ pub(super) struct Occupancy {
     pub mobility: Mobility,
     pub attempts: Attempts,
     pub ran_foreign_code: bool,
-    /// When the client first created a function with variables. Postgres compiles that to check it, and keeps the types
-    /// that it finds, so the backend serves no other client.
-    created_at: Option<Instant>,
+    /// The client may have had a function compiled with types that only it could see, as Postgres does when it creates
+    /// one. The backend serves no other client, and stays with this one until then.
+    spent_until: Option<Instant>,
     /// The client has had a statement's result since its last ReadyForQuery.
     pub has_told_results: bool,
     /// Something may have been committed, and its ReadyForQuery is being held back.
@@ -138,15 +138,15 @@ impl Occupancy {
 
     /// Until when the client keeps the backend though it holds nothing.
     pub fn stays_until(&self) -> Option<Instant> {
-        self.affinity().map(|(_, until)| until).max(self.created_at.map(|at| at + AFTER_CREATION))
+        self.affinity().map(|(_, until)| until).max(self.spent_until)
     }
 
-    pub fn note_creation(&mut self, now: Instant) {
-        self.created_at.get_or_insert(now);
+    pub fn spend(&mut self, until: Instant) {
+        self.spent_until.get_or_insert(until);
     }
 
-    pub fn has_created(&self) -> bool {
-        self.created_at.is_some()
+    pub fn is_spent(&self) -> bool {
+        self.spent_until.is_some()
     }
 
     pub fn stay(&mut self, reason: Reason, until: Instant) {

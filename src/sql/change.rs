@@ -3,7 +3,7 @@
 use crate::sql::hints::{Effects, Hints, Target, Traits};
 use crate::sql::memory::CustomNames;
 
-const RETYPES: Traits = Traits::CHANGES_COMPILATION.union(Traits::RENAMES_SCHEMA);
+const RETYPES: Traits = Traits::CHANGES_COMPILATION.union(Traits::MOVES_TYPES);
 
 /// What the statements that reach a target may now do.
 const PASSED_ON: Traits = Traits::WRITES_UNLOGGED.union(Traits::READS_TIMERS);

@@ -43,12 +43,13 @@ impl Hints {
             }
     }
 
-    /// Whether a query can run in front of it, and in its transaction, with no effect on it.
+    /// Whether a query can run in front of it, and in its transaction, with no effect on it. A procedure is taken
+    /// not to commit.
     pub fn can_follow_query(&self) -> bool {
         self.first == Verb::Other
             && self.head != Head::NoSnapshot
             && !self.traits.contains(Traits::ONLY_RESETS)
-            && !self.may_need_own_transaction()
+            && (self.head == Head::Routine || !self.may_need_own_transaction())
     }
 }
 
@@ -318,7 +319,8 @@ bitflags! {
         const REFUSES_BLOCK = 1 << 41;
         /// Calls a PL/pgSQL function that declares a type which has been replaced since the first snapshot.
         const RETYPED = 1 << 42;
-        const RENAMES_SCHEMA = 1 << 43;
+        /// Its DDL may change what a declared type's name stands for, though it has no target of that name.
+        const MOVES_TYPES = 1 << 43;
     }
 }
 

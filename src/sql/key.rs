@@ -74,6 +74,11 @@ impl Key {
         Self(mix(self.0, 0xdec1))
     }
 
+    /// Stands for giving this name to a type, or taking it from one.
+    pub fn moved(self) -> Self {
+        Self(mix(self.0, 0x307e))
+    }
+
     /// Stands for creating a temporary relation of this name. Of such a key, it gives the name's again.
     pub fn temporary(self) -> Self {
         Self(self.0 ^ 0x7e39_0a41_5bd2_c6f8)

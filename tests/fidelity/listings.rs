@@ -97,6 +97,8 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
         let create = format!("CREATE FUNCTION f() RETURNS text LANGUAGE sql AS $$SELECT {read}$$");
         let (call, script) = ("SELECT f()", format!("{create}; SELECT f(); DROP FUNCTION f"));
         scene.run(&mut client, &["BEGIN", &create, call, "COMMIT", call, "DROP FUNCTION f", &script]);
+        let create = format!("CREATE PROCEDURE p(INOUT x text) LANGUAGE plpgsql AS $$BEGIN x := {read}; END$$");
+        scene.run(&mut client, &["BEGIN", &create, "CALL p(NULL)", "ROLLBACK"]);
         let batch = "BEGIN;SELECT FROM pg_settings LIMIT 0;CREATE TABLE t ();DROP TABLE t;COMMIT;\
             BEGIN;LOCK pg_am IN ACCESS SHARE MODE;SET TRANSACTION ISOLATION LEVEL REPEATABLE READ;COMMIT;DISCARD ALL";
         let batch: Vec<_> = batch.split(';').map(|sql| extended(sql, &[])).chain([sync()]).collect();

@@ -493,15 +493,20 @@ fn a_type_that_a_client_has_rolled_back_stays_with_it() {
         ("v whole.amount;", "DROP DOMAIN whole.amount; CREATE DOMAIN whole.amount AS numeric(9, 2)"),
         ("v whole.amount;", swap_domains),
         ("v whole.amount;", SWAP),
+        ("v amount;", "DROP DOMAIN whole.amount"),
+        ("v prices.p%TYPE;", "DROP TABLE whole.prices"),
+        ("v amount;", "DROP SCHEMA whole CASCADE"),
+        ("v amount;", "DO $$BEGIN EXECUTE format('ALTER DOMAIN whole.%I RENAME TO x', lower('AMOUNT')); END$$"),
         ("v whole.prices.p%TYPE;", "ALTER TABLE whole.prices DROP p, ADD p numeric(9, 2)"),
     ] {
         let rounds = function("rounds()", "text", declaration, "v := 1.5; RETURN v");
-        let world = World::builder(1).schema(SCHEMAS).schema(&rounds).start();
-        let mut client = world.connect();
-        client.sql(format!("BEGIN; {ddl}"));
-        assert_eq!(client.sql("SELECT rounds()"), "1.50", "{ddl}");
+        let world = World::builder(1).schema(SCHEMAS).schema(&format!("SET search_path = whole; {rounds}")).start();
+        let connect = || world.login().param("search_path", "whole, cents, public").connect();
+        let mut client = connect();
+        client.sql(format!("BEGIN; {ddl}; CREATE FUNCTION public.through() RETURNS text RETURN rounds()"));
+        assert_eq!(client.sql("SELECT through()"), "1.50", "{ddl}");
         client.sql("ROLLBACK");
-        assert_eq!(world.connect().sql("SELECT rounds()"), "2", "{ddl}");
+        assert_eq!(connect().sql("SELECT rounds()"), "2", "{ddl}");
     }
 }
 
@@ -511,6 +516,8 @@ fn a_temporary_domain_hides_a_declared_one() {
         let (path, call) = ("SET search_path = cents", "SELECT public.by_domain()");
         scene.visit(&[path, call]);
         scene.visit(&[path, "CREATE DOMAIN pg_temp.amount AS int", call]);
+        scene.visit(&[path, "CREATE TEMP TABLE amount (a int, b int)", call]);
+        scene.visit(&[path, call]);
     });
 }
 

@@ -123,6 +123,9 @@ impl Builder {
                 for key in keys {
                     self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
                 }
+                for key in [declared.name, Key::ANY] {
+                    self.mark(Node::Name(key.moved(), Use::Read), Effects::empty(), Traits::MOVES_TYPES);
+                }
             }
             // The planner inlines or folds such a call, and checks the right to make it only then.
             let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;

@@ -15,6 +15,8 @@ const MODIFIERS: [&str; 7] = ["constraint", "foreign", "global", "local", "mater
 
 const ROUTINES: [&str; 3] = ["function", "procedure", "routine"];
 
+const TYPES: [&str; 2] = ["domain", "type"];
+
 /// With the routines, the kinds of object that a statement reaches by their own name.
 const NAMED: [&str; 6] = ["aggregate", "domain", "sequence", "table", "type", "view"];
 
@@ -59,7 +61,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
         ddl.note_clauses(rest.clone());
     }
     if !is_create && is(&["schema"]) && rest.clone().any(|token| token.is("rename")) {
-        ddl.found.note(Traits::RENAMES_SCHEMA);
+        ddl.found.touch(Key::ANY.moved(), Use::Read);
     }
     let has_elements = is(&["schema"]) && rest.clone().any(|token| token.is("create"));
     if (is(&INERT) && !has_elements) || (!is_create && is(&["index", "rule", "statistics", "trigger"])) {
@@ -74,8 +76,8 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
             note_temporary_relation(ddl.found, context, rest.clone());
         }
         let name = take_object(&mut rest);
-        if let Some(name) = name.filter(|_| is_temporary && is(&["domain", "type"])) {
-            ddl.found.touch(context.key(&name).declared(), Use::Read);
+        if let Some(key) = name.filter(|_| is(&TYPES)).map(|name| context.key(&name)) {
+            ddl.found.touch(if is_temporary { key.declared() } else { key.moved() }, Use::Read);
         }
         if is_create && is_table && is_plain_partition(rest.clone()) {
             // It has only its parent's code, so nothing changes for a statement that names the parent.
@@ -115,6 +117,24 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     }
     if context.has_holes || ddl.found.is_stored() {
         ddl.note_unseen_setters();
+    }
+}
+
+/// `rest` starts after the word `DROP`. No statement can do more afterwards, but a name may find another type.
+pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) {
+    rest.eat_any(&MODIFIERS);
+    let is_type = rest.eat_any(&TYPES);
+    if is_type || rest.eat_any(&["table", "view"]) {
+        for token in whole_statement(found, rest, false).filter(Token::is_name) {
+            // It may take the domains over that type with it.
+            let key = if is_type && token.is("cascade") { Key::ANY } else { context.key(&token) };
+            // Tables with computed names are mostly partitions.
+            if is_type || key != Key::ANY {
+                found.touch(key.moved(), Use::Read);
+            }
+        }
+    } else if rest.eat_any(&["extension", "owned", "schema"]) {
+        found.touch(Key::ANY.moved(), Use::Read);
     }
 }
 

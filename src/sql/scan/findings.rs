@@ -305,11 +305,13 @@ impl<'c> Findings<'c> {
             self.reshape(key);
         }
         self.link(Node::Name(key.temporary(), Use::Read));
-        if self.names.entry(key).is_some_and(|entry| entry.is_relation) {
+        let namesake = self.names.entry(key).copied().unwrap_or_default();
+        if namesake.is_relation {
             self.note(Traits::HIDES_NAMESAKE);
-            if !self.is_stored() {
-                self.touch(key.declared(), Use::Read);
-            }
+        }
+        // A type's name counts as callable.
+        if (namesake.is_relation || namesake.is_callable) && !self.is_stored() {
+            self.touch(key.declared(), Use::Read);
         }
     }
 

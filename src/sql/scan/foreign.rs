@@ -70,13 +70,15 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
     }
 }
 
+/// A sigil and a name.
+type Variable<'a> = (u8, &'a [u8]);
+
 /// The variables that Perl code has declared with `my`. Any other is global.
 #[derive(Default)]
 struct Variables<'a> {
-    /// Each with its sigil.
-    declared: foldhash::HashSet<(u8, &'a [u8])>,
-    /// For each brace that is open, those that end with it.
-    blocks: Vec<Vec<(u8, &'a [u8])>>,
+    declared: foldhash::HashSet<Variable<'a>>,
+    /// For each brace that is open, whether it is escaped, and those that end with it.
+    blocks: Vec<(bool, Vec<Variable<'a>>)>,
     is_declaring: bool,
 }
 
@@ -84,11 +86,12 @@ impl<'a> Variables<'a> {
     /// Takes the next word, and says whether it is a global.
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
         for (at, byte) in word.gap.iter().enumerate() {
-            match byte {
-                b'}' if word.gap[..at].ends_with(b"\\") => {}
-                b'{' => self.blocks.push(Vec::new()),
-                b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
-                _ => {}
+            let is_escaped = word.gap[..at].ends_with(b"\\");
+            if *byte == b'{' {
+                self.blocks.push((is_escaped, Vec::new()));
+            } else if *byte == b'}' {
+                let block = self.blocks.pop_if(|(was_escaped, _)| *was_escaped || !is_escaped);
+                block.into_iter().flat_map(|(_, ended)| ended).for_each(|ended| _ = self.declared.remove(&ended));
             }
         }
         self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte) || (*byte == b'(' && previous != b"my"));
@@ -96,7 +99,7 @@ impl<'a> Variables<'a> {
             word.text == b"my" && matches!(word.rest.trim_ascii_start(), [b'$' | b'@' | b'%' | b'(', ..]);
         let Some(variable) = word.sigil(self.is_declaring).map(|sigil| (sigil, word.text)) else { return false };
         if self.is_declaring && self.declared.insert(variable) {
-            self.blocks.last_mut().into_iter().for_each(|block| block.push(variable));
+            self.blocks.last_mut().into_iter().for_each(|(_, block)| block.push(variable));
         }
         !self.declared.contains(&variable)
     }
@@ -141,7 +144,7 @@ impl Word<'_> {
         let (name, after) = name.split_at(name.iter().take_while(|byte| is_letter(byte)).count());
         let has_body = !name.is_empty() && matches!(after.trim_ascii_start(), [b'{' | b'(' | b':', ..]);
         let are_flags = self.text.len() <= 3 && self.text.iter().all(|flag| b"egimosx".contains(flag));
-        let is_prose = matches!(self.before, [.., b' ', b'w' | b'i', b'/']);
+        let is_prose = matches!(self.before, [.., b' ' | b'\n' | b'(' | b'#' | b'"' | b'\'', b'w' | b'i', b'/']);
         (self.text == b"sub" && has_body)
             || (self.gap.ends_with(b"/") && are_flags && self.text.contains(&b'o') && !is_prose)
     }

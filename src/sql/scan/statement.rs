@@ -147,7 +147,10 @@ impl<'t> Reader<'_, '_> {
             b"truncate" => self.is(Kind::Each(Use::Truncate), Effects::empty()),
             b"create" => self.create(rest),
             b"alter" => self.alter(rest),
-            b"drop" => self.drop(rest),
+            b"drop" => {
+                ddl::note_drop(self.found, self.context, rest.clone());
+                self.drop(rest);
+            }
             b"import" => {
                 self.define(Kind::Inert, Effects::DDL | Effects::TEMP);
                 self.found.target(Target::EVERYTHING);
