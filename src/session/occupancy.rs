@@ -17,13 +17,13 @@ use super::run::Portals;
 use super::settings::Settings;
 use super::timers::Timers;
 use super::unresolved::Unresolved;
-use crate::sql::{Change, Effects, Head, LockAction, Traits};
+use crate::sql::{Change, Effects, LockAction, Traits};
 use crate::wire::PgError;
 
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
 const BIND_WAIT: Duration = Duration::from_millis(5);
 /// So that a script which creates many functions does not cost a new backend for each.
-pub(super) const AFTER_CREATION: Duration = Duration::from_millis(100);
+const AFTER_CREATION: Duration = Duration::from_millis(100);
 
 #[derive(Default)]
 pub(super) struct Occupancy {
@@ -45,6 +45,8 @@ pub(super) struct Occupancy {
     /// The client may have had a function compiled with types that only it could see, as Postgres does when it creates
     /// one. The backend serves no other client, and stays with this one until then.
     spent_until: Option<Instant>,
+    /// A statement may have run code behind DDL that was not yet committed.
+    pub ran_under_ddl: bool,
     /// The client has had a statement's result since its last ReadyForQuery.
     pub has_told_results: bool,
     /// Something may have been committed, and its ReadyForQuery is being held back.
@@ -141,8 +143,27 @@ impl Occupancy {
         self.affinity().map(|(_, until)| until).max(self.spent_until)
     }
 
-    pub fn spend(&mut self, until: Instant) {
-        self.spent_until.get_or_insert(until);
+    /// A statement is being sent. No snapshot will show the types that it has compiled, if they are a creator's own or
+    /// its DDL is undone.
+    #[inline]
+    pub fn note_compilation(&mut self, intent: &Intent<'_>, env: &Env<'_>) {
+        if intent.has(Traits::CREATES_VARIABLES) && intent.effects.contains(Effects::DDL) {
+            self.spent_until.get_or_insert(env.now + AFTER_CREATION);
+        }
+        if let Some(ddl) = self.ddl.as_ref().filter(|_| !intent.only_controls() && !intent.only_defines()) {
+            self.ran_under_ddl = true;
+            // An exception handler, or more DDL, may undo it with no rollback to be seen.
+            if env.catalog.may_retype(ddl) {
+                self.spent_until.get_or_insert(env.now);
+            }
+        }
+    }
+
+    /// The transaction, or a part of it, has been rolled back.
+    pub fn note_rollback(&mut self, env: &Env<'_>) {
+        if self.ddl.is_some() && self.ran_under_ddl && env.catalog.declares_users_types() {
+            self.spent_until.get_or_insert(env.now);
+        }
     }
 
     pub fn is_spent(&self) -> bool {
@@ -229,8 +250,7 @@ impl Occupancy {
     /// Records a statement's DDL, if it has any and `is_before` the rest of the statement runs.
     pub fn note_ddl(&mut self, session: &mut Session, intent: &Intent<'_>, is_before: bool, rules: &Rules) {
         // All but a lone definition may go on to run what they have just defined.
-        let is_only_ddl = intent.hints.lone && intent.hints.head == Head::Definition;
-        if intent.effects.contains(Effects::DDL) && is_before != is_only_ddl {
+        if intent.hints.has_ddl() && is_before != intent.only_defines() {
             self.ddl.get_or_insert_default().add(intent.hints);
             if intent.has(Traits::DEFINES_SETTER) {
                 session.note_setter(intent.text, rules);

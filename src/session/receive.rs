@@ -112,6 +112,7 @@ impl Backend {
             }
             backend::NOTICE if self.pipeline.owes_nothing() => return Ok(Verdict::Forward),
             backend::ERROR => {
+                self.occupancy.note_rollback(peers.env);
                 let fatal = Failure::hear(self, PgError::read(body), peers)?;
                 return Ok(fatal.map_or(Verdict::Swallow, |error| Verdict::Stop(Heard::Fatal(error))));
             }
@@ -282,6 +283,9 @@ impl Backend {
     fn hear_complete(&mut self, owed: &mut Owed, tag: &[u8], peers: &mut Peers<'_, '_>) -> bool {
         // An ending goes in front of all else.
         self.ending = None;
+        if matches!(tag, b"ROLLBACK" | b"PREPARE TRANSACTION") {
+            self.occupancy.note_rollback(peers.env);
+        }
         if matches!(tag, b"DEALLOCATE ALL" | b"DISCARD ALL") {
             self.prepared.clear(&mut self.pipeline);
             if let Some(session) = peers.session() {
@@ -444,7 +448,7 @@ impl Backend {
             return;
         }
         occupancy.mobility.end();
-        (occupancy.ddl, occupancy.portals, occupancy.work) = Default::default();
+        (occupancy.ddl, occupancy.ran_under_ddl, occupancy.portals, occupancy.work) = Default::default();
         self.meter.end_transaction();
         occupancy.changes.overlay.end_transaction(occupancy.holdings.doubts().contains(Pins::SETTING));
         self.prepared.drop_aliases();

@@ -12,7 +12,7 @@ use super::intent::{CHANGES_SETTINGS, Intent};
 use super::listening::pid_warning;
 use super::locks::excerpt;
 use super::mobility::Step;
-use super::occupancy::{AFTER_CREATION, Reason, Stage};
+use super::occupancy::{Reason, Stage};
 use super::owed::Audience;
 use super::pipeline::{Batch, Unsettled};
 use super::plans::KEEPS_IF_UNSEEN;
@@ -355,12 +355,7 @@ impl Backend {
         }
         self.occupancy.note_ddl(session, intent, false, env.rules);
         if self.pooler.is_none() {
-            // No snapshot will show the types that are compiled now, if they are the creator's own or are rolled back.
-            if intent.has(Traits::CREATES_VARIABLES) && effects.contains(Effects::DDL) {
-                self.occupancy.spend(env.now + AFTER_CREATION);
-            } else if self.occupancy.ddl.as_ref().is_some_and(|ddl| env.catalog.may_retype(ddl)) {
-                self.occupancy.spend(env.now);
-            }
+            self.occupancy.note_compilation(intent, env);
         }
         self.occupancy.ran_foreign_code |= intent.has(Traits::RUNS_FOREIGN_CODE);
 

@@ -488,6 +488,7 @@ fn a_client_that_cannot_move_is_told_of_types_that_were_replaced_meanwhile() {
 
 #[test]
 fn a_type_that_a_client_has_rolled_back_stays_with_it() {
+    let drops = "CREATE PROCEDURE public.drop_amount() LANGUAGE plpgsql AS 'BEGIN DROP DOMAIN whole.amount; END'";
     let swap_domains = "ALTER DOMAIN whole.amount RENAME TO old; ALTER DOMAIN cents.amount SET SCHEMA whole";
     for (declaration, ddl) in [
         ("v whole.amount;", "DROP DOMAIN whole.amount; CREATE DOMAIN whole.amount AS numeric(9, 2)"),
@@ -496,18 +497,31 @@ fn a_type_that_a_client_has_rolled_back_stays_with_it() {
         ("v amount;", "DROP DOMAIN whole.amount"),
         ("v prices.p%TYPE;", "DROP TABLE whole.prices"),
         ("v amount;", "DROP SCHEMA whole CASCADE"),
+        ("v amount;", "CALL drop_amount()"),
+        ("v prices.p%TYPE;", "CREATE SCHEMA early CREATE TABLE prices (p numeric(9, 2))"),
+        ("v prices.p%TYPE;", "CREATE SCHEMA early; SELECT p INTO early.prices FROM cents.prices"),
         ("v amount;", "DO $$BEGIN EXECUTE format('ALTER DOMAIN whole.%I RENAME TO x', lower('AMOUNT')); END$$"),
         ("v whole.prices.p%TYPE;", "ALTER TABLE whole.prices DROP p, ADD p numeric(9, 2)"),
     ] {
         let rounds = function("rounds()", "text", declaration, "v := 1.5; RETURN v");
-        let world = World::builder(1).schema(SCHEMAS).schema(&format!("SET search_path = whole; {rounds}")).start();
-        let connect = || world.login().param("search_path", "whole, cents, public").connect();
+        let world =
+            World::builder(1).schema(SCHEMAS).schema(&format!("SET search_path = whole; {rounds}{drops}")).start();
+        let connect = || world.login().param("search_path", "early, whole, cents, public").connect();
         let mut client = connect();
         client.sql(format!("BEGIN; {ddl}; CREATE FUNCTION public.through() RETURNS text RETURN rounds()"));
         assert_eq!(client.sql("SELECT through()"), "1.50", "{ddl}");
         client.sql("ROLLBACK");
         assert_eq!(connect().sql("SELECT rounds()"), "2", "{ddl}");
     }
+}
+
+#[test]
+fn a_functions_temporary_table_hides_a_domain_from_no_later_client() {
+    let world = pricing();
+    let connect = || world.login().param("search_path", "whole, public").connect();
+    connect().sql(function("scratch()", "void", "", "CREATE TEMP TABLE amount (a int, b int) ON COMMIT DROP"));
+    assert!(connect().query("SELECT scratch(); SELECT by_domain()").error().is_some());
+    assert_eq!(connect().sql("SELECT by_domain()"), "20");
 }
 
 #[test]

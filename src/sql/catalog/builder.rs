@@ -123,9 +123,6 @@ impl Builder {
                 for key in keys {
                     self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::CHANGES_COMPILATION);
                 }
-                for key in [declared.name, Key::ANY] {
-                    self.mark(Node::Name(key.moved(), Use::Read), Effects::empty(), Traits::MOVES_TYPES);
-                }
             }
             // The planner inlines or folds such a call, and checks the right to make it only then.
             let may_vanish = function.language == Language::Sql || function.volatility == Volatility::Immutable;
@@ -356,6 +353,19 @@ impl Builder {
         }
         for oid in self.forms.retyped_functions() {
             self.mark(Node::Function(oid), Effects::empty(), Traits::RETYPED);
+        }
+        for (declared, is_relation) in self.forms.users_types().to_vec() {
+            for key in [declared.name, Key::ANY] {
+                self.mark(Node::Name(key.moved(), Use::Read), Effects::empty(), Traits::MOVES_TYPES);
+            }
+            // Postgres looks a row type up again when the temporary table that hid it is gone, but no other.
+            if !is_relation && declared.schema.is_none() {
+                self.mark(
+                    Node::Name(declared.name.temporary(), Use::Read),
+                    Effects::empty(),
+                    Traits::CHANGES_COMPILATION,
+                );
+            }
         }
         let is_relation = |key| self.names.entry(key).is_some_and(|entry| entry.is_relation);
         let hiding =

@@ -11,7 +11,7 @@ use foldhash::{HashMap, HashSet};
 
 use crate::sql::catalog::history::{History, Meaning};
 use crate::sql::catalog::objects::{Objects, TypeInfo};
-use crate::sql::catalog::rows::{Attribute, Oid, TypeUse};
+use crate::sql::catalog::rows::{Attribute, FIRST_USER_OID, Oid, TypeUse};
 use crate::sql::key::Key;
 use crate::sql::memory::{FunctionId, insert};
 use crate::sql::scan::Declared;
@@ -33,6 +33,8 @@ pub(super) struct Forms {
     ambiguous: HashMap<FunctionId, Vec<Declared>>,
     /// Those of them whose name several functions have, as when each tenant's schema has its own.
     namesakes: HashSet<FunctionId>,
+    /// The declarations that can stand for a type of the user's, each with whether that is always a relation's.
+    users_types: Vec<(Declared, bool)>,
     history: History,
 }
 
@@ -115,7 +117,7 @@ impl Forms {
         self.functions.values().for_each(|(name, _)| *counts.entry(*name).or_default() += 1);
         let unique = self.functions.values().filter(|(name, _)| counts[name] == 1);
         let of_unique: HashSet<Declared> = unique.flat_map(|(_, declared)| declared).copied().collect();
-        (self.candidates, self.namesakes) = Default::default();
+        (self.candidates, self.namesakes, self.users_types) = Default::default();
         for declared in declarations {
             let (candidates, types) = (self.candidates_of(declared, &index), self.kept_types(declared, &index));
             let mut forms = Vec::new();
@@ -126,9 +128,11 @@ impl Forms {
                 Some(_) => hash(&forms),
                 None => hash(forms.len() > 1),
             };
-            let is_row_type = declared.column.is_none()
-                && !declared.is_array
-                && index.types_for(declared).all(|(_, _, info)| info.relation != 0);
+            let is_relation = index.types_for(declared).all(|(_, _, info)| info.relation != 0);
+            if index.types_for(declared).any(|(_, oid, _)| oid >= FIRST_USER_OID) {
+                self.users_types.push((declared, is_relation));
+            }
+            let is_row_type = is_relation && declared.column.is_none() && !declared.is_array;
             let is_for_all = !declared.follows_path && of_unique.contains(&declared);
             meanings.push((declared, Meaning { choice, types, is_row_type, is_for_all }));
             if forms.len() > 1 && declared.follows_path {
@@ -156,6 +160,10 @@ impl Forms {
 
     pub fn is_ambiguous(&self, id: FunctionId) -> bool {
         self.ambiguous.contains_key(&id)
+    }
+
+    pub fn users_types(&self) -> &[(Declared, bool)] {
+        &self.users_types
     }
 
     pub fn history(&self) -> &History {

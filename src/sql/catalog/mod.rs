@@ -143,6 +143,11 @@ impl Catalog {
             || change.targets().iter().any(|it| !it.only_writes && history.is_declared(it.name))
     }
 
+    /// Whether some PL/pgSQL function declares a type of the user's, or copies a column's.
+    pub fn declares_users_types(&self) -> bool {
+        !self.snapshot.forms().users_types().is_empty()
+    }
+
     /// Whether it awaits a refresh.
     pub fn is_in_doubt(&self) -> bool {
         self.doubt.is_some()

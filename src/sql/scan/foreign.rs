@@ -77,8 +77,10 @@ type Variable<'a> = (u8, &'a [u8]);
 #[derive(Default)]
 struct Variables<'a> {
     declared: foldhash::HashSet<Variable<'a>>,
-    /// For each brace that is open, whether it is escaped, and those that end with it.
-    blocks: Vec<(bool, Vec<Variable<'a>>)>,
+    /// For each brace that is open, those that end with it.
+    blocks: Vec<Vec<Variable<'a>>>,
+    /// How many braces are open in patterns.
+    escaped: usize,
     is_declaring: bool,
 }
 
@@ -86,12 +88,12 @@ impl<'a> Variables<'a> {
     /// Takes the next word, and says whether it is a global.
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
         for (at, byte) in word.gap.iter().enumerate() {
-            let is_escaped = word.gap[..at].ends_with(b"\\");
-            if *byte == b'{' {
-                self.blocks.push((is_escaped, Vec::new()));
-            } else if *byte == b'}' {
-                let block = self.blocks.pop_if(|(was_escaped, _)| *was_escaped || !is_escaped);
-                block.into_iter().flat_map(|(_, ended)| ended).for_each(|ended| _ = self.declared.remove(&ended));
+            match (byte, word.gap[..at].ends_with(b"\\")) {
+                (b'{', true) => self.escaped += 1,
+                (b'{', false) => self.blocks.push(Vec::new()),
+                (b'}', _) if self.escaped > 0 => self.escaped -= 1,
+                (b'}', false) => self.blocks.pop().into_iter().flatten().for_each(|it| _ = self.declared.remove(&it)),
+                _ => {}
             }
         }
         self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte) || (*byte == b'(' && previous != b"my"));
@@ -99,7 +101,7 @@ impl<'a> Variables<'a> {
             word.text == b"my" && matches!(word.rest.trim_ascii_start(), [b'$' | b'@' | b'%' | b'(', ..]);
         let Some(variable) = word.sigil(self.is_declaring).map(|sigil| (sigil, word.text)) else { return false };
         if self.is_declaring && self.declared.insert(variable) {
-            self.blocks.last_mut().into_iter().for_each(|(_, block)| block.push(variable));
+            self.blocks.last_mut().into_iter().for_each(|block| block.push(variable));
         }
         !self.declared.contains(&variable)
     }
