@@ -7,8 +7,7 @@ use super::rules::{IdleKind, Rules};
 use super::settings::Settings;
 use crate::sql::settings::is_among;
 use crate::sql::{
-    BoundSetting, Command, CommandKind, CustomNames, Effects, Head, Hints, LockCall, Memory, NewValue, Operand, Traits,
-    Verb,
+    BoundSetting, Command, CommandKind, CustomNames, Effects, Hints, LockCall, Memory, NewValue, Operand, Traits, Verb,
 };
 use crate::wire::frontend::{Argument, Bind};
 
@@ -140,11 +139,6 @@ impl<'a> Intent<'a> {
 
     pub fn has(&self, traits: Traits) -> bool {
         self.traits.intersects(traits)
-    }
-
-    /// Whether it is one `ALTER`, `CREATE` or `DROP`.
-    pub fn only_defines(&self) -> bool {
-        self.hints.lone && self.hints.head == Head::Definition
     }
 
     /// Whether it is one statement that only begins or ends a transaction or a savepoint, or none at all.

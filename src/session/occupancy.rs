@@ -17,7 +17,7 @@ use super::run::Portals;
 use super::settings::Settings;
 use super::timers::Timers;
 use super::unresolved::Unresolved;
-use crate::sql::{Change, Effects, LockAction, Traits};
+use crate::sql::{Change, Effects, Head, LockAction, Traits};
 use crate::wire::PgError;
 
 /// How long a backend waits for the Bind of a statement that has just been parsed on it.
@@ -45,7 +45,7 @@ pub(super) struct Occupancy {
     /// The client may have had a function compiled with types that only it could see, as Postgres does when it creates
     /// one. The backend serves no other client, and stays with this one until then.
     spent_until: Option<Instant>,
-    /// A statement may have run code behind DDL that was not yet committed.
+    /// In this transaction, a function may have been compiled behind DDL that could change its types.
     pub ran_under_ddl: bool,
     /// The client has had a statement's result since its last ReadyForQuery.
     pub has_told_results: bool,
@@ -150,24 +150,28 @@ impl Occupancy {
         if intent.has(Traits::CREATES_VARIABLES) && intent.effects.contains(Effects::DDL) {
             self.spent_until.get_or_insert(env.now + AFTER_CREATION);
         }
-        if let Some(ddl) = self.ddl.as_ref().filter(|_| !intent.only_controls() && !intent.only_defines()) {
-            self.ran_under_ddl = true;
-            // An exception handler, or more DDL, may undo it with no rollback to be seen.
-            if env.catalog.may_retype(ddl) {
+        // A `DROP` in stored code does not count as DDL.
+        if (self.ddl.is_some() || intent.has(Traits::MOVES_TYPES)) && !intent.only_controls() {
+            self.ran_under_ddl |= env.catalog.declares_users_types();
+            // An exception handler, more DDL or a procedure may undo it with no rollback to be seen.
+            if self.ddl.as_ref().is_some_and(|ddl| env.catalog.may_retype(ddl)) {
                 self.spent_until.get_or_insert(env.now);
+            } else if intent.has(Traits::ENDS_INSIDE) {
+                self.note_rollback(env.now);
             }
         }
     }
 
     /// The transaction, or a part of it, has been rolled back.
-    pub fn note_rollback(&mut self, env: &Env<'_>) {
-        if self.ddl.is_some() && self.ran_under_ddl && env.catalog.declares_users_types() {
-            self.spent_until.get_or_insert(env.now);
+    pub fn note_rollback(&mut self, now: Instant) {
+        if self.ran_under_ddl {
+            self.spent_until.get_or_insert(now);
         }
     }
 
+    /// Whether the backend must be closed if its client gives it up now, and any open transaction is rolled back.
     pub fn is_spent(&self) -> bool {
-        self.spent_until.is_some()
+        self.spent_until.is_some() || self.ran_under_ddl
     }
 
     pub fn stay(&mut self, reason: Reason, until: Instant) {
@@ -250,7 +254,8 @@ impl Occupancy {
     /// Records a statement's DDL, if it has any and `is_before` the rest of the statement runs.
     pub fn note_ddl(&mut self, session: &mut Session, intent: &Intent<'_>, is_before: bool, rules: &Rules) {
         // All but a lone definition may go on to run what they have just defined.
-        if intent.hints.has_ddl() && is_before != intent.only_defines() {
+        let is_only_ddl = intent.hints.lone && intent.hints.head == Head::Definition;
+        if intent.effects.contains(Effects::DDL) && is_before != is_only_ddl {
             self.ddl.get_or_insert_default().add(intent.hints);
             if intent.has(Traits::DEFINES_SETTER) {
                 session.note_setter(intent.text, rules);

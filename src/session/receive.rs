@@ -112,7 +112,7 @@ impl Backend {
             }
             backend::NOTICE if self.pipeline.owes_nothing() => return Ok(Verdict::Forward),
             backend::ERROR => {
-                self.occupancy.note_rollback(peers.env);
+                self.occupancy.note_rollback(peers.env.now);
                 let fatal = Failure::hear(self, PgError::read(body), peers)?;
                 return Ok(fatal.map_or(Verdict::Swallow, |error| Verdict::Stop(Heard::Fatal(error))));
             }
@@ -284,7 +284,7 @@ impl Backend {
         // An ending goes in front of all else.
         self.ending = None;
         if matches!(tag, b"ROLLBACK" | b"PREPARE TRANSACTION") {
-            self.occupancy.note_rollback(peers.env);
+            self.occupancy.note_rollback(peers.env.now);
         }
         if matches!(tag, b"DEALLOCATE ALL" | b"DISCARD ALL") {
             self.prepared.clear(&mut self.pipeline);

@@ -353,10 +353,10 @@ impl Backend {
                 self.sequences.note_cached_values();
             }
         }
-        self.occupancy.note_ddl(session, intent, false, env.rules);
         if self.pooler.is_none() {
             self.occupancy.note_compilation(intent, env);
         }
+        self.occupancy.note_ddl(session, intent, false, env.rules);
         self.occupancy.ran_foreign_code |= intent.has(Traits::RUNS_FOREIGN_CODE);
 
         let writes = effects.contains(Effects::IMPURE) && expected.is_some() && !intent.only_controls();

@@ -1,6 +1,6 @@
 //! What DDL can have changed, as far as its text tells.
 
-use crate::sql::hints::{Hints, Target, Traits};
+use crate::sql::hints::{Effects, Hints, Target, Traits};
 use crate::sql::memory::CustomNames;
 
 const RETYPES: Traits = Traits::CHANGES_COMPILATION.union(Traits::MOVES_TYPES);
@@ -25,7 +25,7 @@ impl Change {
 
     /// Adds the DDL of a statement, if it has any.
     pub fn add(&mut self, hints: &Hints) {
-        if hints.has_ddl() {
+        if hints.effects.contains(Effects::DDL) {
             self.extend(hints.details.as_ref().map_or(&[], |details| &details.targets), hints.traits);
             hints.details.iter().for_each(|details| self.observes.extend(&details.exposes));
             hints.memory.iter().for_each(|memory| self.observes.extend(&memory.observes));

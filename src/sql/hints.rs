@@ -43,12 +43,6 @@ impl Hints {
             }
     }
 
-    /// A `DROP` in stored code counts only if it may be of a declared type.
-    #[inline]
-    pub fn has_ddl(&self) -> bool {
-        self.effects.contains(Effects::DDL) || self.traits.contains(Traits::MOVES_TYPES)
-    }
-
     /// Whether a query can run in front of it, and in its transaction, with no effect on it. A procedure is taken
     /// not to commit.
     pub fn can_follow_query(&self) -> bool {

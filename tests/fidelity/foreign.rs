@@ -27,7 +27,7 @@ fn the_globals_of_plperl_stay_with_their_client() {
         CREATE FUNCTION by_braces() RETURNS int LANGUAGE plperl AS 'return ${_q}++';
         CREATE FUNCTION by_namesake() RETURNS int LANGUAGE plperl AS 'my $r = 1; return $r{$r}++';
         CREATE FUNCTION by_prose() RETURNS int LANGUAGE plperl AS '# my counter\n$s++';
-        CREATE FUNCTION by_block() RETURNS int LANGUAGE plperl AS '{ my $t = 0; $t =~ s/\\{.*\\}//; } return $t++';
+        CREATE FUNCTION by_block() RETURNS int LANGUAGE plperl AS 'if (q() !~ /\\{/) { my $t = 0; $t =~ s/\\{.*\\}//; } return $t++';
         CREATE FUNCTION by_default() RETURNS int LANGUAGE plperl AS '$a ||= [0]; return $a->[0]++';
         CREATE FUNCTION by_sub() RETURNS int LANGUAGE plperl AS 'my $u = 0; sub step { $u++ } return step()';
         CREATE FUNCTION matches(text) RETURNS int LANGUAGE plperl AS 'my $p = shift; return q(a1) =~ /^$p\\w/o ? 1 : 0'";

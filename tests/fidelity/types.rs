@@ -516,6 +516,39 @@ fn a_type_that_a_client_has_rolled_back_stays_with_it() {
 }
 
 #[test]
+fn every_way_to_undo_a_drop_leaves_the_old_types_to_later_clients() {
+    let schema = "CREATE TABLE whole.base (p int); CREATE VIEW whole.item AS TABLE whole.base;
+        CREATE VIEW cents.item AS TABLE cents.prices; SET search_path = whole;
+        CREATE PROCEDURE public.drop_base() LANGUAGE plpgsql AS 'BEGIN DROP TABLE whole.base CASCADE; END';";
+    let rounds = function("rounds()", "text", "v item.p%TYPE;", "v := 1.5; RETURN v");
+    let hides = function("hide()", "void", "", "CREATE TEMP TABLE item (p numeric) ON COMMIT DROP");
+    let (drop, call) = ("DROP TABLE whole.base CASCADE", "SELECT rounds()");
+    for script in [
+        &["BEGIN", drop, call][..],
+        &["BEGIN", drop, "CREATE TABLE x AS SELECT rounds()", "ROLLBACK"],
+        &["BEGIN", "CALL drop_base()", call, "ROLLBACK"],
+        &["DO $$BEGIN DROP TABLE whole.base CASCADE; PERFORM rounds(); ROLLBACK; END$$"],
+        &["BEGIN", "SELECT hide()", call, "COMMIT"],
+    ] {
+        let world = World::builder(1).schema(SCHEMAS).schema(&format!("{schema}{rounds}{hides}")).start();
+        let connect = || world.login().param("search_path", "whole, cents, public").connect();
+        let mut client = connect();
+        script.iter().for_each(|sql| _ = client.sql(sql));
+        client.close();
+        assert_eq!(connect().sql(call), "2", "{script:?}");
+    }
+}
+
+#[test]
+fn a_drop_that_a_function_could_make_costs_no_backend() {
+    let maybe = function("maybe(gone bool)", "void", "", "IF gone THEN DROP SCHEMA twin CASCADE; END IF");
+    let world = pricing();
+    world.observe(&maybe);
+    let pid = || world.connect().sql("SELECT pg_backend_pid() FROM maybe(false)");
+    eventually("one backend for both", || pid() == pid());
+}
+
+#[test]
 fn a_functions_temporary_table_hides_a_domain_from_no_later_client() {
     let world = pricing();
     let connect = || world.login().param("search_path", "whole, public").connect();

@@ -354,12 +354,12 @@ impl Builder {
         for oid in self.forms.retyped_functions() {
             self.mark(Node::Function(oid), Effects::empty(), Traits::RETYPED);
         }
-        for (declared, is_relation) in self.forms.users_types().to_vec() {
+        for (declared, is_row_type) in self.forms.users_types().to_vec() {
             for key in [declared.name, Key::ANY] {
                 self.mark(Node::Name(key.moved(), Use::Read), Effects::empty(), Traits::MOVES_TYPES);
             }
             // Postgres looks a row type up again when the temporary table that hid it is gone, but no other.
-            if !is_relation && declared.schema.is_none() {
+            if !is_row_type && declared.schema.is_none() {
                 self.mark(
                     Node::Name(declared.name.temporary(), Use::Read),
                     Effects::empty(),

@@ -33,7 +33,7 @@ pub(super) struct Forms {
     ambiguous: HashMap<FunctionId, Vec<Declared>>,
     /// Those of them whose name several functions have, as when each tenant's schema has its own.
     namesakes: HashSet<FunctionId>,
-    /// The declarations that can stand for a type of the user's, each with whether that is always a relation's.
+    /// The declarations that can stand for a type of the user's, each with whether that is always a row type.
     users_types: Vec<(Declared, bool)>,
     history: History,
 }
@@ -128,11 +128,12 @@ impl Forms {
                 Some(_) => hash(&forms),
                 None => hash(forms.len() > 1),
             };
-            let is_relation = index.types_for(declared).all(|(_, _, info)| info.relation != 0);
+            let is_row_type = declared.column.is_none()
+                && !declared.is_array
+                && index.types_for(declared).all(|(_, _, info)| info.relation != 0);
             if index.types_for(declared).any(|(_, oid, _)| oid >= FIRST_USER_OID) {
-                self.users_types.push((declared, is_relation));
+                self.users_types.push((declared, is_row_type));
             }
-            let is_row_type = is_relation && declared.column.is_none() && !declared.is_array;
             let is_for_all = !declared.follows_path && of_unique.contains(&declared);
             meanings.push((declared, Meaning { choice, types, is_row_type, is_for_all }));
             if forms.len() > 1 && declared.follows_path {

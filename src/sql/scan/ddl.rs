@@ -126,11 +126,14 @@ pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: To
     let is_type = rest.eat_any(&TYPES);
     if is_type || rest.eat_any(&["table", "view"]) {
         for token in whole_statement(found, rest, false).filter(Token::is_name) {
-            // It may take the domains over that type with it.
-            let key = if is_type && token.is("cascade") { Key::ANY } else { context.key(&token) };
+            let key = context.key(&token);
             // Tables with computed names are mostly partitions.
             if is_type || key != Key::ANY {
                 found.touch(key.moved(), Use::Read);
+            }
+            // It may take a domain or a view with it. A client's own `DROP` counts as DDL in any case.
+            if token.is("cascade") && (is_type || found.is_stored()) {
+                found.touch(Key::ANY.moved(), Use::Read);
             }
         }
     } else if rest.eat_any(&["extension", "owned", "schema"]) {

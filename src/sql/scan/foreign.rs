@@ -79,8 +79,6 @@ struct Variables<'a> {
     declared: foldhash::HashSet<Variable<'a>>,
     /// For each brace that is open, those that end with it.
     blocks: Vec<Vec<Variable<'a>>>,
-    /// How many braces are open in patterns.
-    escaped: usize,
     is_declaring: bool,
 }
 
@@ -88,11 +86,10 @@ impl<'a> Variables<'a> {
     /// Takes the next word, and says whether it is a global.
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
         for (at, byte) in word.gap.iter().enumerate() {
-            match (byte, word.gap[..at].ends_with(b"\\")) {
-                (b'{', true) => self.escaped += 1,
-                (b'{', false) => self.blocks.push(Vec::new()),
-                (b'}', _) if self.escaped > 0 => self.escaped -= 1,
-                (b'}', false) => self.blocks.pop().into_iter().flatten().for_each(|it| _ = self.declared.remove(&it)),
+            match byte {
+                _ if word.gap[..at].ends_with(b"\\") => {}
+                b'{' => self.blocks.push(Vec::new()),
+                b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
                 _ => {}
             }
         }
