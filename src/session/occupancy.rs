@@ -151,7 +151,7 @@ impl Occupancy {
             self.spent_until.get_or_insert(env.now + AFTER_CREATION);
         }
         // A `DROP` in stored code does not count as DDL.
-        if (self.ddl.is_some() || intent.has(Traits::MOVES_TYPES)) && !intent.only_controls() {
+        if (self.ddl.is_some() || intent.has(Traits::MOVES_TYPES | Traits::CASCADES)) && !intent.only_controls() {
             self.ran_under_ddl |= env.catalog.declares_users_types();
             // An exception handler, more DDL or a procedure may undo it with no rollback to be seen.
             if self.ddl.as_ref().is_some_and(|ddl| env.catalog.may_retype(ddl)) {

@@ -541,11 +541,13 @@ fn every_way_to_undo_a_drop_leaves_the_old_types_to_later_clients() {
 
 #[test]
 fn a_drop_that_a_function_could_make_costs_no_backend() {
-    let maybe = function("maybe(gone bool)", "void", "", "IF gone THEN DROP SCHEMA twin CASCADE; END IF");
-    let world = pricing();
-    world.observe(&maybe);
-    let pid = || world.connect().sql("SELECT pg_backend_pid() FROM maybe(false)");
-    eventually("one backend for both", || pid() == pid());
+    for body in ["IF false THEN DROP SCHEMA twin CASCADE; END IF", "DROP TABLE IF EXISTS x CASCADE; CREATE TABLE x ()"]
+    {
+        let world = pricing();
+        world.observe(&function("work()", "void", "", body));
+        let pid = || world.connect().sql("SELECT pg_backend_pid() FROM work()");
+        eventually(body, || pid() == pid());
+    }
 }
 
 #[test]

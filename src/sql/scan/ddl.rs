@@ -131,9 +131,11 @@ pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: To
             if is_type || key != Key::ANY {
                 found.touch(key.moved(), Use::Read);
             }
-            // It may take a domain or a view with it. A client's own `DROP` counts as DDL in any case.
-            if token.is("cascade") && (is_type || found.is_stored()) {
+            if token.is("cascade") && is_type {
+                // It may take the domains over that type with it.
                 found.touch(Key::ANY.moved(), Use::Read);
+            } else if token.is("cascade") {
+                found.note(Traits::CASCADES);
             }
         }
     } else if rest.eat_any(&["extension", "owned", "schema"]) {

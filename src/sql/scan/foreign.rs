@@ -87,7 +87,8 @@ impl<'a> Variables<'a> {
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
         for (at, byte) in word.gap.iter().enumerate() {
             match byte {
-                _ if word.gap[..at].ends_with(b"\\") => {}
+                // It is part of a pattern.
+                _ if matches!(word.gap[..at], [.., b'\\'] | [.., b'[', b'^'] | [.., b'[', b'^', b'{']) => {}
                 b'{' => self.blocks.push(Vec::new()),
                 b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
                 _ => {}
