@@ -70,6 +70,7 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
         "SELECT name, setting FROM pg_settings WHERE name LIKE 'idle%' ORDER BY 1",
         "SELECT current_setting('idle_' || 'session_timeout')",
         "SELECT 1; SHOW idle_session_timeout",
+        "SHOW idle_in_transaction_session_timeout",
     ];
     same_as_direct(&World::new(1), |scene| {
         let mut client = scene.connect_with("idle_session_timeout", "2h");
@@ -80,6 +81,7 @@ fn every_way_to_read_an_idle_timeout_gives_the_clients_own() {
             "UPDATE pg_settings SET setting = '4h' WHERE name = 'idle_session_timeout'",
             "BEGIN",
             "SET LOCAL idle_session_timeout = '5h'",
+            "SET LOCAL idle_in_transaction_session_timeout = '6h'",
             "SAVEPOINT s",
             "RESET ALL",
             "ROLLBACK TO s",

@@ -23,7 +23,11 @@ fn only_a_crash_is_counted() {
     let dialer = Dialer::new(&url(cluster.port, "postgres"));
     dialer.upstream.set_active(true);
     assert_eq!(crashes(&dialer), 0);
+    let reset_at = || cluster.admin().sql("SELECT stats_reset FROM pg_stat_archiver");
+    let before = reset_at();
     cluster.admin().sql("SELECT pg_stat_reset_shared('archiver')");
+    // Before Postgres 15, a process of its own does that a moment later.
+    eventually("the reset", || reset_at() != before);
     assert_eq!(crashes(&dialer), 0, "after the statistics were reset by hand");
     cluster.restart();
     assert_eq!(crashes(&dialer), 0, "after a clean restart");

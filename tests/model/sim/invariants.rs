@@ -78,7 +78,7 @@ impl World {
         match relay.scheduler().occupation(backend) {
             Occupation::Free => {
                 assert!(!core.is_running(), "server {number} is freed with an answer owed");
-                self.check_clean(number);
+                self.check_clean(number, core.ending_due().is_some());
             }
             // A server that waits for an idle client has its timers armed.
             Occupation::Serving(_) if !core.statement().is_empty() && core.is_at_rest() && server.is_waiting() => {

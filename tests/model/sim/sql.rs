@@ -168,7 +168,8 @@ impl Server {
                     Ok(millis) if name.ends_with("timeout") => show_duration(Duration::from_millis(millis)),
                     _ => value.to_owned(),
                 });
-                self.set(&decoded(name).unwrap(), Some(value), words[1] == "LOCAL");
+                let name = if name.starts_with('"') { decoded(name).unwrap() } else { name.to_owned() };
+                self.set(&name, Some(value), words[1] == "LOCAL");
                 "SET"
             }
             ["RESET", "ALL"] => {

@@ -129,7 +129,7 @@ impl World {
                 match *fate {
                     Fate::Transfer(member, to) => self.pending.push((to, Pending::Adopt(member, server))),
                     Fate::Replace(dial) => self.pending.push((worker, Pending::Dial(dial))),
-                    Fate::Close { .. } => self.check_clean(server.info),
+                    Fate::Close { .. } => self.check_clean(server.info, server.core().ending_due().is_some()),
                     // A cancel that hits pgpin's own statement costs the backend, as do writes behind a stuck statement.
                     Fate::Drop { reason, .. } => {
                         let is_expected = reason.contains("could not restore") || reason.contains("left writes");
@@ -214,14 +214,15 @@ impl World {
         }
     }
 
-    /// Nothing is inherited.
-    pub fn check_clean(&mut self, number: usize) {
+    /// Nothing is inherited. If it `owes_ending`, that goes in front of whatever the backend is sent next.
+    pub fn check_clean(&mut self, number: usize, owes_ending: bool) {
         let Process { server, received, .. } = &mut self.processes[number];
         // What is left unread may be a heartbeat, or the end of a `COPY` that has failed.
         server.input.extend(received.take());
         while server.step() {}
         assert!(server.is_waiting(), "server {number} is freed in mid-exchange");
-        assert!(server.block.is_none() && server.portals.is_empty(), "server {number} is freed in a transaction");
+        let is_ended = server.block.is_none() && server.portals.is_empty();
+        assert!(is_ended || (owes_ending && server.block == Some(false)), "server {number} is freed in a transaction");
         assert_eq!(
             (server.locks, server.state.listens),
             (0, false),
