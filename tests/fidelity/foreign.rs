@@ -28,12 +28,14 @@ fn the_globals_of_plperl_stay_with_their_client() {
         CREATE FUNCTION by_namesake() RETURNS int LANGUAGE plperl AS 'my $r = 1; return $r{$r}++';
         CREATE FUNCTION by_prose() RETURNS int LANGUAGE plperl AS '# my counter\n$s++';
         CREATE FUNCTION by_block() RETURNS int LANGUAGE plperl AS 'if (q() !~ /\\{/) { my $t = 0; $t =~ s/\\{.*\\}//; } return $t++';
+        CREATE FUNCTION by_class() RETURNS int LANGUAGE plperl AS '{ my $v = 0; $v =~ s/[^}{]//g; } return $v++';
+        CREATE FUNCTION by_pattern() RETURNS int LANGUAGE plperl AS '{ my $w = 0; $w =~ s/[{]//; } return $w++';
         CREATE FUNCTION by_default() RETURNS int LANGUAGE plperl AS '$a ||= [0]; return $a->[0]++';
         CREATE FUNCTION by_sub() RETURNS int LANGUAGE plperl AS 'my $u = 0; sub step { $u++ } return step()';
         CREATE FUNCTION matches(text) RETURNS int LANGUAGE plperl AS 'my $p = shift; return q(a1) =~ /^$p\\w/o ? 1 : 0'";
     let world = World::builder(1).superuser_schema(schema).start();
     assert_eq!(["a", "b"].map(|start| world.connect().sql(format!("SELECT matches('{start}')"))), ["1", "0"]);
-    let ways = "shared global hash array list package braces namesake prose block default sub";
+    let ways = "shared global hash array list package braces namesake prose block class pattern default sub";
     let calls: Vec<_> = ways.split(' ').map(|how| format!("SELECT by_{how}()")).collect();
     assert_counts_apart(schema, &calls.iter().map(String::as_str).collect::<Vec<_>>());
 }

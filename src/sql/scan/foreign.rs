@@ -36,7 +36,7 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
     found.dynamic();
     found.note(Traits::RUNS_FOREIGN_CODE);
     let (mut previous, mut wants_query) = (Vec::new(), false);
-    let mut variables = Variables::default();
+    let (is_perl, mut variables) = (context.language == Language::Perl, Variables::default());
     for word in words(body) {
         let run = word.text.to_ascii_lowercase();
         let opens_statement = matches!(word.gap.trim_ascii_end().last(), Some(b'\'' | b'"' | b'`' | b';'));
@@ -51,7 +51,6 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
             found.note(Traits::OF_ANY_SETTING);
         }
         wants_query = is_prefix || SQL_RUNNERS.iter().any(|name| run.starts_with(name.as_bytes()));
-        let is_perl = context.language == Language::Perl;
         if (is_perl && (variables.is_global(&word, &previous) || word.is_compiled_once()))
             || word.keeps_state(&previous)
         {
@@ -67,6 +66,9 @@ pub(super) fn body(found: &mut Findings<'_>, body: &[u8], context: Context) {
         let key = context.key_of_name(&run);
         [Use::Read, Use::Call].iter().chain(Use::WRITES).for_each(|&how| found.touch(key, how));
         previous = run;
+    }
+    if is_perl && variables.have_lost_count(body) {
+        found.raise(Effects::OPAQUE);
     }
 }
 
@@ -85,15 +87,7 @@ struct Variables<'a> {
 impl<'a> Variables<'a> {
     /// Takes the next word, and says whether it is a global.
     fn is_global(&mut self, word: &Word<'a>, previous: &[u8]) -> bool {
-        for (at, byte) in word.gap.iter().enumerate() {
-            match byte {
-                // It is part of a pattern.
-                _ if matches!(word.gap[..at], [.., b'\\'] | [.., b'[', b'^'] | [.., b'[', b'^', b'{']) => {}
-                b'{' => self.blocks.push(Vec::new()),
-                b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
-                _ => {}
-            }
-        }
+        self.count_braces(word.gap);
         self.is_declaring &= !word.gap.iter().any(|byte| b"=;{".contains(byte) || (*byte == b'(' && previous != b"my"));
         self.is_declaring |=
             word.text == b"my" && matches!(word.rest.trim_ascii_start(), [b'$' | b'@' | b'%' | b'(', ..]);
@@ -102,6 +96,25 @@ impl<'a> Variables<'a> {
             self.blocks.last_mut().into_iter().for_each(|block| block.push(variable));
         }
         !self.declared.contains(&variable)
+    }
+
+    /// Whether a brace is open at the end of the code. It was then in a pattern or a string, and has kept some block's
+    /// variables declared beyond that block.
+    fn have_lost_count(mut self, body: &[u8]) -> bool {
+        self.count_braces(body.rsplit(is_letter).next().unwrap_or_default());
+        !self.blocks.is_empty()
+    }
+
+    fn count_braces(&mut self, gap: &[u8]) {
+        for (at, byte) in gap.iter().enumerate() {
+            match byte {
+                // It is part of a pattern.
+                _ if matches!(gap[..at], [.., b'\\'] | [.., b'[', b'^'] | [.., b'[', b'^', b'{']) => {}
+                b'{' => self.blocks.push(Vec::new()),
+                b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
+                _ => {}
+            }
+        }
     }
 }
 
