@@ -80,6 +80,12 @@ impl<'a> Intent<'a> {
         self.commands().iter().any(|command| names(&command.kind)) || self.has(Traits::READS_STATEMENTS)
     }
 
+    /// Whether it runs SQL's `PREPARE`. Dynamic SQL is merely suspected of that.
+    pub fn prepares(&self) -> bool {
+        self.effects & (Effects::PREPARE | Effects::SET_ANY) == Effects::PREPARE
+            || self.commands().iter().any(|command| matches!(command.kind, CommandKind::Prepare(_)))
+    }
+
     pub fn argument(&self, number: u16) -> Option<Argument<'a>> {
         self.bind?.argument(number).ok()
     }

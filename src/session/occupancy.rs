@@ -38,6 +38,8 @@ pub(super) struct Occupancy {
     pub unresolved: Unresolved,
     /// DDL that this transaction has run, and that the catalog cannot have seen.
     pub ddl: Option<Change>,
+    /// DDL that statements from SQL's `PREPARE` may run, in any later transaction.
+    prepared_ddl: Option<Box<Change>>,
     pub work: Work,
     pub mobility: Mobility,
     pub attempts: Attempts,
@@ -151,7 +153,7 @@ impl Occupancy {
             self.spent_until.get_or_insert(env.now + AFTER_CREATION);
         }
         // A `DROP` in stored code does not count as DDL.
-        if (self.ddl.is_some() || intent.has(Traits::MOVES_TYPES | Traits::CASCADES)) && !intent.only_controls() {
+        if (self.ddl.is_some() || intent.has(Traits::MOVES_TYPES)) && !intent.only_controls() {
             self.ran_under_ddl |= env.catalog.declares_users_types();
             // An exception handler, more DDL or a procedure may undo it with no rollback to be seen.
             if self.ddl.as_ref().is_some_and(|ddl| env.catalog.may_retype(ddl)) {
@@ -260,6 +262,19 @@ impl Occupancy {
             if intent.has(Traits::DEFINES_SETTER) {
                 session.note_setter(intent.text, rules);
             }
+        }
+        if is_before && intent.effects.intersects(Effects::PREPARE | Effects::EXECUTE) {
+            self.note_prepared_ddl(intent);
+        }
+    }
+
+    /// The DDL of a `PREPARE` counts again for each `EXECUTE`.
+    fn note_prepared_ddl(&mut self, intent: &Intent<'_>) {
+        if intent.prepares() && (intent.effects.contains(Effects::DDL) || intent.has(Traits::MOVES_TYPES)) {
+            self.prepared_ddl.get_or_insert_default().add(intent.hints);
+        }
+        if let Some(prepared) = self.prepared_ddl.as_ref().filter(|_| intent.effects.contains(Effects::EXECUTE)) {
+            self.ddl.get_or_insert_default().merge(prepared);
         }
     }
 

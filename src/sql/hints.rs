@@ -321,8 +321,6 @@ bitflags! {
         const RETYPED = 1 << 42;
         /// Its DDL may change what a declared type's name stands for, though it has no target of that name.
         const MOVES_TYPES = 1 << 43;
-        /// Drops a relation with `CASCADE`, which may take a declared view with it.
-        const CASCADES = 1 << 44;
     }
 }
 

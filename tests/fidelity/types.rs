@@ -539,10 +539,52 @@ fn every_way_to_undo_a_drop_leaves_the_old_types_to_later_clients() {
     }
 }
 
+/// `work()` runs `body`. `rounds()` gives 2 while the view `whole.item` is there, and 1.50 without it.
+fn world_with_work(body: &str) -> World {
+    let schema = "CREATE TABLE whole.base (p int); CREATE SEQUENCE whole.ids;
+        CREATE FUNCTION whole.one() RETURNS int RETURN 1;
+        CREATE VIEW whole.item AS SELECT p, whole.one(), last_value FROM whole.base, whole.ids;
+        CREATE VIEW cents.item AS TABLE cents.prices; SET search_path = whole;";
+    let rounds = function("rounds()", "text", "v item.p%TYPE;", "v := 1.5; RETURN v");
+    let work = function("work()", "void", "", body);
+    let undo =
+        function("undo()", "void", "", "PERFORM work(); PERFORM rounds(); RAISE 'no'; EXCEPTION WHEN OTHERS THEN NULL");
+    World::builder(1).schema(SCHEMAS).schema(&format!("{schema}{rounds}{work}{undo}")).start()
+}
+
+/// What `rounds()` gives to the client after the one that has run `script`.
+fn rounds_after(body: &str, script: &[&str]) -> String {
+    let world = world_with_work(body);
+    let connect = || world.login().param("search_path", "whole, cents, public").connect();
+    let mut client = connect();
+    script.iter().for_each(|sql| _ = client.sql(sql));
+    client.close();
+    connect().sql("SELECT rounds()")
+}
+
+#[test]
+fn a_functions_cascade_leaves_no_stale_types_whatever_it_drops() {
+    for object in ["TABLE whole.base", "SEQUENCE whole.ids", "FUNCTION whole.one()"] {
+        let drop = format!("DROP {object} CASCADE");
+        assert_eq!(rounds_after(&drop, &["BEGIN", "SELECT work()", "SELECT rounds()", "ROLLBACK"]), "2", "{object}");
+        let migration = format!("{drop}; CREATE TABLE x ()");
+        assert_eq!(rounds_after(&migration, &["SELECT undo()"]), "2", "{object}");
+        assert_eq!(rounds_after(&migration, &["SELECT rounds()", "SELECT work()"]), "1.50", "{object}");
+    }
+}
+
+#[test]
+fn ddl_counts_when_a_statement_from_sqls_prepare_is_executed() {
+    let prepare = "PREPARE x AS SELECT work()";
+    for body in ["DROP VIEW whole.item", "DROP TABLE whole.base CASCADE", "ALTER TABLE whole.base DROP p CASCADE"] {
+        assert_eq!(rounds_after(body, &[prepare, "BEGIN", "EXECUTE x", "SELECT rounds()", "ROLLBACK"]), "2", "{body}");
+        assert_eq!(rounds_after(body, &[prepare, "BEGIN; EXECUTE x; SELECT rounds(); ROLLBACK"]), "2", "{body}");
+    }
+}
+
 #[test]
 fn a_drop_that_a_function_could_make_costs_no_backend() {
-    for body in ["IF false THEN DROP SCHEMA twin CASCADE; END IF", "DROP TABLE IF EXISTS x CASCADE; CREATE TABLE x ()"]
-    {
+    for body in ["IF false THEN DROP SCHEMA twin CASCADE; END IF", "DROP TABLE IF EXISTS x CASCADE"] {
         let world = pricing();
         world.observe(&function("work()", "void", "", body));
         let pid = || world.connect().sql("SELECT pg_backend_pid() FROM work()");

@@ -124,22 +124,20 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
 pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: Tokens<'_>) {
     rest.eat_any(&MODIFIERS);
     let is_type = rest.eat_any(&TYPES);
-    if is_type || rest.eat_any(&["table", "view"]) {
-        for token in whole_statement(found, rest, false).filter(Token::is_name) {
-            let key = context.key(&token);
-            // Tables with computed names are mostly partitions.
-            if is_type || key != Key::ANY {
-                found.touch(key.moved(), Use::Read);
-            }
-            if token.is("cascade") && is_type {
-                // It may take the domains over that type with it.
-                found.touch(Key::ANY.moved(), Use::Read);
-            } else if token.is("cascade") {
-                found.note(Traits::CASCADES);
-            }
+    let names_types = is_type || rest.eat_any(&["table", "view"]);
+    if !names_types && rest.eat_any(&["extension", "owned", "schema"]) {
+        return found.touch(Key::ANY.moved(), Use::Read);
+    }
+    for token in whole_statement(found, rest, false).filter(Token::is_name) {
+        let key = context.key(&token);
+        // Tables with computed names are mostly partitions.
+        if is_type || (names_types && key != Key::ANY) {
+            found.touch(key.moved(), Use::Read);
         }
-    } else if rest.eat_any(&["extension", "owned", "schema"]) {
-        found.touch(Key::ANY.moved(), Use::Read);
+        // It may take a domain or a view with it. A client's own `DROP` counts as DDL in any case.
+        if token.is("cascade") && (is_type || found.is_stored()) {
+            found.touch(Key::ANY.moved(), Use::Read);
+        }
     }
 }
 
