@@ -38,7 +38,7 @@ pub(super) struct Occupancy {
     pub unresolved: Unresolved,
     /// DDL that this transaction has run, and that the catalog cannot have seen.
     pub ddl: Option<Change>,
-    /// DDL that statements from SQL's `PREPARE` may run, in any later transaction.
+    /// If there are statements from SQL's `PREPARE`, the DDL that they may run in any later transaction.
     prepared_ddl: Option<Box<Change>>,
     pub work: Work,
     pub mobility: Mobility,
@@ -153,15 +153,24 @@ impl Occupancy {
             self.spent_until.get_or_insert(env.now + AFTER_CREATION);
         }
         // A `DROP` in stored code does not count as DDL.
-        if (self.ddl.is_some() || intent.has(Traits::MOVES_TYPES)) && !intent.only_controls() {
+        let drops = intent.has(Traits::MOVES_TYPES | Traits::CASCADES);
+        if (self.ddl.is_some() || drops || self.may_run_newer_code(intent)) && !intent.only_controls() {
             self.ran_under_ddl |= env.catalog.declares_users_types();
+            // Once a type is gone, a function finds its namesake.
+            let finds_namesake = drops && intent.hints.memory.as_ref().is_some_and(|it| !it.compiles.is_empty());
             // An exception handler, more DDL or a procedure may undo it with no rollback to be seen.
-            if self.ddl.as_ref().is_some_and(|ddl| env.catalog.may_retype(ddl)) {
+            if finds_namesake || self.ddl.as_ref().is_some_and(|ddl| env.catalog.may_retype(ddl)) {
                 self.spent_until.get_or_insert(env.now);
             } else if intent.has(Traits::ENDS_INSIDE) {
                 self.note_rollback(env.now);
             }
         }
+    }
+
+    /// Whether a statement may write through code that has changed since the snapshot, or since its `PREPARE`.
+    fn may_run_newer_code(&self, intent: &Intent<'_>) -> bool {
+        (intent.has(Traits::IN_DOUBT) && intent.effects.contains(Effects::IMPURE))
+            || (self.prepared_ddl.is_some() && intent.effects.contains(Effects::EXECUTE))
     }
 
     /// The transaction, or a part of it, has been rolled back.
@@ -270,10 +279,11 @@ impl Occupancy {
 
     /// The DDL of a `PREPARE` counts again for each `EXECUTE`.
     fn note_prepared_ddl(&mut self, intent: &Intent<'_>) {
-        if intent.prepares() && (intent.effects.contains(Effects::DDL) || intent.has(Traits::MOVES_TYPES)) {
+        if intent.prepares() {
             self.prepared_ddl.get_or_insert_default().add(intent.hints);
         }
-        if let Some(prepared) = self.prepared_ddl.as_ref().filter(|_| intent.effects.contains(Effects::EXECUTE)) {
+        let prepared = self.prepared_ddl.as_ref().filter(|ddl| !ddl.is_harmless());
+        if let Some(prepared) = prepared.filter(|_| intent.effects.contains(Effects::EXECUTE)) {
             self.ddl.get_or_insert_default().merge(prepared);
         }
     }

@@ -321,6 +321,8 @@ bitflags! {
         const RETYPED = 1 << 42;
         /// Its DDL may change what a declared type's name stands for, though it has no target of that name.
         const MOVES_TYPES = 1 << 43;
+        /// Reaches stored code that drops something with `CASCADE`, which may take a declared view with it.
+        const CASCADES = 1 << 44;
     }
 }
 

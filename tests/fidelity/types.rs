@@ -541,7 +541,7 @@ fn every_way_to_undo_a_drop_leaves_the_old_types_to_later_clients() {
 
 /// `work()` runs `body`. `rounds()` gives 2 while the view `whole.item` is there, and 1.50 without it.
 fn world_with_work(body: &str) -> World {
-    let schema = "CREATE TABLE whole.base (p int); CREATE SEQUENCE whole.ids;
+    let schema = "CREATE TABLE whole.base (p int PRIMARY KEY); CREATE SEQUENCE whole.ids;
         CREATE FUNCTION whole.one() RETURNS int RETURN 1;
         CREATE VIEW whole.item AS SELECT p, whole.one(), last_value FROM whole.base, whole.ids;
         CREATE VIEW cents.item AS TABLE cents.prices; SET search_path = whole;";
@@ -567,9 +567,33 @@ fn a_functions_cascade_leaves_no_stale_types_whatever_it_drops() {
     for object in ["TABLE whole.base", "SEQUENCE whole.ids", "FUNCTION whole.one()"] {
         let drop = format!("DROP {object} CASCADE");
         assert_eq!(rounds_after(&drop, &["BEGIN", "SELECT work()", "SELECT rounds()", "ROLLBACK"]), "2", "{object}");
-        let migration = format!("{drop}; CREATE TABLE x ()");
-        assert_eq!(rounds_after(&migration, &["SELECT undo()"]), "2", "{object}");
-        assert_eq!(rounds_after(&migration, &["SELECT rounds()", "SELECT work()"]), "1.50", "{object}");
+        assert_eq!(rounds_after(&drop, &["SELECT undo()"]), "2", "{object}");
+    }
+}
+
+#[test]
+fn a_clients_cascade_gives_the_next_client_the_new_types() {
+    for ddl in [
+        "DROP TABLE whole.base CASCADE",
+        "DROP FUNCTION whole.one() CASCADE",
+        "ALTER TABLE whole.base DROP p CASCADE",
+        "DO 'BEGIN DROP SEQUENCE whole.ids CASCADE; END'",
+    ] {
+        assert_eq!(rounds_after("NULL", &["SELECT rounds()", ddl]), "1.50", "{ddl}");
+    }
+}
+
+#[test]
+fn a_drop_in_code_that_has_just_changed_leaves_no_stale_types() {
+    let replace = "CREATE OR REPLACE FUNCTION public.work() RETURNS void LANGUAGE plpgsql
+        AS 'BEGIN DROP VIEW whole.item; END'";
+    let create = replace.replace("work", "fresh");
+    for script in [
+        &[replace, "BEGIN", "SELECT work()"][..],
+        &[&create, "BEGIN", "SELECT fresh()"],
+        &["PREPARE x AS SELECT work()", replace, "SELECT pg_sleep(0.5)", "BEGIN", "EXECUTE x"],
+    ] {
+        assert_eq!(rounds_after("NULL", &[script, &["SELECT rounds()", "ROLLBACK"]].concat()), "2", "{script:?}");
     }
 }
 
@@ -580,16 +604,32 @@ fn ddl_counts_when_a_statement_from_sqls_prepare_is_executed() {
         assert_eq!(rounds_after(body, &[prepare, "BEGIN", "EXECUTE x", "SELECT rounds()", "ROLLBACK"]), "2", "{body}");
         assert_eq!(rounds_after(body, &[prepare, "BEGIN; EXECUTE x; SELECT rounds(); ROLLBACK"]), "2", "{body}");
     }
+    let retype = "ALTER VIEW whole.item RENAME TO old";
+    let script = [prepare, "SELECT pg_sleep(0.5)", "SELECT rounds()", "EXECUTE x"];
+    assert_eq!(rounds_after(retype, &script), "1.50");
 }
 
 #[test]
 fn a_drop_that_a_function_could_make_costs_no_backend() {
-    for body in ["IF false THEN DROP SCHEMA twin CASCADE; END IF", "DROP TABLE IF EXISTS x CASCADE"] {
+    for body in ["IF false THEN DROP SCHEMA twin CASCADE; END IF", "DROP TABLE IF EXISTS x CASCADE; CREATE TABLE x ()"]
+    {
         let world = pricing();
         world.observe(&function("work()", "void", "", body));
         let pid = || world.connect().sql("SELECT pg_backend_pid() FROM work()");
         eventually(body, || pid() == pid());
     }
+}
+
+#[test]
+fn the_cascade_of_a_foreign_key_costs_no_backend() {
+    let world = world_with_work("NULL");
+    let sql = "ALTER TABLE whole.base ADD FOREIGN KEY (p) REFERENCES whole.base ON DELETE CASCADE; SELECT 1";
+    let pid = || {
+        let mut client = world.connect();
+        client.sql(sql);
+        client.sql("SELECT pg_backend_pid()")
+    };
+    eventually("one backend for both", || pid() == pid());
 }
 
 #[test]

@@ -458,7 +458,7 @@ fn the_globals_of_plperl_are_distrusted() {
         CREATE FUNCTION perl_count() RETURNS int LANGUAGE plperl AS 'return ++$_SHARED{n};';
         CREATE FUNCTION perl_one() RETURNS int LANGUAGE plperl \
             AS 'my ($n, %h, @l); $h{$n} = $l[0] % 2; { my $s; s/\\{[^}]*\\}//; $s = 1 } \
-                s/^\\{//; my $t; s/\\}$//; $t = 1; if (1) { return ++$n; # a sub query w/o state\n}';",
+                s/^\\{//; s{\\\\}{/}; my $t; s/\\}$//; $t = 1; if (1) { return ++$n; # a sub query w/o state\n}';",
     );
     assert_globals_are_distrusted(&rig, ["perl_count", "perl_one"]);
     assert_eq!(*rig.hints("DO LANGUAGE plperl ''").memory.unwrap().loads[0].prefix, *b"plperl");

@@ -54,6 +54,9 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     let mut rest = whole_statement(found, rest, is(&ROUTINES));
     let mut ddl = Ddl { found, context };
     ddl.note_temporary(rest.clone());
+    if !is_create {
+        note_cascade(ddl.found, is(&TYPES), rest.clone());
+    }
     if !is_create && is(&["database", "role", "user"]) {
         ddl.found.note(Traits::ALTERS_DEFAULTS);
     }
@@ -128,14 +131,27 @@ pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: To
     if !names_types && rest.eat_any(&["extension", "owned", "schema"]) {
         return found.touch(Key::ANY.moved(), Use::Read);
     }
-    for token in whole_statement(found, rest, false).filter(Token::is_name) {
+    let whole = whole_statement(found, rest, false);
+    note_cascade(found, is_type, whole.clone());
+    for token in whole.filter(|token| names_types && token.is_name()) {
         let key = context.key(&token);
         // Tables with computed names are mostly partitions.
-        if is_type || (names_types && key != Key::ANY) {
+        if is_type || key != Key::ANY {
             found.touch(key.moved(), Use::Read);
         }
-        // It may take a domain or a view with it. A client's own `DROP` counts as DDL in any case.
-        if token.is("cascade") && (is_type || found.is_stored()) {
+    }
+}
+
+/// A `CASCADE` may take any domain or view with it.
+fn note_cascade(found: &mut Findings<'_>, is_type: bool, mut rest: Tokens<'_>) {
+    while let Some(token) = rest.next() {
+        if token.is("delete") || token.is("update") {
+            // That of a foreign key.
+            rest.eat("cascade");
+        } else if token.is("cascade") && found.is_stored() && !is_type {
+            // A trigger that rotates partitions has it in a branch that seldom runs, and must not outdate backends.
+            found.note(Traits::CASCADES);
+        } else if token.is("cascade") {
             found.touch(Key::ANY.moved(), Use::Read);
         }
     }

@@ -98,18 +98,20 @@ impl<'a> Variables<'a> {
         !self.declared.contains(&variable)
     }
 
-    /// Whether a brace is open at the end of the code. It was then in a pattern or a string, and has kept some block's
-    /// variables declared beyond that block.
+    /// Whether a brace is open at the end of the code. It was then in a pattern, a string or a comment, and may have
+    /// kept some block's variables declared beyond that block.
     fn have_lost_count(mut self, body: &[u8]) -> bool {
         self.count_braces(body.rsplit(is_letter).next().unwrap_or_default());
         !self.blocks.is_empty()
     }
 
     fn count_braces(&mut self, gap: &[u8]) {
-        for (at, byte) in gap.iter().enumerate() {
+        let mut bytes = gap.iter().enumerate();
+        while let Some((at, byte)) = bytes.next() {
             match byte {
+                b'\\' => _ = bytes.next(),
                 // It is part of a pattern.
-                _ if matches!(gap[..at], [.., b'\\'] | [.., b'[', b'^'] | [.., b'[', b'^', b'{']) => {}
+                _ if matches!(gap[..at], [.., b'[', b'^'] | [.., b'[', b'^', b'{']) => {}
                 b'{' => self.blocks.push(Vec::new()),
                 b'}' => self.blocks.pop().into_iter().flatten().for_each(|ended| _ = self.declared.remove(&ended)),
                 _ => {}
