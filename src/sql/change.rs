@@ -77,11 +77,12 @@ impl Change {
         let mut awaits = if self.defines_setter() { Traits::AWAITS_CATALOG } else { Traits::empty() };
         let is_unknown = self.defines_setter() && self.targets == [Target::EVERYTHING];
         awaits.set(Traits::AWAITS_OPAQUE, self.defines_opaque() || is_unknown);
+        awaits.set(Traits::AWAITS_DDL, self.traits.contains(Traits::DEFINES_DDL));
         Traits::IN_DOUBT | awaits | self.traits & PASSED_ON
     }
 
     fn extend(&mut self, targets: &[Target], traits: Traits) {
-        let defines = Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE;
+        let defines = Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE | Traits::DEFINES_DDL;
         self.traits |= traits & (defines | Traits::ALTERS_DEFAULTS | RETYPES | PASSED_ON);
         targets.iter().for_each(|target| target.add_to(&mut self.targets));
     }

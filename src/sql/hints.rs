@@ -323,6 +323,12 @@ bitflags! {
         const MOVES_TYPES = 1 << 43;
         /// Reaches stored code that drops something with `CASCADE`, which may take a declared view with it.
         const CASCADES = 1 << 44;
+        /// Reaches an exception handler, which rolls back with nothing to be seen of it.
+        const CATCHES = 1 << 45;
+        /// Its DDL may put code that runs DDL within some statement's reach.
+        const DEFINES_DDL = 1 << 46;
+        /// It may reach such code, as only a newer snapshot can tell. Implies `IN_DOUBT`.
+        const AWAITS_DDL = 1 << 47;
     }
 }
 

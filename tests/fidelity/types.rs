@@ -587,14 +587,23 @@ fn a_clients_cascade_gives_the_next_client_the_new_types() {
 fn a_drop_in_code_that_has_just_changed_leaves_no_stale_types() {
     let replace = "CREATE OR REPLACE FUNCTION public.work() RETURNS void LANGUAGE plpgsql
         AS 'BEGIN DROP VIEW whole.item; END'";
-    let create = replace.replace("work", "fresh");
+    // A keyword may name a function.
+    let create = replace.replace("work", "refresh");
     for script in [
         &[replace, "BEGIN", "SELECT work()"][..],
-        &[&create, "BEGIN", "SELECT fresh()"],
+        &[&create, "BEGIN", "SELECT refresh()"],
         &["PREPARE x AS SELECT work()", replace, "SELECT pg_sleep(0.5)", "BEGIN", "EXECUTE x"],
     ] {
         assert_eq!(rounds_after("NULL", &[script, &["SELECT rounds()", "ROLLBACK"]].concat()), "2", "{script:?}");
     }
+    let view = "CREATE VIEW public.worker AS SELECT work()::text";
+    assert_eq!(
+        rounds_after("DROP VIEW whole.item", &[view, "BEGIN", "TABLE worker", "SELECT rounds()", "ROLLBACK"]),
+        "2"
+    );
+    let procedure = "CREATE PROCEDURE public.attempt() LANGUAGE plpgsql
+        AS 'BEGIN DROP VIEW whole.item; PERFORM rounds(); ROLLBACK; END'";
+    assert_eq!(rounds_after("NULL", &[procedure, "CALL attempt()"]), "2");
 }
 
 #[test]
@@ -621,15 +630,20 @@ fn a_drop_that_a_function_could_make_costs_no_backend() {
 }
 
 #[test]
-fn the_cascade_of_a_foreign_key_costs_no_backend() {
-    let world = world_with_work("NULL");
-    let sql = "ALTER TABLE whole.base ADD FOREIGN KEY (p) REFERENCES whole.base ON DELETE CASCADE; SELECT 1";
-    let pid = || {
-        let mut client = world.connect();
-        client.sql(sql);
-        client.sql("SELECT pg_backend_pid()")
-    };
-    eventually("one backend for both", || pid() == pid());
+fn a_cascade_that_takes_no_declared_type_costs_no_backend() {
+    let rotation = "IF false THEN DROP TABLE x CASCADE; END IF; PERFORM rounds()";
+    for (world, sql) in [
+        (world_with_work("NULL"), "ALTER TABLE base ADD FOREIGN KEY (p) REFERENCES base ON DELETE CASCADE; SELECT 1"),
+        (world_with_work(rotation), "SELECT work()"),
+        (pricing(), "DROP TABLE IF EXISTS stage CASCADE; CREATE TABLE stage (); SELECT by_type()"),
+    ] {
+        let pid = || {
+            let mut client = world.login().param("search_path", "whole, public").connect();
+            client.sql(sql);
+            client.sql("SELECT pg_backend_pid()")
+        };
+        eventually(sql, || pid() == pid());
+    }
 }
 
 #[test]

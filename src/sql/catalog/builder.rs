@@ -355,8 +355,9 @@ impl Builder {
             self.mark(Node::Function(oid), Effects::empty(), Traits::RETYPED);
         }
         for (declared, is_row_type) in self.forms.users_types().to_vec() {
-            for key in [declared.name, Key::ANY] {
-                self.mark(Node::Name(key.moved(), Use::Read), Effects::empty(), Traits::MOVES_TYPES);
+            let dependents = self.objects.names_dependent(declared.name).then_some(Key::DEPENDENTS);
+            for key in [declared.name.moved(), Key::ANY.moved()].into_iter().chain(dependents) {
+                self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::MOVES_TYPES);
             }
             // Postgres looks a row type up again when the temporary table that hid it is gone, but no other.
             if !is_row_type && declared.schema.is_none() {

@@ -98,6 +98,13 @@ impl Objects {
         })
     }
 
+    /// Whether some view or child table has this name.
+    pub fn names_dependent(&self, key: Key) -> bool {
+        let is_view = |oid| self.relations.get(&oid).is_some_and(|info| b"vm".contains(&info.kind));
+        self.types_named(key)
+            .any(|(_, info)| is_view(info.relation) || self.parents.get(info.relation).next().is_some())
+    }
+
     /// Adds the runners of `node` that the graph leaves out.
     pub fn implied(&self, node: Node, runners: &mut Vec<Node>) {
         let names = |oid| self.relations.get(&oid).into_iter().flat_map(|info| distinct(info.keys)).chain([Key::ANY]);

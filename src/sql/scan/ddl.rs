@@ -142,7 +142,7 @@ pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: To
     }
 }
 
-/// A `CASCADE` may take any domain or view with it.
+/// A `CASCADE` may take any view or child table with it, and that of a type any domain or column.
 fn note_cascade(found: &mut Findings<'_>, is_type: bool, mut rest: Tokens<'_>) {
     while let Some(token) = rest.next() {
         if token.is("delete") || token.is("update") {
@@ -152,7 +152,7 @@ fn note_cascade(found: &mut Findings<'_>, is_type: bool, mut rest: Tokens<'_>) {
             // A trigger that rotates partitions has it in a branch that seldom runs, and must not outdate backends.
             found.note(Traits::CASCADES);
         } else if token.is("cascade") {
-            found.touch(Key::ANY.moved(), Use::Read);
+            found.touch(if is_type { Key::ANY.moved() } else { Key::DEPENDENTS }, Use::Read);
         }
     }
 }
@@ -267,6 +267,8 @@ impl Ddl<'_, '_> {
         for run in body.chunk_by(|left, right| is_letter(left) == is_letter(right)).map(<[u8]>::trim_ascii) {
             if is_among(run, &["execute"]) {
                 self.found.note(Traits::DEFINES_SETTER);
+            } else if is_among(run, &["alter", "create", "drop"]) && !self.found.is_stored() {
+                self.found.note(Traits::DEFINES_DDL);
             } else if is_among(run, &["declare"]) {
                 self.found.note(Traits::CREATES_VARIABLES);
             } else if is_among(run, &GUARDED) {

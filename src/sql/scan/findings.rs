@@ -273,8 +273,8 @@ impl<'c> Findings<'c> {
         }
     }
 
-    /// DDL names some code. Notes whether that may set a custom setting, now or once pending DDL has been seen, and
-    /// which ones it observes.
+    /// DDL names some code. Notes whether that may set a custom setting or run DDL, now or once pending DDL has been
+    /// seen, and which settings it observes.
     pub(super) fn define_with(&mut self, key: Key) {
         let (names, doubt) = (self.names, self.doubt);
         let entry = names.entry(key).copied().unwrap_or_default();
@@ -291,6 +291,17 @@ impl<'c> Findings<'c> {
         if matches!(entry.special, Some(Special::SetConfig | Special::RunsSql(_))) {
             self.note(Traits::DEFINES_SETTER);
         }
+        // A table's triggers do not count, as one that adds partitions would keep all writes under suspicion.
+        if !self.is_stored() && (self.runs_ddl(key, Use::Read) || self.runs_ddl(key, Use::Call)) {
+            self.note(Traits::DEFINES_DDL);
+        }
+    }
+
+    fn runs_ddl(&self, key: Key, how: Use) -> bool {
+        let known = self.names.entry(key).map(|entry| self.names.reach(entry.reaches[how as usize]));
+        let pending = self.doubt.and_then(|doubt| doubt.on(Node::Name(key, how)));
+        let traits = Traits::MOVES_TYPES | Traits::CASCADES | Traits::AWAITS_DDL;
+        known.into_iter().chain(pending).any(|it| it.effects.contains(Effects::DDL) || it.traits.intersects(traits))
     }
 
     /// The statement creates a relation or changes the types of its columns. Stored code does that alike for all callers.

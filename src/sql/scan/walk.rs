@@ -430,8 +430,11 @@ impl<'t> Walk<'_, '_, 't> {
         if token.is("commit") || token.is("rollback") {
             self.found.note(Traits::ENDS_INSIDE);
         }
-        if token.is("exception") && next.is("when") && self.context.is_outermost {
-            self.found.unsettle();
+        if token.is("exception") && next.is("when") {
+            self.found.note(Traits::CATCHES);
+            if self.context.is_outermost {
+                self.found.unsettle();
+            }
         }
         let is_operand = match next.kind {
             TokenKind::Word => ["end", "else", "when"].iter().any(|word| next.is(word)),
