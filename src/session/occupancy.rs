@@ -152,10 +152,9 @@ impl Occupancy {
         if intent.has(Traits::CREATES_VARIABLES) && intent.effects.contains(Effects::DDL) {
             self.spent_until.get_or_insert(env.now + AFTER_CREATION);
         }
-        // A `DROP` in stored code does not count as DDL, and what an `EXECUTE` runs may have changed since its `PREPARE`.
+        // A `DROP` in stored code does not count as DDL.
         let drops = intent.has(Traits::MOVES_TYPES | Traits::CASCADES);
-        let executes = self.prepared_ddl.is_some() && intent.effects.contains(Effects::EXECUTE);
-        if (self.ddl.is_some() || drops || executes || intent.has(Traits::AWAITS_DDL)) && !intent.only_controls() {
+        if (self.ddl.is_some() || drops || self.may_run_newer_code(intent)) && !intent.only_controls() {
             self.ran_under_ddl |= env.catalog.declares_users_types();
             // Once a type is gone, a function finds its namesake.
             let finds_namesake = drops && intent.hints.memory.as_ref().is_some_and(|it| !it.compiles.is_empty());
@@ -168,6 +167,13 @@ impl Occupancy {
                 self.note_rollback(env.now);
             }
         }
+    }
+
+    /// Whether a statement may write through code that has changed since the snapshot, or since its `PREPARE`.
+    fn may_run_newer_code(&self, intent: &Intent<'_>) -> bool {
+        intent.has(Traits::AWAITS_DDL)
+            || (intent.has(Traits::IN_DOUBT) && intent.effects.contains(Effects::IMPURE))
+            || (self.prepared_ddl.is_some() && intent.effects.contains(Effects::EXECUTE))
     }
 
     /// The transaction, or a part of it, has been rolled back.

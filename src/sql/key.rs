@@ -22,7 +22,7 @@ impl Key {
     pub const EVENT_TRIGGERS: Self = Self(4);
     /// Every setting that some code in the database sets by name.
     pub const NAMED_SETTINGS: Self = Self(5);
-    /// Every view and child table, which a `CASCADE` may drop.
+    /// Every view, child table and domain, which a relation's `CASCADE` may drop.
     pub const DEPENDENTS: Self = Self(6);
 
     #[inline]

@@ -584,6 +584,21 @@ fn a_clients_cascade_gives_the_next_client_the_new_types() {
 }
 
 #[test]
+fn a_cascade_that_takes_a_domain_gives_the_next_client_its_namesake() {
+    let schema =
+        "CREATE TABLE whole.base (id serial); CREATE DOMAIN whole.id AS int DEFAULT nextval('whole.base_id_seq');
+        CREATE DOMAIN cents.id AS numeric(9, 2); SET search_path = whole;";
+    let rounds = function("rounds()", "text", "v id;", "v := 1.5; RETURN v");
+    for ddl in ["DROP SEQUENCE base_id_seq CASCADE", "DROP TABLE base CASCADE"] {
+        let world = World::builder(1).schema(SCHEMAS).schema(&format!("{schema}{rounds}")).start();
+        let connect = || world.login().param("search_path", "whole, cents, public").connect();
+        assert_eq!(connect().sql("SELECT rounds()"), "2");
+        connect().sql(ddl);
+        assert_eq!(connect().sql("SELECT rounds()"), "1.50", "{ddl}");
+    }
+}
+
+#[test]
 fn a_drop_in_code_that_has_just_changed_leaves_no_stale_types() {
     let replace = "CREATE OR REPLACE FUNCTION public.work() RETURNS void LANGUAGE plpgsql
         AS 'BEGIN DROP VIEW whole.item; END'";
@@ -596,6 +611,8 @@ fn a_drop_in_code_that_has_just_changed_leaves_no_stale_types() {
     ] {
         assert_eq!(rounds_after("NULL", &[script, &["SELECT rounds()", "ROLLBACK"]].concat()), "2", "{script:?}");
     }
+    let makes = "CREATE FUNCTION public.made() RETURNS void LANGUAGE plpgsql AS 'BEGIN DROP VIEW whole.item; END'";
+    assert_eq!(rounds_after(makes, &["SELECT work()", "BEGIN", "SELECT made()", "SELECT rounds()", "ROLLBACK"]), "2");
     let view = "CREATE VIEW public.worker AS SELECT work()::text";
     assert_eq!(
         rounds_after("DROP VIEW whole.item", &[view, "BEGIN", "TABLE worker", "SELECT rounds()", "ROLLBACK"]),
@@ -631,11 +648,13 @@ fn a_drop_that_a_function_could_make_costs_no_backend() {
 
 #[test]
 fn a_cascade_that_takes_no_declared_type_costs_no_backend() {
+    let copies = function("copies()", "text", "v whole.prices.p%TYPE;", "RETURN v");
+    let of_tables = World::builder(1).schema(SCHEMAS).schema(&copies).start();
     let rotation = "IF false THEN DROP TABLE x CASCADE; END IF; PERFORM rounds()";
     for (world, sql) in [
         (world_with_work("NULL"), "ALTER TABLE base ADD FOREIGN KEY (p) REFERENCES base ON DELETE CASCADE; SELECT 1"),
         (world_with_work(rotation), "SELECT work()"),
-        (pricing(), "DROP TABLE IF EXISTS stage CASCADE; CREATE TABLE stage (); SELECT by_type()"),
+        (of_tables, "DROP TABLE IF EXISTS stage CASCADE; CREATE TABLE stage (); SELECT copies()"),
     ] {
         let pid = || {
             let mut client = world.login().param("search_path", "whole, public").connect();

@@ -355,7 +355,7 @@ impl Builder {
             self.mark(Node::Function(oid), Effects::empty(), Traits::RETYPED);
         }
         for (declared, is_row_type) in self.forms.users_types().to_vec() {
-            let dependents = self.objects.names_dependent(declared.name).then_some(Key::DEPENDENTS);
+            let dependents = self.forms.names_dependent(declared.name, &self.objects).then_some(Key::DEPENDENTS);
             for key in [declared.name.moved(), Key::ANY.moved()].into_iter().chain(dependents) {
                 self.mark(Node::Name(key, Use::Read), Effects::empty(), Traits::MOVES_TYPES);
             }

@@ -159,6 +159,12 @@ impl Forms {
         self.ambiguous.keys().any(|id| !older.ambiguous.contains_key(id)) || self.history.outdates(&older.history)
     }
 
+    /// Whether a name may stand for one of [`Key::DEPENDENTS`].
+    pub fn names_dependent(&self, name: Key, objects: &Objects) -> bool {
+        let mut types = objects.types_named(name);
+        types.any(|(oid, info)| self.domains.contains_key(&oid) || objects.is_view_or_child(info.relation))
+    }
+
     pub fn is_ambiguous(&self, id: FunctionId) -> bool {
         self.ambiguous.contains_key(&id)
     }

@@ -98,11 +98,9 @@ impl Objects {
         })
     }
 
-    /// Whether some view or child table has this name.
-    pub fn names_dependent(&self, key: Key) -> bool {
-        let is_view = |oid| self.relations.get(&oid).is_some_and(|info| b"vm".contains(&info.kind));
-        self.types_named(key)
-            .any(|(_, info)| is_view(info.relation) || self.parents.get(info.relation).next().is_some())
+    pub fn is_view_or_child(&self, relation: Oid) -> bool {
+        self.relations.get(&relation).is_some_and(|info| b"vm".contains(&info.kind))
+            || self.parents.get(relation).next().is_some()
     }
 
     /// Adds the runners of `node` that the graph leaves out.

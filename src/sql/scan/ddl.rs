@@ -55,7 +55,7 @@ pub(super) fn note_targets(found: &mut Findings<'_>, context: Context, is_create
     let mut ddl = Ddl { found, context };
     ddl.note_temporary(rest.clone());
     if !is_create {
-        note_cascade(ddl.found, is(&TYPES), rest.clone());
+        note_cascade(ddl.found, is(&TYPES), Key::ANY.moved(), rest.clone());
     }
     if !is_create && is(&["database", "role", "user"]) {
         ddl.found.note(Traits::ALTERS_DEFAULTS);
@@ -132,7 +132,12 @@ pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: To
         return found.touch(Key::ANY.moved(), Use::Read);
     }
     let whole = whole_statement(found, rest, false);
-    note_cascade(found, is_type, whole.clone());
+    note_cascade(
+        found,
+        is_type,
+        if names_types && !is_type { Key::DEPENDENTS } else { Key::ANY.moved() },
+        whole.clone(),
+    );
     for token in whole.filter(|token| names_types && token.is_name()) {
         let key = context.key(&token);
         // Tables with computed names are mostly partitions.
@@ -142,8 +147,8 @@ pub(super) fn note_drop(found: &mut Findings<'_>, context: Context, mut rest: To
     }
 }
 
-/// A `CASCADE` may take any view or child table with it, and that of a type any domain or column.
-fn note_cascade(found: &mut Findings<'_>, is_type: bool, mut rest: Tokens<'_>) {
+/// `takes` stands for the types that a `CASCADE` in the statement may take with it.
+fn note_cascade(found: &mut Findings<'_>, is_type: bool, takes: Key, mut rest: Tokens<'_>) {
     while let Some(token) = rest.next() {
         if token.is("delete") || token.is("update") {
             // That of a foreign key.
@@ -152,7 +157,7 @@ fn note_cascade(found: &mut Findings<'_>, is_type: bool, mut rest: Tokens<'_>) {
             // A trigger that rotates partitions has it in a branch that seldom runs, and must not outdate backends.
             found.note(Traits::CASCADES);
         } else if token.is("cascade") {
-            found.touch(if is_type { Key::ANY.moved() } else { Key::DEPENDENTS }, Use::Read);
+            found.touch(takes, Use::Read);
         }
     }
 }
