@@ -154,7 +154,7 @@ impl Occupancy {
         }
         // A `DROP` in stored code does not count as DDL.
         let drops = intent.has(Traits::MOVES_TYPES | Traits::CASCADES);
-        if (self.ddl.is_some() || drops || self.may_run_newer_code(intent)) && !intent.only_controls() {
+        if (self.ddl.is_some() || drops || self.may_run_newer_code(intent, env)) && !intent.only_controls() {
             self.ran_under_ddl |= env.catalog.declares_users_types();
             // Once a type is gone, a function finds its namesake.
             let finds_namesake = drops && intent.hints.memory.as_ref().is_some_and(|it| !it.compiles.is_empty());
@@ -170,9 +170,10 @@ impl Occupancy {
     }
 
     /// Whether a statement may write through code that has changed since the snapshot, or since its `PREPARE`.
-    fn may_run_newer_code(&self, intent: &Intent<'_>) -> bool {
+    fn may_run_newer_code(&self, intent: &Intent<'_>, env: &Env<'_>) -> bool {
         intent.has(Traits::AWAITS_DDL)
-            || (intent.has(Traits::IN_DOUBT) && intent.effects.contains(Effects::IMPURE))
+            // A call of a function that does not exist is in doubt too, though the snapshot is not.
+            || (intent.has(Traits::IN_DOUBT) && intent.effects.contains(Effects::IMPURE) && env.catalog.is_in_doubt())
             || (self.prepared_ddl.is_some() && intent.effects.contains(Effects::EXECUTE))
     }
 

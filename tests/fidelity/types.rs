@@ -539,7 +539,8 @@ fn every_way_to_undo_a_drop_leaves_the_old_types_to_later_clients() {
     }
 }
 
-/// `work()` runs `body`. `rounds()` gives 2 while the view `whole.item` is there, and 1.50 without it.
+/// `work()` and an insert into `log` run `body`.
+/// `rounds()` gives 2 while the view `whole.item` is there, and 1.50 without it.
 fn world_with_work(body: &str) -> World {
     let schema = "CREATE TABLE whole.base (p int PRIMARY KEY); CREATE SEQUENCE whole.ids;
         CREATE FUNCTION whole.one() RETURNS int RETURN 1;
@@ -549,7 +550,10 @@ fn world_with_work(body: &str) -> World {
     let work = function("work()", "void", "", body);
     let undo =
         function("undo()", "void", "", "PERFORM work(); PERFORM rounds(); RAISE 'no'; EXCEPTION WHEN OTHERS THEN NULL");
-    World::builder(1).schema(SCHEMAS).schema(&format!("{schema}{rounds}{work}{undo}")).start()
+    let fire = function("fire()", "trigger", "", "PERFORM work(); RETURN NULL");
+    let log =
+        "CREATE TABLE public.log (n int); CREATE TRIGGER t AFTER INSERT ON public.log EXECUTE FUNCTION public.fire()";
+    World::builder(1).schema(SCHEMAS).schema(&format!("{schema}{rounds}{work}{undo}{fire}{log}")).start()
 }
 
 /// What `rounds()` gives to the client after the one that has run `script`.
@@ -621,6 +625,42 @@ fn a_drop_in_code_that_has_just_changed_leaves_no_stale_types() {
     let procedure = "CREATE PROCEDURE public.attempt() LANGUAGE plpgsql
         AS 'BEGIN DROP VIEW whole.item; PERFORM rounds(); ROLLBACK; END'";
     assert_eq!(rounds_after("NULL", &[procedure, "CALL attempt()"]), "2");
+}
+
+#[test]
+fn new_code_that_fires_a_trigger_with_a_drop_leaves_no_stale_types() {
+    let routine = |head: &str, rest: &str| {
+        format!("CREATE {head} LANGUAGE plpgsql AS 'BEGIN INSERT INTO log VALUES (1); {rest} END'")
+    };
+    let refresh = routine("FUNCTION public.refresh() RETURNS void", "");
+    assert_eq!(rounds_after("DROP VIEW whole.item", &[&refresh, "BEGIN", "SELECT refresh()", "SELECT rounds()"]), "2");
+    let attempt = routine("PROCEDURE public.attempt()", "PERFORM rounds(); ROLLBACK;");
+    assert_eq!(rounds_after("DROP VIEW whole.item", &[&attempt, "CALL attempt()"]), "2");
+}
+
+#[test]
+fn an_array_type_is_followed_under_its_own_name() {
+    let rounds = function("rounds()", "text", "v _amount;", "v := ARRAY[1.5]; RETURN v");
+    let world = World::builder(1).schema(SCHEMAS).schema(&format!("SET search_path = whole; {rounds}")).start();
+    let connect = |path| world.login().param("search_path", path).connect();
+    assert_eq!(["cents", "whole"].map(|path| connect(path).sql("SELECT public.rounds()")), ["{1.50}", "{2}"]);
+    connect("whole").sql("DROP DOMAIN amount; CREATE DOMAIN amount AS numeric(9, 1)");
+    assert_eq!(connect("whole").sql("SELECT public.rounds()"), "{1.5}");
+}
+
+#[test]
+fn a_call_of_a_missing_function_costs_no_backend() {
+    let world = pricing();
+    let pid = || {
+        let mut client = world.connect();
+        assert_eq!(client.query("SELECT missing()").outcome(), "42883");
+        client.sql("SELECT pg_backend_pid()")
+    };
+    eventually("one backend for both", || {
+        let first = pid();
+        sleep(Duration::from_millis(50));
+        first == pid()
+    });
 }
 
 #[test]

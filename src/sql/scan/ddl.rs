@@ -272,7 +272,7 @@ impl Ddl<'_, '_> {
         for run in body.chunk_by(|left, right| is_letter(left) == is_letter(right)).map(<[u8]>::trim_ascii) {
             if is_among(run, &["execute"]) {
                 self.found.note(Traits::DEFINES_SETTER);
-            } else if is_among(run, &["alter", "create", "drop"]) && !self.found.is_stored() {
+            } else if is_among(run, &["alter", "create", "drop"]) {
                 self.found.note(Traits::DEFINES_DDL);
             } else if is_among(run, &["declare"]) {
                 self.found.note(Traits::CREATES_VARIABLES);

@@ -24,7 +24,7 @@ pub(in crate::sql) struct Declared {
 pub(super) fn types(context: Context, mut rest: Tokens<'_>) -> Vec<Declared> {
     while rest.eat_any(&["constant", "no", "scroll"]) {}
     if !rest.eat("cursor") {
-        return data_type(context, rest).into_iter().collect();
+        return data_type(context, rest).unwrap_or_default();
     }
     let is_in_list = |token: &Token<'_>| !token.is("for") && !token.is("is") && !token.is_punct(b';');
     let marks = rest.clone().take(MAX_CURSOR_TOKENS).take_while(is_in_list);
@@ -33,18 +33,24 @@ pub(super) fn types(context: Context, mut rest: Tokens<'_>) -> Vec<Declared> {
         let mut rest = rest.after(&mark);
         rest.take_name().and_then(|_| data_type(context, rest))
     };
-    marks.filter_map(parameter).collect()
+    marks.filter_map(parameter).flatten().collect()
 }
 
-fn data_type(context: Context, mut rest: Tokens<'_>) -> Option<Declared> {
-    let mut parts = vec![context.key(&rest.take_if(Token::is_name)?)];
+/// What a type's name may stand for.
+fn data_type(context: Context, mut rest: Tokens<'_>) -> Option<Vec<Declared>> {
+    let mut parts = vec![rest.take_if(Token::is_name)?];
     while rest.eat_symbol(".") {
-        parts.push(context.key(&rest.take_if(Token::is_name)?));
+        parts.push(rest.take_if(Token::is_name)?);
     }
     let is_copied = rest.eat_symbol("%") && !rest.eat("rowtype") && rest.eat("type");
     let is_array = rest.eat_symbol("[") || rest.eat("array");
-    let column = if is_copied { parts.pop() } else { None };
+    let column = if is_copied { parts.pop().map(|it| context.key(&it)) } else { None };
     // `variable%TYPE` has no other part.
-    let (name, schema) = (parts.pop()?, parts.pop());
-    Some(Declared { name, schema, column, is_array, follows_path: schema.is_none() })
+    let (name, schema) = (parts.pop()?, parts.pop().map(|it| context.key(&it)));
+    let declared = Declared { name: context.key(&name), schema, column, is_array, follows_path: schema.is_none() };
+    // The array of `name` is called `_name`.
+    let text = name.name(context.dialect).filter(|_| !is_copied).unwrap_or_default();
+    let array =
+        text.strip_prefix(b"_").map(|it| Declared { name: context.key_of_name(it), is_array: true, ..declared });
+    Some([declared].into_iter().chain(array).collect())
 }

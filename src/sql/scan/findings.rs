@@ -286,22 +286,17 @@ impl<'c> Findings<'c> {
             if reach.effects.contains(Effects::OPAQUE) || reach.traits.intersects(Traits::TIES_TO_BACKEND) {
                 self.note(Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE);
             }
+            let runs_ddl = reach.effects.contains(Effects::DDL)
+                || reach.traits.intersects(Traits::MOVES_TYPES | Traits::CASCADES | Traits::AWAITS_DDL);
+            // A trigger that adds partitions would keep all writes under suspicion.
+            if runs_ddl && !self.is_stored() {
+                self.note(Traits::DEFINES_DDL);
+            }
             reach.memory.iter().for_each(|memory| self.expose(&memory.observes));
         }
         if matches!(entry.special, Some(Special::SetConfig | Special::RunsSql(_))) {
             self.note(Traits::DEFINES_SETTER);
         }
-        // A table's triggers do not count, as one that adds partitions would keep all writes under suspicion.
-        if !self.is_stored() && (self.runs_ddl(key, Use::Read) || self.runs_ddl(key, Use::Call)) {
-            self.note(Traits::DEFINES_DDL);
-        }
-    }
-
-    fn runs_ddl(&self, key: Key, how: Use) -> bool {
-        let known = self.names.entry(key).map(|entry| self.names.reach(entry.reaches[how as usize]));
-        let pending = self.doubt.and_then(|doubt| doubt.on(Node::Name(key, how)));
-        let traits = Traits::MOVES_TYPES | Traits::CASCADES | Traits::AWAITS_DDL;
-        known.into_iter().chain(pending).any(|it| it.effects.contains(Effects::DDL) || it.traits.intersects(traits))
     }
 
     /// The statement creates a relation or changes the types of its columns. Stored code does that alike for all callers.
