@@ -164,8 +164,9 @@ impl Timers {
         if may_matter && intent.resets_inside().any(|name| name == b"all" || IdleKind::named(name).is_some()) {
             (self.state, self.may_be_reset) = (State::Disarmed, true);
         }
-        // `ROLLBACK TO` can undo the arming and leave the client's own `SET`.
-        if self.are_touched() && (!intent.hints.lone || intent.hints.first == Verb::OtherTransaction) {
+        // An ending or a `ROLLBACK TO` can undo the arming, or the client's own `SET`.
+        let may_undo = matches!(intent.hints.first, Verb::Commit | Verb::Rollback | Verb::OtherTransaction);
+        if self.are_touched() && (!intent.hints.lone || may_undo) {
             self.disarm();
         }
     }

@@ -177,3 +177,17 @@ fn an_idle_timeout_follows_a_return_to_a_savepoint_in_the_same_query() {
         );
     });
 }
+
+#[test]
+fn an_idle_timeout_follows_an_ending_in_the_same_batch() {
+    same_as_direct(&World::builder(1).start(), |scene| {
+        for set in ["SET", "SET LOCAL"] {
+            for (last, ending) in [("SELECT 1", "COMMIT"), ("SELECT 1", "ROLLBACK"), ("SELECT 1 / 0", "ROLLBACK")] {
+                let (mut client, show) = (scene.connect(), "SHOW idle_in_transaction_session_timeout");
+                scene.run(&mut client, &["BEGIN", &format!("{set} idle_in_transaction_session_timeout = '1h'"), last]);
+                scene.send(&mut client, ending, &[extended(ending, &[]), extended(show, &[]), sync()]);
+                scene.run(&mut client, &[show]);
+            }
+        }
+    });
+}
