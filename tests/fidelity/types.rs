@@ -634,6 +634,9 @@ fn new_code_that_fires_a_trigger_with_a_drop_leaves_no_stale_types() {
     };
     let refresh = routine("FUNCTION public.refresh() RETURNS void", "");
     assert_eq!(rounds_after("DROP VIEW whole.item", &[&refresh, "BEGIN", "SELECT refresh()", "SELECT rounds()"]), "2");
+    let makes = routine("FUNCTION public.reset() RETURNS void", "");
+    let body = format!("IF current_query() = 'SELECT work()' THEN {makes}; ELSE DROP VIEW whole.item; END IF");
+    assert_eq!(rounds_after(&body, &["SELECT work()", "BEGIN", "SELECT reset()", "SELECT rounds()"]), "2");
     let attempt = routine("PROCEDURE public.attempt()", "PERFORM rounds(); ROLLBACK;");
     assert_eq!(rounds_after("DROP VIEW whole.item", &[&attempt, "CALL attempt()"]), "2");
 }
@@ -646,6 +649,30 @@ fn an_array_type_is_followed_under_its_own_name() {
     assert_eq!(["cents", "whole"].map(|path| connect(path).sql("SELECT public.rounds()")), ["{1.50}", "{2}"]);
     connect("whole").sql("DROP DOMAIN amount; CREATE DOMAIN amount AS numeric(9, 1)");
     assert_eq!(connect("whole").sql("SELECT public.rounds()"), "{1.5}");
+}
+
+#[test]
+fn a_table_whose_name_looks_like_an_array_is_none() {
+    let copies = function("copies()", "int", "v _prices%ROWTYPE;", "RETURN 1");
+    let world = World::builder(1).schema(SCHEMAS).schema(&format!("CREATE TABLE _prices (p int); {copies}")).start();
+    same_as_direct(&world, |scene| {
+        let mut client = scene.connect_with("search_path", "whole, public");
+        scene.run(&mut client, &["SELECT copies()"]);
+        scene.visit(&["SET search_path = whole, public", "SELECT copies()"]);
+        scene.run(&mut client, &["SET search_path = cents, public", "SELECT copies()"]);
+    });
+}
+
+#[test]
+fn a_table_that_is_like_one_with_ddl_in_its_trigger_costs_no_backend() {
+    let world = world_with_work("DROP VIEW whole.item");
+    let mut pids = (0..8).map(|n| {
+        let mut client = world.connect();
+        client.sql(format!("CREATE TABLE s{n} (LIKE log)"));
+        client.sql(format!("SELECT pg_backend_pid(), count(*) FROM s{n}"))
+    });
+    let first = pids.next();
+    assert!(pids.all(|pid| Some(pid) == first));
 }
 
 #[test]

@@ -252,15 +252,22 @@ impl Ddl<'_, '_> {
                 }
                 _ if is_routine && token.is("current_setting") => self.note_body(token.text),
                 _ if token.is("unlogged") => self.found.note(Traits::WRITES_UNLOGGED),
-                _ if token.is_name() => self.note_name(self.context.key(&token)),
+                _ if token.is_name() => self.note_name(self.context.key(&token), is_routine),
                 _ => {}
             }
         }
     }
 
-    fn note_name(&mut self, key: Key) {
+    fn note_name(&mut self, key: Key, is_routine: bool) {
         if key != Key::ANY {
             self.found.define_with(key);
+        }
+        if self.found.is_stored() {
+            // What the name leads to is not known yet.
+            self.found.note(if is_routine { Traits::DEFINES_DDL } else { Traits::empty() });
+        } else if key != Key::ANY {
+            // A new partition or index does not fire the triggers of the table that it names.
+            self.found.define_with_ddl_of(key, if is_routine { &Use::ALL } else { &[Use::Read, Use::Call] });
         }
     }
 
@@ -281,7 +288,7 @@ impl Ddl<'_, '_> {
             } else if is_among(run, &["current_setting", "show"]) {
                 self.found.expose(&CustomNames { any: true, ..CustomNames::default() });
             } else {
-                self.note_name(self.context.key_of_name(run));
+                self.note_name(self.context.key_of_name(run), true);
             }
         }
     }

@@ -42,14 +42,15 @@ fn data_type(context: Context, mut rest: Tokens<'_>) -> Option<Vec<Declared>> {
     while rest.eat_symbol(".") {
         parts.push(rest.take_if(Token::is_name)?);
     }
-    let is_copied = rest.eat_symbol("%") && !rest.eat("rowtype") && rest.eat("type");
+    let is_plain = !rest.eat_symbol("%");
+    let is_copied = !is_plain && !rest.eat("rowtype") && rest.eat("type");
     let is_array = rest.eat_symbol("[") || rest.eat("array");
     let column = if is_copied { parts.pop().map(|it| context.key(&it)) } else { None };
     // `variable%TYPE` has no other part.
     let (name, schema) = (parts.pop()?, parts.pop().map(|it| context.key(&it)));
     let declared = Declared { name: context.key(&name), schema, column, is_array, follows_path: schema.is_none() };
     // The array of `name` is called `_name`.
-    let text = name.name(context.dialect).filter(|_| !is_copied).unwrap_or_default();
+    let text = name.name(context.dialect).filter(|_| is_plain).unwrap_or_default();
     let array =
         text.strip_prefix(b"_").map(|it| Declared { name: context.key_of_name(it), is_array: true, ..declared });
     Some([declared].into_iter().chain(array).collect())

@@ -273,8 +273,8 @@ impl<'c> Findings<'c> {
         }
     }
 
-    /// DDL names some code. Notes whether that may set a custom setting or run DDL, now or once pending DDL has been
-    /// seen, and which settings it observes.
+    /// DDL names some code. Notes whether that may set a custom setting, now or once pending DDL has been seen, and
+    /// which ones it observes.
     pub(super) fn define_with(&mut self, key: Key) {
         let (names, doubt) = (self.names, self.doubt);
         let entry = names.entry(key).copied().unwrap_or_default();
@@ -286,16 +286,21 @@ impl<'c> Findings<'c> {
             if reach.effects.contains(Effects::OPAQUE) || reach.traits.intersects(Traits::TIES_TO_BACKEND) {
                 self.note(Traits::DEFINES_SETTER | Traits::DEFINES_OPAQUE);
             }
-            let runs_ddl = reach.effects.contains(Effects::DDL)
-                || reach.traits.intersects(Traits::MOVES_TYPES | Traits::CASCADES | Traits::AWAITS_DDL);
-            // A trigger that adds partitions would keep all writes under suspicion.
-            if runs_ddl && !self.is_stored() {
-                self.note(Traits::DEFINES_DDL);
-            }
             reach.memory.iter().for_each(|memory| self.expose(&memory.observes));
         }
         if matches!(entry.special, Some(Special::SetConfig | Special::RunsSql(_))) {
             self.note(Traits::DEFINES_SETTER);
+        }
+    }
+
+    /// Notes whether code that is being defined would run DDL, if it used a name in one of these ways.
+    pub(super) fn define_with_ddl_of(&mut self, key: Key, uses: &[Use]) {
+        let (names, doubt) = (self.names, self.doubt);
+        let known = uses.iter().filter_map(|&how| Some(names.reach(names.entry(key)?.reaches[how as usize])));
+        let mut reaches = known.chain(uses.iter().filter_map(|&how| doubt?.on(Node::Name(key, how))));
+        let traits = Traits::MOVES_TYPES | Traits::CASCADES | Traits::AWAITS_DDL;
+        if reaches.any(|reach| reach.effects.contains(Effects::DDL) || reach.traits.intersects(traits)) {
+            self.note(Traits::DEFINES_DDL);
         }
     }
 
