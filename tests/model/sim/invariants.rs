@@ -113,7 +113,9 @@ impl World {
         for (number, client) in self.clients.iter().enumerate() {
             let (mut heard, expected) = (summarize(&client.heard.borrow()), summarize(&client.program.replies));
             heard.truncate(client.disturbed_at.unwrap_or(usize::MAX));
-            if let Some(at) = (0..heard.len()).find(|&at| Some(&heard[at]) != expected.get(at)) {
+            // A failed transaction refuses an Execute either way, whether or not its old portal is still there.
+            let is_same = |heard: &str, expected: &str| heard == expected || (heard, expected) == ("E34000", "E25P02");
+            if let Some(at) = (0..heard.len()).find(|&at| !expected.get(at).is_some_and(|it| is_same(&heard[at], it))) {
                 panic!("client {number} heard {} in place of {:?}, as message {at}", heard[at], expected.get(at));
             }
             let mut writes: Vec<_> = all.clone().copied().filter(|id| *id as usize / 1000 == number + 1).collect();
