@@ -118,7 +118,9 @@ impl<'a> Gate<'a> {
             return gate(false);
         }
         if let Some(name) = intent.has(Traits::RESETS_EARLY).then(missed_setting).flatten() {
-            return Err(Halt::Refuse(early_reset(name)));
+            // If it begins a transaction, the refusal must begin that too, unless one is open.
+            let is_unsure = backend.pipeline.may_be_leaving_block();
+            return Err(if is_unsure { Halt::AwaitAnswers } else { Halt::Refuse(early_reset(name)) });
         }
         if backend.occupancy.stage == Stage::Convoy {
             return Ok(());
