@@ -119,7 +119,7 @@ impl<'a> Gate<'a> {
         }
         if let Some(name) = intent.has(Traits::RESETS_EARLY).then(missed_setting).flatten() {
             // If it begins a transaction, the refusal must begin that too, unless one is open.
-            let is_unsure = backend.pipeline.may_be_leaving_block();
+            let is_unsure = !backend.pipeline.owes_nothing();
             return Err(if is_unsure { Halt::AwaitAnswers } else { Halt::Refuse(early_reset(name)) });
         }
         if backend.occupancy.stage == Stage::Convoy {

@@ -193,14 +193,15 @@ fn an_idle_timeout_follows_an_ending_in_the_same_batch() {
 }
 
 #[test]
-fn a_refused_begin_behind_an_ending_leaves_a_failed_transaction() {
+fn a_refused_begin_in_a_pipeline_leaves_a_failed_transaction() {
     let world = World::builder(1).schema("CREATE TABLE t (n int)").start();
-    let mut client = world.login().param("work_mem", "7MB").connect();
-    client.sql("BEGIN");
-    client.sql("SELECT 1");
-    let refused = "BEGIN; DO $$BEGIN RESET work_mem; PERFORM 1; END$$";
-    client.send(&["SELECT 1; COMMIT", refused, "INSERT INTO t VALUES (1)", "ROLLBACK"].map(query));
-    let outcomes = [(); 4].map(|()| client.reply().outcome());
-    assert_eq!(outcomes[1..3], ["0A000", "25P02"]);
-    assert_eq!(client.sql("SELECT count(*) FROM t"), "0");
+    for (answered, owed) in [("BEGIN; SELECT 1", "SELECT 1; COMMIT"), ("SELECT 1", "BEGIN ISOLATION LEVEL bogus")] {
+        let mut client = world.login().param("work_mem", "7MB").connect();
+        client.sql(answered);
+        let refused = "BEGIN; DO $$BEGIN RESET work_mem; PERFORM 1; END$$";
+        client.send(&[owed, refused, "INSERT INTO t VALUES (1)", "ROLLBACK"].map(query));
+        let outcomes = [(); 4].map(|()| client.reply().outcome());
+        assert_eq!(outcomes[1..3], ["0A000", "25P02"], "{owed}");
+        assert_eq!(client.sql("SELECT count(*) FROM t"), "0");
+    }
 }
