@@ -1,6 +1,6 @@
 //! Statements that need a database to be empty work although pgpin has free backends in it, as test runners need.
 
-use crate::support::{Client, Cluster, PASSWORD, Pgpin, eventually_eq};
+use crate::support::{Client, Cluster, PASSWORD, Pgpin, eventually, eventually_eq};
 
 struct Runner {
     pgpin: Pgpin,
@@ -36,6 +36,7 @@ fn a_database_is_dropped_and_created_again() {
         {
             runner.create_and_use(name);
             runner.maintenance.sql(drop);
+            eventually("a refused login", || runner.pgpin.login(name).try_connect().is_err());
             assert_eq!(runner.pgpin.login(name).refusal().code(), "3D000");
             runner.create_and_use(name);
             runner.maintenance.sql_with(drop, &[]);
